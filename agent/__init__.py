@@ -1,0 +1,1 @@
+"""bayplan: a node agent between the container runtime and the kernel."""
