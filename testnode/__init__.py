@@ -1,0 +1,1 @@
+"""A virtual Kubernetes node on which bayplan is tested and demonstrated."""

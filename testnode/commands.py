@@ -1,0 +1,126 @@
+"""The command lines of the three programs that make up a running node."""
+
+import re
+import shlex
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from testnode import host
+from testnode.credentials import API_IN_GUEST
+from testnode.image import Parts
+
+SOCKETS = 2
+MEMORY_PER_SOCKET_MIB = 3072
+KERNEL_ARGUMENTS = (
+    "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet reboot=acpi "
+    # These cost a great deal under emulation, or mistake a descheduled virtual CPU for a fault.
+    "mitigations=off init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests "
+    "nowatchdog no_timer_check tsc=reliable"
+)
+
+
+@dataclass(frozen=True)
+class Ports:
+    ssh: int
+    kubelet: int
+    api: int
+    etcd: int
+    etcd_peer: int
+
+
+def etcd(parts: Parts, ports: Ports) -> list[str]:
+    return [
+        str(parts.kubernetes / "etcd"),
+        "--data-dir=etcd",
+        f"--listen-client-urls=http://127.0.0.1:{ports.etcd}",
+        f"--advertise-client-urls=http://127.0.0.1:{ports.etcd}",
+        f"--listen-peer-urls=http://127.0.0.1:{ports.etcd_peer}",
+        f"--initial-advertise-peer-urls=http://127.0.0.1:{ports.etcd_peer}",
+        f"--initial-cluster=default=http://127.0.0.1:{ports.etcd_peer}",
+        "--unsafe-no-fsync",
+    ]
+
+
+def api_server(parts: Parts, ports: Ports) -> list[str]:
+    certificate, key = parts.image / "tls.crt", parts.image / "tls.key"
+    return [
+        str(parts.kubernetes / "kube-apiserver"),
+        f"--etcd-servers=http://127.0.0.1:{ports.etcd}",
+        "--bind-address=127.0.0.1",
+        f"--secure-port={ports.api}",
+        f"--advertise-address={API_IN_GUEST}",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.96.0.0/24",
+        "--anonymous-auth=false",
+        f"--tls-cert-file={certificate}",
+        f"--tls-private-key-file={key}",
+        f"--client-ca-file={certificate}",
+        f"--kubelet-certificate-authority={certificate}",
+        f"--kubelet-client-certificate={certificate}",
+        f"--kubelet-client-key={key}",
+        "--kubelet-preferred-address-types=Hostname",
+        "--kubelet-timeout=60s",
+        "--service-account-issuer=testnode",
+        f"--service-account-key-file={certificate}",
+        f"--service-account-signing-key-file={key}",
+        # Both rely on a controller manager, and there is none.
+        "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        "--enable-priority-and-fairness=false",
+    ]
+
+
+def _bare_qemu(parts: Parts) -> list[str]:
+    return [
+        *("env", f"QEMU_MODULE_DIR={parts.qemu}/usr/lib/x86_64-linux-gnu/qemu"),
+        *host.foreign(parts.qemu, "usr/bin/qemu-system-x86_64"),
+        *("-L", f"{parts.qemu}/usr/share/qemu", "-L", f"{parts.qemu}/usr/share/seabios"),
+        *("-nodefaults", "-no-user-config", "-display", "none", "-machine", "q35,sata=off,smbus=off"),
+        *("-kernel", str(parts.image / "vmlinuz")),
+    ]
+
+
+def _accelerator(parts: Parts) -> list[str]:
+    """Choose KVM only if a kernel gets as far as its root disk there: /dev/kvm alone proves nothing."""
+    extension = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
+    if extension and Path("/dev/kvm").exists():
+        # On AMD the guest sees no SMT without topoext.
+        kvm = ["-accel", "kvm", "-cpu", "host,topoext=on" if extension[0] == "svm" else "host"]
+        probe = ["-m", "512", "-serial", "stdio", "-no-reboot", "-append", "console=ttyS0 quiet panic=-1"]
+        try:
+            if "Unable to mount root" in host.run(*_bare_qemu(parts), *kvm, *probe, timeout=15):
+                return kvm
+        except (host.NodeError, subprocess.TimeoutExpired):
+            pass
+    # A model without AVX and fast string moves, which QEMU emulates slowly.
+    return ["-accel", "tcg,thread=multi", "-cpu", "Westmere"]
+
+
+def _option(value: object) -> str:
+    return str(value).replace(",", ",,")
+
+
+def qemu(parts: Parts, ports: Ports) -> list[str]:
+    numa = []
+    for socket in range(SOCKETS):
+        numa += ["-object", f"memory-backend-ram,id=ram{socket},size={MEMORY_PER_SOCKET_MIB}M"]
+        numa += ["-numa", f"node,nodeid={socket},memdev=ram{socket}"]
+        numa += ["-numa", f"cpu,node-id={socket},socket-id={socket}"]
+    # A guestfwd to an address carries one connection in all; a command is started for each.
+    to_api = shlex.join([str(parts.debian / "usr/bin/busybox"), "nc", "127.0.0.1", str(ports.api)])
+    network = [
+        "user,id=net,restrict=on,ipv6=off",
+        f"hostfwd=tcp:127.0.0.1:{ports.ssh}-:22",
+        f"hostfwd=tcp:127.0.0.1:{ports.kubelet}-:{ports.kubelet}",
+        f"guestfwd=tcp:{API_IN_GUEST}:6443-cmd:{_option(to_api)}",
+    ]
+    return [
+        *_bare_qemu(parts),
+        *_accelerator(parts),
+        *("-smp", f"sockets={SOCKETS},cores=4,threads=2", "-m", str(SOCKETS * MEMORY_PER_SOCKET_MIB), *numa),
+        *("-append", f"{KERNEL_ARGUMENTS} systemd.setenv=KUBELET_PORT={ports.kubelet}"),
+        *("-drive", f"id=disk,if=none,format=raw,snapshot=on,file={_option(parts.image / 'disk')}"),
+        *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
+        *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
+        *("-serial", "file:console.log"),
+    ]

@@ -1,0 +1,113 @@
+"""The parts that come from Debian, conda-forge and PyPI."""
+
+import os
+import shutil
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+from testnode import host
+from testnode.cache import cached
+
+SUITE = "trixie"
+GUEST_PYTHON = "3.13"
+GUEST_PACKAGES = [
+    "busybox-static",
+    "containerd",
+    "containernetworking-plugins",
+    "crun",
+    "dbus",
+    "git",
+    "iproute2",
+    "kmod",
+    "linux-image-cloud-amd64",  # has NVMe and ext4 built in, so it boots with no initrd
+    "make",
+    "openssh-server",
+    "procps",
+    "python3-venv",
+    "runc",
+    "systemd",
+    "systemd-sysv",
+    "tiny-initramfs",  # the cheapest way to meet the kernel package's dependency
+]
+CONDA_PACKAGES = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "etcd>=3.4"]
+CONDA_PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "kubelet"]
+RATTLER_SCRIPT = """
+import asyncio, os, sys
+import rattler
+
+async def create(prefix, *specs):
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, show_progress=False)
+
+asyncio.run(create(*sys.argv[1:]))
+os._exit(0)  # rattler's threads can outlive the interpreter and crash its shutdown
+"""
+
+
+def _debian(name: str, variant: str, packages: list[str], mirror: str | None) -> Path:
+    def fill(folder: Path) -> None:
+        host.run(
+            "mmdebstrap",
+            f"--variant={variant}",
+            f"--include={','.join(packages)}",
+            *(f"--aptopt={option}" for option in host.apt_options()),
+            SUITE,
+            folder / "root",
+            *([mirror] if mirror else []),
+        )
+
+    return cached(name, (SUITE, variant, packages), fill) / "root"
+
+
+def qemu(mirror: str | None) -> Path:
+    # Not the machine's own QEMU: 7.2 crashes a guest with 16 emulated CPUs.
+    return _debian("qemu", "extract", ["qemu-system-x86"], mirror)
+
+
+def debian(mirror: str | None) -> Path:
+    return _debian("debian", "apt", GUEST_PACKAGES, mirror)
+
+
+def kubernetes() -> Path:
+    def fill(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            prefix = Path(scratch, "prefix")
+            _conda_create(prefix, Path(scratch, "client"))
+            for program in CONDA_PROGRAMS:
+                shutil.copy(prefix / "bin" / program, folder)
+
+    return cached("kubernetes", (CONDA_PACKAGES, CONDA_PROGRAMS), fill)
+
+
+def _conda_create(prefix: Path, client: Path) -> None:
+    if shutil.which("micromamba"):
+        channel = ["--override-channels", "-c", "conda-forge"]
+        host.run("micromamba", "create", "-y", "-p", prefix, *channel, *CONDA_PACKAGES)
+        return
+    # Debian has no conda client; py-rattler is the conda project's own.
+    host.run(sys.executable, "-m", "pip", "install", "--target", client, "py-rattler>=0.28,<1")
+    environment = os.environ | {"PYTHONPATH": str(client)}
+    host.run(sys.executable, "-c", RATTLER_SCRIPT, prefix, *CONDA_PACKAGES, env=environment)
+
+
+def requirements() -> list[str]:
+    """Return what building and running bayplan needs."""
+    project = tomllib.loads((host.CHECKOUT / "pyproject.toml").read_text())
+    return sorted(project["build-system"]["requires"] + project["project"]["dependencies"])
+
+
+def wheels() -> Path:
+    platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 42))]
+    arguments = [
+        "--only-binary=:all:",
+        f"--python-version={GUEST_PYTHON}",
+        *(f"--platform={platform}" for platform in platforms),
+        *requirements(),
+    ]
+
+    def fill(folder: Path) -> None:
+        host.run(sys.executable, "-m", "pip", "download", "--dest", folder, *arguments)
+
+    return cached("wheels", arguments, fill)

@@ -1,0 +1,115 @@
+"""The guest's disk. Whatever can be done here is, since the guest may run 40 times slower."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from testnode import busybox, credentials, downloads, host
+from testnode.cache import cached
+
+OVERLAY = Path(__file__).with_name("guest")
+VENVS = {"make": "/opt/bayplan", "wheel": "/opt/from-wheel", "git": "/opt/from-git"}
+ENABLED = ["kubelet.service", "testnode-image.service", "testnode-network.service"]
+MASKED = [
+    "apt-daily-upgrade.timer",
+    "apt-daily.timer",
+    "dpkg-db-backup.timer",
+    "fstrim.timer",
+    "getty.target",
+    "ldconfig.service",
+    "proc-sys-fs-binfmt_misc.automount",
+    "sshd-keygen.service",
+    "systemd-binfmt.service",
+    "systemd-journal-catalog-update.service",
+    "systemd-logind.service",
+    "systemd-pstore.service",
+    "systemd-sysusers.service",
+    "systemd-tmpfiles-clean.timer",
+]
+# pip reads this option's value as that of "build-isolation", so false turns isolation off.
+VENV_PIP_CONF = "[global]\nno-build-isolation = false\n"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The cached folders from which a node is started."""
+
+    qemu: Path
+    debian: Path
+    kubernetes: Path
+    wheels: Path
+    image: Path
+
+
+def build() -> Parts:
+    if reason := host.unsupported():
+        raise host.NodeError(reason)
+    host.install_packages()
+    mirror = host.debian_mirror()
+    with ThreadPoolExecutor() as pool:
+        jobs = [
+            pool.submit(downloads.qemu, mirror),
+            pool.submit(downloads.debian, mirror),
+            pool.submit(downloads.kubernetes),
+            pool.submit(downloads.wheels),
+        ]
+    qemu, debian, kubernetes, wheels = (job.result() for job in jobs)
+    sources = [Path(__file__), Path(busybox.__file__), Path(credentials.__file__)]
+    sources += sorted(path for path in OVERLAY.rglob("*") if path.is_file())
+    recipe = [(str(path.relative_to(OVERLAY.parent)), path.read_bytes()) for path in sources]
+    inputs = [debian.parent.name, kubernetes.name, wheels.name]
+    image = cached("image", (recipe, inputs), lambda folder: _assemble(folder, debian, kubernetes, wheels))
+    return Parts(qemu, debian, kubernetes, wheels, image)
+
+
+def _assemble(folder: Path, debian: Path, kubernetes: Path, wheels: Path) -> None:
+    root = folder / "root"
+    host.run("cp", "-a", "--reflink=auto", debian, root)
+    host.run("cp", "-r", "--no-preserve=mode", f"{OVERLAY}/.", root, umask=0o022)
+    shutil.copy(kubernetes / "kubelet", root / "usr/local/bin")
+    shutil.copytree(wheels, root / "opt/wheelhouse")
+    busybox.write_archive(debian / "usr/bin/busybox", root / "opt/busybox.tar")
+    _add_credentials(folder, root)
+    _configure_systemd(root)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda venv: _make_venv(root, venv), VENVS.values()))
+    shutil.copy(next(root.glob("boot/vmlinuz-*")), folder / "vmlinuz")
+    host.run("mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", "-d", root, folder / "disk", "8G")
+    shutil.rmtree(root)
+
+
+def _inside(root: Path, *command: str) -> None:
+    # The host's pip and Python settings name paths that the guest lacks.
+    clean = ["env", "-i", "PATH=/usr/sbin:/usr/bin", "HOME=/root"]
+    host.run("chroot", root, *clean, *command, umask=0o022)
+
+
+def _add_credentials(folder: Path, root: Path) -> None:
+    credentials.generate(folder)
+    (root / "root/.ssh").mkdir(exist_ok=True, mode=0o700)
+    shutil.copy(folder / "ssh.pub", root / "root/.ssh/authorized_keys")
+    target = root / "etc/kubernetes"
+    target.mkdir()
+    for name in ("tls.crt", "tls.key"):
+        shutil.copy(folder / name, target)
+    server = f"https://{credentials.API_IN_GUEST}:6443"
+    (target / "kubelet.conf").write_text(credentials.kubeconfig(server, Path("/etc/kubernetes")))
+
+
+def _configure_systemd(root: Path) -> None:
+    (root / "etc/resolv.conf").write_text("")
+    _inside(root, "systemd-machine-id-setup")
+    _inside(root, "systemctl", "enable", *ENABLED)
+    _inside(root, "systemctl", "mask", *MASKED)
+    # None has work to do here, and they would all run again at each daemon-reload.
+    generators = root / "etc/systemd/system-generators"
+    generators.mkdir(exist_ok=True)
+    for generator in (root / "usr/lib/systemd/system-generators").iterdir():
+        (generators / generator.name).symlink_to("/dev/null")
+
+
+def _make_venv(root: Path, venv: str) -> None:
+    _inside(root, "python3", "-m", "venv", venv)
+    _inside(root, f"{venv}/bin/pip", "install", *downloads.requirements())
+    (root / venv.lstrip("/") / "pip.conf").write_text(VENV_PIP_CONF)

@@ -1,0 +1,264 @@
+"""A running node, as tests and the demo drive it."""
+
+import re
+import shlex
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+from testnode import host, image, product
+from testnode.api import Api
+from testnode.host import NodeError
+from testnode.machine import Machine
+from testnode.pods import NODE_NAME, Manifest
+from testnode.ssh import Ssh
+from testnode.wait import until
+
+BOOT_TIMEOUT = 600
+POD_TIMEOUT = 240
+POD_SLICES = "/sys/fs/cgroup/kubepods.slice/{,*.slice/}"
+BOOT_ID = "read id </proc/sys/kernel/random/boot_id; echo $id"
+
+
+class Node:
+    """Methods take a pod as NAME, or NAMESPACE/NAME outside the default namespace."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.api = Api(machine.ports.api, machine.parts.image)
+        self.ssh = Ssh(machine.ports.ssh, machine.parts.image / "ssh", machine.folder / "ssh")
+
+    @classmethod
+    def start(cls, detached: bool = False) -> Self:
+        """Build what is not cached, boot, and return once the node can run pods."""
+        machine = Machine.start(image.build(), detached)
+        try:
+            host.say("booting")
+            node = cls(machine)
+            node._wait_for_boot()
+            crun = {"metadata": {"name": "crun"}, "handler": "crun"}
+            node.api.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", crun)
+        except BaseException:
+            machine.stop()
+            raise
+        return node
+
+    @classmethod
+    def attach(cls) -> Self:
+        machine = Machine.find()
+        if machine is None:
+            raise NodeError("no node is running: start one with `python -m testnode up`")
+        machine.check()
+        node = cls(machine)
+        node.ssh.connect()
+        return node
+
+    def stop(self) -> None:
+        self.ssh.disconnect()
+        self.machine.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _await(self, condition: Callable[[], object], what: str) -> None:
+        def met() -> object:
+            self.machine.check()
+            return condition()
+
+        try:
+            until(met, what, BOOT_TIMEOUT)
+        except TimeoutError as error:
+            raise NodeError(f"{error}\n{self.machine.log('console')}\n{self.journal()}") from None
+
+    def _wait_for_boot(self) -> None:
+        self._await(self.api.ready, "the API server")
+        self._await(self.ssh.connect, "the guest's ssh server")
+        self.sh("systemctl is-system-running --wait", check=False, timeout=BOOT_TIMEOUT)
+        boot_id = self.sh(BOOT_ID).strip()
+
+        def ready() -> bool:
+            status = (self.api.find(f"/api/v1/nodes/{NODE_NAME}") or {}).get("status", {})
+            conditions = {each["type"]: each["status"] for each in status.get("conditions", [])}
+            return conditions.get("Ready") == "True" and status["nodeInfo"]["bootID"] == boot_id
+
+        self._await(ready, "the kubelet to report a ready node")
+
+    def reboot(self) -> None:
+        """Reboot cleanly. Until the kubelet has caught up, pods show their status from before."""
+        before = self.sh(BOOT_ID)
+        self.sh("systemctl reboot", check=False)
+        self.ssh.disconnect()
+
+        def rebooted() -> bool:
+            try:
+                return self.ssh.connect() and self.sh(BOOT_ID, timeout=20) != before
+            except (NodeError, TimeoutError):
+                self.ssh.disconnect()
+                return False
+
+        self._await(rebooted, "the guest to reboot")
+        self._wait_for_boot()
+
+    def sh(
+        self, script: str, check: bool = True, timeout: float = 180, input: str | bytes | None = None
+    ) -> str:
+        """Run a bash script as root and return its standard output. With `check`, under `set -e`."""
+        return self.ssh.run(script, check, timeout, input)
+
+    def put(self, path: str, text: str) -> None:
+        script = f'to={shlex.quote(path)}; mkdir -p "${{to%/*}}/"; cat >"$to.new"; mv "$to.new" "$to"'
+        self.sh(script, input=text)
+
+    def install(self, how: str) -> str:
+        """Install the working tree by "make", "wheel" or "git", and return what that printed."""
+        return product.install(self.ssh, self.machine.parts, how)
+
+    def push(self) -> None:
+        product.push(self.ssh, self.machine.parts)
+
+    @cached_property
+    def endpoint(self) -> str:
+        """The path of the CRI socket that the kubelet is configured with."""
+        config = self.sh("cat /var/lib/kubelet/config.yaml")
+        return str(re.findall(r"containerRuntimeEndpoint:\W+unix://([^\s\"']+)", config)[0])
+
+    @cached_property
+    def runtime(self) -> str:
+        """The systemd unit that listens on the endpoint, such as "containerd.service"."""
+        path = shlex.quote(self.endpoint)
+        listeners = self.sh(f'ss -Hxlp src {path} or src "$(realpath {path})"')
+        if not (pid := re.search(r"pid=(\d+)", listeners)):
+            raise NodeError(f"nothing listens on {self.endpoint}")
+        return self.sh(f"cat /proc/{pid[1]}/cgroup").strip().rpartition("/")[2]
+
+    def journal(self, lines: int = 60) -> str:
+        """Return the last lines from bayplan, the runtime and the kubelet. Never raises for a broken node."""
+        units = ["bayplan*", "kubelet.service"]
+        try:
+            units.insert(1, self.runtime)
+        except (NodeError, TimeoutError):
+            units.insert(1, "*.service")
+        script = "\n".join(
+            f"echo '== {unit}'; journalctl -q --no-hostname -o short-precise -n {lines} -u '{unit}'"
+            for unit in units
+        )
+        try:
+            return self.sh(script, check=False, timeout=60)
+        except TimeoutError as error:
+            return str(error)
+
+    def kubectl_command(self, *arguments: str) -> list[str]:
+        return [
+            str(self.machine.parts.kubernetes / "kubectl"),
+            f"--kubeconfig={self.machine.kubeconfig}",
+            f"--cache-dir={self.machine.folder / 'kubectl'}",
+            *arguments,
+        ]
+
+    def kubectl(self, *arguments: str, timeout: float = 180) -> str:
+        return host.run(*self.kubectl_command(*arguments), timeout=timeout)
+
+    def apply(self, manifest: Manifest) -> None:
+        """Create a pod, and its namespace if that is new."""
+        namespace = manifest["metadata"].get("namespace", "default")
+        if not self.api.find(f"/api/v1/namespaces/{namespace}"):
+            self.api.request("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})
+        self.api.request("POST", f"/api/v1/namespaces/{namespace}/pods", manifest)
+
+    def get(self, name: str) -> Any:
+        return self.api.request("GET", _path(name))
+
+    def wait_running(self, name: str, timeout: float = POD_TIMEOUT) -> Any:
+        """Wait until all the pod's main containers run, and return the pod."""
+
+        def running() -> Any:
+            pod = self.get(name)
+            if pod["status"]["phase"] in ("Failed", "Succeeded"):
+                raise NodeError(f"pod {name} has ended: {pod['status']}")
+            statuses = pod["status"].get("containerStatuses")
+            return pod if statuses and all("running" in each["state"] for each in statuses) else None
+
+        try:
+            return until(running, f"pod {name} to run", timeout)
+        except TimeoutError as error:
+            raise TimeoutError("\n".join([str(error), *self.events(name)])) from None
+
+    def delete(self, *names: str) -> None:
+        """Delete pods, and wait until they and their cgroups are gone. One that does not exist is fine."""
+        pods = [pod for name in names if (pod := self.api.find(_path(name)))]
+        paths = [_path("{namespace}/{name}".format(**pod["metadata"])) for pod in pods]
+        for path in paths:
+            self.api.request("DELETE", path)
+        until(lambda: not any(map(self.api.find, paths)), f"{', '.join(names)} to go", POD_TIMEOUT)
+        slices = " ".join(f"{POD_SLICES}*pod{pod['metadata']['uid'].replace('-', '_')}.slice" for pod in pods)
+        script = f"shopt -s nullglob; echo {slices}"
+        until(lambda: not self.sh(script).strip(), f"the cgroups of {', '.join(names)} to go", POD_TIMEOUT)
+
+    def resize(self, name: str, container: str, cpu: float | str, wait: bool = True) -> None:
+        """Change a container's CPU request, and its limit if it has one, in place.
+
+        With `wait`, return once the kubelet reports the resize as done.
+        """
+        spec = self.get(name)["spec"]
+        group = "containers" if _named(spec["containers"], container) else "initContainers"
+        resources = _named(spec[group], container)["resources"]
+        wanted = {
+            kind: {"cpu": str(cpu)} for kind in ("requests", "limits") if "cpu" in resources.get(kind, {})
+        }
+        patch = {"spec": {group: [{"name": container, "resources": wanted}]}}
+        patched = self.api.request("PATCH", f"{_path(name)}/resize", patch)
+        request = _named(patched["spec"][group], container)["resources"]["requests"]["cpu"]
+
+        def done() -> bool:
+            status = self.get(name)["status"]
+            busy = any(each["type"].startswith("PodResize") for each in status["conditions"])
+            requests = _status(status, container).get("resources", {}).get("requests", {})
+            return not busy and requests.get("cpu") == request
+
+        if wait:
+            until(done, f"{name}/{container} to have {cpu} CPUs", POD_TIMEOUT)
+
+    def exec(self, name: str, container: str, script: str) -> str:
+        """Run a shell script in a container, by way of the API server, the kubelet and the runtime."""
+        namespace, pod = _split(name)
+        return self.kubectl("exec", "-n", namespace, pod, "-c", container, "--", "/bin/sh", "-c", script)
+
+    def pid(self, name: str, container: str) -> int:
+        """Return the guest's pid of a container's first process."""
+        identifier = _status(self.get(name)["status"], container).get("containerID", "").partition("://")[2]
+        # crun keeps the processes one level below the container's scope.
+        procs = f"{POD_SLICES}*pod*.slice/*-{identifier}.scope/{{,*/}}cgroup.procs"
+        script = f"""
+            for pid in $(cat {procs} 2>/dev/null); do files+=(/proc/$pid/status); done
+            grep -hs ^NSpid: /dev/null "${{files[@]}}" || true
+        """
+        if not (first := re.search(r"^NSpid:\t(\d+)\t1$", self.sh(script), re.MULTILINE)):
+            raise NodeError(f"container {container} of pod {name} is not running")
+        return int(first[1])
+
+    def events(self, name: str) -> list[str]:
+        """Return the messages that `kubectl describe pod` shows, oldest first."""
+        metadata = self.get(name)["metadata"]
+        query = f"fieldSelector=involvedObject.uid={metadata['uid']}"
+        events = self.api.request("GET", f"/api/v1/namespaces/{metadata['namespace']}/events?{query}")
+        return [event["message"] for event in events["items"]]
+
+
+def _split(name: str) -> tuple[str, str]:
+    namespace, _, pod = name.rpartition("/")
+    return namespace or "default", pod
+
+
+def _path(name: str) -> str:
+    return "/api/v1/namespaces/{}/pods/{}".format(*_split(name))
+
+
+def _named(items: list[Manifest], name: str) -> Manifest:
+    return next((item for item in items if item["name"] == name), {})
+
+
+def _status(status: Manifest, container: str) -> Manifest:
+    return _named(status.get("containerStatuses", []) + status.get("initContainerStatuses", []), container)

@@ -1,0 +1,80 @@
+"""Getting bayplan from the working tree into the guest."""
+
+import io
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from testnode import host
+from testnode.downloads import GUEST_PYTHON
+from testnode.image import VENVS, Parts
+from testnode.ssh import Ssh
+
+TIMEOUT = 900
+# The version stays the same from one run to the next, and pip would keep the older files.
+PIP_INSTALL = "pip install --force-reinstall --no-deps"
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    # Under sudo the checkout belongs to another user, and git would refuse it without this.
+    environment = {"PATH": os.environ["PATH"], "SUDO_UID": str(folder.stat().st_uid)}
+    return host.run("git", "-C", folder, *arguments, env=environment)
+
+
+def _copy_working_tree(target: Path) -> Path:
+    names = _git(host.CHECKOUT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for name in names.split("\0"):
+        if (host.CHECKOUT / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(host.CHECKOUT / name, target / name)
+    return target
+
+
+def _run_in_copy(ssh: Ssh, folder: Path, script: str) -> str:
+    """Run a script in the guest, in a copy of `folder` that is gone afterwards."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for path in folder.iterdir():
+            archive.add(path, path.name)
+    prepare = """copy=$(mktemp -d); trap 'rm -rf "$copy"' EXIT; cd "$copy"; tar -x --no-same-owner"""
+    return ssh.run(f"{prepare}\n{script}", True, TIMEOUT, buffer.getvalue())
+
+
+def install(ssh: Ssh, parts: Parts, how: str) -> str:
+    if how not in VENVS:
+        raise ValueError(f"cannot install by {how!r}: choose from {', '.join(VENVS)}")
+    programs = f"{VENVS[how]}/bin"
+    with tempfile.TemporaryDirectory() as scratch:
+        tree = _copy_working_tree(Path(scratch, "tree"))
+        if how == "make":
+            return _run_in_copy(ssh, tree, "make install")
+        sent = Path(scratch, "sent")
+        if how == "wheel":
+            offline = ["--no-deps", "--no-index", "--find-links", str(parts.wheels)]
+            host.run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", sent, tree)
+            source = "./*.whl"
+        else:
+            _git(tree, "init")
+            _git(tree, "add", "--all")
+            _git(tree, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Snapshot")
+            _git(tree, "clone", "--bare", "--no-local", ".", str(sent / "bayplan.git"))
+            source = '"git+file://$PWD/bayplan.git"'
+        output = _run_in_copy(ssh, sent, f"{programs}/{PIP_INSTALL} {source}")
+    return output + ssh.run(f"{programs}/bayplan install", True, TIMEOUT, None)
+
+
+def push(ssh: Ssh, parts: Parts) -> None:
+    """Replace the package that `make install` left, without pip, and restart nothing."""
+    packages = f"{VENVS['make']}/lib/python{GUEST_PYTHON}/site-packages"
+    with tempfile.TemporaryDirectory() as scratch:
+        tree, sent = _copy_working_tree(Path(scratch, "tree")), Path(scratch, "sent")
+        shutil.copytree(tree / "agent", sent / "agent")
+        shutil.copytree(tree / "systemd", sent / "agent/install/units", dirs_exist_ok=True)
+        # The guest's own interpreter, run on the host, writes the guest's bytecode at full speed.
+        python = host.foreign(parts.debian, f"usr/bin/python{GUEST_PYTHON}")
+        environment = {"PYTHONHOME": str(parts.debian / "usr")}
+        host.run(*python, "-m", "compileall", "-q", "-s", sent, "-p", packages, sent, env=environment)
+        _run_in_copy(ssh, sent, f"rm -rf {packages}/agent; mv agent {packages}/")
