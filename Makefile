@@ -1,0 +1,41 @@
+PYTHON ?= python3
+PREFIX ?= /opt/bayplan
+BIN := .venv/bin
+
+.PHONY: test lint fast demo install proto
+
+test: lint
+	$(BIN)/pytest
+
+fast: lint
+	$(BIN)/pytest -m 'not node'
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: .venv/ready
+	$(BIN)/python -m testnode.demo
+
+# The agent gets an environment of its own, so the system's Python packages cannot break it.
+install:
+	test -x $(PREFIX)/bin/pip || $(call venv,$(PREFIX))
+	$(PREFIX)/bin/pip install --quiet .
+	$(PREFIX)/bin/bayplan install
+
+proto: .venv/ready
+	rm -rf agent/gen && mkdir -p agent/gen/rpc && touch agent/gen/__init__.py
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=agent/gen --pyi_out=agent/gen nri.proto
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+		--python_betterproto2_out=agent/gen/rpc \
+		--python_betterproto2_opt=client_generation=async,server_generation=async control.proto cri.proto
+
+.venv/ready: pyproject.toml
+	test -x $(BIN)/pip || $(call venv,.venv)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Debian and Ubuntu ship Python without the module that puts pip in a new environment.
+venv = { $(PYTHON) -c 'import ensurepip' 2>/dev/null || { apt-get update && apt-get install -y python3-venv; }; \
+	$(PYTHON) -m venv $(1); }

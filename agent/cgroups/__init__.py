@@ -1,0 +1,1 @@
+"""Changes to cgroups that no runtime makes on the agent's behalf."""

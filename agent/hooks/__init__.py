@@ -1,0 +1,1 @@
+"""The doors through which runtimes reach the agent."""

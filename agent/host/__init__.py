@@ -1,0 +1,1 @@
+"""What the agent reads from the host outside sysfs and cgroups."""

@@ -1,0 +1,1 @@
+"""Setting a node up: systemd units and the runtime's NRI switch."""

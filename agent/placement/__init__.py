@@ -1,0 +1,1 @@
+"""Who gets which CPUs and memory nodes. Nothing here does I/O."""

@@ -1,0 +1,83 @@
+"""Chooses threads within a region so that as few cores as possible are split."""
+
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+from agent.topology.machine import Machine
+
+
+class FreeCores:
+    def __init__(self, machine: Machine, free: Mask) -> None:
+        self._machine = machine
+        self._whole: list[tuple[int, Mask]] = []  # a width, and the first threads of such free cores
+        self.whole: Mask = 0
+        for offsets, firsts in machine.core_shapes:
+            for offset in offsets:
+                firsts &= free >> offset
+            if firsts:
+                self._whole.append((len(offsets), firsts))
+                self.whole |= cpulist.union(firsts << offset for offset in offsets)
+        self._broken = free & ~self.whole
+
+    def splits(self, region: Mask, count: int) -> int:
+        """How many cores `take` would use only part of."""
+        spare = False
+        for width, firsts in self._whole:
+            there = (firsts & region).bit_count()
+            used = min(there, count // width)
+            count -= used * width
+            spare |= used < there
+        if spare or not count:
+            return min(count, 1)
+        if len(self._machine.core_shapes[0].offsets) <= 2:
+            return count
+        splits = 0
+        for piece in sorted(map(int.bit_count, self._pieces(region)), reverse=True):
+            splits += count > 0
+            count -= piece
+        return splits
+
+    def take(self, region: Mask, count: int) -> Mask:
+        """Whole cores, widest first, which is exact while widths divide each other. Then pieces."""
+        taken, spare = 0, []
+        for width, firsts in self._whole:
+            firsts &= region
+            while firsts and count >= width:
+                taken |= self._machine.core_of[cpulist.lowest(firsts)]
+                firsts &= firsts - 1
+                count -= width
+            if firsts:
+                spare.append(self._machine.core_of[cpulist.lowest(firsts)])
+        # A core that is split already goes before a whole one.
+        pieces = [*self._pieces(region), *reversed(spare)] if count else []
+        while count:
+            piece = next((p for p in pieces if p.bit_count() >= count), 0) or max(pieces, key=int.bit_count)
+            pieces.remove(piece)
+            cpus = cpulist.members(piece)[:count]
+            taken |= cpulist.of(cpus)
+            count -= len(cpus)
+        return taken
+
+    def _pieces(self, region: Mask) -> list[Mask]:
+        pieces, left = [], self._broken & region
+        while left:
+            pieces.append(self._machine.core_of[cpulist.lowest(left)] & left)
+            left &= ~pieces[-1]
+        return pieces
+
+
+def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:
+    """Listed so that giving CPUs back from the end empties nodes, caches and cores one at a time."""
+
+    def largest_first(groups: list[Mask]) -> list[Mask]:
+        return sorted(filter(None, groups), key=int.bit_count, reverse=True)
+
+    order: list[int] = []
+    for node in largest_first([node.cpus & cpus for node in machine.nodes.values()]):
+        for left in largest_first([cache & node for cache in machine.caches]):
+            cores = []
+            while left:
+                cores.append(machine.core_of[cpulist.lowest(left)] & left)
+                left &= ~cores[-1]
+            for core in largest_first(cores):
+                order += cpulist.members(core)
+    return (*order, *cpulist.members(cpus & ~machine.online))

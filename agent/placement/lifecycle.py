@@ -1,0 +1,138 @@
+"""How each event in a container's life changes the ledger. Duplicate, late and unknown events are harmless.
+
+A function that raises Refusal may have changed the ledger; the caller rolls the event back.
+"""
+
+from collections.abc import Callable
+
+from agent.errors import Refusal
+from agent.placement import pin
+from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Grant, Ledger, Placement, seat
+from agent.placement.pools import Pools
+from agent.policy import resolve, settings
+from agent.policy.request import Request
+from agent.topology.cpulist import Mask
+from agent.workload import Container, Pod, Size
+
+# Well past the two minutes after which the kubelet gives up on a call to the runtime.
+PROVISIONAL_SECONDS = 300
+# How long the CPUs of the previous boot wait for their pods.
+REBOOT_SECONDS = 3600
+
+
+def new_grant(container: Container, request: Request, now: float) -> Grant:
+    pod = container.pod
+    return Grant(
+        id=container.id,
+        sandbox=pod.sandbox,
+        uid=pod.uid,
+        namespace=pod.namespace,
+        pod=pod.name,
+        name=container.name,
+        cgroup=container.cgroup,
+        pod_cgroup=pod.cgroup,
+        request=request,
+        since=now,
+    )
+
+
+def create(pools: Pools, ledger: Ledger, container: Container, request: Request, now: float) -> Grant:
+    grant = new_grant(container, request, now)
+    if replaced := ledger.grants.seated.get(grant.seat):
+        stop(ledger, replaced.id, now)
+    return _place(pools, ledger, grant, container.pod.total)
+
+
+def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size) -> Grant:
+    request = grant.request._replace(size=size)
+    resolve.check_pinnable(request)
+    return _place(pools, ledger, grant._replace(request=request), pod_total)
+
+
+def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
+    request, before = grant.request, grant.cpus
+    if request.pool == settings.RESERVED and not pools.reserved:
+        raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
+    placement = Placement()
+    if request.pinned:
+        if request.numa_scope == "pod" and seat(grant.uid, "") not in ledger.claims.rows:
+            ledger.claims.put(seat(grant.uid, ""), pin.plan_pod(pools, ledger, grant, pod_total))
+        placement = pin.place(pools, ledger, grant, pod_total)
+    grant = grant._replace(placement=placement)
+    return record(ledger, grant._replace(shrinking=grant.shrinking or bool(before & ~grant.cpus)))
+
+
+def record(ledger: Ledger, grant: Grant) -> Grant:
+    """Enters a grant. Other pods lose their claims on its CPUs; the pod's own containers may take turns."""
+    ledger.grants.put(grant.id, grant)
+    ledger.claims.put(grant.seat, None)
+    if cpus := grant.cpus:
+        for key, claim in list(ledger.claims.rows.items()):
+            if claim.uid != grant.uid and claim.cpus & cpus:
+                order = tuple(cpu for cpu in claim.order if not cpus >> cpu & 1)
+                ledger.claims.put(key, claim._replace(order=order) if order or claim.nodes else None)
+    return grant
+
+
+def advance(ledger: Ledger, grant: Grant, phase: str) -> None:
+    if phase != CREATED or grant.phase == PROVISIONAL:
+        ledger.grants.put(grant.id, grant._replace(phase=phase))
+
+
+def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) -> None:
+    """`seen` is false where the container is only presumed gone, and may yet turn up."""
+    if (grant := ledger.grants.rows.get(container_id)) is None:
+        return
+    ledger.grants.put(grant.id, None)
+    if grant.placement.order:
+        stopped = grant.id if seen else ""
+        claim = Claim(grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped)
+        ledger.claims.put(grant.seat, claim)
+
+
+def run_pod(ledger: Ledger, pod: Pod) -> None:
+    """A pod's claims follow it to a new sandbox, so that removing the old one does not drop them."""
+    for key, claim in list(ledger.claims.rows.items()):
+        if claim.uid == pod.uid:
+            ledger.claims.put(key, claim._replace(sandbox=pod.sandbox))
+
+
+def stop_pod(ledger: Ledger, pod: Pod, now: float) -> None:
+    for grant in [grant for grant in ledger.grants.rows.values() if grant.sandbox == pod.sandbox]:
+        stop(ledger, grant.id, now)
+
+
+def remove_pod(ledger: Ledger, pod: Pod, now: float) -> None:
+    stop_pod(ledger, pod, now)
+    drop_claims(ledger, lambda claim: claim.sandbox == pod.sandbox)
+
+
+def drop_claims(ledger: Ledger, gone: Callable[[Claim], bool]) -> None:
+    for key in [key for key, claim in ledger.claims.rows.items() if gone(claim)]:
+        ledger.claims.put(key, None)
+
+
+def expire(ledger: Ledger, now: float) -> None:
+    for grant in list(ledger.grants.provisional.values()):
+        if now - grant.since > PROVISIONAL_SECONDS:
+            stop(ledger, grant.id, now, seen=False)
+    drop_claims(ledger, lambda claim: not claim.sandbox and now - claim.since > REBOOT_SECONDS)
+
+
+def reboot(ledger: Ledger, boot: str, now: float) -> None:
+    for container_id in list(ledger.grants.rows):
+        stop(ledger, container_id, now, seen=False)
+    for key, claim in list(ledger.claims.rows.items()):
+        ledger.claims.put(key, claim._replace(sandbox="", since=now))
+    ledger.note(boot=boot, synchronized=False, told="")
+
+
+def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
+    """Where a container should be running now. Empty if that is not bayplan's to say."""
+    pool = grant.request.pool
+    if pool == settings.UNTOUCHED:
+        return 0
+    if grant.placement.order:
+        return grant.cpus
+    held = ledger.grants.held
+    return (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)

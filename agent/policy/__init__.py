@@ -1,0 +1,1 @@
+"""Configuration, profiles and annotations, turned into a request."""

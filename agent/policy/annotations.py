@@ -1,0 +1,61 @@
+"""A pod's annotations, turned into the settings of one of its containers. Annotations are untrusted."""
+
+from collections.abc import Mapping
+
+from agent.errors import Refusal, quoted
+from agent.policy import peers, settings, values
+from agent.policy.peers import Spelling
+from agent.policy.settings import Setting
+from agent.workload import Runtime
+
+SUFFIX = ".bayplan"
+LONGEST = 16384
+
+_OWN = {
+    f"{name.replace('_', '-')}{SUFFIX}": (name, parser)
+    for name, parser in {"profile": values.name, **settings.PARSERS}.items()
+}
+# For each setting, the first spelling that has something to say wins.
+_SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peers.SPELLINGS)
+
+# Every key that can ask for something, without its scope.
+KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
+
+
+def read(annotations: Mapping[str, str], container: str, runtime: Runtime) -> dict[str, Setting]:
+    ours = {key: text for key, text in annotations.items() if _is_ours(key, container)}
+    found: dict[str, tuple[int, Setting]] = {}
+    for spelling in _SPELLINGS if ours else ():
+        # CRI-O shows a plugin only those of its keys that it will act on itself.
+        if runtime.is_crio and spelling.crio_applies:
+            continue
+        for scope, key in ((scope, key) for scope in spelling.scopes for key in spelling.keys):
+            if (key := key + scope.format(container)) in ours:
+                breadth = peers.BREADTH[scope]
+                value = _parse(spelling, key, ours[key])
+                if value is not None and breadth < found.get(spelling.setting, (len(peers.BREADTH),))[0]:
+                    found[spelling.setting] = breadth, Setting(value, f"annotation {key}", breadth == 0)
+                break
+    return {name: setting for name, (_, setting) in found.items()}
+
+
+def _is_ours(key: str, container: str) -> bool:
+    """Refuses a misspelt key of ours, which would otherwise start the container without its setting."""
+    base, slash, scope = key.partition("/")
+    if base.endswith(SUFFIX):
+        if scope.startswith("container.") and scope != f"container.{container}":
+            return False
+        if base not in _OWN:
+            raise Refusal(f"annotation {quoted(key)} is unknown; use {values.listed(_OWN)}")
+        if slash and scope not in ("pod", f"container.{container}"):
+            raise Refusal(f"annotation {quoted(key)} has no known scope; end it in /container.NAME or /pod")
+    return base in KEYS
+
+
+def _parse(spelling: Spelling, key: str, text: str) -> object:
+    if len(text) > LONGEST:
+        raise Refusal(f"annotation {key} has {len(text)} characters; shorten it to {LONGEST} or fewer")
+    try:
+        return spelling.parser(text)
+    except ValueError as error:
+        raise Refusal(f"annotation {key} cannot be {quoted(text)}: {error}") from None

@@ -1,0 +1,189 @@
+"""The configuration's keys, and the step from TOML texts to a checked, immutable whole."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from agent.errors import SetupError, quoted
+from agent.policy import devices, rlimits, settings, values
+from agent.policy.rlimits import Limit
+from agent.policy.values import Parser, choice, each
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+ALL = ("*",)
+
+
+class Paths(NamedTuple):
+    host_root: str = "/"
+    nri_socket: str = "/var/run/nri/nri.sock"
+    state_dir: str = "/var/lib/bayplan"
+    run_dir: str = "/run/bayplan"
+    cri_socket: str = ""  # empty: where the runtime on the NRI socket has it by default
+    kubelet_config: str = ""  # empty: var/lib/kubelet/config.yaml below host_root
+
+
+class Agent(NamedTuple):
+    idle_seconds: float = 30
+    essential_namespaces: tuple[str, ...] = ("kube-system",)
+
+
+class Cpu(NamedTuple):
+    reserved: Mask | None = None  # None: as the kubelet has it
+    pin: str = "guaranteed"
+    min_shared: int = 1
+    allow: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ALL
+
+
+class Rlimits(NamedTuple):
+    default: Mapping[str, Limit] = {}
+    max: Mapping[str, int] = {}
+    namespaces: tuple[str, ...] = ALL
+
+
+class Permission(NamedTuple):
+    allow: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ALL
+
+
+class Profile(NamedTuple):
+    settings: Mapping[str, Any]
+    namespaces: tuple[str, ...] = ALL
+
+
+class Config(NamedTuple):
+    paths: Paths = Paths()
+    agent: Agent = Agent()
+    cpu: Cpu = Cpu()
+    rlimits: Rlimits = Rlimits()
+    devices: Permission = Permission()
+    tuning: Permission = Permission()
+    profiles: Mapping[str, Profile] = {}
+
+
+class Limits(NamedTuple):
+    """What this machine makes impossible."""
+
+    present: Mask
+    nr_open: int
+
+
+def _run_dir(value: object) -> str:
+    folder = values.path(value)
+    if len(folder.encode()) > 94:  # sun_path holds 108 bytes
+        raise ValueError("use a path of at most 94 bytes, since it holds sockets")
+    return folder
+
+
+_NAMES = each(values.name)
+_ANY_NAME = "*"
+_SCHEMA: dict[str, Any] = {
+    "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir},
+    "agent": {"idle_seconds": values.seconds, "essential_namespaces": _NAMES},
+    "cpu": {
+        "reserved": values.cpus,
+        "pin": choice("guaranteed", "opt-in"),
+        "min_shared": values.at_least(1),  # to the kernel, an empty cpuset means every CPU
+        "allow": each(choice(settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED)),
+        "namespaces": _NAMES,
+    },
+    "rlimits": {
+        "default": {kind: partial(rlimits.parse_limit, kind) for kind in rlimits.TYPES},
+        "max": {kind: partial(rlimits.parse_amount, kind) for kind in rlimits.TYPES},
+        "namespaces": _NAMES,
+    },
+    "devices": {"allow": each(devices.parse_path), "namespaces": _NAMES},
+    "tuning": {"allow": each(choice("load-balancing")), "namespaces": _NAMES},
+    "profiles": {_ANY_NAME: {**settings.PARSERS, "namespaces": _NAMES}},
+}
+
+Key = tuple[str, ...]
+
+
+def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
+    """`texts` maps file names to contents. A later file overrides an earlier one, key by key."""
+    tree: dict[str, Any] = {}
+    origins: dict[Key, str] = {}
+    for file, text in texts.items():
+        for key, value in _walk(file, _load(file, text), _SCHEMA, ()):
+            table = tree
+            for part in key[:-1]:
+                table = table.setdefault(part, {})
+            if value is _TABLE:
+                table.setdefault(key[-1], {})
+            else:
+                table[key[-1]], origins[key] = value, file
+    config = _build(tree)
+    for key, remedy in _impossible(config, limits) if limits else ():
+        if key in origins:
+            raise SetupError(f"{origins[key]}: {'.'.join(key)}: {remedy}")
+    return config
+
+
+def _load(file: str, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"line (\d+)", str(error))
+        lines = text.split("\n")
+        line = lines[int(place[1]) - 1] if place else lines[-1]
+        raise SetupError(f"{file}: {error}, in {quoted(line.strip())}; correct the TOML there") from None
+
+
+_TABLE = object()
+
+
+def _walk(file: str, table: dict[str, Any], schema: dict[str, Any], at: Key) -> Iterator[tuple[Key, object]]:
+    for name, value in table.items():
+        key = (*at, name)
+        rule: Parser | dict[str, Any] | None = schema.get(name) or schema.get(_ANY_NAME)
+        where = f"{file}: {'.'.join(key)}"
+        if rule is None:
+            raise SetupError(f"{where} is no known key; {_suggestion(name, schema)}")
+        if isinstance(rule, dict):
+            if not isinstance(value, dict):
+                raise SetupError(f"{where} is a table; write [{'.'.join(key)}] with its keys below")
+            yield key, _TABLE
+            yield from _walk(file, value, rule, key)
+            continue
+        try:
+            yield key, rule(value)
+        except ValueError as error:
+            raise SetupError(f"{where} cannot be {quoted(value)}: {error}") from None
+
+
+def _suggestion(name: str, schema: dict[str, Any]) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(name.lower(), schema, n=1):
+        return f"did you mean {close[0]}?"
+    return f"remove it or use {values.listed(schema)}"
+
+
+def _build(tree: dict[str, Any]) -> Config:
+    profiles = {}
+    for name, table in tree.get("profiles", {}).items():
+        namespaces = table.pop("namespaces", ALL)
+        profiles[name] = Profile(table, namespaces)
+    return Config(
+        paths=Paths(**tree.get("paths", {})),
+        agent=Agent(**tree.get("agent", {})),
+        cpu=Cpu(**tree.get("cpu", {})),
+        rlimits=Rlimits(**tree.get("rlimits", {})),
+        devices=Permission(**tree.get("devices", {})),
+        tuning=Permission(**tree.get("tuning", {})),
+        profiles=profiles,
+    )
+
+
+def _impossible(config: Config, limits: Limits) -> Iterator[tuple[Key, str]]:
+    has = f"this machine has CPUs {cpulist.render(limits.present)}"
+    if absent := (config.cpu.reserved or 0) & ~limits.present:
+        yield ("cpu", "reserved"), f"there is no CPU {cpulist.render(absent)}, as {has}; choose among those"
+    if config.cpu.min_shared > limits.present.bit_count():
+        yield ("cpu", "min_shared"), f"{has}; lower it"
+    if reason := rlimits.beyond_kernel(dict(config.rlimits.default), limits.nr_open):
+        yield ("rlimits", "default", "nofile"), reason

@@ -1,0 +1,134 @@
+"""Reads the configuration from disk, follows changes to it, and keeps the last good one."""
+
+import contextlib
+import json
+import logging
+import os
+
+from agent import files
+from agent.errors import SetupError
+from agent.host import kernel, kubelet
+from agent.policy import config
+from agent.policy.config import Config, Paths
+from agent.topology import sysfs
+
+DEFAULT = "/etc/bayplan/config.toml"
+_LAST_GOOD = "last-good-config.json"
+
+log = logging.getLogger(__name__)
+
+
+def _names(main: str) -> list[str]:
+    folder = os.path.join(os.path.dirname(main), "conf.d")
+    extra = [name for name in files.names(folder) if name.endswith(".toml") and not name.startswith(".")]
+    return [main, *(os.path.join(folder, name) for name in extra)]
+
+
+def _read(main: str) -> dict[str, str]:
+    texts = {}
+    for name in _names(main):
+        try:
+            with open(name, encoding="utf-8-sig") as file:
+                texts[name] = file.read()
+        except UnicodeDecodeError:
+            raise SetupError(f"{name} is not UTF-8 text; save it with that encoding") from None
+        except OSError as error:
+            if name != DEFAULT or not isinstance(error, FileNotFoundError):
+                raise SetupError(f"{name}: {error.strerror}; put a readable TOML file there") from None
+    return texts
+
+
+def _check(texts: dict[str, str]) -> Config:
+    root = config.parse(texts).paths.host_root
+    return config.parse(texts, config.Limits(sysfs.present(root), kernel.nr_open(root)))
+
+
+def load(main: str) -> Config:
+    """The configuration as it is on disk now. Raises SetupError if it is wrong."""
+    return _check(_read(main))
+
+
+def find_paths(main: str) -> Paths:
+    """Where things are, as far as even a wrong configuration says."""
+    found: dict[str, str] = {}
+    for name in _names(main):
+        table = ""
+        # Line by line, so that a syntax error elsewhere does not hide the last good configuration.
+        for line in (files.read(name) or "").lstrip("\ufeff").splitlines():
+            if line.lstrip().startswith("["):
+                table = line
+            with contextlib.suppress(SetupError):
+                paths = config.parse({name: f"{table}\n{line}"}).paths
+                found |= {k: v for k, v in paths._asdict().items() if v != Paths._field_defaults[k]}
+    return Paths(**found)
+
+
+class Source:
+    """The configuration in force: the files if they are right, else the last ones that were."""
+
+    def __init__(self, main: str) -> None:
+        """Raises SetupError if the files are wrong and none were ever right."""
+        self._main = main
+        self._stamp = self._stat()
+        self._texts: dict[str, str] = {}
+        self.problem = ""
+        try:
+            self._texts = _read(main)
+            self._config = _check(self._texts)
+        except SetupError as error:
+            if (saved := self._last_good()) is None:
+                raise
+            self._config = saved
+            self._complain(error)
+        # Sockets and state are open by now, so a change of paths waits for a restart.
+        self.paths = self._config.paths
+        self._config = self._complete(self._config)
+
+    def current(self) -> Config:
+        if (stamp := self._stat()) != self._stamp:
+            self._stamp = stamp
+            try:
+                texts = _read(self._main)
+                self._config = self._complete(_check(texts))
+                self._texts, self.problem = texts, ""
+                self.remember()
+            except SetupError as error:
+                self._complain(error)
+        return self._config
+
+    def remember(self) -> None:
+        if self.problem:
+            return
+        path = os.path.join(self.paths.state_dir, _LAST_GOOD)
+        text = json.dumps({"main": self._main, "texts": self._texts})
+        try:
+            if files.read(path) != text:
+                files.replace(path, text, durable=True)
+        except OSError as error:
+            log.warning("cannot keep a copy of the configuration: %s", error)
+
+    def _complete(self, loaded: Config) -> Config:
+        reserved = loaded.cpu.reserved
+        if reserved is None:
+            reserved = kubelet.reserved_cpus(self.paths.host_root, self.paths.kubelet_config)
+        return loaded._replace(paths=self.paths, cpu=loaded.cpu._replace(reserved=reserved))
+
+    def _complain(self, error: SetupError) -> None:
+        self.problem = f"{error} (the last good configuration stays in force)"
+        log.error("%s", self.problem)
+
+    def _last_good(self) -> Config | None:
+        text = files.read(os.path.join(find_paths(self._main).state_dir, _LAST_GOOD))
+        try:
+            saved = json.loads(text or "")
+            return config.parse(saved["texts"]) if saved["main"] == self._main else None
+        except (ValueError, LookupError, TypeError, AttributeError, SetupError):
+            return None
+
+    def _stat(self) -> list[object]:
+        stamps: list[object] = []
+        for name in _names(self._main):
+            with contextlib.suppress(OSError):
+                status = os.stat(name)
+                stamps.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
+        return stamps

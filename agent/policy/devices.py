@@ -1,0 +1,97 @@
+"""Device requests: how they are written, and how they are matched with the allow list and the host."""
+
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from agent.errors import Refusal, quoted
+
+MOST = 256
+
+
+class Wish(NamedTuple):
+    source: str
+    target: str
+    # Only the peers' annotations state the rest. The first three are checked, never believed.
+    type: str | None = None
+    major: int | None = None
+    minor: int | None = None
+    mode: int | None = None
+    uid: int | None = None
+    gid: int | None = None
+
+
+class Device(NamedTuple):
+    path: str
+    type: str
+    major: int
+    minor: int
+    # The node exists in this one container, so it is open to whichever user that runs as.
+    mode: int = 0o666
+    uid: int = 0
+    gid: int = 0
+
+
+# From a path on the host to the device there, under its name with all symbolic links resolved.
+Lookup = Callable[[str], Device | None]
+
+
+def parse_path(value: object) -> str:
+    text = value.strip() if isinstance(value, str) else ""
+    plain = text.isprintable() and len(text) < 256 and not {"", ".", ".."} & set(text.split("/")[1:])
+    if not (text.startswith("/dev/") and plain):
+        raise ValueError(f"{quoted(value)} is no plain path below /dev; write one such as /dev/fuse")
+    return text
+
+
+def parse(value: object) -> tuple[Wish, ...]:
+    """Docker's `source[:target][:access]`, in a list or separated by commas."""
+    items = value if isinstance(value, list) else [item for item in str(value).split(",") if item.strip()]
+    return collect(_parse_one(str(item)) for item in items)
+
+
+def collect(wishes: Iterable[Wish]) -> tuple[Wish, ...]:
+    by_target: dict[str, Wish] = {}
+    for wish in wishes:
+        if by_target.setdefault(wish.target, wish) != wish:
+            raise ValueError(f"{wish.target} is given twice; keep one")
+        if len(by_target) > MOST:
+            raise ValueError(f"list at most {MOST} devices")
+    return tuple(by_target.values())
+
+
+def _parse_one(text: str) -> Wish:
+    parts = [part.strip() for part in text.split(":")]
+    access = parts.pop().lower() if len(parts) > 1 and not parts[-1].startswith("/") else "rwm"
+    if len(parts) > 2 or not access or set(access) - set("rwm") or len(set(access)) < len(access):
+        raise ValueError(f"{quoted(text)} is not source[:target][:access]; write one such as /dev/fuse:rw")
+    if not {"r", "w"} <= set(access):
+        # Granting more than was asked would be worse than saying so.
+        raise ValueError(f"NRI makes every device readable and writable; ask for rw in {quoted(text)}")
+    return Wish(parse_path(parts[0]), parse_path(parts[-1]))
+
+
+def is_allowed(path: str, allow: Iterable[str]) -> bool:
+    """As in a shell, a wildcard does not match a slash."""
+    return any(path.count("/") == pattern.count("/") and fnmatchcase(path, pattern) for pattern in allow)
+
+
+def resolve(wish: Wish, allow: tuple[str, ...], lookup: Lookup) -> Device:
+    # The list is checked first, so that a pod cannot probe which devices the host has.
+    if not is_allowed(wish.source, allow):
+        raise Refusal(f"device {wish.source} is not allowed on this node; add it to devices.allow")
+    found = lookup(wish.source)
+    if found is None:
+        raise Refusal(f"{wish.source} is no device on this node; load its driver or correct the path")
+    # A link that the admin named is trusted. One that a wildcard happened to match is not.
+    if wish.source not in allow and not is_allowed(found.path, allow):
+        raise Refusal(
+            f"{wish.source} links to {found.path}, which is not allowed; add either one to devices.allow"
+        )
+    stated = zip((wish.type, wish.major, wish.minor), (found.type, found.major, found.minor), strict=True)
+    if any(said not in (None, real) for said, real in stated):
+        raise Refusal(
+            f"device {wish.source} is {found.type} {found.major}:{found.minor} on this node, "
+            "not what the annotation states; correct its type, major and minor, or leave them out"
+        )
+    return found._replace(path=wish.target, mode=wish.mode or found.mode, uid=wish.uid or 0, gid=wish.gid or 0)

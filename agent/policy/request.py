@@ -1,0 +1,51 @@
+"""What a container asks for and may have. It is settled at creation; a resize changes only its size."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent.policy.devices import Device
+from agent.policy.rlimits import Limit
+from agent.policy.settings import PINNED, SHARED
+from agent.workload import Size
+
+
+class Request(NamedTuple):
+    size: Size = Size()
+    guaranteed: bool = False
+    wants: str = SHARED
+    or_exclusive: bool = False  # ordinary CPUs will do if too few isolated ones are free
+    insists: str = ""  # the origin of a setting, aimed at this container, that needs it pinned
+    numa: str = "best-effort"
+    numa_scope: str = "container"
+    bind_memory: bool = True
+    load_balancing: bool = True
+    rlimits: Mapping[str, Limit] = {}
+    devices: tuple[Device, ...] = ()
+    profile: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def whole_cpus(self) -> int:
+        """How many CPUs it could have to itself: none unless it is Guaranteed a whole number."""
+        cpus, fraction = divmod(self.size.millicpus, 1000)
+        return cpus if self.guaranteed and not fraction else 0
+
+    @property
+    def pinned(self) -> bool:
+        return self.wants in PINNED and self.whole_cpus > 0
+
+    @property
+    def pool(self) -> str:
+        return SHARED if self.wants in PINNED and not self.pinned else self.wants
+
+    @property
+    def unbalanced(self) -> bool:
+        return self.pinned and not self.load_balancing
+
+    def why_not_pinned(self) -> str:
+        """The cause and its remedy, to end a sentence."""
+        if self.wants not in PINNED:
+            return f"this container's CPUs are {self.wants}; ask for exclusive ones"
+        if not self.guaranteed:
+            return "the pod is not Guaranteed; give every container equal CPU and memory requests and limits"
+        return f"this container requests {self.size.millicpus}m; request a whole number of CPUs"

@@ -1,0 +1,82 @@
+"""Resource limits, as people write them and as the kernel bounds them."""
+
+import re
+from typing import NamedTuple
+
+from agent.errors import quoted
+from agent.policy.values import listed
+
+UNLIMITED = 2**64 - 1
+
+_IN_BYTES = ("as", "core", "data", "fsize", "memlock", "msgqueue", "rss", "stack")
+TYPES = tuple(sorted((*_IN_BYTES, "cpu", "locks", "nice", "nofile", "nproc", "rtprio", "rttime", "sigpending")))
+
+
+class Limit(NamedTuple):
+    soft: int
+    hard: int
+
+    def __str__(self) -> str:
+        return f"{show(self.soft)}:{show(self.hard)}"
+
+
+def show(value: int) -> str:
+    return "unlimited" if value == UNLIMITED else str(value)
+
+
+def parse_type(text: str) -> str:
+    kind = text.strip().lower().removeprefix("rlimit_")
+    if kind not in TYPES:
+        raise ValueError(f"{quoted(text)} is no rlimit; use {listed(TYPES)}")
+    return kind
+
+
+def parse_amount(kind: str, value: object) -> int:
+    word = str(value).strip().lower()
+    if word in ("unlimited", "infinity", "-1"):
+        return UNLIMITED
+    # Binary units only: 64M is 64,000,000 to Kubernetes and 64 MiB to systemd.
+    match = re.fullmatch(r"([0-9]{1,20})\s*(?:([kmgt])ib?)?", word)
+    if match and (kind in _IN_BYTES or not match[2]):
+        amount = int(match[1]) << 10 * " kmgt".index(match[2] or " ")
+        if amount <= UNLIMITED:
+            return amount
+    forms = "a number of bytes, a size such as 64Mi," if kind in _IN_BYTES else "a whole number"
+    raise ValueError(f"{quoted(value)} is no value for {kind}; use {forms} or unlimited")
+
+
+def parse_limit(kind: str, value: object) -> Limit:
+    """`soft:hard`, or one amount for both."""
+    soft, colon, hard = str(value).partition(":")
+    limit = Limit(parse_amount(kind, soft), parse_amount(kind, hard if colon else soft))
+    if limit.soft > limit.hard:
+        raise ValueError(f"the soft limit of {kind} is above its hard limit; write soft:hard")
+    return limit
+
+
+def collect(pairs: list[tuple[str, object]]) -> dict[str, Limit]:
+    limits = {}
+    for text, value in pairs:
+        kind = parse_type(text)
+        if kind in limits:
+            raise ValueError(f"{kind} is given twice; keep one")
+        limits[kind] = parse_limit(kind, value)
+    return limits
+
+
+def parse(value: object) -> dict[str, Limit]:
+    """A table, or Docker's `memlock=unlimited,nofile=1024:65536`."""
+    if isinstance(value, dict):
+        return collect(list(value.items()))
+    items = [item.partition("=") for item in str(value).split(",") if item.strip()]
+    if not isinstance(value, str) or not all(equals for _, equals, _ in items):
+        raise ValueError("write type=limit or type=soft:hard, such as memlock=unlimited,nofile=1024:65536")
+    return collect([(kind, limit) for kind, _, limit in items])
+
+
+def beyond_kernel(limits: dict[str, Limit], nr_open: int) -> str | None:
+    """Why setrlimit would fail, which the runtime would report as a bare EPERM."""
+    if "nofile" in limits and limits["nofile"].hard > nr_open:
+        asked = show(limits["nofile"].hard)
+        return f"nofile={asked} is above the kernel's fs.nr_open of {nr_open}; lower it or raise that sysctl"
+    return None

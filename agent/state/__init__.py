@@ -1,0 +1,1 @@
+"""What outlives the agent's process: the checkpoint and the undo records."""

@@ -1,0 +1,1 @@
+"""The machine, as sysfs describes it."""

@@ -1,0 +1,55 @@
+"""Sets of CPUs or NUMA nodes: bit masks inside, the kernel's list format ("0-3,8") outside."""
+
+import re
+from collections.abc import Iterable
+
+Mask = int
+
+# Twice the kernel's largest NR_CPUS. Without a bound, "0-99999999999" would be a mask of gigabytes.
+HIGHEST = 16383
+
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+
+
+def parse(text: str) -> Mask:
+    """Raises ValueError for anything but a list. An empty list is the empty set."""
+    mask = 0
+    for part in text.split(",") if text.strip() else ():
+        match = _RANGE.fullmatch(part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if not first <= last <= HIGHEST:
+            raise ValueError(f'write a list of rising ranges up to {HIGHEST}, such as "0-3,8"')
+        mask |= (2 << last) - (1 << first)
+    return mask
+
+
+def render(mask: Mask) -> str:
+    runs = re.finditer("1+", bin(mask)[:1:-1])
+    return ",".join(str(r.start()) if len(r[0]) == 1 else f"{r.start()}-{r.end() - 1}" for r in runs)
+
+
+def members(mask: Mask) -> list[int]:
+    found = []
+    while mask:
+        bit = mask & -mask
+        found.append(bit.bit_length() - 1)
+        mask ^= bit
+    return found
+
+
+def lowest(mask: Mask) -> int:
+    return (mask & -mask).bit_length() - 1
+
+
+def of(numbers: Iterable[int]) -> Mask:
+    mask = 0
+    for number in numbers:
+        mask |= 1 << number
+    return mask
+
+
+def union(masks: Iterable[Mask]) -> Mask:
+    result = 0
+    for mask in masks:
+        result |= mask
+    return result
