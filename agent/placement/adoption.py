@@ -23,7 +23,9 @@ def is_superseded(ledger: Ledger, container: Container) -> bool:
 
 def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mask], now: float) -> None:
     """`sharing` holds the cpusets that containers known to be shared have now."""
-    sharing = sharing | {c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED}
+    sharing = sharing | {
+        c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED
+    }
     # The surest cases go first, so that they win if two containers are on the same CPUs.
     for container, request in sorted(found, key=lambda f: (f[0].throttled, not _is_exact(*f))):
         grant = lifecycle.new_grant(container, request, now)
@@ -40,10 +42,17 @@ def _is_exact(container: Container, request: Request) -> bool:
     return container.cpus.bit_count() == request.whole_cpus
 
 
-def _looks_pinned(pools: Pools, ledger: Ledger, found: Container, request: Request, sharing: set[Mask]) -> bool:
+def _looks_pinned(
+    pools: Pools, ledger: Ledger, found: Container, request: Request, sharing: set[Mask]
+) -> bool:
     """A cpuset of the right size may be a shared pool that happens to be as large."""
     cpus, held = found.cpus, ledger.grants.held
-    if not cpus or not request.whole_cpus or cpus & held or request.pool in (settings.RESERVED, settings.UNTOUCHED):
+    if (
+        not cpus
+        or not request.whole_cpus
+        or cpus & held
+        or request.pool in (settings.RESERVED, settings.UNTOUCHED)
+    ):
         return False
     if pools.shared(held | cpus) & cpus:
         return False

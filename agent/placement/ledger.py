@@ -133,7 +133,11 @@ class Ledger:
         self.grants = Grants()
         self.claims: Table[Claim] = Table()
         self._facts: Table[Facts] = Table()
-        self.tables: dict[str, Table[Any]] = {"grant": self.grants, "claim": self.claims, "facts": self._facts}
+        self.tables: dict[str, Table[Any]] = {
+            "grant": self.grants,
+            "claim": self.claims,
+            "facts": self._facts,
+        }
 
     @property
     def facts(self) -> Facts:

@@ -86,7 +86,9 @@ def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) ->
     ledger.grants.put(grant.id, None)
     if grant.placement.order:
         stopped = grant.id if seen else ""
-        claim = Claim(grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped)
+        claim = Claim(
+            grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped
+        )
         ledger.claims.put(grant.seat, claim)
 
 

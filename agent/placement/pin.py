@@ -124,7 +124,9 @@ class _Placer:
 
     def check_room(self, pool: str, pinnable: Mask, free: Mask) -> None:
         need = self.count - self.keep.bit_count()
-        kept_shared = self.pools.min_shared if pinnable == self.pools.ordinary or not self.pools.ordinary else 0
+        kept_shared = (
+            self.pools.min_shared if pinnable == self.pools.ordinary or not self.pools.ordinary else 0
+        )
         if not self.pools.ordinary and self.pools.reserved:
             kept_shared = 0  # the reserved CPUs serve as the shared pool
         most = max(free.bit_count() - kept_shared, 0)

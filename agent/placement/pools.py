@@ -32,4 +32,9 @@ class Pools(NamedTuple):
 
     def shared(self, held: Mask) -> Mask:
         # Past the first two, CPUs have gone offline under us, and anything beats an empty cpuset.
-        return self.ordinary & ~held or self.reserved & ~held or self.machine.online & ~held or self.machine.online
+        return (
+            self.ordinary & ~held
+            or self.reserved & ~held
+            or self.machine.online & ~held
+            or self.machine.online
+        )

@@ -86,7 +86,9 @@ class _Search:
         """The smallest sets of nodes that have room: with their memory at hand, close, and tightly filled."""
         machine, memory = self.machine, self.memory
         kept = [node for node in machine.nodes.values() if node.cpus & self.keep]
-        nodes = [node for node in machine.nodes.values() if node.cpus & self.free and not node.cpus & self.keep]
+        nodes = [
+            node for node in machine.nodes.values() if node.cpus & self.free and not node.cpus & self.keep
+        ]
         sizes = [(node.cpus & self.free).bit_count() for node in nodes]
         need = self.need - sum((node.cpus & self.free).bit_count() for node in kept)
 

@@ -94,4 +94,6 @@ def resolve(wish: Wish, allow: tuple[str, ...], lookup: Lookup) -> Device:
             f"device {wish.source} is {found.type} {found.major}:{found.minor} on this node, "
             "not what the annotation states; correct its type, major and minor, or leave them out"
         )
-    return found._replace(path=wish.target, mode=wish.mode or found.mode, uid=wish.uid or 0, gid=wish.gid or 0)
+    return found._replace(
+        path=wish.target, mode=wish.mode or found.mode, uid=wish.uid or 0, gid=wish.gid or 0
+    )

@@ -9,7 +9,9 @@ from agent.policy.values import listed
 UNLIMITED = 2**64 - 1
 
 _IN_BYTES = ("as", "core", "data", "fsize", "memlock", "msgqueue", "rss", "stack")
-TYPES = tuple(sorted((*_IN_BYTES, "cpu", "locks", "nice", "nofile", "nproc", "rtprio", "rttime", "sigpending")))
+TYPES = tuple(
+    sorted((*_IN_BYTES, "cpu", "locks", "nice", "nofile", "nproc", "rtprio", "rttime", "sigpending"))
+)
 
 
 class Limit(NamedTuple):

@@ -1,0 +1,67 @@
+"""The frames between a door and the agent, on bayplan.sock. The relay imports this, so it imports nothing.
+
+A frame is the body's length (four bytes, big-endian), a kind (one byte) and the body. Every request gets one
+reply, in order. A relay may be older than the agent that it talks to, so numbers are never reused.
+"""
+
+SOCKET = "bayplan.sock"
+CONTROL_SOCKET = "control.sock"
+
+# Requests. The events keep NRI's numbers, and their bodies are NRI's: pod = 1, container = 2, resources = 3.
+RUN_POD = 1
+STOP_POD = 2
+REMOVE_POD = 3
+CREATE = 4
+POST_CREATE = 5
+START = 6
+POST_START = 7
+UPDATE = 8
+POST_UPDATE = 9
+STOP = 10
+REMOVE = 11
+CONFIGURE = 16  # NRI's request; the first frame on every connection from the relay
+SYNCHRONIZE = 17  # NRI's request, with its pieces joined
+KIND = 0x1F
+
+# Flags on a request's kind.
+REPLAYED = 0x20  # an agent died with this request open; the runtime still waits for the reply
+LET_THROUGH = 0x40  # the relay has answered the runtime with success; the reply goes nowhere
+TURNED_AWAY = 0x80  # the relay has answered the runtime with an error; the reply goes nowhere
+
+# Replies.
+OK = 0  # the body is NRI's reply
+REFUSED = 1  # the body is a sentence
+NEED_SYNC = 2  # the agent does not know which containers exist, and has done nothing
+BYE = 3  # unasked: the agent is leaving, and has not looked at any request that is still open
+
+HEADER = 5
+# A Synchronize of 2,500 containers has about 17 MiB.
+LARGEST = 128 << 20
+
+
+class ProtocolError(Exception):
+    """The peer sent something that the protocol rules out. It costs that connection."""
+
+
+def frame(kind: int, body: bytes = b"") -> bytes:
+    return b"".join((len(body).to_bytes(4), kind.to_bytes(), body))
+
+
+class Reader:
+    """Bytes in, frames out."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+        buffer, frames = self._buffer, []
+        buffer += data
+        while len(buffer) >= HEADER:
+            length = int.from_bytes(buffer[:4])
+            if length > LARGEST:
+                raise ProtocolError(f"a frame of {length} bytes is above the limit of {LARGEST}")
+            if len(buffer) < HEADER + length:
+                break
+            frames.append((buffer[4], bytes(memoryview(buffer)[HEADER : HEADER + length])))
+            del buffer[: HEADER + length]
+        return frames
