@@ -133,7 +133,7 @@ class _Search:
 
 
 def _covers(sizes: list[int], need: int, orders: Iterable[list[int]], effort: Effort) -> list[Sequence[int]]:
-    """Sets of as few groups as can hold `need`: all if they are few, else one for each order of preference."""
+    """Sets of as few groups as can hold `need`: all if they are few, else one for each order given."""
     number = fewest(sizes, need)
     if number == 1:
         return [(i,) for i, size in enumerate(sizes) if size >= need]
