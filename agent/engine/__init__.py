@@ -1,0 +1,1 @@
+"""The one path behind every door: event, request, grant, commit, apply."""

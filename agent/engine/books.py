@@ -1,0 +1,85 @@
+"""The ledger, its checkpoint and the host, changed together or not at all."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from agent.engine import orders
+from agent.engine.effects import Effects
+from agent.engine.orders import Order
+from agent.engine.surroundings import Surroundings
+from agent.errors import Refusal
+from agent.host import kernel
+from agent.placement import lifecycle
+from agent.placement.ledger import Grant
+from agent.state.checkpoint import Checkpoint
+
+
+class Books:
+    def __init__(self, around: Surroundings) -> None:
+        paths = around.source.paths
+        boot = kernel.boot_id(paths.host_root)
+        self.around = around
+        self.checkpoint = Checkpoint(paths.state_dir, paths.run_dir)
+        self.ledger = self.checkpoint.load()
+        self.effects = Effects(paths.host_root, paths.run_dir, boot)
+        # Containers that the runtime may not have put where the ledger says.
+        self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.shrinking}
+        self.revision = 0  # rises whenever a pinned grant changes
+        if self.ledger.facts.boot != boot:
+            with self.event() as now:
+                lifecycle.reboot(self.ledger, boot, now)
+
+    @contextlib.contextmanager
+    def event(self, *, memory: bool = False) -> Iterator[float]:
+        """One transaction, at the time that it yields. An exception leaves everything as it was."""
+        now = time.time()
+        try:
+            self.around.refresh(memory=memory)
+            lifecycle.expire(self.ledger, now)
+            yield now
+            self._commit()
+        except BaseException:
+            self.ledger.roll_back()
+            raise
+
+    def _commit(self) -> None:
+        grants = self.ledger.grants
+        if not (changes := self.ledger.changes()):
+            return
+        pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
+        if not self.checkpoint.commit(changes) and any(_cpus(new) & ~_cpus(old) for old, new in pairs):
+            # CPUs that are not on record could be given out twice after a crash. All else heals by itself.
+            self.ledger.roll_back()
+            tables = self.ledger.tables
+            self.checkpoint.commit([(table, key, tables[table].rows.get(key)) for table, key, _ in changes])
+            raise Refusal(f"its CPUs cannot be put on record: {self.checkpoint.problems[-1]}")
+        self.astray.difference_update(grants.before)
+        self.astray.update(new.id for _, new in pairs if new and new.shrinking)
+        self.ledger.accept()
+        if any(grant and grant.placement.order for pair in pairs for grant in pair):
+            self.revision += 1
+            self.effects.apply(self.ledger)
+
+    @property
+    def owes_orders(self) -> bool:
+        return bool(self.astray) or self.ledger.facts.told != orders.summary(self.around.pools, self.ledger)
+
+    def orders_due(self, own: str = "", *, force: bool = False) -> list[Order]:
+        """For a reply to carry, and so noted as sent. `own` is the event's container, which is left out."""
+        pools, ledger = self.around.pools, self.ledger
+        due = []
+        for grant in filter(None, map(ledger.grants.rows.get, sorted(self.astray - {own}))):
+            due.append(orders.for_one(pools, ledger, grant, unbind=True))
+            ledger.grants.put(grant.id, grant._replace(shrinking=False))
+        if (summary := orders.summary(pools, ledger)) != ledger.facts.told or force:
+            due += orders.for_pools(pools, ledger, self.astray | {own})
+            ledger.note(told=summary)
+        return [order for order in due if order.cpus]
+
+    def mark_astray(self, grant: Grant) -> None:
+        self.ledger.grants.put(grant.id, grant._replace(shrinking=True))
+
+
+def _cpus(grant: Grant | None) -> int:
+    return grant.cpus if grant else 0

@@ -1,0 +1,52 @@
+"""Brings the ledger into line with containers that exist already. No I/O but what `Surroundings` does."""
+
+import contextlib
+from collections.abc import Sequence
+
+from agent.engine.surroundings import Surroundings
+from agent.errors import Refusal
+from agent.placement import adoption, lifecycle
+from agent.placement.ledger import CREATED, STARTED, Grant, Ledger
+from agent.policy import resolve, settings
+from agent.policy.request import Request
+from agent.topology.cpulist import Mask
+from agent.workload import Container, Pod
+
+
+def adopt(
+    around: Surroundings, ledger: Ledger, found: Sequence[Container], sharing: set[Mask], now: float
+) -> None:
+    requests = [(container, _request(around, ledger, container)) for container in found]
+    adoption.adopt(around.pools, ledger, requests, sharing, now)
+
+
+def _request(around: Surroundings, ledger: Ledger, container: Container) -> Request:
+    """It runs already, so a wrong annotation cannot refuse it."""
+    try:
+        return resolve.resolve(container, around.config, ledger.facts.runtime, around)
+    except Refusal as refusal:
+        note = f"it will be refused when it restarts: {refusal}"
+        wants = settings.EXCLUSIVE if around.config.cpu.pin == "guaranteed" else settings.SHARED
+        return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
+
+
+def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
+    for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
+        lifecycle.stop(ledger, gone, now, seen=False)
+    sandboxes = {pod.uid: pod.sandbox for pod in pods}
+    for key, claim in list(ledger.claims.rows.items()):
+        if claim.uid in sandboxes:
+            ledger.claims.put(key, claim._replace(sandbox=claim.sandbox or sandboxes[claim.uid]))
+        elif claim.sandbox:
+            # Without a boot id, a pod that has ended looks like one that a reboot took down.
+            ledger.claims.put(key, None if ledger.facts.boot else claim._replace(sandbox="", since=now))
+
+
+def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Container) -> None:
+    """For a known container, which may have been started or resized unseen."""
+    # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
+    resized = container.size.millicpus and container.size != grant.request.size
+    if resized and grant.cpus and container.cpus == grant.cpus:
+        with contextlib.suppress(Refusal):
+            grant = lifecycle.resize(around.pools, ledger, grant, container.size, container.pod.total)
+    lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)

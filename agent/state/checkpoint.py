@@ -1,0 +1,120 @@
+"""The ledger on disk.
+
+There are two copies. The state directory's outlives a reboot. The run directory's, in memory, carries on when
+the other is damaged or its disk is full. Whichever has seen more commits is the truth.
+"""
+
+import json
+import logging
+import os
+import sqlite3
+import time
+from typing import Any
+
+from agent.placement.ledger import Claim, Facts, Grant, Ledger
+from agent.state import codec
+from agent.state.database import Damaged, Database, Key, digest
+
+FILE = "checkpoint.db"
+RETRY_SECONDS = 30
+
+_ROWS = {"grant": Grant, "claim": Claim, "facts": Facts}
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    def __init__(self, state_dir: str, run_dir: str) -> None:
+        folders = dict.fromkeys(map(os.path.realpath, (run_dir, state_dir)))
+        self._copies = [Database(os.path.join(folder, FILE)) for folder in folders]
+        self._behind: dict[Database, float] = {}  # when to try again
+        self._faults: dict[Database, str] = {}
+        self._rows: dict[Key, str] = {}
+        self._generation = self._total = 0
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._faults.values())
+
+    def load(self) -> Ledger:
+        """Never fails: at worst the ledger is empty."""
+        found = {copy: self._read(copy) for copy in self._copies}
+        ledger = Ledger()
+        for copy, (generation, rows) in sorted(found.items(), key=lambda item: -item[1][0]):
+            try:
+                ledger = _decode(rows)
+            except (ValueError, TypeError, LookupError, AttributeError) as error:
+                self._discard(copy, f"a row cannot be read: {error!r}")
+                found[copy] = 0, {}
+                continue
+            self._generation, self._rows = generation, rows
+            break
+        for key, value in self._rows.items():
+            self._total ^= digest(key, value)
+        for copy, content in found.items():
+            if not self._generation or content != (self._generation, self._rows):
+                self._behind[copy] = 0
+        return ledger
+
+    def commit(self, changes: list[tuple[str, str, Any]]) -> bool:
+        """Whether any copy took the changes. Those that did not will get them with a later commit."""
+        encoded = [((t, key), row if row is None else _dumps(codec.encode(row))) for t, key, row in changes]
+        for key, value in encoded:
+            self._total ^= digest(key, self._rows.pop(key, None)) ^ digest(key, value)
+            if value is not None:
+                self._rows[key] = value
+        self._generation += 1
+        for copy in self._copies:
+            try:
+                if copy not in self._behind:
+                    copy.commit(encoded, self._generation, self._total)
+                elif len(self._behind) == len(self._copies) or self._behind[copy] <= time.monotonic():
+                    self._catch_up(copy)
+            except (OSError, sqlite3.Error) as error:
+                self._fail(copy, error)
+        return len(self._behind) < len(self._copies)
+
+    def close(self) -> None:
+        for copy in self._copies:
+            copy.close()
+
+    def _catch_up(self, copy: Database) -> None:
+        try:
+            copy.rewrite(self._rows, self._generation, self._total)
+        except sqlite3.DatabaseError as error:
+            if isinstance(error, sqlite3.OperationalError):
+                raise
+            self._discard(copy, str(error))
+            copy.rewrite(self._rows, self._generation, self._total)
+        del self._behind[copy]
+        self._faults.pop(copy, None)
+
+    def _read(self, copy: Database) -> tuple[int, dict[Key, str]]:
+        try:
+            return copy.read()
+        except Damaged as error:
+            self._discard(copy, str(error))
+        except (OSError, sqlite3.Error) as error:
+            self._fail(copy, error)
+        return 0, {}
+
+    def _discard(self, copy: Database, why: str) -> None:
+        try:
+            log.error("%s is damaged (%s); it is kept as %s", copy.path, why, copy.set_aside())
+        except OSError as error:
+            self._fail(copy, error)
+
+    def _fail(self, copy: Database, error: Exception) -> None:
+        if copy not in self._faults:
+            self._faults[copy] = f"cannot use {copy.path}: {error}; make room there, or repair the disk"
+            log.error("%s", self._faults[copy])
+        self._behind[copy] = time.monotonic() + RETRY_SECONDS
+
+
+def _decode(rows: dict[Key, str]) -> Ledger:
+    ledger = Ledger()
+    for (table, key), value in rows.items():
+        ledger.tables[table].put(key, codec.decoder(_ROWS[table])(json.loads(value)))
+    ledger.accept()
+    return ledger

@@ -1,0 +1,57 @@
+"""Rows to JSON values and back, guided by their type hints.
+
+Fields go by name and are left out when they have their default, so a new field with a default needs no new
+format version. Renaming a field, or changing a default, does.
+"""
+
+import functools
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Convert = Callable[[Any], Any]
+_REQUIRED = object()
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if not isinstance(value, tuple):
+        return {key: encode(item) for key, item in value.items()}
+    if defaults := _defaults(type(value)):
+        return {
+            name: encode(item)
+            for (name, default), item in zip(defaults, value, strict=True)
+            if item != default
+        }
+    return [encode(item) for item in value]
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, object]]:
+    return [(name, kind._field_defaults.get(name, _REQUIRED)) for name in getattr(kind, "_fields", ())]
+
+
+@functools.cache
+def decoder(hint: Any) -> Convert:
+    """The result raises ValueError, TypeError, LookupError or AttributeError for a value that does not fit."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        (present,) = (decoder(option) for option in arguments if option is not types.NoneType)
+        return lambda value: None if value is None else present(value)
+    if origin is Mapping:
+        key, item = map(decoder, arguments)
+        return lambda value: {key(name): item(each) for name, each in value.items()}
+    if origin is tuple and arguments[-1] is ...:
+        item = decoder(arguments[0])
+        return lambda value: tuple(map(item, value))
+    if origin is tuple:
+        items = [decoder(argument) for argument in arguments]
+        return lambda value: tuple(item(each) for item, each in zip(items, value, strict=True))
+    if hasattr(hint, "_fields"):
+        fields = {name: decoder(field) for name, field in typing.get_type_hints(hint).items()}
+        return lambda value: hint(**{name: fields[name](each) for name, each in value.items()})
+    if hint in (str, int, float, bool):
+        return typing.cast(Convert, hint)
+    raise NotImplementedError(f"a checkpoint cannot hold {hint}")
