@@ -1,14 +1,16 @@
 """An immutable description of the machine's online CPUs and memory."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 RAM = "memory"
+
+DRAM = "dram"
+MEMORY_TYPES = (DRAM, "hbm", "pmem", "cxl")
 
 
 def huge_pages(page_bytes: int) -> str:
@@ -24,6 +26,7 @@ class Node(NamedTuple):
     cpus: Mask
     memory: Mapping[str, int]  # bytes by kind; empty for a node without memory
     distances: Mapping[int, int]
+    memory_type: str = DRAM
 
 
 class CoreShape(NamedTuple):
@@ -33,23 +36,45 @@ class CoreShape(NamedTuple):
     firsts: Mask
 
 
-@dataclass(frozen=True)
 class Machine:
-    """Nodes, caches and cores each divide the online CPUs among them.
+    """Sockets, dies, nodes, caches and cores each divide the online CPUs among them.
 
     A core lies within one node and one cache. A cache may span nodes, as with sub-NUMA clusters.
     """
 
-    online: Mask
-    isolated: Mask
-    nodes: Mapping[int, Node]
-    caches: tuple[Mask, ...]
-    cores: tuple[Mask, ...]
-    warnings: tuple[str, ...] = ()
+    def __init__(
+        self,
+        online: Mask,
+        isolated: Mask,
+        nodes: Mapping[int, Node],
+        caches: tuple[Mask, ...],
+        cores: tuple[Mask, ...],
+        warnings: tuple[str, ...] = (),
+        *,
+        sockets: tuple[Mask, ...] = (),
+        dies: tuple[Mask, ...] = (),
+        efficient: Mask = 0,
+    ) -> None:
+        self.online: Final = online
+        self.isolated: Final = isolated
+        self.nodes: Final = nodes
+        self.caches: Final = caches
+        self.cores: Final = cores
+        self.warnings: Final = warnings
+        self.sockets: Final = sockets or (online,)
+        self.dies: Final = dies or self.sockets
+        self.efficient: Final = efficient  # the CPUs of efficiency cores; empty where all cores are alike
 
     @cached_property
     def memory_nodes(self) -> Mask:
         return cpulist.of(node.id for node in self.nodes.values() if node.memory)
+
+    @cached_property
+    def capacity(self) -> Mapping[str, Mapping[int, int]]:
+        """Bytes by kind and node. Only kinds that some node has, but every node that has any memory."""
+        nodes = [node for node in self.nodes.values() if node.memory]
+        kinds = {kind for node in nodes for kind, size in node.memory.items() if size}
+        return {kind: {node.id: node.memory.get(kind, 0) for node in nodes} for kind in sorted(kinds)}
 
     @cached_property
     def core_of(self) -> Mapping[int, Mask]:
@@ -57,16 +82,28 @@ class Machine:
 
     @cached_property
     def core_shapes(self) -> tuple[CoreShape, ...]:
-        """Widest first."""
-        firsts: dict[Mask, Mask] = {}
+        """Widest first, and performance cores before efficiency cores as wide."""
+        firsts: dict[tuple[bool, Mask], Mask] = {}
         for core in self.cores:
             first = cpulist.lowest(core)
-            firsts[core >> first] = firsts.get(core >> first, 0) | 1 << first
-        shapes = (CoreShape(tuple(cpulist.members(pattern)), mask) for pattern, mask in firsts.items())
-        return tuple(sorted(shapes, key=lambda shape: -len(shape.offsets)))
+            key = bool(core & self.efficient), core >> first
+            firsts[key] = firsts.get(key, 0) | 1 << first
+        ranked = sorted(firsts, key=lambda key: (-key[1].bit_count(), key[0]))
+        return tuple(CoreShape(tuple(cpulist.members(key[1])), firsts[key]) for key in ranked)
 
     def nodes_of(self, cpus: Mask) -> Mask:
-        return cpulist.of(node.id for node in self.nodes.values() if node.cpus & cpus)
+        return cpulist.of([node.id for node in self.nodes.values() if node.cpus & cpus])
 
     def cpus_of(self, nodes: Mask) -> Mask:
-        return cpulist.union(node.cpus for node in self.nodes.values() if nodes >> node.id & 1)
+        return cpulist.union([self.nodes[n].cpus for n in cpulist.members(nodes) if n in self.nodes])
+
+    def cores_of(self, cpus: Mask) -> list[Mask]:
+        """The online ones among `cpus`, grouped by core."""
+        groups, left = [], cpus & self.online
+        while left:
+            groups.append(self.core_of[cpulist.lowest(left)] & left)
+            left ^= groups[-1]
+        return groups
+
+    def with_siblings(self, cpus: Mask) -> Mask:
+        return cpulist.union([self.core_of.get(cpu, 0) for cpu in cpulist.members(cpus)])

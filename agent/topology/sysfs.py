@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from agent import files
 from agent.errors import SetupError
-from agent.topology import cpulist
+from agent.topology import cpulist, memory_types
 from agent.topology.cpulist import Mask
 from agent.topology.machine import RAM, Machine, Node, huge_pages
 
@@ -46,16 +46,23 @@ class _Reader:
     def machine(self) -> Machine:
         nodes = self.nodes()
         node_cpus = [node.cpus for node in nodes.values()]
+        sockets = self.divide([self.online], self.socket)
         caches = self.divide([self.online], self.cache)
         cells = [cell for cpus in node_cpus for cache in caches if (cell := cpus & cache)]
         cores = self.divide(cells, self.core)
+        dies = self.divide(list(sockets), self.die)
+        efficient = self.efficient(cores)
+        isolated = self.mask(f"{CPU}/isolated") & self.online
         return Machine(
             online=self.online,
-            isolated=self.mask(f"{CPU}/isolated") & self.online,
-            nodes=nodes,
+            isolated=isolated,
+            nodes=memory_types.classified(self.root, nodes),
             caches=caches,
             cores=cores,
             warnings=tuple(self.warnings.values()),
+            sockets=sockets,
+            dies=dies,
+            efficient=efficient,
         )
 
     def present(self) -> Mask:
@@ -102,6 +109,25 @@ class _Reader:
         folder = f"{CPU}/cpu{cpu}/topology"
         siblings = self.mask(f"{folder}/package_cpus_list") or self.mask(f"{folder}/core_siblings_list")
         return siblings or self.online
+
+    def die(self, cpu: int) -> Mask:
+        siblings = self.mask(f"{CPU}/cpu{cpu}/topology/die_cpus_list")
+        # Where the kernel knows of no dies, as on Arm, it lists each CPU alone.
+        return siblings if siblings & ~self.core(cpu) else self.online
+
+    def efficient(self, cores: tuple[Mask, ...]) -> Mask:
+        """Intel lists its efficiency cores. Arm rates each core, and the clearly weaker ones count."""
+        if listed := self.mask("sys/devices/cpu_atom/cpus") & self.online:
+            return listed
+        ratings = {}
+        for core in cores:
+            rating = self.text(f"{CPU}/cpu{cpulist.lowest(core)}/cpu_capacity") or ""
+            if not re.fullmatch("[0-9]{1,9}", rating):
+                return 0
+            ratings[core] = int(rating)
+        # Cores of one design differ by a few per cent in their top frequency.
+        bar = 0.8 * max(ratings.values())
+        return cpulist.union(core for core, rating in ratings.items() if rating < bar)
 
     def cache(self, cpu: int) -> Mask:
         """The CPUs behind one L3. Many Arm machines show none, and the socket stands in."""

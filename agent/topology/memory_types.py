@@ -1,0 +1,60 @@
+"""Tells what kind of memory a node without CPUs holds. No one file says so; the surest sign wins."""
+
+import os
+import re
+
+from agent import files
+from agent.topology.machine import DRAM, Node
+
+_NODE = "sys/devices/system/node"
+_DAX = "sys/bus/dax/devices"
+
+
+def classified(root: str, nodes: dict[int, Node]) -> dict[int, Node]:
+    apart = [node for node in nodes.values() if node.memory and not _has_cpus(root, node)]
+    ordinary = [node for node in nodes.values() if node.memory and node not in apart]
+    if not apart:
+        return nodes
+    providers = _providers(root)
+    return nodes | {
+        node.id: node._replace(memory_type=providers.get(node.id) or _compared(root, node, ordinary))
+        for node in apart
+    }
+
+
+def _has_cpus(root: str, node: Node) -> bool:
+    """A node keeps its links to CPUs that are offline."""
+    folder = os.path.join(root, _NODE, f"node{node.id}")
+    return bool(node.cpus) or any(re.fullmatch(r"cpu\d+", name) for name in files.names(folder))
+
+
+def _providers(root: str) -> dict[int, str]:
+    """Memory that a driver added is a DAX device, which sits below its provider in the device tree."""
+    found = {}
+    for name in files.names(os.path.join(root, _DAX)):
+        device = os.path.join(root, _DAX, name)
+        place = os.path.relpath(os.path.realpath(device), os.path.realpath(root))
+        kind = "pmem" if "/ndbus" in place else "cxl" if "/ACPI0017:" in place else ""
+        if kind and (node := _number(f"{device}/target_node")) is not None:
+            found[node] = kind
+    return found
+
+
+def _compared(root: str, node: Node, ordinary: list[Node]) -> str:
+    """By the firmware's bandwidth figures, else by size: HBM is smaller than DRAM, and PMEM larger."""
+    if not ordinary:
+        return DRAM
+    own, usual = _bandwidth(root, node), _bandwidth(root, ordinary[0])
+    size, usual_size = sum(node.memory.values()), max(sum(other.memory.values()) for other in ordinary)
+    if own and usual:
+        return "hbm" if own > usual else "pmem" if size > usual_size else "cxl"
+    return "hbm" if size < usual_size else "pmem"
+
+
+def _bandwidth(root: str, node: Node) -> int | None:
+    return _number(os.path.join(root, _NODE, f"node{node.id}/access0/initiators/read_bandwidth"))
+
+
+def _number(path: str) -> int | None:
+    text = files.read(path) or ""
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else None
