@@ -134,6 +134,8 @@ class _Placer:
             return
         if not pinnable and pool == settings.ISOLATED:
             raise Refusal(f"{self.asks(pool)}, but this node has none; boot it with isolcpus=")
+        if not pinnable:
+            raise Refusal(f"{self.asks(pool)}, but all of this node's CPUs are reserved; shrink cpu.reserved")
         why = f" ({free.bit_count()} free, less cpu.min_shared = {kept_shared})" if kept_shared else ""
         raise Refusal(
             f"{self.asks(pool)}, but only {most + self.keep.bit_count()} can be had{why}; "

@@ -187,3 +187,6 @@ def _impossible(config: Config, limits: Limits) -> Iterator[tuple[Key, str]]:
         yield ("cpu", "min_shared"), f"{has}; lower it"
     if reason := rlimits.beyond_kernel(dict(config.rlimits.default), limits.nr_open):
         yield ("rlimits", "default", "nofile"), reason
+    for name, profile in config.profiles.items():
+        if reason := rlimits.beyond_kernel(profile.settings.get("rlimits", {}), limits.nr_open):
+            yield ("profiles", name, "rlimits"), reason

@@ -62,7 +62,11 @@ def path(value: object) -> str:
 
 
 def cpus(value: object) -> Mask:
-    return cpulist.parse(str(value))
+    if isinstance(value, list):
+        return cpulist.parse(",".join(map(str, value)))
+    if not isinstance(value, str):  # a bare 2 could mean CPU 2, or two CPUs
+        raise ValueError('name the CPUs in quotes, such as "0-1"')
+    return cpulist.parse(value)
 
 
 def each(item: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
