@@ -232,7 +232,7 @@ class FakeRuntime:
         return nri_pb2.UpdatesReply.FromString(reply)
 
     def send(self, event: int, pod, container=None, wanted=None) -> bytes:
-        """Offers an event to every enrolled plugin, and returns the reply of the only one still there."""
+        """Offers an event to every enrolled plugin, and returns the only reply that changes anything."""
         replies = []
         for plugin in list(self.plugins):
             try:
@@ -245,8 +245,9 @@ class FakeRuntime:
                 raise
         if not replies:
             raise Dropped("no plugin is connected")
-        assert len(replies) == 1, "two connections answered one event, and their changes would conflict"
-        return replies[0]
+        changes = [reply for reply in replies if reply]
+        assert len(changes) <= 1, "two connections answered one event, and their changes would conflict"
+        return b"".join(changes)
 
     def _offer(self, plugin: Plugin, event: int, pod, container, wanted) -> bytes:
         request = encode([(1, pod), (2, container), (3, wanted)])

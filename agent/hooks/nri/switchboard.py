@@ -1,0 +1,102 @@
+"""The relay's connections to the runtime, without I/O: when to dial, and which connection answers.
+
+The only way to a fresh Synchronize is a new connection. Nothing tells a plugin that it is enrolled, so the
+old connection stays until the first event arrives on the new one. The runtime may offer that event to both,
+in either order, and two sets of changes would conflict: whichever gets it first answers it.
+"""
+
+from agent.hooks import channel
+from agent.hooks.channel import ProtocolError
+from agent.hooks.nri.backoff import NEVER, Backoff
+from agent.hooks.nri.outbox import Outbox
+from agent.hooks.nri.session import Call, Session
+from agent.hooks.nri.wire import Message
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class Switchboard:
+    """Dial when `dial_at` comes, report what happens, and close each session that is `finished`."""
+
+    def __init__(self, outbox: Outbox, log: "Callable[[str], None]") -> None:
+        self._outbox, self._log = outbox, log
+        self._sessions: list[Session] = []  # oldest first
+        # The last event, if a newer connection may be offered it too.
+        self._offered: tuple[Call, tuple[int, str, str]] | None = None
+        # A failed connect costs next to nothing, and every container in the gap goes unadjusted.
+        self._absent = Backoff(0.005, 0.1)
+        self._dropped = Backoff(0.01, 1.0)
+        self._resync = Backoff(1.0, 30.0)
+        self._reachable = True
+
+    def dial_at(self) -> float:
+        earliest = max(self._absent.ready_at, self._dropped.ready_at)
+        if not self._sessions:
+            return earliest
+        settled = all(s.synchronized and not self._outbox.owes(s) for s in self._sessions)
+        return max(earliest, self._resync.ready_at) if self._outbox.needs_sync and settled else NEVER
+
+    def on_connect(self, now: float) -> Session:
+        self._reachable = True
+        self._absent.reset()
+        if self._sessions:
+            self._log("connecting to the runtime again, for a fresh list of containers")
+            self._resync.fail(now)
+            self._retire_before(self._sessions[-1])
+        self._sessions.append(Session())
+        return self._sessions[-1]
+
+    def on_unreachable(self, reason: str, now: float) -> None:
+        if self._reachable:
+            self._log(reason)
+        self._reachable = False
+        self._absent.fail(now)
+
+    def on_data(self, session: Session, data: bytes, now: float) -> None:
+        try:
+            for call in session.feed(data):
+                self._route(call, now)
+        except ProtocolError as error:
+            self._log(f"hanging up on {session.runtime}: {error}")
+            session.finished = True
+
+    def on_close(self, session: Session, now: float) -> None:
+        """Call it for every connection that ends, whichever side ended it."""
+        self._outbox.forget(session)
+        if session not in self._sessions:
+            return
+        if not session.finished:
+            self._log(f"{session.runtime} hung up; connecting again")
+        self._sessions.remove(session)
+        self._dropped.fail(now)
+        if self._sessions and not session.synchronized:
+            self._outbox.needs_sync = True
+
+    def _route(self, call: Call, now: float) -> None:
+        if call.kind == channel.SYNCHRONIZE:
+            self._log(f"synchronizing with {call.session.runtime}")
+            self._outbox.submit(call, now)
+            return
+        self._dropped.reset()
+        self._retire_before(call.session)
+        earlier, self._offered = self._offered, None
+        if any(newer.synchronized for newer in self._sessions[1:]):
+            self._offered = call, _identity(call)
+        # After a refusal the runtime asks nobody else, so the same event again is a second attempt.
+        repeat = earlier and earlier[0].session is not call.session and not earlier[0].refused
+        if earlier and repeat and earlier[1] == _identity(call):
+            call.answer()
+        else:
+            self._outbox.submit(call, now)
+
+    def _retire_before(self, session: Session) -> None:
+        while self._sessions[0] is not session:
+            self._sessions.pop(0).finished = True
+
+
+def _identity(call: Call) -> tuple[int, str, str]:
+    """Not the body, since the second plugin sees the container as the first has changed it."""
+    event = Message(call.body)
+    return call.kind, event.child(1).text(1), event.child(2).text(1)

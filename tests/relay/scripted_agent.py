@@ -1,0 +1,45 @@
+"""An agent for `serve` mode. A container's name tells it what to do; a refusal tells how it was started."""
+
+import json
+import os
+import select
+import socket
+from contextlib import suppress
+
+from agent.hooks import channel
+
+
+def describe(listeners: list[socket.socket]) -> bytes:
+    sockets = [listener.getsockname() for listener in listeners]
+    return json.dumps({"pid": os.getpid(), "sockets": sockets, "environment": dict(os.environ)}).encode()
+
+
+def serve(connection: socket.socket, listeners: list[socket.socket]) -> None:
+    reader = channel.Reader()
+    while data := connection.recv(65536):
+        for kind, body in reader.feed(data):
+            if kind == channel.CREATE and b"crash" in body:
+                os._exit(3)
+            if kind & channel.KIND == channel.CREATE:
+                connection.sendall(channel.frame(channel.REFUSED, describe(listeners)))
+            else:
+                connection.sendall(channel.frame(channel.OK))
+            if b"leave" in body:
+                connection.sendall(channel.frame(channel.BYE))
+                os._exit(0)
+
+
+def main() -> None:
+    events, control = listeners = [socket.socket(fileno=descriptor) for descriptor in (3, 4)]
+    while True:
+        ready = select.select(listeners, [], [])[0]
+        connection = (control if control in ready else events).accept()[0]
+        with connection, suppress(ConnectionError):
+            if control in ready:
+                connection.sendall(describe(listeners))
+            else:
+                serve(connection, listeners)
+
+
+if __name__ == "__main__":
+    main()

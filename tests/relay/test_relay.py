@@ -1,0 +1,215 @@
+"""The relay as a process, between a fake runtime and a test that plays the agent."""
+
+import socket
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from agent.gen import nri_pb2
+from agent.hooks import channel
+from tests.fakes.runtime import PATIENCE, STATE_CHANGES, UNIMPLEMENTED, Refused, frames
+from tests.relay.kit import ROOT, Agent, container, cpus_of, event, eventually, pod, write_rules
+
+PINNED = nri_pb2.CreateReply(adjust={"linux": {"resources": {"cpu": {"cpus": "4-5"}}}}).SerializeToString()
+
+
+@pytest.fixture
+def relay(runtime, agent, start, later):
+    """A relay that is synchronized, and connected to the agent."""
+    relay = start()
+    handshake = later(runtime.accept)
+    agent.accept()
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+    return relay
+
+
+def assert_creates(runtime, agent, later, name="app"):
+    reply = later(runtime.send, channel.CREATE, pod(), container(name))
+    assert agent.serve(channel.CREATE, body=PINNED) == event(pod(), container(name))
+    assert reply.result() == PINNED
+
+
+def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(runtime, agent, start, later):
+    containers = [container(f"c{number}") for number in range(500)]
+    updates = nri_pb2.UpdatesReply(updates=[{"container_id": c.id} for c in containers])
+    assert updates.ByteSize() > 4096
+    start()
+    handshake = later(runtime.accept, [pod()], containers, split=3)
+    assert agent.accept().runtime_name == "containerd"
+    snapshot = agent.serve(channel.SYNCHRONIZE, body=updates.SerializeToString())
+    assert nri_pb2.Snapshot.FromString(snapshot) == nri_pb2.Snapshot(pods=[pod()], containers=containers)
+    assert handshake.result() == updates
+    [plugin] = runtime.plugins
+    assert (plugin.name, plugin.index, plugin.mask) == ("bayplan", "50", 0x7FF)
+
+
+@pytest.mark.parametrize("per_event", [False, True])
+def test_notifications_are_answered_at_once_and_passed_on_in_order(relay, runtime, agent, per_event):
+    runtime.per_event = per_event
+    sent = [
+        (kind, pod(), container() if kind > 3 else None) for kind in STATE_CHANGES if kind != channel.START
+    ]
+    for notification in sent:
+        assert runtime.send(*notification) == b""
+    for kind, *parts in sent:
+        assert agent.serve(kind) == event(*parts)
+
+
+@pytest.mark.parametrize("kind", [channel.CREATE, channel.START, channel.UPDATE, channel.STOP])
+def test_a_refusal_reaches_the_runtime(relay, runtime, agent, later, kind):
+    reply = later(runtime.send, kind, pod(), container())
+    agent.serve(kind, channel.REFUSED, b"no room")
+    with pytest.raises(Refused, match=r"^bayplan: no room$"):
+        reply.result()
+
+
+def test_an_unknown_method_is_unimplemented(relay, runtime):
+    with pytest.raises(Refused) as refusal:
+        runtime.plugins[0].call("UpdatePodSandbox", b"", PATIENCE)
+    assert refusal.value.code == UNIMPLEMENTED
+
+
+def test_a_request_survives_the_agents_death(relay, runtime, agent, later):
+    reply = later(runtime.send, channel.CREATE, pod(), container())
+    agent.expect(channel.CREATE)
+    agent.accept()
+    agent.serve(channel.CREATE | channel.REPLAYED, body=PINNED)
+    assert reply.result() == PINNED
+
+
+def test_a_bye_is_heard_even_when_the_next_request_cannot_be_sent(relay, runtime, agent):
+    agent.connection.shutdown(socket.SHUT_RD)
+    runtime.send(channel.RUN_POD, pod())
+    agent.reply(channel.BYE)
+    agent.accept()
+    agent.expect(channel.RUN_POD)
+
+
+def test_a_late_agent_learns_what_the_runtime_was_told(relay, runtime, agent, home):
+    write_rules(home)
+    plugin = runtime.plugins[0]
+    stream = plugin.begin("CreateContainer", event(pod(), container()), timeout=0.05)
+    assert cpus_of(plugin.finish(stream)) == "2-15"
+    agent.serve(channel.CREATE, body=PINNED)
+    agent.serve(channel.CREATE | channel.LET_THROUGH)
+    assert "the agent is late" in relay.log()
+
+
+def test_an_absent_agent_catches_up(runtime, start, home):
+    write_rules(home)
+    relay = start()
+    runtime.accept()
+    with pytest.raises(Refused, match="needs exclusive CPUs"):
+        runtime.send(channel.CREATE, pod("guaranteed"), container())
+    runtime.send(channel.REMOVE_POD, pod())
+    agent = Agent(home)
+    agent.accept()
+    agent.serve(channel.SYNCHRONIZE | channel.LET_THROUGH)
+    agent.serve(channel.CREATE | channel.TURNED_AWAY)
+    agent.serve(channel.REMOVE_POD)
+    assert relay.log().count("cannot reach the agent") == 1
+    agent.close()
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_a_resynchronization_leaves_no_gap_and_no_double(relay, runtime, agent, later, home, newest_first):
+    write_rules(home)
+    reply = later(runtime.send, channel.CREATE, pod(), container())
+    agent.serve(channel.CREATE, channel.NEED_SYNC)
+    assert cpus_of(reply.result()) == "2-15"
+
+    handshake = later(runtime.accept, [pod()], [container()])
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+    successor = runtime.plugins.pop()  # the runtime takes a moment to enrol it
+    assert_creates(runtime, agent, later, "before")
+    runtime.plugins.insert(0 if newest_first else 1, successor)
+    assert_creates(runtime, agent, later, "during")
+    assert_creates(runtime, agent, later, "after")
+    assert runtime.plugins == [successor]
+
+
+def test_a_restarted_runtime_is_found_and_its_new_version_passed_on(relay, runtime, agent, later):
+    runtime.close()
+    eventually(lambda: "waiting for the runtime" in relay.log())
+    runtime.version = "2.3.0"
+    runtime.restart()
+    handshake = later(runtime.accept)
+    assert nri_pb2.Configure.FromString(agent.serve(channel.CONFIGURE)).runtime_version == "2.3.0"
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+    assert_creates(runtime, agent, later)
+
+
+@pytest.mark.parametrize("garbage", [struct.pack(">II", 1, 1 << 30), frames(1, 99, 1, b"\xff")])
+def test_a_bad_frame_costs_only_that_connection(relay, runtime, agent, later, garbage):
+    runtime.plugins[0].write(garbage)
+    handshake = later(runtime.accept)
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+    assert_creates(runtime, agent, later)
+    assert len(runtime.plugins) == 1
+    assert "hanging up on containerd" in relay.log()
+
+
+def test_a_refused_synchronize_is_tried_again(runtime, agent, start, later):
+    start()
+    handshake = later(runtime.accept)
+    agent.accept()
+    agent.serve(channel.SYNCHRONIZE, channel.REFUSED, b"no topology")
+    with pytest.raises(Refused, match="no topology"):
+        handshake.result()
+    handshake = later(runtime.accept)
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_readiness_follows_the_first_synchronize(runtime, agent, start, later, home, abstract):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("\0" * abstract + f"{home}/notify")
+        start(NOTIFY_SOCKET="@" * abstract + f"{home}/notify")
+        handshake = later(runtime.accept)
+        agent.accept()
+        agent.expect(channel.SYNCHRONIZE)
+        with pytest.raises(BlockingIOError):
+            manager.recv(64, socket.MSG_DONTWAIT)
+        agent.reply()
+        handshake.result()
+        manager.settimeout(PATIENCE)
+        assert manager.recv(64) == b"READY=1"
+
+
+def test_stopping_answers_the_open_request(relay, runtime, agent, later, home):
+    write_rules(home)
+    reply = later(runtime.send, channel.CREATE, pod(), container())
+    agent.expect(channel.CREATE)
+    assert relay.stop() == 0
+    assert cpus_of(reply.result()) == "2-15"
+
+
+def test_the_memory_of_a_large_synchronize_is_given_back(relay, runtime, agent, later):
+    before = int(relay.status("RssAnon"))
+    containers = [container(f"{number:03500}") for number in range(2000)]
+    for _ in range(2):
+        runtime.restart()
+        handshake = later(runtime.accept, [pod()], containers, split=5)
+        assert len(agent.serve(channel.SYNCHRONIZE)) > 13 << 20
+        handshake.result()
+    assert_creates(runtime, agent, later)
+    assert int(relay.status("RssAnon")) < before + 1024
+
+
+def test_the_relay_imports_only_modules_written_in_c(home):
+    write_rules(home)
+    script = (
+        f"import sys; sys.path.append({str(ROOT)!r}); before = set(sys.modules)\n"
+        "from agent.hooks.nri import relay\n"
+        f"assert relay.Fallback([{str(home)!r}], print).answer({channel.CREATE}, b'')[1]\n"
+        "print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()
+    assert {name for name in loaded if name.partition(".")[0] != "agent"} <= {"_json", "_socket", "select"}
