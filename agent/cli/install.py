@@ -1,0 +1,18 @@
+"""`bayplan install`."""
+
+import os
+from argparse import Namespace
+
+from agent.errors import SetupError
+from agent.install import installer
+
+
+def run(arguments: Namespace) -> None:
+    if os.geteuid():
+        raise SetupError("installing needs root; use sudo")
+    if not os.path.isdir("/run/systemd/system"):
+        raise SetupError("systemd is not running here; use `bayplan serve` instead")
+    try:
+        installer.install(os.path.abspath(arguments.config), print)
+    except OSError as error:
+        raise SetupError(f"{error}; correct that and run this again") from None

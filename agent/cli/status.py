@@ -1,0 +1,62 @@
+"""`bayplan status`."""
+
+import json
+from argparse import Namespace
+
+from betterproto2 import Casing
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from agent.cli import client
+from agent.gen.rpc.bayplan import v1
+from agent.policy import settings
+
+
+def run(arguments: Namespace) -> None:
+    status = client.call(arguments.config, lambda stub: stub.get_status(v1.GetStatusRequest()))
+    if arguments.json:
+        print(json.dumps(status.to_dict(casing=Casing.SNAKE, include_default_values=True), indent=2))
+    else:
+        show(status, Console(highlight=False))
+
+
+def show(status: v1.Status, console: Console) -> None:
+    summary = Table.grid(padding=(0, 2))
+    summary.add_column(style="bold")
+    summary.add_column(overflow="fold")
+    summary.add_row("runtime", _plain(status.runtime or "none yet"))
+    for node in status.nodes:
+        summary.add_row(f"node {node.id}", node.cpus or "no CPUs")
+    for pool in "reserved", "isolated", "shared", "exclusive":
+        if cpus := getattr(status.pools, pool):
+            summary.add_row(pool, cpus)
+    console.print(summary)
+    if status.containers:
+        console.print()
+        console.print(_containers(status.containers))
+    notes = [f"note: {_label(each)}: {note}" for each in status.containers for note in each.notes]
+    for line in notes + [f"problem: {problem}" for problem in status.problems]:
+        console.print(_plain(line), style="yellow" if line in notes else "red", soft_wrap=True)
+
+
+def _containers(containers: list[v1.Container]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in "CONTAINER", "POOL", "CPUS", "MEMS", "SETTINGS":
+        table.add_column(title, overflow="fold")
+    for each in sorted(containers, key=lambda each: each.pool not in settings.PINNED):
+        extras = [f"profile {each.profile}"] if each.profile else []
+        extras += [] if each.load_balancing else ["load balancing off"]
+        extras += [f"{kind}={limit}" for kind, limit in sorted(each.rlimits.items())] + each.devices
+        listed = Text("\n").join(map(_plain, extras))
+        table.add_row(_plain(_label(each)), each.pool, each.cpus or "any", each.mems or "any", listed)
+    return table
+
+
+def _label(container: v1.Container) -> str:
+    return f"{container.namespace}/{container.pod}/{container.name}"
+
+
+def _plain(text: str) -> Text:
+    """Text from pods is neither markup nor a terminal's control sequence."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))

@@ -1,0 +1,11 @@
+"""`python -m agent.daemon --config FILE`, as systemd or `bayplan serve` starts it."""
+
+import gc
+import sys
+
+# Start-up makes many objects and no garbage, and a container is waiting.
+gc.disable()
+
+from agent.daemon.startup import main  # noqa: E402
+
+sys.exit(main(sys.argv[1:]))

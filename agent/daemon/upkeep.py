@@ -1,0 +1,86 @@
+"""The work that follows an event but must not delay its reply."""
+
+import logging
+
+import anyio
+
+from agent.daemon.chore import Chore
+from agent.engine.events import Engine
+from agent.errors import SetupError
+from agent.host import attributes
+from agent.placement.ledger import STARTED
+
+# When a pod shrinks, the kubelet sets its quota after the containers', and tells nobody.
+_AFTER_RESIZE = (0.25, 0.5, 1, 2, 4, 8, 16)
+# Before each attempt at something that depends on another daemon. The first lets a burst of events pass.
+_ATTEMPTS = (0.2, 1, 5, 20)
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._effects = engine, engine.effects
+        self._real = engine.around.root == "/"  # else the running system is left alone
+        self._resizes = engine.resizes
+        self._failed = ""  # the container of the last nudge that did not work
+        self._chores = [
+            Chore(self._needs_settling, self._settle, (0, *_ATTEMPTS)),
+            Chore(self._needs_nudge, self._nudge, _ATTEMPTS),
+        ]
+        self._follow_up = Chore(lambda: bool(self._effects.undo.records), self._recheck, _AFTER_RESIZE)
+
+    @property
+    def busy(self) -> bool:
+        return any(chore.busy for chore in (*self._chores, self._follow_up))
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for chore in (*self._chores, self._follow_up):
+                tasks.start_soon(chore.run)
+            # An earlier agent may have died between a commit and the host change that goes with it.
+            if self._engine.ledger.facts.synchronized:
+                self._effects.apply(self._engine.ledger)
+            self.consider()
+
+    def consider(self) -> None:
+        for chore in self._chores:
+            chore.consider()
+        if self._resizes != self._engine.resizes:
+            self._resizes = self._engine.resizes
+            self._follow_up.consider()
+
+    def _needs_settling(self) -> bool:
+        return self._real and bool(attributes.unsettled(self._effects.undo))
+
+    async def _settle(self) -> None:
+        for path, record in attributes.unsettled(self._effects.undo).items():
+            try:
+                await anyio.to_thread.run_sync(attributes.tell_systemd, path, record, abandon_on_cancel=True)
+                attributes.settle(self._effects.undo, path, record)
+            except OSError as error:
+                log.warning("a reload of systemd may revert %s: %s", path, error)
+
+    def _needs_nudge(self) -> bool:
+        return self._real and self._engine.books.owes_orders and self._target() is not None
+
+    def _target(self) -> str | None:
+        running = [grant for grant in self._engine.ledger.grants.rows.values() if grant.phase == STARTED]
+        running = [grant for grant in running if grant.id != self._failed] or running
+        return min(running, key=lambda grant: (bool(grant.cpus), grant.since)).id if running else None
+
+    async def _nudge(self) -> None:
+        """Orders can only ride on a reply, so this provokes a request."""
+        from agent.api import cri
+
+        if target := self._target():
+            path = cri.socket_path(self._engine.around.config.paths, self._engine.ledger.facts.runtime)
+            try:
+                await cri.update_nothing(path, target)
+            except SetupError as error:
+                self._failed = target
+                log.warning("some containers keep their cpusets until the next event: %s", error)
+
+    async def _recheck(self) -> None:
+        self._effects.apply(self._engine.ledger, thorough=True)
+        self.consider()

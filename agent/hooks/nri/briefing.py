@@ -1,0 +1,65 @@
+"""Keeps the fallback file, from which the relay answers when the agent cannot."""
+
+import json
+import logging
+import os
+
+from agent import files
+from agent.engine.events import Engine
+from agent.gen import nri_pb2 as nri
+from agent.hooks.nri import translate
+from agent.policy import annotations
+from agent.policy.config import Config
+from agent.topology import cpulist
+
+FILE = "fallback.json"
+
+log = logging.getLogger(__name__)
+
+
+class Briefing:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._config: Config | None = None
+        self._rules: dict[str, object] = {}
+        self._stamp: object = None
+
+    def refresh(self) -> None:
+        around, grants = self._engine.around, self._engine.ledger.grants
+        pools, paths = around.pools, around.source.paths
+        if (stamp := (self._engine.books.revision, id(pools))) == self._stamp:
+            return
+        self._stamp, self._pools = stamp, pools  # kept, so that no other object can get its id
+        if around.config is not self._config:
+            self._config, self._rules = around.config, _rules(around.config)
+            # This copy is for the next boot, when nothing is pinned.
+            after_reboot = {"shared": cpulist.render(pools.shared(0)), "pinned": [], "unbalanced": []}
+            _write(paths.state_dir, self._rules | after_reboot)
+        now = {
+            "shared": cpulist.render(pools.shared(grants.held)),
+            "pinned": list(grants.pinned),
+            "unbalanced": [grant.id for grant in grants.pinned.values() if grant.request.unbalanced],
+        }
+        _write(paths.run_dir, self._rules | now)
+
+
+def _rules(config: Config) -> dict[str, object]:
+    adjust = nri.Adjustment()
+    translate.add_rlimits(adjust, config.rlimits.default)
+    return {
+        "pin": config.cpu.pin,
+        "essential": config.agent.essential_namespaces,
+        "keys": sorted(annotations.KEYS),
+        "suffix": annotations.SUFFIX,
+        "matches": [],
+        "adjust": adjust.SerializeToString().hex(),
+    }
+
+
+def _write(folder: str, content: dict[str, object]) -> None:
+    path, text = os.path.join(folder, FILE), json.dumps(content)
+    try:
+        if files.read(path) != text:
+            files.replace(path, text)
+    except OSError as error:
+        log.error("cannot write %s: %s; without the agent, the relay will go by an older one", path, error)

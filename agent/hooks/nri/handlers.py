@@ -1,0 +1,99 @@
+"""The agent's side of the NRI door: a frame from the relay in, a frame out."""
+
+import logging
+
+from google.protobuf.message import DecodeError
+
+from agent.engine.events import Engine
+from agent.errors import Refusal, SetupError
+from agent.gen import nri_pb2 as nri
+from agent.hooks import channel
+from agent.hooks.nri import translate
+from agent.hooks.nri.briefing import Briefing
+from agent.workload import Container, Runtime
+
+log = logging.getLogger(__name__)
+
+
+class Handlers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._briefing = Briefing(engine)
+
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        kind, flags = flagged & channel.KIND, flagged & ~channel.KIND
+        if not self._engine.ledger.facts.synchronized and kind not in (
+            channel.CONFIGURE,
+            channel.SYNCHRONIZE,
+        ):
+            return channel.NEED_SYNC, b""
+        try:
+            if flags:  # an earlier reply to this request, and the updates in it, went nowhere
+                self._engine.lost(())
+            return channel.OK, self._dispatch(kind, flags, body)
+        except (Refusal, SetupError) as error:
+            return channel.REFUSED, str(error).encode(errors="replace")
+        except DecodeError as error:
+            log.error("a request of kind %d is malformed: %s", kind, error)
+            return channel.REFUSED, b"the request is malformed; see the agent's journal"
+        finally:
+            self._briefing.refresh()
+
+    def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
+        engine = self._engine
+        answered = flags & (channel.LET_THROUGH | channel.TURNED_AWAY)
+        if kind == channel.CONFIGURE:
+            greeting = nri.Configure.FromString(body)
+            engine.meet(Runtime(greeting.runtime_name, greeting.runtime_version))
+            return b""
+        if kind == channel.SYNCHRONIZE:
+            due = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body)))
+            if answered:
+                engine.lost(due)
+            return translate.updates_reply(due)
+        event = nri.Event.FromString(body)
+        pod = translate.pod(event.pod)
+        if kind == channel.RUN_POD:
+            engine.run_pod(pod)
+        elif kind == channel.STOP_POD:
+            engine.stop_pod(pod)
+        elif kind == channel.REMOVE_POD:
+            engine.remove_pod(pod)
+        else:
+            container = translate.container(event.container, pod)
+            try:
+                return self._for_container(kind, answered, container, event.wanted)
+            except Refusal as refusal:
+                log.warning("%r is refused: %s", f"{pod.namespace}/{pod.name}/{container.name}", refusal)
+                raise
+        return b""
+
+    def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
+        engine = self._engine
+        match kind:
+            case channel.CREATE if answered:
+                engine.missed_create(container, exists=answered == channel.LET_THROUGH)
+            case channel.CREATE:
+                return translate.create_reply(engine.create(container))
+            case channel.POST_CREATE:
+                engine.created(container)
+            case channel.START:
+                engine.start(container)
+            case channel.POST_START:
+                engine.started(container)
+            case channel.UPDATE if answered == channel.TURNED_AWAY:
+                pass  # the kubelet will ask again
+            case channel.UPDATE:
+                due = engine.update(container, translate.wanted(wanted, container))
+                if answered:
+                    engine.lost(due)
+                return translate.updates_reply(due, container.id)
+            case channel.POST_UPDATE:
+                engine.updated(container)
+            case channel.STOP if not answered:
+                return translate.updates_reply(engine.stop(container.id))
+            case channel.STOP | channel.REMOVE:
+                engine.remove(container.id)
+            case _:
+                raise Refusal(f"the agent knows no request of kind {kind}; restart bayplan-relay.service")
+        return b""

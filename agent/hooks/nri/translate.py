@@ -1,0 +1,136 @@
+"""NRI's messages to the engine's terms, and back. No I/O."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from agent.cgroups import paths, shares
+from agent.engine.events import Created
+from agent.engine.orders import Order
+from agent.gen import nri_pb2 as nri
+from agent.policy.rlimits import Limit
+from agent.topology import cpulist, machine
+from agent.topology.cpulist import Mask
+from agent.workload import Container, Pod, Size
+
+_PAGE_SHIFTS = {"K": 10, "M": 20, "G": 30}
+
+
+def pod(message: nri.Pod) -> Pod:
+    cgroup = paths.expand(message.linux.cgroup_parent)
+    return Pod(
+        sandbox=message.id,
+        uid=message.uid or message.id,
+        namespace=message.namespace,
+        name=message.name,
+        annotations=dict(message.annotations),
+        cgroup=cgroup,
+        guaranteed=paths.is_guaranteed(cgroup),
+        total=size(message.linux.totals),
+    )
+
+
+def container(message: nri.Container, owner: Pod) -> Container:
+    resources = message.linux.resources
+    return Container(
+        id=message.id,
+        name=message.name or message.id,  # CRI-O has no name for a container that no kubelet made
+        pod=owner,
+        size=size(resources),
+        cgroup=paths.expand(message.linux.cgroups_path),
+        cpus=_mask(resources.cpu.cpus),
+        mems=_mask(resources.cpu.mems),
+        throttled=resources.cpu.quota.value > 0,
+        running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
+    )
+
+
+def wanted(resources: nri.Resources, current: Container) -> Container:
+    return current._replace(
+        size=size(resources), cpus=_mask(resources.cpu.cpus), mems=_mask(resources.cpu.mems)
+    )
+
+
+def snapshot(message: nri.Snapshot) -> tuple[list[Pod], list[Container]]:
+    pods = {each.id: pod(each) for each in message.pods}
+    containers = [
+        container(each, pods.get(each.pod_id) or Pod(each.pod_id, each.pod_id, "", ""))
+        for each in message.containers
+        if each.state != nri.Container.STOPPED
+    ]
+    return list(pods.values()), containers
+
+
+def size(resources: nri.Resources) -> Size:
+    cpu, memory = resources.cpu, {}
+    if (limit := resources.memory.limit.value) > 0:
+        memory[machine.RAM] = limit
+    for pages in resources.huge_pages:
+        # The kubelet lists every size that the machine has, most of them with a limit of zero.
+        if pages.limit and (match := re.fullmatch(r"([0-9]{1,9})([KMG])i?B", pages.page_size.upper())):
+            memory[machine.huge_pages(int(match[1]) << _PAGE_SHIFTS[match[2]])] = pages.limit
+    return Size(shares.millicpus(cpu.shares.value, cpu.quota.value, cpu.period.value), memory)
+
+
+def _mask(text: str) -> Mask:
+    try:
+        return cpulist.parse(text) if text else 0
+    except ValueError:
+        return 0  # the kernel would not have taken it either
+
+
+def create_reply(created: Created) -> bytes:
+    reply, request = nri.CreateReply(), created.grant.request
+    if created.own.cpus:
+        _set(reply.adjust.linux.resources, created.own)
+    add_rlimits(reply.adjust, request.rlimits)
+    for device in request.devices:
+        # The runtime adds the cgroup rule along with the node.
+        node = reply.adjust.linux.devices.add(
+            path=device.path, type=device.type, major=device.major, minor=device.minor
+        )
+        node.mode.value, node.uid.value, node.gid.value = device.mode, device.uid, device.gid
+    return reply.SerializeToString() + _updates(created.others, nri.CreateReply.UPDATES_FIELD_NUMBER)
+
+
+def add_rlimits(adjustment: nri.Adjustment, limits: Mapping[str, Limit]) -> None:
+    for kind, limit in limits.items():
+        adjustment.rlimits.add(type=f"RLIMIT_{kind.upper()}", soft=limit.soft, hard=limit.hard)
+
+
+def updates_reply(orders: Iterable[Order], own: str = "") -> bytes:
+    return _updates(orders, nri.UpdatesReply.UPDATES_FIELD_NUMBER, own)
+
+
+def _updates(orders: Iterable[Order], field: int, own: str = "") -> bytes:
+    """An order's updates differ only in the id, so all the rest is serialized once."""
+    parts = []
+    for order in orders:
+        # Another container may have ended meanwhile, and CRI-O would fail the whole request for that.
+        update = nri.Update(ignore_failure=order.ids[0] != own)
+        _set(update.linux.resources, order)
+        tail = update.SerializeToString()
+        heads: dict[int, bytes] = {}
+        for name in map(str.encode, order.ids):
+            if (head := heads.get(len(name))) is None:
+                key = _prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, len(name))
+                head = heads[len(name)] = _prefix(field, len(key) + len(name) + len(tail)) + key
+            parts += (head, name, tail)
+    return b"".join(parts)
+
+
+def _prefix(field: int, length: int) -> bytes:
+    """What precedes a field of that length on the wire."""
+    prefix = bytearray([field << 3 | 2])
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix)
+
+
+def _set(resources: nri.Resources, order: Order) -> None:
+    resources.cpu.cpus = cpulist.render(order.cpus)
+    if order.mems:
+        resources.cpu.mems = cpulist.render(order.mems)
+    if order.unthrottle:
+        resources.cpu.quota.value = -1

@@ -1,0 +1,29 @@
+"""The units in systemd/, filled in for this installation."""
+
+import sys
+from pathlib import Path
+
+from agent.errors import SetupError
+from agent.policy.config import Paths
+
+_HERE = Path(__file__).parent
+
+
+def units(config: str, paths: Paths) -> dict[str, str]:
+    """Texts by unit name."""
+    folder = _HERE / "units" if (_HERE / "units").is_dir() else _HERE.parents[1] / "systemd"  # a checkout
+    values = {
+        "PYTHON": sys.executable,
+        "CONFIG": config,
+        "RUN_DIR": paths.run_dir,
+        "STATE_DIR": paths.state_dir,
+    }
+    for value in values.values():
+        if any(char.isspace() or char in "%$\"'\\" for char in value):
+            raise SetupError(f"{value!r} cannot stand in a unit; use a path without spaces, quotes, % or $")
+    texts = {}
+    for file in sorted(folder.glob("bayplan*")):
+        texts[file.name] = file.read_text()
+        for name, value in values.items():
+            texts[file.name] = texts[file.name].replace(f"@{name}@", value)
+    return texts
