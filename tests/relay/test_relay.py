@@ -98,6 +98,14 @@ def test_a_late_agent_learns_what_the_runtime_was_told(relay, runtime, agent, ho
     assert "the agent is late" in relay.log()
 
 
+def test_a_damaged_fallback_file_is_survived_without_the_json_package(runtime, start, home):
+    (home / "fallback.json").write_text('{"shared": "2-')
+    relay = start()
+    runtime.accept()
+    assert runtime.send(channel.CREATE, pod("guaranteed"), container()) == b""
+    assert f"ignoring {home}/fallback.json" in relay.log()
+
+
 def test_an_absent_agent_catches_up(runtime, start, home):
     write_rules(home)
     relay = start()

@@ -132,7 +132,7 @@ class Fallback:
 def _pinnable(pod: Message, cpu: Message) -> bool:
     """Whether the pod is Guaranteed, which only its cgroup shows, and the request is whole CPUs."""
     parent, shares = pod.child(8).text(3), cpu.child(1).number(1)
-    guaranteed = "kubepods" in parent and "burstable" not in parent and "besteffort" not in parent
+    guaranteed = "kubepods-pod" in parent.replace("/", "-")
     return guaranteed and shares > 0 and shares % _SHARES_PER_CPU == 0
 
 
