@@ -1,4 +1,4 @@
-"""What the names that runtimes and the kubelet give to cgroups mean. A path here starts at the root cgroup."""
+"""What runtimes and the kubelet mean by the names of cgroups. A path here starts at the root cgroup."""
 
 import posixpath
 import re

@@ -1,4 +1,4 @@
-"""Unit properties. systemd rewrites a unit's cgroup files from them at every reload, undoing direct writes."""
+"""Unit properties. At every reload systemd rewrites cgroup files from them, undoing direct writes."""
 
 import os
 from typing import NamedTuple

@@ -6,7 +6,7 @@ import anyio
 
 
 class Chore:
-    """Runs `work` after each of the delays, for as long as it is needed. A new need starts the series over."""
+    """Runs `work` after each of the delays, while it is needed. A new need starts the series over."""
 
     def __init__(
         self, needed: Callable[[], bool], work: Callable[[], Awaitable[None]], delays: Sequence[float]

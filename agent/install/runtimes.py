@@ -1,5 +1,6 @@
 """Turning NRI on in containerd and CRI-O."""
 
+import itertools
 import re
 import shlex
 import subprocess
@@ -70,7 +71,7 @@ def _command(unit: str) -> list[str]:
 
 def _option(command: list[str], *names: str) -> str | None:
     words = [part for word in command for part in word.split("=", 1)]
-    return next((value for name, value in zip(words, words[1:], strict=False) if name in names), None)
+    return next((value for name, value in itertools.pairwise(words) if name in names), None)
 
 
 def _dump(*command: str) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def updates_reply(orders: Iterable[Order], own: str = "") -> bytes:
 
 def _updates(orders: Iterable[Order], field: int, own: str = "") -> bytes:
     """An order's updates differ only in the id, so all the rest is serialized once."""
-    parts = []
+    parts: list[bytes] = []
     for order in orders:
         # Another container may have ended meanwhile, and CRI-O would fail the whole request for that.
         update = nri.Update(ignore_failure=order.ids[0] != own)

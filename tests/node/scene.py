@@ -1,0 +1,89 @@
+"""The pods that most node tests look at, and what must be true of them."""
+
+import json
+
+from testnode import probes
+from testnode.pods import container, pod
+from testnode.wait import until
+
+CONFIG = """
+[agent]
+idle_seconds = 20
+[rlimits.max]
+memlock = "unlimited"
+[devices]
+allow = ["/dev/fuse"]
+"""
+ASKS = {
+    "rlimits.bayplan/container.main": "memlock=unlimited",
+    "devices.bayplan/container.main": "/dev/fuse",
+    "load-balancing.bayplan": "off",
+}
+ORDINARY = set(range(2, 16))
+PATIENCE = 180
+
+
+def configure(node, extra=""):
+    node.put("/etc/bayplan/config.toml", CONFIG + extra)
+
+
+def tuned(name="tuned", cpu=4, **options):
+    """One sidecar is created before the tuned container, and one after."""
+    sidecars = [container(each, "100m") for each in ("before", "after")]
+    return pod(name, sidecars[0], container("main", cpu, user=1000), sidecars[1], annotations=ASKS, **options)
+
+
+def neighbour(name="neighbour"):
+    return pod(name, container("main", "100m", guaranteed=False, user=1000))
+
+
+def status(node):
+    return json.loads(node.sh("bayplan status --json"))
+
+
+def eventually(check, what):
+    """Repeats a function of assertions until they hold, and returns its result."""
+    failures = []
+
+    def holds():
+        try:
+            return [check()]
+        except AssertionError as failure:
+            failures.append(failure)
+
+    try:
+        return until(holds, what, PATIENCE)[0]
+    except TimeoutError as error:
+        raise failures[-1] from error
+
+
+def check(node, name="tuned", count=4):
+    """All five settings, as the kernel and the containers have them. Returns the tuned container."""
+    main = probes.container(node, name, "main")
+    assert len(main.cpus) == count
+    assert main.cpus <= ORDINARY
+    assert {cpu ^ 1 for cpu in main.cpus} == main.cpus, "whole cores"
+    assert main.mems == {cpu // 8 for cpu in main.cpus}
+    assert len(main.mems) == 1
+    assert (main.memlock, main.quota, main.pod_quota) == ("unlimited", "max", "max")
+    assert probes.unbalanced(node) == main.cpus
+
+    script = (
+        "id -u; ulimit -l; test -c /dev/fuse && exec 3<>/dev/fuse && echo opens;"
+        "grep Cpus_allowed_list /proc/self/status"
+    )
+    user, memlock, *fuse, _, cpus = node.exec(name, "main", script + ";true").split()
+    assert (user, memlock, fuse, probes.numbers(cpus)) == ("1000", "unlimited", ["opens"], main.cpus)
+
+    for other in (name, "before"), (name, "after"), ("neighbour", "main"):
+        seen = probes.container(node, *other)
+        assert seen.cpus == ORDINARY - main.cpus, other
+        assert seen.memlock != "unlimited"
+    assert node.exec("neighbour", "main", "test -e /dev/fuse || echo absent").strip() == "absent"
+    return main
+
+
+def check_released(node):
+    assert probes.unbalanced(node) == set()
+    assert probes.container(node, "neighbour", "main").cpus == ORDINARY
+    assert probes.exclusive_lists(node) == ""

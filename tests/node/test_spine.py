@@ -1,0 +1,151 @@
+"""The main job, with the real kubelet. The tests run in order, and later ones look at earlier ones' pods."""
+
+import pytest
+
+from testnode import probes
+from testnode.pods import container, pod
+from testnode.wait import until
+from tests.node import scene
+
+
+@pytest.fixture(scope="module", autouse=True)
+def neighbour(node):
+    scene.configure(node)
+    node.apply(scene.neighbour())
+    node.wait_running("neighbour")
+    yield
+    node.delete("neighbour", "tuned")
+
+
+@pytest.fixture
+def tuned(node):
+    if not node.api.find("/api/v1/namespaces/default/pods/tuned"):
+        node.apply(scene.tuned())
+    node.wait_running("tuned")
+    return probes.container(node, "tuned", "main")
+
+
+def test_the_agent_leaves_when_idle_and_the_next_pod_starts_it(node):
+    until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    assert node.sh("systemctl show --value -p Result bayplan.service").strip() == "success"
+    node.apply(scene.tuned())
+    until(lambda: probes.agent_pid(node), "the agent to start", scene.PATIENCE)
+    node.wait_running("tuned")
+
+
+def test_a_container_gets_all_that_it_asks_for_and_its_neighbours_none_of_it(node, tuned):
+    main = scene.check(node)
+    (shown,) = [each for each in scene.status(node)["containers"] if each["pool"] == "exclusive"]
+    assert probes.numbers(shown["cpus"]) == main.cpus
+    assert (shown["load_balancing"], shown["devices"]) == (False, ["/dev/fuse"])
+
+
+def test_it_all_outlasts_a_reload_and_a_restart_of_the_runtime(node, tuned):
+    node.sh("systemctl daemon-reload")
+    assert scene.check(node) == tuned
+    synchronized = "journalctl -q -u bayplan-relay | grep -c 'synchronizing with'"
+    before = node.sh(synchronized)
+    node.sh(f"systemctl restart {node.runtime}")
+    until(lambda: node.sh(synchronized) != before, "the relay to reconnect", scene.PATIENCE)
+    assert scene.check(node) == tuned
+
+
+def test_nothing_moves_when_the_checkpoint_is_lost(node, tuned):
+    node.sh("""
+        systemctl stop bayplan-relay bayplan
+        rm /run/bayplan/checkpoint.db*; echo garbage >/var/lib/bayplan/checkpoint.db
+        systemctl start bayplan-relay
+        test -e /var/lib/bayplan/checkpoint.db.damaged
+    """)
+    assert probes.numbers(scene.status(node)["pools"]["exclusive"]) == tuned.cpus
+    assert scene.check(node) == tuned
+
+
+def test_a_resize_keeps_the_cpus_and_stays_free_of_quota(node, tuned):
+    node.resize("tuned", "main", 6)
+    grown = scene.eventually(lambda: scene.check(node, count=6), "the growth")
+    assert grown.pid == tuned.pid
+    assert grown.cpus > tuned.cpus
+    node.resize("tuned", "main", 4)
+    assert scene.eventually(lambda: scene.check(node), "the shrinking") == tuned
+    until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    node.sh("systemctl daemon-reload")
+    assert probes.container(node, "tuned", "main") == tuned
+
+
+def test_deleting_the_pod_returns_the_cpus_and_their_load_balancing(node, tuned):
+    node.delete("tuned")
+    scene.eventually(lambda: scene.check_released(node), "the CPUs to return")
+    assert scene.status(node)["pools"]["exclusive"] == ""
+
+
+def test_a_wrong_annotation_is_explained_in_the_pods_events_and_holds_nothing(node):
+    node.apply(pod("wrong", container("main", 2), annotations={"devices.bayplan": "/dev/mem"}))
+    try:
+        until(lambda: any("devices.allow" in e for e in node.events("wrong")), "the refusal", scene.PATIENCE)
+        assert scene.status(node)["pools"]["exclusive"] == ""
+    finally:
+        node.delete("wrong")
+
+
+# Holds the agent at its reply to the creation: the grant is committed, and the runtime is still waiting.
+TRAP = """
+import os, signal
+from agent.hooks.nri.handlers import Handlers, channel
+
+def handle(self, kind, body, original=Handlers.handle):
+    reply = original(self, kind, body)
+    if kind == channel.CREATE and self._engine.ledger.grants.held:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return reply
+
+Handlers.handle = handle
+import agent.daemon.__main__
+"""
+
+
+def test_killing_the_agent_in_the_middle_of_a_creation_loses_nothing(node):
+    override = "/run/systemd/system/bayplan.service.d/trap.conf"
+    node.put("/run/trap.py", TRAP)
+    command = "/opt/bayplan/bin/python /run/trap.py --config /etc/bayplan/config.toml"
+    node.put(override, f"[Service]\nExecStart=\nExecStart={command}\n")
+    node.sh(f"systemctl daemon-reload; systemctl restart bayplan; rm {override}; systemctl daemon-reload")
+    node.apply(scene.tuned(runtime_class="crun"))
+    node.sh("""
+        pid=$(systemctl show --value -p MainPID bayplan)
+        until [[ $(</proc/$pid/status) == *'(stopped)'* ]]; do sleep 0.5; done
+        kill -9 $pid
+    """)
+    node.wait_running("tuned")
+    assert not [event for event in node.events("tuned") if "bayplan" in event], "it was never refused"
+    scene.check(node)
+
+
+def test_after_a_reboot_a_container_has_its_old_cpus(node, tuned):
+    """With another pod gone, the first choice for it would be a different one."""
+    node.apply(pod("second", container("main", 2)))
+    node.wait_running("second")
+    second = probes.container(node, "second", "main")
+    node.delete("tuned")
+    old = node.get("second")["status"]["containerStatuses"][0]["containerID"]
+    node.reboot()
+    statuses = lambda: node.get("second")["status"]["containerStatuses"][0]  # noqa: E731
+    until(lambda: statuses().get("containerID") != old and statuses()["ready"], "a restart", scene.PATIENCE)
+    assert probes.container(node, "second", "main").cpus == second.cpus
+    relay, kubelet = node.sh("""
+        systemctl show --value -p ActiveEnterTimestampMonotonic bayplan-relay
+        systemctl show --value -p ExecMainStartTimestampMonotonic kubelet
+    """).split()
+    assert 0 < int(relay) <= int(kubelet)
+    node.delete("second")
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_it_does_the_same_when_installed_elsewhere(node, how):
+    node.install(how)
+    assert f"/opt/from-{how}/" in node.sh("systemctl show -p ExecStart bayplan")
+    node.apply(scene.tuned())
+    node.wait_running("tuned")
+    scene.check(node)
+    node.delete("tuned")
+    scene.eventually(lambda: scene.check_released(node), "the CPUs to return")
