@@ -1,0 +1,50 @@
+"""The idle exit and the background chores, on trio's mock clock."""
+
+import socket
+
+import anyio
+import pytest
+import trio
+import trio.testing
+
+from agent.daemon.chore import Chore
+from agent.daemon.service import Service
+from agent.hooks import channel
+
+
+def run(main):
+    return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0.01))
+
+
+def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_goodbye(host, agent):
+    async def main():
+        with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as door:
+            listener.bind(str(host.folder / "events"))
+            listener.listen()
+            door.connect(listener.getsockname())
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(Service(agent.engine, listener, None).run)
+                await anyio.sleep(20)
+                door.sendall(channel.frame(channel.CONFIGURE))
+            return trio.current_time(), channel.Reader().feed(door.recv(100))
+
+    assert run(main) == (pytest.approx(50, abs=0.1), [(channel.OK, b""), (channel.BYE, b"")])
+
+
+@pytest.mark.parametrize(("failures", "times"), [(1, [1, 6]), (9, [1, 6, 26])])
+def test_a_chore_is_repeated_until_it_is_done_or_out_of_attempts(failures, times):
+    done = []
+
+    async def work():
+        done.append(trio.current_time())
+
+    async def main():
+        chore = Chore(lambda: len(done) <= failures, work, (1, 5, 20))
+        chore.consider()
+        assert chore.busy
+        with anyio.move_on_after(100):
+            await chore.run()
+        assert not chore.busy
+
+    run(main)
+    assert done == times

@@ -1,0 +1,33 @@
+import tomllib
+
+import pytest
+
+from agent.errors import SetupError
+from agent.install import runtimes, templates
+from agent.policy.config import Paths
+
+NRI = "io.containerd.nri.v1.nri"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# mine\nversion = 2\n",
+        'version = 2 # mine\n[plugins]\n  [plugins."io.containerd.grpc.v1.cri"]\n    a = 1\n[debug]\nb = 2',
+        f"version = 3\n[plugins.'{NRI}'] # mine\n  disable = true\n  socket_path = '/x'\n",
+        f'version = 2\r\n# mine\r\n[plugins."{NRI}"]\r\nplugin_request_timeout = "9s"\r\n',
+    ],
+)
+def test_nri_is_turned_on_and_all_else_stays(text):
+    edited, expected = runtimes.enable_nri(text), tomllib.loads(text)
+    expected.setdefault("plugins", {}).setdefault(NRI, {})["disable"] = False
+    assert tomllib.loads(edited) == expected
+    assert "# mine" in edited
+
+
+def test_units_are_filled_in():
+    units = templates.units("/etc/b.toml", Paths(run_dir="/run/b"))
+    assert "ListenStream=/run/b/bayplan.sock\n" in units["bayplan.socket"]
+    assert "--config /etc/b.toml\n" in units["bayplan-relay.service"]
+    with pytest.raises(SetupError, match="without spaces"):
+        templates.units("/etc/my config.toml", Paths())

@@ -1,0 +1,129 @@
+"""`bayplan serve` with its real processes and sockets, against a fake runtime."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from agent.hooks import channel
+from testnode.wait import until
+from tests.fakes.cluster import Cluster, cpus
+from tests.fakes.runtime import FakeRuntime
+
+BAYPLAN = [sys.executable, "-m", "agent"]
+
+
+class Served(Cluster):
+    def __init__(self, host, runtime):
+        super().__init__(runtime)
+        self.host = host
+        self.relay = subprocess.Popen([*BAYPLAN, "serve", "--config", host.config])
+
+    def agent(self):
+        children = Path(f"/proc/{self.relay.pid}/task/{self.relay.pid}/children")
+        if children.exists():
+            return int(children.read_text() or 0)
+        found = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.relay.pid)], capture_output=True)
+        return int(found.stdout or 0)
+
+    def command(self, *arguments):
+        command = [*BAYPLAN, *arguments, "--config", self.host.config]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture(params=[False])
+def served(host, request):
+    with FakeRuntime(host.nri, per_event=request.param, timeout=60) as runtime:
+        served = Served(host, runtime)
+        try:
+            served.synchronize()
+            yield served
+        finally:
+            served.relay.terminate()
+            served.relay.wait(60)
+
+
+@pytest.mark.parametrize("served", [False, True], ids=["StateChange", "per-event"], indirect=True)
+def test_a_life_with_replies_over_one_frame(served):
+    shared = [served.run(f"web{n}", 0.1, "burstable") for n in range(80)]
+    pinned = served.run("db", 4)
+    assert all(cpus(each) == set(range(2, 16)) - cpus(pinned) for each in shared)
+    served.runtime.restart()
+    served.synchronize(split=3)
+    assert served.updated == []
+    served.delete(pinned)
+    assert all(len(cpus(each)) == 14 for each in shared)
+
+
+def test_the_agent_leaves_when_idle_and_forgets_nothing(served):
+    served.host.configure("[agent]\nidle_seconds = 0.05")
+    taken = set()
+    for number in range(3):
+        pinned = served.run(f"db{number}", 4)
+        assert not cpus(pinned) & taken
+        taken |= cpus(pinned)
+        until(lambda: not served.agent(), "the agent to leave", 60, 0.02)
+
+
+def test_a_killed_agent_is_replaced(served):
+    first = served.run("first", 4)
+    os.kill(served.agent(), signal.SIGKILL)
+    assert not cpus(served.run("second", 4)) & cpus(first)
+
+
+def test_the_agent_does_not_outlive_a_killed_relay(served):
+    served.host.configure("[agent]\nidle_seconds = 3600")
+    served.run("first", 4)
+    status = Path(f"/proc/{served.agent()}/status")
+    served.relay.kill()
+
+    def gone():
+        try:
+            return "zombie" in status.read_text()
+        except OSError:
+            return True
+
+    until(gone, "the agent to leave", 60, 0.02)
+
+
+def test_an_oversized_frame_costs_that_connection_only(served):
+    agent = served.agent()
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(str(served.host.run / channel.SOCKET))
+        stranger.sendall(b"\xff" * 64)
+        assert stranger.recv(64) == b""
+    assert len(cpus(served.run("db", 2))) == 2
+    assert served.agent() == agent
+
+
+def test_status_shows_pools_and_containers_and_keeps_text_from_pods_text(served):
+    served.run("db", 4, name="[red]x\x1b[2J")
+    status = json.loads(served.command("status", "--json"))
+    assert (status["pools"]["exclusive"], status["pools"]["shared"]) == ("2-5", "6-15")
+    assert [(each["pod"], each["cpus"], each["mems"]) for each in status["containers"]] == [
+        ("db", "2-5", "0")
+    ]
+    assert "default/db/[red]x\\x1b[2J" in served.command("status")
+
+
+def test_mistakes_end_in_one_line_that_says_what_to_do(host):
+    def failure(command):
+        done = subprocess.run([*BAYPLAN, command, "--config", host.config], capture_output=True, text=True)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        return done.stderr
+
+    assert "run `bayplan install` or `bayplan serve`" in failure("status")
+    host.configure("[cpu]\nmin_shard = 2")
+    assert "test.toml: cpu.min_shard is no known key; did you mean min_shared?" in failure("serve")
+
+
+def test_the_agent_starts_without_the_slow_libraries():
+    script = "import sys, agent.daemon.startup; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    assert "agent.engine.events" in loaded
+    assert not {"grpclib", "betterproto2", "yaml", "rich", "jeepney", "tomlkit", "pyroute2"} & set(loaded)

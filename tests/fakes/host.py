@@ -1,0 +1,71 @@
+"""A made-up host, and the agent on it with no process or socket in between."""
+
+from pathlib import Path
+
+from agent.engine.events import Engine
+from agent.engine.surroundings import Surroundings
+from agent.gen import nri_pb2 as nri
+from agent.hooks import channel
+from agent.hooks.nri.handlers import Handlers
+from agent.policy.config_files import Source
+from tests.fakes import machines
+from tests.fakes.runtime import Refused
+
+
+class Host:
+    """Unless told otherwise, 16 CPUs on 2 nodes with siblings 2k and 2k+1. CPUs 0 and 1 are reserved."""
+
+    def __init__(self, folder, **shape):
+        self.folder = Path(folder)
+        self.root, self.state, self.run = (self.folder / name for name in ("root", "state", "run"))
+        self.config, self.nri = self.folder / "config.toml", self.folder / "nri.sock"
+        machines.write_sysfs(self.root, **shape)
+        self.boot("first")
+        self.configure()
+
+    def configure(self, text=""):
+        """`text` goes in conf.d, so it may repeat a table."""
+        self.config.write_text(
+            f'[paths]\nhost_root = "{self.root}"\nnri_socket = "{self.nri}"\n'
+            f'state_dir = "{self.state}"\nrun_dir = "{self.run}"\n[cpu]\nreserved = "0-1"\n'
+        )
+        machines.put(self.folder, "conf.d/test.new", text)
+        (self.folder / "conf.d/test.new").replace(self.folder / "conf.d/test.toml")
+
+    def boot(self, name):
+        machines.put(self.root, "proc/sys/kernel/random/boot_id", name)
+        for file in self.run.glob("*"):
+            file.unlink()
+
+
+class DirectRuntime:
+    """Stands in for FakeRuntime and the relay together."""
+
+    def __init__(self, host, name="containerd", version="2.1.0"):
+        self.host, self.greeting = host, nri.Configure(runtime_name=name, runtime_version=version)
+        self.flags = 0
+        self.engine = None
+        self.restart_agent()
+
+    def restart_agent(self):
+        self.close()
+        self.engine = Engine(Surroundings(Source(str(self.host.config))))
+        self.handlers = Handlers(self.engine)
+        self.call(channel.CONFIGURE, self.greeting)
+
+    def close(self):
+        if self.engine:
+            self.engine.books.checkpoint.close()
+
+    def call(self, kind, message):
+        status, body = self.handlers.handle(kind | self.flags, message.SerializeToString())
+        if status != channel.OK:
+            raise Refused(status, body.decode())
+        return body
+
+    def accept(self, pods=(), containers=()):
+        snapshot = nri.Snapshot(pods=pods, containers=containers)
+        return nri.UpdatesReply.FromString(self.call(channel.SYNCHRONIZE, snapshot))
+
+    def send(self, event, pod, container=None, wanted=None):
+        return self.call(event, nri.Event(pod=pod, container=container, wanted=wanted))
