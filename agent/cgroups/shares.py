@@ -1,6 +1,7 @@
 """The CPU request behind the shares that the kubelet sets."""
 
 _FEWEST, _MOST = 2, 262144
+MOST_MILLICPUS = 256_000  # all that shares can express
 
 
 def millicpus(shares: int, quota: int, period: int) -> int:

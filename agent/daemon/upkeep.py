@@ -10,7 +10,7 @@ from agent.errors import SetupError
 from agent.host import attributes
 from agent.placement.ledger import STARTED
 
-# When a pod shrinks, the kubelet sets its quota after the containers', and tells nobody.
+# Nothing says when the runtime has carried out a reply's orders, or the kubelet has reset a pod's quota.
 _AFTER_RESIZE = (0.25, 0.5, 1, 2, 4, 8, 16)
 # Before each attempt at something that depends on another daemon. The first lets a burst of events pass.
 _ATTEMPTS = (0.2, 1, 5, 20)
@@ -22,7 +22,7 @@ class Upkeep:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._effects = engine, engine.effects
         self._real = engine.around.root == "/"  # else the running system is left alone
-        self._resizes = engine.resizes
+        self._disturbances = engine.books.disturbances
         self._failed = ""  # the container of the last nudge that did not work
         self._chores = [
             Chore(self._needs_settling, self._settle, (0, *_ATTEMPTS)),
@@ -40,14 +40,14 @@ class Upkeep:
                 tasks.start_soon(chore.run)
             # An earlier agent may have died between a commit and the host change that goes with it.
             if self._engine.ledger.facts.synchronized:
-                self._effects.apply(self._engine.ledger)
+                self._effects.apply(self._engine.ledger, thorough=True)
             self.consider()
 
     def consider(self) -> None:
         for chore in self._chores:
             chore.consider()
-        if self._resizes != self._engine.resizes:
-            self._resizes = self._engine.resizes
+        if self._disturbances != self._engine.books.disturbances:
+            self._disturbances = self._engine.books.disturbances
             self._follow_up.consider()
 
     def _needs_settling(self) -> bool:

@@ -26,6 +26,7 @@ class Books:
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.shrinking}
         self.revision = 0  # rises whenever a pinned grant changes
+        self.disturbances = 0  # rises when others are about to write a pinned pod's cgroups, and tell nobody
         if self.ledger.facts.boot != boot:
             with self.event() as now:
                 lifecycle.reboot(self.ledger, boot, now)
@@ -69,13 +70,27 @@ class Books:
         """For a reply to carry, and so noted as sent. `own` is the event's container, which is left out."""
         pools, ledger = self.around.pools, self.ledger
         due = []
-        for grant in filter(None, map(ledger.grants.rows.get, sorted(self.astray - {own}))):
+        singles = self.astray.union(ledger.facts.carried if force else ()) - {own}
+        for grant in filter(None, map(ledger.grants.rows.get, sorted(singles))):
             due.append(orders.for_one(pools, ledger, grant, unbind=True))
             ledger.grants.put(grant.id, grant._replace(shrinking=False))
+            self.disturbances += bool(self.pinned_in(grant.sandbox))
+        if singles:
+            ledger.note(
+                carried=tuple(sorted(singles.union(ledger.facts.carried) & ledger.grants.rows.keys()))
+            )
         if (summary := orders.summary(pools, ledger)) != ledger.facts.told or force:
-            due += orders.for_pools(pools, ledger, self.astray | {own})
+            due += orders.for_pools(pools, ledger, singles | {own})
             ledger.note(told=summary)
         return [order for order in due if order.cpus]
+
+    def delivered(self) -> None:
+        """A container's event has gone through. With no creation still open, so have all earlier replies."""
+        if self.ledger.facts.carried and not self.ledger.grants.provisional:
+            self.ledger.note(carried=())
+
+    def pinned_in(self, sandbox: str) -> list[Grant]:
+        return [grant for grant in self.ledger.grants.pinned.values() if grant.sandbox == sandbox]
 
     def mark_astray(self, grant: Grant) -> None:
         self.ledger.grants.put(grant.id, grant._replace(shrinking=True))

@@ -58,6 +58,17 @@ class Effects:
         failed = partitions.converge(self.tree, self.undo, wanted)
         return {grant.id: failed[grant.cgroup] for grant in grants if grant.cgroup in failed}
 
+    def failure(self, grant: Grant) -> str:
+        """Why a container that is starting does not have load balancing off, if it asked for that."""
+        if (
+            grant.request.unbalanced
+            and self.tree.exists(grant.pod_cgroup)
+            and not self.tree.exists(grant.cgroup)
+        ):
+            return f"it has no cgroup at {grant.cgroup}; use a runtime class that runs containers on the host"
+        why = self.failures.get(grant.id)
+        return f"{why}; look for another owner of its CPUs" if why else ""
+
     def observe(self, container: Container) -> Container:
         """The container with the kernel's word for its cpuset. A runtime's can be out of date."""
         cpus = self.tree.mask(container.cgroup, "cpuset.cpus")

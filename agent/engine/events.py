@@ -31,7 +31,6 @@ class Engine:
         self.around = around
         self.books = Books(around)
         self.ledger, self.effects = self.books.ledger, self.books.effects
-        self.resizes = 0  # the kubelet puts a pod's quota back around each
 
     def meet(self, runtime: Runtime) -> None:
         with self.books.event():
@@ -54,9 +53,10 @@ class Engine:
                 order = orders.for_one(self.around.pools, ledger, grant, unbind=grant.shrinking)
                 if not orders.is_met(order, container):
                     due.append(order)
-                if grant.shrinking:
-                    ledger.grants.put(grant.id, grant._replace(shrinking=False))
-            ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger))
+                if grant.shrinking or grant.former:
+                    lifecycle.confirm(ledger, grant)
+            ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger), carried=())
+        self.books.disturbances += bool(due and ledger.grants.pinned)
         self.effects.apply(ledger, thorough=True)
         return due
 
@@ -77,6 +77,7 @@ class Engine:
         with self.books.event() as now:
             if grant := self._known(container, now):
                 lifecycle.advance(self.ledger, grant, CREATED)
+            self.books.delivered()
 
     def start(self, container: Container) -> None:
         """The one moment at which, on every runtime, the cgroup exists and the workload has not run."""
@@ -85,26 +86,25 @@ class Engine:
                 return
             lifecycle.advance(self.ledger, grant, STARTED)
             self._verify(container)
-        if grant.request.unbalanced and grant.phase == STARTED:  # a replay: the commit had nothing to apply
-            self.effects.apply(self.ledger)
-        if why := self.effects.failures.get(grant.id):
+        self._guard_partitions(container.pod)
+        if why := self.effects.failure(grant):
             if self.ledger.facts.runtime.is_crio:  # which only logs the refusal
                 self.effects.kill(grant)
-            raise Refusal(f"load balancing cannot be turned off: {why}; look for another owner of its CPUs")
+            raise Refusal(f"load balancing cannot be turned off: {why}")
 
     def started(self, container: Container) -> None:
         with self.books.event():
             if container.id in self.ledger.grants.rows:
                 self._verify(container)
+        self._guard_partitions(container.pod)
 
     def update(self, container: Container, wanted: Container) -> list[Order]:
         """`wanted` holds what the update asks for. What is zero or empty there stays as it is."""
         with self.books.event(memory=_has_huge_pages(wanted.size)) as now:
             if (before := self._known(container, now)) is None:
                 return self.books.orders_due()
-            pools, grant, old = self.around.pools, before, before.request.size
-            size = Size(wanted.size.millicpus or old.millicpus, {**old.memory, **wanted.size.memory})
-            if size != old:
+            pools, grant = self.around.pools, before
+            if (size := _size_after(before, wanted)) != before.request.size:
                 self.effects.check(container.pod, before.request._replace(size=size))
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total)
             moved = self.books.owes_orders
@@ -112,7 +112,8 @@ class Engine:
             own = orders.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.shrinking))
         if grant.cpus != before.cpus:
             _report(grant)
-        self.resizes += bool(grant.cpus and wanted.size.millicpus)
+        # The kubelet puts the pod's quota back whichever of its containers is resized.
+        self.books.disturbances += bool(wanted.size.millicpus and self.books.pinned_in(grant.sandbox))
         # An override costs the container its swap limit, so a shared one gets none without need.
         needed = grant.cpus or moved or wanted.cpus or own.mems
         return [own, *others] if own.cpus and needed else others
@@ -120,8 +121,9 @@ class Engine:
     def updated(self, container: Container) -> None:
         with self.books.event():
             if grant := self.ledger.grants.rows.get(container.id):
-                self.ledger.grants.put(grant.id, grant._replace(shrinking=False))
-        if (grant and grant.placement.order) or self.effects.failures:
+                lifecycle.confirm(self.ledger, grant)
+            self.books.delivered()
+        if self.books.pinned_in(container.pod.sandbox) or self.effects.failures:
             self.effects.apply(self.ledger, thorough=True)
 
     def stop(self, container_id: str) -> list[Order]:
@@ -155,13 +157,22 @@ class Engine:
                 grant = lifecycle.create(self.around.pools, self.ledger, container, request, now)
                 self.books.mark_astray(grant._replace(phase=CREATED))
 
+    def missed_update(self, container: Container, wanted: Container) -> None:
+        """A door has refused this update for the agent, which may have granted it too late."""
+        with self.books.event():
+            grant = self.ledger.grants.rows.get(container.id)
+            if grant and _size_after(grant, wanted) == grant.request.size != container.size:
+                lifecycle.call_off_resize(self.ledger, grant)
+
     def lost(self, due: Sequence[Order]) -> None:
         """These orders, and perhaps an earlier agent's, have not reached the runtime."""
         with self.books.event():
             self.ledger.note(told="")
-            for order in due:
-                if order.mems or order.unthrottle:
-                    self.books.mark_astray(self.ledger.grants.rows[order.ids[0]])
+            singles = [order.ids[0] for order in due if order.mems or order.unthrottle]
+            for grant in filter(
+                None, map(self.ledger.grants.rows.get, (*self.ledger.facts.carried, *singles))
+            ):
+                self.books.mark_astray(grant)
 
     def _known(self, container: Container, now: float) -> Grant | None:
         """Older runtimes leave a container that is being created out of Synchronize."""
@@ -181,10 +192,20 @@ class Engine:
             self.effects.confine(grant, cpus)
             self.books.mark_astray(grant)
 
+    def _guard_partitions(self, pod: Pod) -> None:
+        """A sidecar that overlaps a partition, however briefly, leaves it invalid."""
+        if any(grant.request.unbalanced for grant in self.books.pinned_in(pod.sandbox)):
+            self.effects.apply(self.ledger)
+
     def _forget_ended_pods(self) -> None:
         """containerd never reports the end of a pod that is older than its own last start."""
         if (tree := self.effects.tree).exists("/kubepods.slice") or tree.exists("/kubepods"):
             lifecycle.drop_claims(self.ledger, lambda c: bool(c.sandbox) and not tree.exists(c.pod_cgroup))
+
+
+def _size_after(grant: Grant, wanted: Container) -> Size:
+    old = grant.request.size
+    return Size(wanted.size.millicpus or old.millicpus, {**old.memory, **wanted.size.memory})
 
 
 def _has_huge_pages(size: Size) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
+from agent.cgroups import shares
 from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
 from agent.placement import adoption, lifecycle
@@ -26,17 +27,21 @@ def _request(around: Surroundings, ledger: Ledger, container: Container) -> Requ
         return resolve.resolve(container, around.config, ledger.facts.runtime, around)
     except Refusal as refusal:
         note = f"it will be refused when it restarts: {refusal}"
-        wants = settings.EXCLUSIVE if around.config.cpu.pin == "guaranteed" else settings.SHARED
-        return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
+    with contextlib.suppress(Refusal):
+        return resolve.cpus_alone(container, around.config, ledger.facts.runtime)._replace(notes=(note,))
+    wants = settings.EXCLUSIVE if around.config.cpu.pin == "guaranteed" else settings.SHARED
+    return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
 
 
 def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
     for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
         lifecycle.stop(ledger, gone, now, seen=False)
-    sandboxes = {pod.uid: pod.sandbox for pod in pods}
+    listed = {pod.uid for pod in pods}
+    # After a reboot containerd lists the sandboxes of the boot before. Only a container proves one alive.
+    alive = {container.pod.uid: container.pod.sandbox for container in containers}
     for key, claim in list(ledger.claims.rows.items()):
-        if claim.uid in sandboxes:
-            ledger.claims.put(key, claim._replace(sandbox=claim.sandbox or sandboxes[claim.uid]))
+        if claim.uid in listed:
+            ledger.claims.put(key, claim._replace(sandbox=claim.sandbox or alive.get(claim.uid, "")))
         elif claim.sandbox:
             # Without a boot id, a pod that has ended looks like one that a reboot took down.
             ledger.claims.put(key, None if ledger.facts.boot else claim._replace(sandbox="", since=now))
@@ -46,7 +51,8 @@ def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Cont
     """For a known container, which may have been started or resized unseen."""
     # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
     resized = container.size.millicpus and container.size != grant.request.size
-    if resized and grant.cpus and container.cpus == grant.cpus:
+    capped = container.size.millicpus == shares.MOST_MILLICPUS < grant.request.size.millicpus
+    if resized and (container.throttled or not capped) and grant.cpus and container.cpus == grant.cpus:
         with contextlib.suppress(Refusal):
             grant = lifecycle.resize(around.pools, ledger, grant, container.size, container.pod.total)
     lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)

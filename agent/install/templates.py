@@ -7,6 +7,7 @@ from agent.errors import SetupError
 from agent.policy.config import Paths
 
 _HERE = Path(__file__).parent
+_STATE_ROOT = "/var/lib/"
 
 
 def units(config: str, paths: Paths) -> dict[str, str]:
@@ -21,6 +22,9 @@ def units(config: str, paths: Paths) -> dict[str, str]:
     for value in values.values():
         if any(char.isspace() or char in "%$\"'\\" for char in value):
             raise SetupError(f"{value!r} cannot stand in a unit; use a path without spaces, quotes, % or $")
+    # The sandbox keeps the agent from making a deleted folder anew. systemd can, but only below /var/lib.
+    below = paths.state_dir.startswith(_STATE_ROOT)
+    values["STATE_NAME"] = paths.state_dir.removeprefix(_STATE_ROOT) if below else ""
     texts = {}
     for file in sorted(folder.glob("bayplan*")):
         texts[file.name] = file.read_text()

@@ -27,7 +27,9 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
         c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED
     }
     # The surest cases go first, so that they win if two containers are on the same CPUs.
-    for container, request in sorted(found, key=lambda f: (f[0].throttled, not _is_exact(*f))):
+    for container, request in sorted(
+        found, key=lambda f: (not f[0].running, f[0].throttled, not _is_exact(*f))
+    ):
         grant = lifecycle.new_grant(container, request, now)
         grant = grant._replace(phase=STARTED if container.running else CREATED)
         if _looks_pinned(pools, ledger, container, request, sharing):
@@ -60,7 +62,10 @@ def _looks_pinned(
         return True
     if cpus == pools.shared(held) or not request.pinned:
         return False
-    return cpus not in sharing if _is_exact(found, request) else not cpus & cpulist.union(sharing)
+    if _is_exact(found, request):
+        return cpus not in sharing
+    # Of the wrong size and with a quota, it is more likely an old shared pool, unless the pool is elsewhere.
+    return not cpus & cpulist.union(sharing) and (any(sharing) or not found.throttled)
 
 
 def _pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container) -> Grant:

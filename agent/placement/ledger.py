@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from agent.policy.request import Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-from agent.workload import Runtime
+from agent.workload import Runtime, Size
 
 # A grant's phases. CRI-O tells nobody when a creation fails, so a grant is provisional at first.
 PROVISIONAL = "provisional"
@@ -18,6 +18,13 @@ class Placement(NamedTuple):
     order: tuple[int, ...] = ()  # its own CPUs, oldest first
     mems: Mask = 0  # empty: memory is not bound
     charges: Mapping[str, Mapping[int, int]] = {}  # bytes by kind of memory and node
+
+
+class Former(NamedTuple):
+    """What a container had before a resize that may yet be called off."""
+
+    size: Size
+    placement: Placement
 
 
 class Grant(NamedTuple):
@@ -36,6 +43,7 @@ class Grant(NamedTuple):
     phase: str = PROVISIONAL
     since: float = 0
     shrinking: bool = False  # the runtime has yet to confirm that it left the CPUs it gave up
+    former: Former | None = None
 
     @property
     def cpus(self) -> Mask:
@@ -77,6 +85,7 @@ class Facts(NamedTuple):
     synchronized: bool = False  # the grants have been compared with the runtime's containers in this boot
     runtime: Runtime = Runtime()
     told: str = ""  # the pools as last sent to the containers in them; empty if some may have missed it
+    carried: tuple[str, ...] = ()  # containers whose orders rode on a reply that may have been thrown away
 
 
 Row = TypeVar("Row")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from agent.errors import Refusal
 from agent.placement import pin
-from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Grant, Ledger, Placement, seat
+from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger, Placement, seat
 from agent.placement.pools import Pools
 from agent.policy import resolve, settings
 from agent.policy.request import Request
@@ -46,7 +46,22 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
 def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size) -> Grant:
     request = grant.request._replace(size=size)
     resolve.check_pinnable(request)
-    return _place(pools, ledger, grant._replace(request=request), pod_total)
+    former = Former(grant.request.size, grant.placement)
+    return _place(pools, ledger, grant._replace(request=request, former=former), pod_total)
+
+
+def call_off_resize(ledger: Ledger, grant: Grant) -> None:
+    """Unless another container has been given the CPUs since. Then the resize has to stand."""
+    if grant.former:
+        request = grant.request._replace(size=grant.former.size)
+        back = grant._replace(request=request, placement=grant.former.placement, former=None)
+        if not back.cpus & ledger.grants.held & ~grant.cpus:
+            record(ledger, back)
+
+
+def confirm(ledger: Ledger, grant: Grant) -> None:
+    """The runtime has put the container where the ledger says."""
+    ledger.grants.put(grant.id, grant._replace(shrinking=False, former=None))
 
 
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:

@@ -26,24 +26,36 @@ def resolve(container: Container, config: Config, runtime: Runtime, host: Host) 
     """Raises Refusal for an annotation that is wrong or not permitted."""
     namespace = container.pod.namespace
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    named = asked.pop("profile", None)
-    profile = _profile(named, namespace, config) if named else Profile({})
-    _permit(asked, profile, namespace, config)
-
-    chosen = {}
-    if named:
-        chosen = {k: Setting(v, f"profile {named.value}", named.aimed) for k, v in profile.settings.items()}
-    request = _cpus(container, chosen | asked, config)
+    request, profile = _choose(container, asked, namespace, config)
     return request._replace(
         rlimits=_rlimits(asked.get("rlimits"), profile, config, runtime, host),
         devices=_devices(asked.get("devices"), profile, config, host),
-        profile=named.value if named else "",
     )
+
+
+def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
+    """For a container that runs already, whose rlimits and devices are past changing."""
+    namespace = container.pod.namespace
+    asked = annotations.read(container.pod.annotations, container.name, runtime)
+    asked = {name: setting for name, setting in asked.items() if name not in ("rlimits", "devices")}
+    return _choose(container, asked, namespace, config)[0]
 
 
 def check_pinnable(request: Request) -> None:
     if request.insists and not request.pinned:
         raise Refusal(f"{request.insists} needs exclusive CPUs, but {request.why_not_pinned()}")
+
+
+def _choose(
+    container: Container, asked: dict[str, Setting], namespace: str, config: Config
+) -> tuple[Request, Profile]:
+    named = asked.pop("profile", None)
+    profile = _profile(named, namespace, config) if named else Profile({})
+    _permit(asked, profile, namespace, config)
+    chosen = {}
+    if named:
+        chosen = {k: Setting(v, f"profile {named.value}", named.aimed) for k, v in profile.settings.items()}
+    return _cpus(container, chosen | asked, config)._replace(profile=named.value if named else ""), profile
 
 
 def _profile(named: Setting, namespace: str, config: Config) -> Profile:

@@ -22,7 +22,9 @@ def test_a_pinned_container_takes_its_cpus_from_the_shared_ones_and_gives_them_b
 
 def test_a_shared_container_costs_no_updates(cluster):
     first = cluster.run("first", 1, "burstable")
-    cluster.stop(cluster.run("second", 1, "burstable"))
+    second = cluster.run("second", 1, "burstable")
+    assert cluster.updated == []
+    cluster.stop(second)
     assert cluster.updated == []
     cluster.update(first, cpu=2)
     assert cluster.updated == []

@@ -10,6 +10,7 @@ import pytest
 from agent.hooks import channel
 from agent.state import database
 from tests.fakes.cluster import Cluster, cpus, quota
+from tests.fakes.host import DirectRuntime, Host
 from tests.fakes.runtime import Refused
 
 POOL = set(range(2, 16))
@@ -163,3 +164,54 @@ def test_a_grant_that_came_too_late_is_taken_back(cluster, agent, flag):
     pinned = cluster.create(cluster.describe(cluster.run_pod("other"), cpu=2))
     assert cluster.updated == ([db.id] if flag == channel.LET_THROUGH else [])
     assert len(cpus(pinned)) == 2
+
+
+def lose_checkpoint(host, agent):
+    agent.close()
+    for file in (*host.run.glob("checkpoint*"), *host.state.glob("checkpoint*")):
+        file.unlink()
+    agent.restart_agent()
+
+
+def test_the_relays_fallback_outlives_the_checkpoint(host, cluster, agent):
+    cluster.run("db", 4)
+    before = (host.run / "fallback.json").read_text()
+    lose_checkpoint(host, agent)
+    assert (host.run / "fallback.json").read_text() == before
+
+
+def test_a_running_container_is_adopted_before_a_predecessor_that_never_started(host, cluster, agent):
+    pod = cluster.run_pod("db")
+    cluster.create(cluster.describe(pod, cpu=4))
+    running = cluster.run(pod, 4)
+    before = cpus(running)
+    lose_checkpoint(host, agent)
+    cluster.synchronize()
+    assert cpus(running) == before
+
+
+def test_an_rlimit_that_is_no_longer_allowed_does_not_move_an_adopted_container(host, cluster, agent):
+    host.configure('[cpu]\nallow = ["reserved"]\n[rlimits.max]\nmemlock = 4096')
+    asks = {"cpus.bayplan": "reserved", "rlimits.bayplan": "memlock=4096"}
+    monitor = cluster.run("monitor", 1, "burstable", asks)
+    host.configure('[cpu]\nallow = ["reserved"]')
+    lose_checkpoint(host, agent)
+    cluster.synchronize()
+    assert cpus(monitor) == {0, 1}
+
+
+def test_an_old_shared_pool_is_not_adopted_as_a_containers_own(cluster, agent):
+    stale = cluster.plant("stale", 1, cpus="6-15")
+    cluster.synchronize()
+    assert (cpus(stale), agent.engine.ledger.grants.held) == (POOL, 0)
+
+
+def test_more_cpus_than_shares_can_express_are_kept(tmp_path):
+    with contextlib.closing(DirectRuntime(Host(tmp_path, cores=80))) as agent:
+        cluster = Cluster(agent)
+        cluster.synchronize()
+        big = cluster.describe(cluster.run_pod("big"), cpu=260)
+        big.linux.resources.cpu.shares.value = 262144
+        cluster.start(cluster.create(big))
+        cluster.synchronize()
+        assert len(cpus(big)) == 260

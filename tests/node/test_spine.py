@@ -61,6 +61,12 @@ def test_nothing_moves_when_the_checkpoint_is_lost(node, tuned):
     assert scene.check(node) == tuned
 
 
+def test_a_deleted_state_folder_comes_back(node, tuned):
+    node.sh("systemctl stop bayplan; rm -r /var/lib/bayplan")
+    assert probes.numbers(scene.status(node)["pools"]["exclusive"]) == tuned.cpus
+    node.sh("test -s /var/lib/bayplan/checkpoint.db")
+
+
 def test_a_resize_keeps_the_cpus_and_stays_free_of_quota(node, tuned):
     node.resize("tuned", "main", 6)
     grown = scene.eventually(lambda: scene.check(node, count=6), "the growth")
@@ -68,7 +74,9 @@ def test_a_resize_keeps_the_cpus_and_stays_free_of_quota(node, tuned):
     assert grown.cpus > tuned.cpus
     node.resize("tuned", "main", 4)
     assert scene.eventually(lambda: scene.check(node), "the shrinking") == tuned
+    node.resize("tuned", "after", "200m")
     until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    assert probes.container(node, "tuned", "main") == tuned
     node.sh("systemctl daemon-reload")
     assert probes.container(node, "tuned", "main") == tuned
 

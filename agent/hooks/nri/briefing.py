@@ -27,7 +27,8 @@ class Briefing:
     def refresh(self) -> None:
         around, grants = self._engine.around, self._engine.ledger.grants
         pools, paths = around.pools, around.source.paths
-        if (stamp := (self._engine.books.revision, id(pools))) == self._stamp:
+        synchronized = self._engine.ledger.facts.synchronized
+        if (stamp := (self._engine.books.revision, id(pools), synchronized)) == self._stamp:
             return
         self._stamp, self._pools = stamp, pools  # kept, so that no other object can get its id
         if around.config is not self._config:
@@ -35,6 +36,8 @@ class Briefing:
             # This copy is for the next boot, when nothing is pinned.
             after_reboot = {"shared": cpulist.render(pools.shared(0)), "pinned": [], "unbalanced": []}
             _write(paths.state_dir, self._rules | after_reboot)
+        if not synchronized:  # the checkpoint may have been lost, and then the file knows better
+            return
         now = {
             "shared": cpulist.render(pools.shared(grants.held)),
             "pinned": list(grants.pinned),

@@ -82,7 +82,7 @@ class Handlers:
             case channel.POST_START:
                 engine.started(container)
             case channel.UPDATE if answered == channel.TURNED_AWAY:
-                pass  # the kubelet will ask again
+                engine.missed_update(container, translate.wanted(wanted, container))
             case channel.UPDATE:
                 due = engine.update(container, translate.wanted(wanted, container))
                 if answered:
