@@ -13,6 +13,8 @@ idle_seconds = 20
 memlock = "unlimited"
 [devices]
 allow = ["/dev/fuse"]
+[tuning]
+allow = ["load-balancing"]
 """
 ASKS = {
     "rlimits.bayplan/container.main": "memlock=unlimited",
