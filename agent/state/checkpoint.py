@@ -55,6 +55,8 @@ class Checkpoint:
         for copy, content in found.items():
             if not self._generation or content != (self._generation, self._rows):
                 self._behind[copy] = 0
+        if self._generation and self._behind:  # the next event may not come before a reboot does
+            self.commit([])
         return ledger
 
     def commit(self, changes: list[tuple[str, str, Any]]) -> bool:
