@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import pytest
@@ -29,5 +30,7 @@ def test_units_are_filled_in():
     units = templates.units("/etc/b.toml", Paths(run_dir="/run/b"))
     assert "ListenStream=/run/b/bayplan.sock\n" in units["bayplan.socket"]
     assert "--config /etc/b.toml\n" in units["bayplan-relay.service"]
+    assert "StateDirectory=bayplan\n" in units["bayplan.service"]
+    assert not re.findall("@[A-Z_]+@", "".join(units.values()))
     with pytest.raises(SetupError, match="without spaces"):
         templates.units("/etc/my config.toml", Paths())
