@@ -37,9 +37,12 @@ class Effects:
         pinned = ledger.grants.pinned.values()
         quota, lifted = ("cpu.max", "max") if self.tree.version == 2 else ("cpu.cfs_quota_us", "-1")
         wanted = {self.tree.file(grant.pod_cgroup, quota): lifted for grant in pinned if grant.pod_cgroup}
+        # An update cannot lift a quota that crun has set on the container's scope.
+        own = {self.tree.file(g.cgroup, quota): lifted for g in pinned if g.cgroup and g.phase == STARTED}
         unbalanced = [grant for grant in pinned if grant.request.unbalanced and grant.phase == STARTED]
         try:
-            failures = attributes.converge(self.undo, wanted, thorough=thorough) | self._isolate(unbalanced)
+            failures = attributes.converge(self.undo, wanted | own, thorough=thorough, one_way=own)
+            failures |= self._isolate(unbalanced)
         except OSError as error:
             why = f"bayplan cannot write its undo records: {error}"
             failures = dict.fromkeys([grant.id for grant in unbalanced] or [""], why)

@@ -6,7 +6,7 @@ and the first run after a crash is the replay.
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from agent import files
 from agent.cgroups import partitions, systemd
@@ -17,8 +17,13 @@ _QUOTAS = ("cpu.max", "cpu.cfs_quota_us")
 _GONE = (errno.ENOENT, errno.ENODEV)
 
 
-def converge(undo: Undo, wanted: Mapping[str, str], *, thorough: bool) -> dict[str, str]:
-    """Returns what went wrong, by path. Only a thorough run looks at files that should be right already."""
+def converge(
+    undo: Undo, wanted: Mapping[str, str], *, thorough: bool, one_way: Collection[str] = ()
+) -> dict[str, str]:
+    """Returns what went wrong, by path. Only a thorough run looks at files that should be right already.
+
+    `one_way` files are never put back, since their owner writes them when bayplan lets go.
+    """
     records: dict[str, Record | None] = {}
     writes = {}
     for path, value in wanted.items():
@@ -29,6 +34,7 @@ def converge(undo: Undo, wanted: Mapping[str, str], *, thorough: bool) -> dict[s
             records[path] = None
         elif not _holds(path, now, value):
             before = record.before if record and not path.endswith(_QUOTAS) else now
+            before = value if path in one_way else before
             records[path], writes[path] = Record(before, value, _unmanaged(path, value)), value
         elif record is None:
             records[path] = Record(now, value)

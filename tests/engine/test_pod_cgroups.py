@@ -38,6 +38,17 @@ def test_resizing_a_sidecar_does_not_bring_the_pods_quota_back(host, cluster):
     assert files.read(folder(host, pod.linux.cgroup_parent) / "cpu.max") == "max"
 
 
+def test_a_quota_that_the_runtime_left_on_a_pinned_container_is_lifted_and_not_put_back(host, cluster):
+    db = cluster.run(run_pod(host, cluster, "db"), 2)
+    assert cluster.adjustments[db.id].linux.resources.cpu.HasField("period")
+    own = folder(host, db.linux.cgroups_path)
+    put(own, "cpu.max", "1000 100000")
+    cluster.update(db, cpu=4)
+    assert files.read(own / "cpu.max") == "max"
+    cluster.update(db, cpu=1.5)
+    assert files.read(own / "cpu.max") == "max"
+
+
 def test_a_partition_that_a_sidecar_made_invalid_is_made_anew(host, cluster):
     pod = run_pod(host, cluster, "db", annotations={"profile.bayplan": "quiet"})
     main = cluster.create(cluster.describe(pod, cpu=4))

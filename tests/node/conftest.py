@@ -9,6 +9,8 @@ import pytest
 from testnode import host
 from testnode.node import Node
 
+pytest.register_assert_rewrite("tests.node.scene")
+
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -129,6 +129,23 @@ def test_killing_the_agent_in_the_middle_of_a_creation_loses_nothing(node):
     scene.check(node)
 
 
+def test_crun_leaves_no_quota_on_a_container_that_a_resize_pins(node):
+    def quota_becomes(expected):
+        assert probes.container(node, "grown", "main").quota == expected
+
+    node.apply(pod("grown", container("main", "1500m"), runtime_class="crun"))
+    try:
+        node.wait_running("grown")
+        node.resize("grown", "main", 2)
+        until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+        node.sh("systemctl daemon-reload")
+        quota_becomes("max")
+        node.resize("grown", "main", "500m")
+        scene.eventually(lambda: quota_becomes("50000"), "the new quota")
+    finally:
+        node.delete("grown")
+
+
 def test_after_a_reboot_a_container_has_its_old_cpus(node, tuned):
     """With another pod gone, the first choice for it would be a different one."""
     node.apply(pod("second", container("main", 2)))

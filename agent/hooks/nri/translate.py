@@ -133,4 +133,5 @@ def _set(resources: nri.Resources, order: Order) -> None:
     if order.mems:
         resources.cpu.mems = cpulist.render(order.mems)
     if order.unthrottle:
-        resources.cpu.quota.value = -1
+        # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
+        resources.cpu.quota.value, resources.cpu.period.value = -1, 0
