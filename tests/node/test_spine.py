@@ -98,7 +98,8 @@ def test_a_wrong_annotation_is_explained_in_the_pods_events_and_holds_nothing(no
 
 # Holds the agent at its reply to the creation: the grant is committed, and the runtime is still waiting.
 TRAP = """
-import os, signal
+import anyio, os, signal
+from agent.daemon.service import Service
 from agent.hooks.nri.handlers import Handlers, channel
 
 def handle(self, kind, body, original=Handlers.handle):
@@ -108,12 +109,14 @@ def handle(self, kind, body, original=Handlers.handle):
     return reply
 
 Handlers.handle = handle
+Service._until_idle = lambda self: anyio.sleep_forever()
 import agent.daemon.__main__
 """
 
 
 def test_killing_the_agent_in_the_middle_of_a_creation_loses_nothing(node):
     override = "/run/systemd/system/bayplan.service.d/trap.conf"
+    node.delete("tuned")
     node.put("/run/trap.py", TRAP)
     command = "/opt/bayplan/bin/python /run/trap.py --config /etc/bayplan/config.toml"
     node.put(override, f"[Service]\nExecStart=\nExecStart={command}\n")
@@ -167,6 +170,7 @@ def test_after_a_reboot_a_container_has_its_old_cpus(node, tuned):
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_it_does_the_same_when_installed_elsewhere(node, how):
+    node.delete("tuned")
     node.install(how)
     assert f"/opt/from-{how}/" in node.sh("systemctl show -p ExecStart bayplan")
     node.apply(scene.tuned())
