@@ -142,7 +142,8 @@ class Node:
         except (NodeError, TimeoutError):
             units.insert(1, "*.service")
         script = "\n".join(
-            f"echo '== {unit}'; journalctl -q --no-hostname -o short-precise -n {lines} -u '{unit}' | cut -c-300"
+            f"echo '== {unit}'\n"
+            f"journalctl -q --no-hostname -o short-precise -n {lines} -u '{unit}' | cut -c-300"
             for unit in units
         )
         try:
