@@ -22,6 +22,16 @@ class Pod(NamedTuple):
     cgroup: str = ""
     guaranteed: bool = False
     total: Size = Size()  # the most that its containers use at once; zero when the runtime does not say
+    labels: Mapping[str, str] = {}
+    runtime_handler: str = ""
+    netns: str = ""  # the path of its network namespace; empty for a pod on the host's network
+
+
+class DeviceNode(NamedTuple):
+    path: str
+    type: str
+    major: int
+    minor: int
 
 
 class Container(NamedTuple):
@@ -35,6 +45,7 @@ class Container(NamedTuple):
     mems: Mask = 0
     throttled: bool = True
     running: bool = False
+    devices: tuple[DeviceNode, ...] = ()  # those in its spec already, such as a device plugin's
 
 
 class Runtime(NamedTuple):
@@ -48,7 +59,15 @@ class Runtime(NamedTuple):
     @property
     def takes_rlimits(self) -> bool:
         """Runtimes built on NRI 0.3 drop an adjustment's rlimits without a word."""
-        release = tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])
         if self.is_crio:
-            return not (1, 26) <= release < (1, 29)
-        return not (1, 7) <= release < (1, 7, 7)
+            return not (1, 26) <= self._release < (1, 29)
+        return not (1, 7) <= self._release < (1, 7, 7)
+
+    @property
+    def takes_memory_policy(self) -> bool:
+        """It came with NRI 0.12."""
+        return self._release >= ((1, 37) if self.is_crio else (2, 3))
+
+    @property
+    def _release(self) -> tuple[int, ...]:
+        return tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])

@@ -11,6 +11,7 @@ from agent.policy import devices, rlimits, settings, values
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
 from agent.topology import cpulist
+from agent.topology.costs import Link
 from agent.topology.cpulist import Mask
 
 ALL = ("*",)
@@ -49,9 +50,28 @@ class Permission(NamedTuple):
     namespaces: tuple[str, ...] = ALL
 
 
+class Memory(NamedTuple):
+    reserved: int = 0  # bytes on each node
+    reserved_on: Mapping[int, int] = {}  # for the nodes that differ
+
+
+class DevicePool(NamedTuple):
+    devices: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ALL
+
+
+class Match(NamedTuple):
+    """The pods that get a profile without asking. All conditions must hold."""
+
+    namespaces: tuple[str, ...] = ALL
+    labels: Mapping[str, str] = {}
+    runtime_handlers: tuple[str, ...] = ALL
+
+
 class Profile(NamedTuple):
     settings: Mapping[str, Any]
     namespaces: tuple[str, ...] = ALL
+    match: Match | None = None
 
 
 class Config(NamedTuple):
@@ -62,6 +82,9 @@ class Config(NamedTuple):
     devices: Permission = Permission()
     tuning: Permission = Permission()
     profiles: Mapping[str, Profile] = {}
+    memory: Memory = Memory()
+    device_pools: Mapping[str, DevicePool] = {}
+    device_links: Mapping[str, Link] = {}
 
 
 class Limits(NamedTuple):
@@ -78,6 +101,21 @@ def _run_dir(value: object) -> str:
     return folder
 
 
+def _sizes_by_node(value: object) -> dict[int, int]:
+    if not isinstance(value, dict) or not all(re.fullmatch("[0-9]{1,4}", node) for node in value):
+        raise ValueError('use a table of node numbers and sizes, such as { 0 = "4Gi" }')
+    return {int(node): values.size(size) for node, size in value.items()}
+
+
+def _labels(value: object) -> dict[str, str]:
+    if not isinstance(value, dict) or not value or not all(isinstance(v, str) for v in value.values()):
+        raise ValueError(
+            'use a table with names and values in quotes, such as { "example.org/tier" = "infra" }'
+        )
+    return value
+
+
+_PATHS = each(devices.parse_path)
 _NAMES = each(values.name)
 _ANY_NAME = "*"
 _SCHEMA: dict[str, Any] = {
@@ -87,7 +125,7 @@ _SCHEMA: dict[str, Any] = {
         "reserved": values.cpus,
         "pin": choice("guaranteed", "opt-in"),
         "min_shared": values.at_least(1),  # to the kernel, an empty cpuset means every CPU
-        "allow": each(choice(settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED)),
+        "allow": each(choice(settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED, settings.PLUS_SHARED)),
         "namespaces": _NAMES,
     },
     "rlimits": {
@@ -95,9 +133,18 @@ _SCHEMA: dict[str, Any] = {
         "max": {kind: partial(rlimits.parse_amount, kind) for kind in rlimits.TYPES},
         "namespaces": _NAMES,
     },
-    "devices": {"allow": each(devices.parse_path), "namespaces": _NAMES},
+    "devices": {"allow": _PATHS, "namespaces": _NAMES},
+    "device_pools": {_ANY_NAME: {"devices": _PATHS, "namespaces": _NAMES}},
+    "device_links": {_ANY_NAME: {"between": _PATHS, "cost": values.at_least(0)}},
+    "memory": {"reserved": values.size, "reserved_on": _sizes_by_node},
     "tuning": {"allow": each(choice("load-balancing")), "namespaces": _NAMES},
-    "profiles": {_ANY_NAME: {**settings.PARSERS, "namespaces": _NAMES}},
+    "profiles": {
+        _ANY_NAME: {
+            **settings.PARSERS,
+            "namespaces": _NAMES,
+            "match": {"namespaces": _NAMES, "labels": _labels, "runtime_handlers": _NAMES},
+        }
+    },
 }
 
 Key = tuple[str, ...]
@@ -115,9 +162,11 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
             if value is _TABLE:
                 table.setdefault(key[-1], {})
             else:
-                table[key[-1]], origins[key] = value, file
+                table[key[-1]] = value
+            origins[key] = file
     config = _build(tree)
-    for key, remedy in _impossible(config, limits) if limits else ():
+    # Without limits, the texts may be only a part of the configuration.
+    for key, remedy in (*_incomplete(config), *_impossible(config, limits)) if limits else ():
         if key in origins:
             raise SetupError(f"{origins[key]}: {'.'.join(key)}: {remedy}")
     return config
@@ -167,7 +216,8 @@ def _build(tree: dict[str, Any]) -> Config:
     profiles = {}
     for name, table in tree.get("profiles", {}).items():
         namespaces = table.pop("namespaces", ALL)
-        profiles[name] = Profile(table, namespaces)
+        match = Match(**table.pop("match")) if "match" in table else None
+        profiles[name] = Profile(table, namespaces, match)
     return Config(
         paths=Paths(**tree.get("paths", {})),
         agent=Agent(**tree.get("agent", {})),
@@ -176,7 +226,24 @@ def _build(tree: dict[str, Any]) -> Config:
         devices=Permission(**tree.get("devices", {})),
         tuning=Permission(**tree.get("tuning", {})),
         profiles=profiles,
+        memory=Memory(**tree.get("memory", {})),
+        device_pools={name: DevicePool(**table) for name, table in tree.get("device_pools", {}).items()},
+        device_links={name: Link(**table) for name, table in tree.get("device_links", {}).items()},
     )
+
+
+def _incomplete(config: Config) -> Iterator[tuple[Key, str]]:
+    for name, pool in config.device_pools.items():
+        if not pool.devices:
+            yield ("device_pools", name), 'it is empty; list its devices, as in devices = ["/dev/vfio/4?"]'
+    for name, link in config.device_links.items():
+        if not link.between:
+            yield ("device_links", name), 'it joins nothing; add a list such as between = ["/dev/nvidia[01]"]'
+    for name, profile in config.profiles.items():
+        for pool_name in profile.settings.get("device_pools", {}).keys() - config.device_pools.keys():
+            yield ("profiles", name, "device_pools"), f"there is no such pool; add [device_pools.{pool_name}]"
+        if clash := settings.clash(profile.settings):
+            yield ("profiles", name), f"{clash[0]} and {clash[1]} cannot be combined, as {clash[2]}; drop one"
 
 
 def _impossible(config: Config, limits: Limits) -> Iterator[tuple[Key, str]]:

@@ -1,10 +1,12 @@
 """Device requests: how they are written, and how they are matched with the allow list and the host."""
 
+import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from agent.errors import Refusal, quoted
+from agent.policy import values
 
 MOST = 256
 
@@ -31,6 +33,11 @@ class Device(NamedTuple):
     uid: int = 0
     gid: int = 0
 
+    @property
+    def number(self) -> tuple[str, int, int]:
+        """What identifies it under any path."""
+        return self.type, self.major, self.minor
+
 
 # From a path on the host to the device there, under its name with all symbolic links resolved.
 Lookup = Callable[[str], Device | None]
@@ -46,8 +53,19 @@ def parse_path(value: object) -> str:
 
 def parse(value: object) -> tuple[Wish, ...]:
     """Docker's `source[:target][:access]`, in a list or separated by commas."""
-    items = value if isinstance(value, list) else [item for item in str(value).split(",") if item.strip()]
-    return collect(_parse_one(str(item)) for item in items)
+    return collect(map(_parse_one, values.words(value)))
+
+
+def parse_counts(value: object) -> dict[str, int]:
+    """How many devices of which pools: a table, or `gpu=2,nic`."""
+    items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else values.words(value)
+    counts: dict[str, int] = {}
+    for item in items:
+        match = re.fullmatch(r"([^=\s]+)(?:\s*=\s*([0-9]{1,3}))?", item)
+        if not match or match[1] in counts or not 1 <= int(match[2] or 1) <= MOST:
+            raise ValueError(f"name each pool once, with a count from 1 to {MOST}, such as gpu=2,nic=1")
+        counts[match[1]] = int(match[2] or 1)
+    return counts
 
 
 def collect(wishes: Iterable[Wish]) -> tuple[Wish, ...]:

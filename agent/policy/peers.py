@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agent.errors import quoted
 from agent.policy import devices, rlimits, settings
-from agent.policy.values import Parser, listed
+from agent.policy.values import Parser, choice, listed
 
 # What may follow a key, where {} is the container's name, and how wide a net it casts.
 BREADTH = {"/container.{}": 0, "/{}": 0, "/pod": 1, "": 2}
@@ -88,6 +88,15 @@ def _injected(value: object) -> object:
     return devices.collect(map(wish, _records(value, fields)))
 
 
+def _priority(value: object) -> object:
+    word = choice("high", "normal", "low", "none", "default")(value)
+    return {"high": f"prefer-{settings.PERFORMANCE}", "low": f"prefer-{settings.EFFICIENCY}"}.get(word)
+
+
+def _memory_types(value: object) -> object:
+    return settings.memory_types(str(value).lower().replace("mixed", "dram,pmem,hbm"))
+
+
 def _nri_plugins(name: str, setting: str, parser: Callable[[object], object]) -> Spelling:
     return Spelling(setting, (f"{name}.resource-policy.nri.io",), parser)
 
@@ -111,4 +120,8 @@ SPELLINGS = (
     _nri_plugins("require-isolated-cpus", "cpus", _flag(settings.ISOLATED)),
     _nri_plugins("prefer-isolated-cpus", "cpus", _flag(PREFER_ISOLATED)),
     _nri_plugins("memory.preserve", "bind_memory", _flag(False)),
+    _nri_plugins("hide-hyperthreads", "smt", _flag(False, True)),
+    _nri_plugins("prefer-cpu-priority", "core_type", _priority),
+    _nri_plugins("memory-type", "memory_type", _memory_types),
+    Spelling("plus_shared", ("cpu-shared.crio.io",), lambda value: value == "enable" or None, ("/{}",), True),
 )

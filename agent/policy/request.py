@@ -5,8 +5,24 @@ from typing import NamedTuple
 
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
-from agent.policy.settings import PINNED, SHARED
+from agent.policy.settings import PACKED, PINNED, SHARED
+from agent.topology.costs import Link, Site
 from agent.workload import Size
+
+
+class Member(NamedTuple):
+    """One device of a pool."""
+
+    device: Device
+    site: Site
+
+
+class Pick(NamedTuple):
+    """Any `number` of a pool's members."""
+
+    pool: str
+    number: int
+    members: tuple[Member, ...]
 
 
 class Request(NamedTuple):
@@ -23,12 +39,29 @@ class Request(NamedTuple):
     devices: tuple[Device, ...] = ()
     profile: str = ""
     notes: tuple[str, ...] = ()
+    numa_spread: str = "none"
+    prefer: str = "caches"
+    align: str = "none"
+    cores: str = PACKED
+    core_type: str = "any"
+    smt: bool = True
+    plus_shared: bool = False
+    memory_type: tuple[str, ...] = ()  # empty: any
+    memory_policy: str = "default"
+    sites: tuple[Site, ...] = ()  # of the devices and NICs that it has whatever is picked
+    picks: tuple[Pick, ...] = ()
+    links: tuple[Link, ...] = ()
+    origins: Mapping[str, str] = {}  # the annotation or profile behind each setting that is not a default
+    aimed: tuple[str, ...] = ()  # the settings that name this container rather than its pod
 
     @property
     def whole_cpus(self) -> int:
-        """How many CPUs it could have to itself: none unless it is Guaranteed a whole number."""
+        """How many CPUs it could have to itself: none unless it is Guaranteed a whole number.
+
+        With the shared pool besides, a fraction can run there.
+        """
         cpus, fraction = divmod(self.size.millicpus, 1000)
-        return cpus if self.guaranteed and not fraction else 0
+        return cpus if self.guaranteed and (self.plus_shared or not fraction) else 0
 
     @property
     def pinned(self) -> bool:
@@ -41,6 +74,10 @@ class Request(NamedTuple):
     @property
     def unbalanced(self) -> bool:
         return self.pinned and not self.load_balancing
+
+    @property
+    def pod_scoped(self) -> bool:
+        return self.numa_scope == "pod" and self.guaranteed and self.wants in (*PINNED, SHARED)
 
     def why_not_pinned(self) -> str:
         """The cause and its remedy, to end a sentence."""

@@ -2,17 +2,24 @@
 
 from typing import Protocol
 
-from agent.errors import Refusal, quoted
-from agent.policy import annotations, devices, peers, rlimits, settings
+from agent.errors import Refusal
+from agent.policy import annotations, devices, nearby, peers, profiles, rlimits, settings
 from agent.policy.config import Config, Profile
 from agent.policy.devices import Device
+from agent.policy.nearby import Locator
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
-from agent.policy.values import listed, matches
 from agent.workload import Container, Runtime
 
-_PLAIN = ("numa", "numa_scope", "bind_memory", "load_balancing")
+# Settings that become the request's field of the same name.
+_PLAIN = tuple(
+    name for name in settings.PARSERS if name not in ("cpus", "rlimits", "devices", "device_pools")
+)
+# Those of them that ask for nothing that a shared container could not have, at any value or at these.
+_HARMLESS = ("numa_scope", "prefer", "bind_memory")
+_MILD = {"numa": ("none",), "core_type": (f"prefer-{settings.PERFORMANCE}", f"prefer-{settings.EFFICIENCY}")}
+_NO_PROFILE = Profile({})
 
 
 class Host(Protocol):
@@ -22,23 +29,28 @@ class Host(Protocol):
     def nr_open(self) -> int: ...
 
 
-def resolve(container: Container, config: Config, runtime: Runtime, host: Host) -> Request:
-    """Raises Refusal for an annotation that is wrong or not permitted."""
-    namespace = container.pod.namespace
+def resolve(
+    container: Container, config: Config, runtime: Runtime, host: Host, *, locator: Locator | None = None
+) -> Request:
+    """Raises Refusal for an annotation that is wrong or not permitted.
+
+    Without a locator, devices draw nothing towards them and device pools are empty.
+    """
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    request, profile = _choose(container, asked, namespace, config)
-    return request._replace(
+    request, profile, pools = _choose(container, asked, config, runtime)
+    request = request._replace(
         rlimits=_rlimits(asked.get("rlimits"), profile, config, runtime, host),
         devices=_devices(asked.get("devices"), profile, config, host),
     )
+    return nearby.located(request, container, pools, config, host.device, locator)
 
 
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
-    namespace = container.pod.namespace
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    asked = {name: setting for name, setting in asked.items() if name not in ("rlimits", "devices")}
-    return _choose(container, asked, namespace, config)[0]
+    for name in "rlimits", "devices", "device_pools":
+        asked.pop(name, None)
+    return _choose(container, asked, config, runtime)[0]
 
 
 def check_pinnable(request: Request) -> None:
@@ -47,30 +59,39 @@ def check_pinnable(request: Request) -> None:
 
 
 def _choose(
-    container: Container, asked: dict[str, Setting], namespace: str, config: Config
-) -> tuple[Request, Profile]:
+    container: Container, asked: dict[str, Setting], config: Config, runtime: Runtime
+) -> tuple[Request, Profile, Setting | None]:
+    """The request without any rlimits or devices, the profile, and the device pools that are asked for."""
+    namespace = container.pod.namespace
     named = asked.pop("profile", None)
-    profile = _profile(named, namespace, config) if named else Profile({})
+    name = profiles.named(named, namespace, config) if named else profiles.matching(container.pod, config)
+    profile = config.profiles.get(name, _NO_PROFILE) if name else _NO_PROFILE
     _permit(asked, profile, namespace, config)
-    chosen = {}
-    if named:
-        chosen = {k: Setting(v, f"profile {named.value}", named.aimed) for k, v in profile.settings.items()}
-    return _cpus(container, chosen | asked, config)._replace(profile=named.value if named else ""), profile
+
+    aimed = bool(named and named.aimed)
+    chosen = {
+        key: Setting(value, f"profile {name}", aimed) for key, value in profile.settings.items()
+    } | asked
+    notes = _drop_futile(chosen, config, runtime, matched=not named and "cpus" not in asked)
+    request = _cpus(container, chosen, config)
+    request = request._replace(profile=name, notes=(*notes, *request.notes))
+    return request, profile, chosen.get("device_pools")
 
 
-def _profile(named: Setting, namespace: str, config: Config) -> Profile:
-    profile = config.profiles.get(named.value)
-    if profile is None:
-        usable = [name for name, other in config.profiles.items() if matches(namespace, other.namespaces)]
-        remedy = f"use {listed(usable)}" if usable else "add it to the node's [profiles]"
-        raise Refusal(f"{named.origin} names profile {quoted(named.value)}, which this node lacks; {remedy}")
-    _check_namespace(f"profile {named.value}", namespace, profile.namespaces, f"profiles.{named.value}")
-    return profile
-
-
-def _check_namespace(what: str, namespace: str, patterns: tuple[str, ...], table: str) -> None:
-    if not matches(namespace, patterns):
-        raise Refusal(f"{what} is not open to namespace {quoted(namespace)}; add it to {table}.namespaces")
+def _drop_futile(chosen: dict[str, Setting], config: Config, runtime: Runtime, matched: bool) -> list[str]:
+    """Takes out what this node cannot do and a container can run without, and says so."""
+    notes = []
+    if matched and not config.cpu.reserved and "cpus" in chosen and chosen["cpus"].value == settings.RESERVED:
+        # Refusing would take down the very pods that run the node.
+        notes.append(f"{chosen['cpus'].origin} wants reserved CPUs, but there are none; set cpu.reserved")
+        chosen["cpus"] = chosen["cpus"]._replace(value=settings.SHARED)
+    policy = chosen.get("memory_policy")
+    if policy and policy.value != "default" and not runtime.takes_memory_policy:
+        notes.append(
+            f"the memory policy of {chosen.pop('memory_policy').origin} was skipped: "
+            "it needs containerd 2.3 or CRI-O 1.37 or later"
+        )
+    return notes
 
 
 def _permit(asked: dict[str, Setting], profile: Profile, namespace: str, config: Config) -> None:
@@ -80,41 +101,61 @@ def _permit(asked: dict[str, Setting], profile: Profile, namespace: str, config:
         section = getattr(config, table)
         if entry not in section.allow:
             raise Refusal(f'{origin} is not allowed on this node; add "{entry}" to {table}.allow')
-        _check_namespace(origin, namespace, section.namespaces, table)
+        profiles.check_namespace(origin, namespace, section.namespaces, table)
 
     for name, (value, origin, _) in asked.items():
         if value == profile.settings.get(name):
             continue
         if name == "cpus" and value not in (settings.EXCLUSIVE, settings.SHARED):
             needs("cpu", settings.ISOLATED if value == peers.PREFER_ISOLATED else value, origin)
+        elif name == "plus_shared" and value:
+            needs("cpu", settings.PLUS_SHARED, origin)
+        elif name == "device_pools":
+            for pool in value.keys() & config.device_pools.keys():
+                namespaces = config.device_pools[pool].namespaces
+                profiles.check_namespace(f"device pool {pool}", namespace, namespaces, f"device_pools.{pool}")
         elif name == "load_balancing" and not value:
             needs("tuning", "load-balancing", origin)
         elif name in ("rlimits", "devices") and value:
-            _check_namespace(origin, namespace, getattr(config, name).namespaces, name)
+            profiles.check_namespace(origin, namespace, getattr(config, name).namespaces, name)
+
+
+def _needs_pinning(name: str, value: object) -> bool:
+    if name == "cpus":
+        return value in settings.PINNED
+    if name not in _PLAIN or name in _HARMLESS:
+        return False
+    return value != Request._field_defaults[name] and value not in _MILD.get(name, ())
 
 
 def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> Request:
-    needing = [chosen["cpus"]] if "cpus" in chosen and chosen["cpus"].value in settings.PINNED else []
-    if "load_balancing" in chosen and not chosen["load_balancing"].value:
-        needing.append(chosen["load_balancing"])
-
+    if clash := settings.clash({name: setting.value for name, setting in chosen.items()}):
+        first, second = (f"{name} ({chosen[name].origin})" for name in clash[:2])
+        raise Refusal(f"{first} and {second} cannot be combined, as {clash[2]}; drop one")
+    needing = {name: setting for name, setting in chosen.items() if _needs_pinning(name, setting.value)}
     if "cpus" in chosen:
         wants = chosen["cpus"].value
     else:
         # A setting that only makes sense for pinned CPUs is an opt-in too.
-        strict = "numa" in chosen and chosen["numa"].value in (settings.RESTRICTED, settings.SINGLE_NODE)
-        wants = settings.EXCLUSIVE if config.cpu.pin == "guaranteed" or needing or strict else settings.SHARED
+        wants = settings.EXCLUSIVE if config.cpu.pin == "guaranteed" or needing else settings.SHARED
     request = Request(
         size=container.size,
         guaranteed=container.pod.guaranteed,
         wants=settings.ISOLATED if wants == peers.PREFER_ISOLATED else wants,
         or_exclusive=wants == peers.PREFER_ISOLATED,
-        insists=next((setting.origin for setting in needing if setting.aimed), ""),
+        origins={name: setting.origin for name, setting in chosen.items()},
+        aimed=tuple(name for name, setting in chosen.items() if setting.aimed),
         **{name: chosen[name].value for name in _PLAIN if name in chosen},
     )
+    if not needing:
+        return request
+    if request.pod_scoped:  # the policy is the pod's, and covers its shared containers too
+        needing.pop("numa", None)
+    request = request._replace(insists=next((s.origin for s in needing.values() if s.aimed), ""))
     check_pinnable(request)
     if needing and not request.pinned:
-        note = f"{needing[0].origin} was skipped: it needs exclusive CPUs, but {request.why_not_pinned()}"
+        origin = next(iter(needing.values())).origin
+        note = f"{origin} was skipped: it needs exclusive CPUs, but {request.why_not_pinned()}"
         return request._replace(notes=(note,))
     return request
 

@@ -4,6 +4,7 @@ Each takes what a person wrote, and returns its meaning or raises ValueError wit
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
@@ -67,6 +68,19 @@ def cpus(value: object) -> Mask:
     if not isinstance(value, str):  # a bare 2 could mean CPU 2, or two CPUs
         raise ValueError('name the CPUs in quotes, such as "0-1"')
     return cpulist.parse(value)
+
+
+def size(value: object) -> int:
+    """Binary units only: 64M is 64,000,000 to Kubernetes and 64 MiB to systemd."""
+    if match := re.fullmatch(r"([0-9]{1,15})\s*([kmgt])ib?|0", str(value).strip().lower()):
+        return int(match[1]) << 10 * " kmgt".index(match[2]) if match[1] else 0
+    raise ValueError('use a size in Ki, Mi, Gi or Ti, such as "512Mi"')
+
+
+def words(value: object) -> list[str]:
+    """The items of a list, or of a text with commas."""
+    items = value if isinstance(value, list) else str(value).split(",")
+    return [word for item in items if (word := str(item).strip())]
 
 
 def each(item: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:

@@ -1,0 +1,84 @@
+"""Adds to a request the devices that its CPUs should be next to, and the pools that it may pick from."""
+
+from typing import Protocol
+
+from agent.errors import Refusal, quoted
+from agent.policy import devices
+from agent.policy.config import Config
+from agent.policy.devices import Lookup, Wish
+from agent.policy.request import Member, Pick, Request
+from agent.policy.settings import Setting
+from agent.policy.values import listed
+from agent.topology.costs import Link, Site
+from agent.workload import Container, DeviceNode
+
+# NRI does not say that a container is privileged. Such a one has every device of the host, this one too.
+_SIGN_OF_PRIVILEGE = "/dev/kmsg"
+
+
+class Locator(Protocol):
+    def site(self, device: DeviceNode) -> Site | None: ...
+    def nics(self, netns: str) -> tuple[Site, ...]: ...
+    def paths(self, pattern: str) -> list[str]: ...
+
+
+def located(
+    request: Request,
+    container: Container,
+    counts: Setting | None,
+    config: Config,
+    lookup: Lookup,
+    locator: Locator | None,
+) -> Request:
+    if counts and (unknown := sorted(counts.value.keys() - config.device_pools.keys())):
+        remedy = f"use {listed(config.device_pools)}" if config.device_pools else "add it to [device_pools]"
+        raise Refusal(f"{counts.origin} names pool {quoted(unknown[0])}, which this node lacks; {remedy}")
+
+    def members(pool: str) -> tuple[Member, ...]:
+        return _members(config.device_pools[pool].devices, lookup, locator) if locator else ()
+
+    for pool in config.device_pools if request.devices else ():
+        pooled = {member.device.number for member in members(pool)}
+        for device in request.devices:
+            if device.number in pooled:
+                raise Refusal(
+                    f"device {device.path} belongs to pool {pool}, whose devices are held exclusively; "
+                    f"ask for device-pools.bayplan: {pool}"
+                )
+    picks = tuple(Pick(pool, n, members(pool)) for pool, n in counts.value.items()) if counts else ()
+    placed = request.numa != "none" and (request.pinned or request.pod_scoped)
+    if not picks and not (placed and locator):
+        return request
+    sites = _sites(request, container, picks, locator) if locator else ()
+    names = [site.name for site in sites] + [member.site.name for pick in picks for member in pick.members]
+    links = (
+        Link(tuple(name for name in names if devices.is_allowed(name, link.between)), link.cost)
+        for link in config.device_links.values()
+    )
+    return request._replace(sites=sites, picks=picks, links=tuple(k for k in links if len(k.between) > 1))
+
+
+def _members(patterns: tuple[str, ...], lookup: Lookup, locator: Locator) -> tuple[Member, ...]:
+    found = {}
+    for path in (path for pattern in patterns for path in locator.paths(pattern)):
+        try:
+            device = devices.resolve(Wish(path, path), patterns, lookup)
+        except Refusal:  # a folder, or a link that leads out of the pool
+            continue
+        if device.number not in found:
+            found[device.number] = Member(device, locator.site(DeviceNode(*device[:4])) or Site(path))
+    return tuple(found.values())
+
+
+def _sites(
+    request: Request, container: Container, picks: tuple[Pick, ...], locator: Locator
+) -> tuple[Site, ...]:
+    privileged = any(device.path == _SIGN_OF_PRIVILEGE for device in container.devices)
+    own = [*(() if privileged else container.devices), *(DeviceNode(*d[:4]) for d in request.devices)]
+    # A container that is found running has in its spec what was picked for it.
+    pooled = {member.device.number for pick in picks for member in pick.members}
+    sites = [site for device in own if device[1:] not in pooled and (site := locator.site(device))]
+    if container.pod.netns:
+        sites += locator.nics(container.pod.netns)
+    # One function may offer several nodes, as a GPU does for display and for rendering.
+    return tuple({site.path or site.name: site for site in reversed(sites)}.values())[::-1]
