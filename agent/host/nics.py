@@ -36,7 +36,7 @@ def read(netns: str) -> list[Nic]:
 
 
 def _inside(netns: str) -> list[Nic]:
-    import pyroute2  # type: ignore[import-untyped]
+    import pyroute2
 
     with open(netns, "rb") as namespace:
         pyroute2.netns.setns(namespace.fileno(), flags=0)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from agent.placement import lifecycle, pin
-from agent.placement.ledger import CREATED, STARTED, Grant, Ledger, seat
+from agent.placement import cores, lifecycle, picks
+from agent.placement.ledger import ADOPTED, CREATED, STARTED, Grant, Ledger, Placement, Why, seat
+from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
 from agent.policy import settings
-from agent.policy.request import Request
+from agent.policy.request import Member, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.workload import Container
@@ -26,6 +27,8 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
     sharing = sharing | {
         c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED
     }
+    cpusets = {container.id: container.cpus for container, _ in found}
+    found = [(_with_own_cpus(pools, c, request, sharing), request) for c, request in found]
     # The surest cases go first, so that they win if two containers are on the same CPUs.
     for container, request in sorted(
         found, key=lambda f: (not f[0].running, f[0].throttled, not _is_exact(*f))
@@ -33,11 +36,14 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
         grant = lifecycle.new_grant(container, request, now)
         grant = grant._replace(phase=STARTED if container.running else CREATED)
         if _looks_pinned(pools, ledger, container, request, sharing):
-            grant = _pinned(pools, ledger, grant, container)
+            grant = _pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.pinned:
             note = "it started without exclusive CPUs and stays shared; restart it to pin it"
             grant = grant._replace(request=request._replace(wants=settings.SHARED, insists="", notes=(note,)))
-        lifecycle.record(ledger, grant)
+        elif request.pod_scoped and container.cpus and container.mems:
+            nodes = pools.machine.nodes_of(container.cpus)
+            grant = grant._replace(placement=_memory(pools, ledger, request, container)._replace(nodes=nodes))
+        lifecycle.record(ledger, _with_devices(ledger, grant, container))
 
 
 def _is_exact(container: Container, request: Request) -> bool:
@@ -68,8 +74,45 @@ def _looks_pinned(
     return not cpus & cpulist.union(sharing) and (any(sharing) or not found.throttled)
 
 
-def _pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container) -> Grant:
+def _with_own_cpus(pools: Pools, found: Container, request: Request, sharing: set[Mask]) -> Container:
+    """With the CPUs that it would hold, where its settings make those differ from its cpuset."""
+    cpus = found.cpus
+    if request.plus_shared:
+        cpus &= ~cpulist.union(sharing)
+    if not request.smt:
+        cpus = pools.machine.with_siblings(cpus)
+    return found._replace(cpus=cpus) if cpus.bit_count() == request.whole_cpus else found
+
+
+def _pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset: Mask) -> Grant:
     request = grant.request
     if not request.pinned:  # the configuration has changed since it was pinned
         grant = grant._replace(request=request._replace(wants=settings.EXCLUSIVE))
-    return grant._replace(placement=pin.as_it_stands(pools, ledger, grant, found.cpus, found.mems))
+    placement = _memory(pools, ledger, request, found)._replace(
+        order=cores.in_order(pools.machine, found.cpus), hidden=found.cpus & ~cpuset
+    )
+    return grant._replace(placement=placement, why=Why(ADOPTED))
+
+
+def _memory(pools: Pools, ledger: Ledger, request: Request, found: Container) -> Placement:
+    machine = pools.machine
+    if not (mems := found.mems & machine.memory_nodes):
+        return Placement(mems=found.mems)
+    if request.memory_policy == "preferred":  # its cpuset has every node, and says nothing
+        mems = machine.nodes_of(found.cpus) or mems
+    memory = FreeMemory(pools, request._replace(memory_type=()), [ledger.grants.charged])
+    bound = memory.bind(mems)
+    return bound._replace(mems=found.mems, preferred=bound.preferred & found.mems)
+
+
+def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
+    """Its spec shows which members of its pools it was given."""
+    if not grant.request.picks:
+        return grant
+    has = {device[1:] for device in found.devices} - picks.held(ledger)
+    members: list[Member] = []
+    for pick in grant.request.picks:
+        members += [m for m in pick.members if m.device.number in has and m not in members][: pick.number]
+    return grant._replace(
+        request=grant.request._replace(picks=()), placement=grant.placement._replace(devices=tuple(members))
+    )

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from agent.policy.request import Request
+from agent.policy.devices import Device
+from agent.policy.request import Member, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.workload import Runtime, Size
@@ -13,11 +14,41 @@ PROVISIONAL = "provisional"
 CREATED = "created"
 STARTED = "started"
 
+# How a grant came by its CPUs.
+CHOSEN = "chosen"
+RETURNED = "returned"
+RESIZED = "resized"
+REPAIRED = "repaired"
+ADOPTED = "adopted"
+
+Charges = Mapping[str, Mapping[int, int]]  # bytes by kind of memory and node
+_NO_CHARGES: Charges = {}
+
 
 class Placement(NamedTuple):
     order: tuple[int, ...] = ()  # its own CPUs, oldest first
     mems: Mask = 0  # empty: memory is not bound
-    charges: Mapping[str, Mapping[int, int]] = {}  # bytes by kind of memory and node
+    charges: Charges = _NO_CHARGES
+    preferred: Mask = 0  # the memory nodes to try first, where `mems` allows more
+    hidden: Mask = 0  # of its own CPUs, the siblings that are kept idle
+    lost: Mask = 0  # of its own CPUs, those that are offline and could not be replaced
+    nodes: Mask = 0  # its pod's, for a shared container that stays on them
+    devices: tuple[Member, ...] = ()  # picked from pools, and held exclusively
+
+
+NOWHERE = Placement()
+
+
+class Why(NamedTuple):
+    """What a decision saw and cannot be worked out later. `explain` puts it into words."""
+
+    basis: str = ""
+    free: Mask = 0  # the CPUs that it could choose from
+    waiting: Mask = 0  # of those, the ones that were kept for other pods
+    short: Mask = 0  # the nodes that had too little memory left
+    device_cost: int = 0
+    notes: tuple[str, ...] = ()
+    trouble: str = ""  # what is wrong until CPUs come back or are freed
 
 
 class Former(NamedTuple):
@@ -44,10 +75,20 @@ class Grant(NamedTuple):
     since: float = 0
     shrinking: bool = False  # the runtime has yet to confirm that it left the CPUs it gave up
     former: Former | None = None
+    why: Why = Why()
 
     @property
     def cpus(self) -> Mask:
+        """All that it holds. `lifecycle.cpuset` says which it runs on."""
         return cpulist.of(self.placement.order)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return (*self.request.devices, *(member.device for member in self.placement.devices))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.request.notes, *self.why.notes)
 
     @property
     def seat(self) -> str:
@@ -68,7 +109,10 @@ class Claim(NamedTuple):
     order: tuple[int, ...]
     since: float
     stopped: str = ""  # the id of the container that held it, if that is known to have stopped
-    nodes: Mask = 0  # of a whole pod
+    # Of a whole pod:
+    nodes: Mask = 0
+    mems: Mask = 0
+    charges: Charges = _NO_CHARGES
 
     @property
     def cpus(self) -> Mask:
@@ -78,6 +122,20 @@ class Claim(NamedTuple):
 def seat(uid: str, name: str) -> str:
     """Names what stays the same when a container restarts."""
     return f"{uid}/{name}"
+
+
+class Refused(NamedTuple):
+    """The latest refusal of one container, however often the kubelet has tried it."""
+
+    uid: str
+    namespace: str
+    pod: str
+    name: str
+    event: str  # create, update or start
+    message: str
+    first: float
+    last: float
+    times: int = 1
 
 
 class Facts(NamedTuple):
@@ -118,7 +176,10 @@ class Grants(Table[Grant]):
         self.seated: dict[str, Grant] = {}
         self.pinned: dict[str, Grant] = {}
         self.provisional: dict[str, Grant] = {}
+        self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
         self.held: Mask = 0
+        self.charged: dict[str, dict[int, int]] = {}
+        self._cpus: dict[str, Mask] = {}
 
     def _replace(self, key: str, old: Grant | None, row: Grant | None) -> None:
         super()._replace(key, old, row)
@@ -127,24 +188,57 @@ class Grants(Table[Grant]):
                 del self.seated[old.seat]
             self.provisional.pop(key, None)
             if self.pinned.pop(key, None):
-                self.held = cpulist.union(grant.cpus for grant in self.pinned.values())
+                del self._cpus[key]
+                self.held = cpulist.union(self._cpus.values())
+            if self.placed.get(old.uid, {}).pop(key, None):
+                self._charge(old, -1)
+                if not self.placed[old.uid]:
+                    del self.placed[old.uid]
         if row:
             self.seated[row.seat] = row
             if row.phase == PROVISIONAL:
                 self.provisional[key] = row
             if row.placement.order:
-                self.pinned[key] = row
-                self.held |= row.cpus
+                self.pinned[key], self._cpus[key] = row, row.cpus
+                self.held |= self._cpus[key]
+            if row.placement != NOWHERE:
+                self.placed.setdefault(row.uid, {})[key] = row
+                self._charge(row, 1)
+
+    def _charge(self, grant: Grant, sign: int) -> None:
+        for kind, amounts in grant.placement.charges.items():
+            charged = self.charged.setdefault(kind, {})
+            for node, amount in amounts.items():
+                charged[node] = charged.get(node, 0) + sign * amount
+
+    def of_pod(self, uid: str) -> list[Grant]:
+        """Those that have a placement."""
+        return list(self.placed.get(uid, {}).values())
+
+
+class Claims(Table[Claim]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cpus: dict[str, Mask] = {}
+
+    def _replace(self, key: str, old: Claim | None, row: Claim | None) -> None:
+        super()._replace(key, old, row)
+        if row:
+            self.cpus[key] = row.cpus
+        else:
+            self.cpus.pop(key, None)
 
 
 class Ledger:
     def __init__(self) -> None:
         self.grants = Grants()
-        self.claims: Table[Claim] = Table()
+        self.claims = Claims()
+        self.refusals: Table[Refused] = Table()
         self._facts: Table[Facts] = Table()
         self.tables: dict[str, Table[Any]] = {
             "grant": self.grants,
             "claim": self.claims,
+            "refusal": self.refusals,
             "facts": self._facts,
         }
 

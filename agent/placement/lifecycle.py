@@ -6,8 +6,8 @@ A function that raises Refusal may have changed the ledger; the caller rolls the
 from collections.abc import Callable
 
 from agent.errors import Refusal
-from agent.placement import pin
-from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger, Placement, seat
+from agent.placement import rooms
+from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger
 from agent.placement.pools import Pools
 from agent.policy import resolve, settings
 from agent.policy.request import Request
@@ -18,6 +18,8 @@ from agent.workload import Container, Pod, Size
 PROVISIONAL_SECONDS = 300
 # How long the CPUs of the previous boot wait for their pods.
 REBOOT_SECONDS = 3600
+
+_UNKNOWN = Size()
 
 
 def new_grant(container: Container, request: Request, now: float) -> Grant:
@@ -64,17 +66,20 @@ def confirm(ledger: Ledger, grant: Grant) -> None:
     ledger.grants.put(grant.id, grant._replace(shrinking=False, former=None))
 
 
+def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
+    """The grant with a placement that meets its request, not yet entered."""
+    place = rooms.place if grant.request.pod_scoped else rooms.alone
+    grant = place(pools, ledger, grant, pod_total)
+    # Devices cannot change after creation, so the pools' other members are not worth keeping.
+    return grant._replace(request=grant.request._replace(picks=())) if grant.request.picks else grant
+
+
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
-    request, before = grant.request, grant.cpus
-    if request.pool == settings.RESERVED and not pools.reserved:
+    if grant.request.pool == settings.RESERVED and not pools.reserved:
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
-    placement = Placement()
-    if request.pinned:
-        if request.numa_scope == "pod" and seat(grant.uid, "") not in ledger.claims.rows:
-            ledger.claims.put(seat(grant.uid, ""), pin.plan_pod(pools, ledger, grant, pod_total))
-        placement = pin.place(pools, ledger, grant, pod_total)
-    grant = grant._replace(placement=placement)
-    return record(ledger, grant._replace(shrinking=grant.shrinking or bool(before & ~grant.cpus)))
+    before, grant = grant.cpus, placed(pools, ledger, grant, pod_total)
+    ledger.refusals.put(grant.seat, None)
+    return record(ledger, grant._replace(shrinking=True) if before & ~grant.cpus else grant)
 
 
 def record(ledger: Ledger, grant: Grant) -> Grant:
@@ -82,8 +87,8 @@ def record(ledger: Ledger, grant: Grant) -> Grant:
     ledger.grants.put(grant.id, grant)
     ledger.claims.put(grant.seat, None)
     if cpus := grant.cpus:
-        for key, claim in list(ledger.claims.rows.items()):
-            if claim.uid != grant.uid and claim.cpus & cpus:
+        for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
+            if (claim := ledger.claims.rows[key]).uid != grant.uid:
                 order = tuple(cpu for cpu in claim.order if not cpus >> cpu & 1)
                 ledger.claims.put(key, claim._replace(order=order) if order or claim.nodes else None)
     return grant
@@ -149,7 +154,18 @@ def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
     pool = grant.request.pool
     if pool == settings.UNTOUCHED:
         return 0
+    placement, held = grant.placement, ledger.grants.held
+    if own := grant.cpus & pools.machine.online:
+        own = own & ~placement.hidden or own
+        return own | pools.shared(held) if grant.request.plus_shared else own
+    cpus = (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)
+    near = cpus & pools.machine.cpus_of(placement.nodes)
+    # Starving it would cost more than distance does.
+    return near if near.bit_count() * 1000 >= max(grant.request.size.millicpus, 1) else cpus
+
+
+def follows_pool(grant: Grant) -> bool:
+    """Whether its cpuset changes when a pool does."""
     if grant.placement.order:
-        return grant.cpus
-    held = ledger.grants.held
-    return (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)
+        return grant.request.plus_shared or grant.placement.lost.bit_count() == len(grant.placement.order)
+    return grant.request.pool != settings.UNTOUCHED

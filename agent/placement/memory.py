@@ -1,60 +1,158 @@
-"""Memory nodes for a set of CPUs, with the limits of pinned containers charged to the nodes they use."""
+"""Memory nodes for a set of CPUs, with the limits of bound containers charged to the nodes they use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from agent.placement.ledger import Placement
+from agent.errors import Refusal
+from agent.placement.ledger import Charges, Ledger, Placement
+from agent.placement.pools import Pools
+from agent.policy.request import Request
+from agent.policy.values import listed
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-from agent.topology.machine import Machine
+from agent.topology.machine import RAM
+
+
+def amount(kind: str, size: int) -> str:
+    return f"{size >> 20} MiB of {'memory' if kind == RAM else kind}"
+
+
+def promised(ledger: Ledger, uid: str) -> list[Charges]:
+    """What the rooms of other pods hold for containers that are yet to come."""
+    found: list[Charges] = []
+    for room in ledger.claims.rows.values():
+        if room.charges and room.uid != uid:
+            left = {kind: dict(sizes) for kind, sizes in room.charges.items()}
+            for grant in ledger.grants.of_pod(room.uid):
+                for kind, sizes in grant.placement.charges.items():
+                    for node in sizes.keys() & left.get(kind, {}).keys():
+                        left[kind][node] = max(left[kind][node] - sizes[node], 0)
+            found.append(left)
+    return found
 
 
 class FreeMemory:
-    def __init__(self, machine: Machine, others: Iterable[Placement], needs: Mapping[str, int]) -> None:
-        self._machine = machine
-        self.free: dict[str, dict[int, int]] = {}
-        for kind in needs:
-            free = {node.id: node.memory.get(kind, 0) for node in machine.nodes.values() if node.memory}
-            # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
-            if any(free.values()):
-                self.free[kind] = free
-        self.needs = {kind: needs[kind] for kind in self.free}
-        for placement in others:
-            for kind, free in self.free.items():
-                for node, amount in placement.charges.get(kind, {}).items():
-                    if node in free:
-                        free[node] = max(free[node] - amount, 0)
+    """What is left, on the nodes of the types that a request accepts, of the kinds that it needs."""
+
+    def __init__(
+        self,
+        pools: Pools,
+        request: Request,
+        charged: Iterable[Charges],
+        released: Iterable[Charges] = (),
+        first: Mask = 0,
+    ) -> None:
+        """`released` is the part of `charged` that is being replaced. Widening starts with `first`."""
+        machine = self._machine = pools.machine
+        self._request, self._first = request, first
+        self._groups = [machine.memory_nodes]
+        if request.memory_type:
+            nodes = [node for node in machine.nodes.values() if node.memory]
+            groups = (cpulist.of(n.id for n in nodes if n.memory_type == t) for t in request.memory_type)
+            self._groups = list(filter(None, groups))
+        self.allowed = cpulist.union(self._groups)
+        wanted = request.size.memory if request.bind_memory else {}
+        # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
+        self.needs = {kind: need for kind, need in wanted.items() if kind in pools.capacity}
+        self.capacity = {kind: pools.capacity[kind] for kind in self.needs}
+        if request.memory_type:
+            for kind, sizes in self.capacity.items():
+                self.capacity[kind] = {n: size for n, size in sizes.items() if self.allowed >> n & 1}
+        self.free = {kind: dict(sizes) for kind, sizes in self.capacity.items()}
+        for sign, each in (1, released), (-1, charged):
+            for charges in each:
+                for kind, free in self.free.items():
+                    for node, size in charges.get(kind, {}).items():
+                        if node in free:
+                            free[node] = max(free[node] + sign * size, 0)
+
+    def check_types(self) -> None:
+        if not self._request.memory_type:
+            return
+        types = listed(self._request.memory_type)
+        if not self.allowed:
+            there = sorted({node.memory_type for node in self._machine.nodes.values() if node.memory})
+            raise Refusal(f"it asks for {types} memory, but this node has none; use {listed(there)}")
+        for kind, need in self.needs.items():
+            if (most := sum(self.capacity[kind].values())) < need:
+                raise Refusal(
+                    f"it asks for {amount(kind, need)} on {types} nodes, but they have {most >> 20} MiB "
+                    "in all; request less or add a memory type"
+                )
 
     def home(self, nodes: Mask) -> list[int]:
-        """The nodes themselves, or for one that has no memory the nearest that has."""
-        with_memory = self._machine.memory_nodes
-        own = cpulist.members(nodes & with_memory)
-        for node in cpulist.members(nodes & ~with_memory):
-            distances = self._machine.nodes[node].distances
-            own.append(min(cpulist.members(with_memory), key=lambda n: (distances[n], n not in own)))
-        return list(dict.fromkeys(own))
+        """For each type, the nodes themselves, or for one that has no such memory the nearest that has."""
+        own: list[int] = []
+        for group in self._groups:
+            own += cpulist.members(nodes & group)
+            for node in cpulist.members(nodes & ~group):
+                distances = self._machine.nodes[node].distances
+                nearest = min(cpulist.members(group), key=lambda n: (distances[n], n not in own))
+                own += [nearest] * (nearest not in own)
+        return own
+
+    def lack(self, chosen: list[int]) -> int:
+        """The bytes that these memory nodes are short of."""
+        lack = 0
+        for kind, need in self.needs.items():
+            lack += max(need - sum(map(self.free[kind].__getitem__, chosen)), 0)
+        return lack
 
     def widened(self, nodes: Mask) -> list[int]:
         """The home nodes, and then the nearest that help until the need is met or none is left."""
         chosen = self.home(nodes)
         for kind, need in self.needs.items():
             free = self.free[kind]
-            need -= sum(free[node] for node in chosen)
+            # Limits are ceilings, so if they cannot all be met, every node is better than a refusal.
+            hopeless = sum(free.values()) < need
+            need -= sum(map(free.__getitem__, chosen))
             if need > 0:
                 rows = [self._machine.nodes[node].distances for node in cpulist.members(nodes)]
-                others = (node for node in free if node not in chosen)
-                for node in sorted(others, key=lambda n: (min(row[n] for row in rows), -free[n])):
-                    # Limits are ceilings, so if they cannot all be met, every node is better than a refusal.
-                    if need > 0 and (free[node] or sum(free.values()) < self.needs[kind]):
+                ranked = sorted(
+                    (not self._first >> node & 1, min([row[node] for row in rows]), -size, node)
+                    for node, size in free.items()
+                    if (size or hopeless) and node not in chosen
+                )
+                for *_, node in ranked:
+                    if need > 0:
                         chosen.append(node)
                         need -= free[node]
         return chosen
 
-    def bind(self, nodes: Mask) -> tuple[Mask, dict[str, dict[int, int]]]:
+    def far(self, nodes: Mask) -> int:
+        """How many nodes it takes besides those that it would choose itself."""
+        own = cpulist.of(self.home(nodes)) if self._request.memory_type else nodes
+        return (cpulist.of(self.widened(nodes)) & ~own).bit_count()
+
+    def distance(self, nodes: Mask) -> int:
+        """To memory of the types asked for, which some nodes may have nearer than others."""
+        if not self._request.memory_type:
+            return 0
+        home = self.home(nodes)
+        return sum(min(self._machine.nodes[n].distances[h] for n in cpulist.members(nodes)) for h in home)
+
+    def fits(self, nodes: Mask, most: int) -> bool:
+        """Whether its home is enough, or else `most` nodes in all."""
+        if not self.lack(self.home(nodes)):
+            return True
+        return most > 1 and not self.lack(self.widened(nodes)[:most])
+
+    def short(self) -> Mask:
+        """The nodes that could not meet the need alone."""
+        return cpulist.of(
+            [n for kind, need in self.needs.items() for n, size in self.free[kind].items() if size < need]
+        )
+
+    def bind(self, nodes: Mask) -> Placement:
+        """Only the fields that are about memory are set."""
+        if not self._request.bind_memory:
+            return Placement()
         chosen = self.widened(nodes)
         charges: dict[str, dict[int, int]] = {}
         for kind, need in self.needs.items():
             for node in chosen:
-                if amount := min(need, self.free[kind][node]):
-                    charges.setdefault(kind, {})[node] = amount
-                    need -= amount
-        return cpulist.of(chosen), charges
+                if size := min(need, self.free[kind][node]):
+                    charges.setdefault(kind, {})[node] = size
+                    need -= size
+        if self._request.memory_policy == "preferred":  # which means nothing unless the cpuset allows more
+            return Placement(mems=self.allowed, charges=charges, preferred=cpulist.of(chosen))
+        return Placement(mems=cpulist.of(chosen), charges=charges)

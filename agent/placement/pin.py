@@ -1,181 +1,251 @@
-"""(pools, ledger, request) -> placement or refusal. The ledger is only read."""
+"""(pools, ledger, request) -> a placed grant or a refusal. The ledger is only read."""
 
 from collections.abc import Iterator
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from agent.errors import Refusal, counted
-from agent.placement import cores, search
-from agent.placement.ledger import Claim, Grant, Ledger, Placement, seat
+from agent.placement import cores, covers, layouts, memory, picks, search
+from agent.placement.cores import FreeCores
+from agent.placement.layouts import Layout
+from agent.placement.ledger import CHOSEN, RESIZED, RETURNED, Charges, Claim, Grant, Ledger, Why
 from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
-from agent.placement.search import Choice
+from agent.placement.search import Choice, Goal, Limit
 from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-from agent.topology.machine import RAM
 from agent.workload import Size
 
 
-def place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Placement:
-    """CPUs and memory nodes for `grant.request`. The CPUs that the grant has already stay, oldest first."""
-    room = ledger.claims.rows.get(seat(grant.uid, ""))
-    within = room.nodes if room and grant.request.numa_scope == "pod" else 0
-    placer = _Placer(pools, ledger, grant, pod_total, within)
-    choice = placer.choose()
+class Scope(NamedTuple):
+    """What the container's pod adds to its request."""
+
+    total: Size = Size()
+    room: Claim | None = None
+    overflow: bool = False  # it may add nodes to the room
+    whole_pod: bool = False  # the request stands for all of the pod's containers
+
+
+class Offer(NamedTuple):
+    """One pool and type of core, and what the request means there."""
+
+    asks: str  # how a refusal begins
+    free: Mask
+    goal: Goal
+    layout: Layout
+    notes: tuple[str, ...]
+
+
+def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
+    """CPUs, memory nodes and devices for `grant.request`. The CPUs that it has stay, oldest first."""
+    machine, request = pools.machine, grant.request
+    placer = Placer(pools, ledger, grant, scope)
+    choice, free_memory, why = placer.choose()
     earlier = grant.placement.order or placer.claimed
     kept = tuple(cpu for cpu in earlier if choice.cpus >> cpu & 1)
-    order = kept + cores.in_order(pools.machine, choice.cpus & ~cpulist.of(kept))
-    if not grant.request.bind_memory:
-        return Placement(order)
-    return Placement(order, *placer.memory.bind(choice.nodes))
-
-
-def plan_pod(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Claim:
-    """Room for all of a pod's containers, so that a small first one cannot trap the rest on a full node."""
-    own = grant.request.size
-    size = Size(max(pod_total.millicpus // 1000 * 1000, own.millicpus), {**own.memory, **pod_total.memory})
-    whole = grant._replace(request=grant.request._replace(size=size), placement=Placement())
-    placer = _Placer(pools, ledger, whole, pod_total, 0, whole_pod=True)
-    choice = placer.choose()
-    order = tuple(cpulist.members(choice.cpus))
-    return Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since, nodes=choice.nodes)
-
-
-def as_it_stands(pools: Pools, ledger: Ledger, grant: Grant, cpus: Mask, mems: Mask) -> Placement:
-    """The placement of a container that was found running on these CPUs and memory nodes."""
-    machine = pools.machine
-    memory = _free_memory(pools, ledger, grant)
-    charges = memory.bind(mems & machine.memory_nodes)[1] if mems & machine.memory_nodes else {}
-    return Placement(cores.in_order(machine, cpus), mems, charges)
-
-
-def _free_memory(pools: Pools, ledger: Ledger, grant: Grant, whole_pod: bool = False) -> FreeMemory:
-    others = (
-        other.placement
-        for other in ledger.grants.pinned.values()
-        if other.id != grant.id and not (whole_pod and other.uid == grant.uid)
+    added = choice.cpus & ~cpulist.of(kept)
+    if request.numa_spread == "none":
+        order = cores.in_order(machine, added)
+    else:  # a core from each node in turn, so that shrinking keeps the balance
+        turns = zip_longest(*(machine.cores_of(n.cpus & added) for n in machine.nodes.values()), fillvalue=0)
+        order = tuple(cpu for core in chain(*turns) for cpu in cpulist.members(core))
+    hidden = 0 if request.smt else cpulist.union(core & core - 1 for core in machine.cores_of(choice.cpus))
+    nodes = choice.nodes if request.numa in settings.STRICT else machine.nodes_of(choice.cpus)
+    placement = free_memory.bind(nodes)._replace(
+        order=kept + order, hidden=hidden, devices=choice.picked.members
     )
-    return FreeMemory(pools.machine, others, grant.request.size.memory if grant.request.bind_memory else {})
+    return grant._replace(placement=placement, why=why)
 
 
-class _Placer:
-    def __init__(
-        self, pools: Pools, ledger: Ledger, grant: Grant, total: Size, within: Mask, whole_pod: bool = False
-    ) -> None:
+class Placer:
+    def __init__(self, pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> None:
         self.pools, self.machine, self.ledger = pools, pools.machine, ledger
-        self.grant, self.request, self.total, self.within = grant, grant.request, total, within
-        self.whole_pod = whole_pod
-        self.count = self.request.whole_cpus
-        self.memory = _free_memory(pools, ledger, grant, whole_pod)
-        self.pod_cpus = cpulist.union(g.cpus for g in ledger.grants.pinned.values() if g.uid == grant.uid)
-        self.taken = ledger.grants.held & ~(self.pod_cpus if whole_pod else grant.cpus)
-        claim = ledger.claims.rows.get(grant.seat)
+        self.grant, self.request, self.scope = grant, grant.request, scope
+        family = ledger.grants.of_pod(grant.uid)
+        self.pod_cpus = cpulist.union([member.cpus for member in family])
+        self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus)
+        self.released = [g.placement.charges for g in family if scope.whole_pod or g.id == grant.id]
+        claim = None if scope.whole_pod else ledger.claims.rows.get(grant.seat)
         self.claimed = claim.order if claim else ()
-        online = [cpu for cpu in grant.placement.order if self.machine.online >> cpu & 1]
-        self.keep = self.pod_cpus & self.machine.online if whole_pod else cpulist.of(online[: self.count])
+        self.count = self.request.whole_cpus
+        self.whole = self.request.cores == settings.WHOLE or not self.request.smt
+        self.keep = self.pod_cpus & self.machine.online if scope.whole_pod else self._kept()
         self.count = max(self.count, self.keep.bit_count())
+        self.memory = self._free_memory([])
+        self.memory.check_types()
+        self.devices = picks.for_grant(self.machine, ledger, grant)
 
-    def choose(self) -> Choice:
-        try:
-            return self.choose_in(self.request.pool)
-        except Refusal:
-            if not self.request.or_exclusive:
-                raise
-        return self.choose_in(settings.EXCLUSIVE)
+    def _kept(self) -> Mask:
+        machine, order = self.machine, self.grant.placement.order
+        keep = cpulist.of([cpu for cpu in order if machine.online >> cpu & 1][: self.count])
+        if self.whole and self.grant.cpus & ~machine.online:
+            # No whole core can make up for half of one, so the half that is still online goes too.
+            width = len(machine.core_shapes[0].offsets)
+            if (self.count - keep.bit_count()) % width:
+                return cpulist.union(core for core in machine.cores_of(keep) if core.bit_count() == width)
+        return keep
 
-    def choose_in(self, pool: str) -> Choice:
-        pinnable = self.pools.pinnable(pool)
-        free = pinnable & ~self.taken & ~self.keep
-        self.check_room(pool, pinnable, free)
-        if self.within and (free & self.machine.cpus_of(self.within) | self.keep).bit_count() >= self.count:
-            free &= self.machine.cpus_of(self.within)
-        objection = ""
-        for attempts in self.attempts(free):
-            choices = [search.best(self.machine, f, keep, self.count, self.memory) for f, keep in attempts]
-            for choice in sorted(filter(None, choices), key=lambda choice: choice.cost):
-                if not (objection := self.objection(choice, pinnable, free)):
-                    return choice
-        raise Refusal(objection)
+    def _free_memory(self, promised: list[Charges]) -> FreeMemory:
+        charged, room = [self.ledger.grants.charged, *promised], self.scope.room
+        return FreeMemory(self.pools, self.request, charged, self.released, room.mems if room else 0)
 
-    def attempts(self, free: Mask) -> Iterator[list[tuple[Mask, Mask]]]:
-        """Rounds of (free, keep). Within a round the best wins, and the earlier of equals."""
+    def choose(self) -> tuple[Choice, FreeMemory, Why]:
+        offers: list[Offer | Refusal] = []
+        for pool, core_type in self._wishes():
+            try:
+                offers.append(self._offer(pool, core_type))
+            except Refusal as refusal:
+                offers.append(refusal)
+        ours, siblings, foreign = self._claims()
+        promised = memory.promised(self.ledger, self.grant.uid)
+        # What waits for other pods is taken only if the container could not start otherwise.
+        for polite in (True, False) if foreign or promised else (True,):
+            left = self._free_memory(promised) if polite and promised else self.memory
+            for offer in offers:
+                if isinstance(offer, Refusal):
+                    continue
+                goal = offer.goal._replace(memory=left)
+                free = offer.free & (ours | siblings | ~foreign) if polite else offer.free
+                for attempts in self._attempts(offer, free, ours, siblings):
+                    found = [layouts.best(self.machine, goal, offer.layout, *each) for each in attempts]
+                    if choices := list(filter(None, found)):
+                        choice = min(choices, key=lambda choice: choice.cost.rank(goal.prefer))
+                        waiting = offer.free & foreign & ~ours & ~siblings
+                        return choice, left, self._why(choice, offer, offer is offers[0], waiting, left)
+        if isinstance(last := offers[-1], Refusal):
+            raise last
+        from agent.placement import objections
+
+        raise Refusal(objections.sentence(self.machine, self.request, last, self.keep, self.scope))
+
+    def _wishes(self) -> list[tuple[str, str]]:
+        request = self.request
+        types = [request.core_type.removeprefix("prefer-")]
+        if types[0] != request.core_type:
+            types = [*types, "any"] if self.machine.efficient else ["any"]
+        pools = [request.pool, *[settings.EXCLUSIVE] * request.or_exclusive]
+        return [(pool, core_type) for pool in pools for core_type in types]
+
+    def _claims(self) -> tuple[Mask, Mask, Mask]:
+        """The CPUs that wait for this container or its whole pod, for its siblings, and for other pods."""
         ours, siblings, foreign = 0, 0, 0
-        for claim in self.ledger.claims.rows.values():
-            if claim.uid != self.grant.uid:
-                foreign |= claim.cpus
-            elif claim.name == self.grant.name or not claim.name:
-                ours |= claim.cpus
+        claims, uid = self.ledger.claims, self.grant.uid
+        for key, claim in claims.rows.items():
+            if claim.uid != uid:
+                foreign |= claims.cpus[key]
+            elif claim.name in ("", self.grant.name) or self.scope.whole_pod:
+                ours |= claims.cpus[key]
             else:
-                siblings |= claim.cpus
+                siblings |= claims.cpus[key]
+        return ours, siblings, foreign
+
+    def _attempts(
+        self, offer: Offer, free: Mask, ours: Mask, siblings: Mask
+    ) -> Iterator[list[tuple[Mask, Mask]]]:
+        """Rounds of (free, keep). Within a round the best wins, and the earlier of equals."""
         own = self.keep or cpulist.of([cpu for cpu in self.claimed if free >> cpu & 1][: self.count])
+        if offer.goal.whole and not self.keep:
+            own = FreeCores(self.machine, own).whole
         if own.bit_count() == self.count:
             yield [(0, own)]
-        polite = free & (ours | siblings | ~foreign)
         # NRI does not say which containers are init containers. If the pod's total has no room for a
         # stopped sibling beside this one, the two never run together, and its CPUs are the ones to reuse.
         together = (self.pod_cpus | siblings).bit_count() + self.count - self.keep.bit_count()
-        reuse = 0 < self.total.millicpus < together * 1000
-        first = polite & siblings if reuse else polite & ~siblings
-        yield list(dict.fromkeys([(first & ours, own), (first, own), (polite, own), (polite, self.keep)]))
-        if polite != free:
-            yield list(dict.fromkeys([(free, own), (free, self.keep)]))
+        reuse = 0 < self.scope.total.millicpus < together * 1000
+        first = free & siblings if reuse else free & ~siblings
+        pairs = dict.fromkeys([(first & ours, own), (first, own), (free, own), (free, self.keep)])
+        yield [pair for pair in pairs if (pair[0] | pair[1]).bit_count() >= self.count]
 
-    def asks(self, pool: str = settings.EXCLUSIVE) -> str:
-        return f"{'the pod' if self.whole_pod else 'it'} asks for {counted(self.count, pool + ' CPU')}"
+    def _why(self, choice: Choice, offer: Offer, first: bool, waiting: Mask, left: FreeMemory) -> Why:
+        returned = self.claimed and not choice.cpus & ~cpulist.of(self.claimed)
+        basis = RESIZED if self.grant.placement.order else RETURNED if returned else CHOSEN
+        notes = offer.notes if first else (*offer.notes, "the CPUs that it prefers could not be had")
+        return Why(basis, offer.free | self.keep, waiting, left.short(), choice.picked.cost, notes)
 
-    def check_room(self, pool: str, pinnable: Mask, free: Mask) -> None:
-        need = self.count - self.keep.bit_count()
-        kept_shared = (
-            self.pools.min_shared if pinnable == self.pools.ordinary or not self.pools.ordinary else 0
-        )
-        if not self.pools.ordinary and self.pools.reserved:
-            kept_shared = 0  # the reserved CPUs serve as the shared pool
-        most = max(free.bit_count() - kept_shared, 0)
-        if need <= most:
+    def _offer(self, pool: str, core_type: str) -> Offer:
+        """Raises Refusal if counting alone rules it out."""
+        machine, request, room = self.machine, self.request, self.scope.room
+        asks = "the pod" if self.scope.whole_pod else "it"
+        asks += f" asks for {counted(self.count, f'{pool} CPU')}"
+        pinnable = self.pools.pinnable(pool)
+        self._check_room(asks, pool, pinnable)
+        if core_type != "any":
+            asks += f" of {core_type} cores"
+            pinnable &= machine.efficient if core_type == settings.EFFICIENCY else ~machine.efficient
+        free = pinnable & ~self.taken & ~self.keep
+        if room and not self.scope.overflow:
+            free &= machine.cpus_of(room.nodes)
+        whole, notes = self._wholeness(asks, pinnable)
+        if whole:
+            pinnable = FreeCores(machine, pinnable).whole
+        anchors = room.nodes & cpulist.of(machine.nodes) if room and self.scope.overflow else 0
+        goal = Goal(self.count, self.memory, self.devices, request.prefer, whole, None, anchors)
+        # A container that keeps or sheds CPUs is where it is; refusing would not bring it any closer.
+        if self._is_settled():
+            return Offer(asks, free, goal, Layout(), notes)
+        if request.numa in settings.STRICT:
+            goal = goal._replace(limit=self._limit(goal, pinnable))
+        groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
+        most = covers.fewest([(group & pinnable).bit_count() for group in groups], self.count)
+        layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
+        return Offer(asks, free, goal, layout, notes)
+
+    def _check_room(self, asks: str, pool: str, pinnable: Mask) -> None:
+        free = (pinnable & ~self.taken & ~self.keep).bit_count()
+        # A pod's total includes its shared containers, so each container is held to the minimum instead.
+        kept_shared = 0 if self.scope.whole_pod else self.pools.kept_shared(pool)
+        most = max(free - kept_shared, 0) + self.keep.bit_count()
+        if self.count <= most:
             return
         if not pinnable and pool == settings.ISOLATED:
-            raise Refusal(f"{self.asks(pool)}, but this node has none; boot it with isolcpus=")
+            raise Refusal(f"{asks}, but this node has none; boot it with isolcpus=")
         if not pinnable:
-            raise Refusal(f"{self.asks(pool)}, but all of this node's CPUs are reserved; shrink cpu.reserved")
-        why = f" ({free.bit_count()} free, less cpu.min_shared = {kept_shared})" if kept_shared else ""
+            raise Refusal(f"{asks}, but all of this node's CPUs are reserved; shrink cpu.reserved")
+        why = f" ({free} free, less cpu.min_shared = {kept_shared})" if kept_shared else ""
         raise Refusal(
-            f"{self.asks(pool)}, but only {most + self.keep.bit_count()} can be had{why}; "
-            "request fewer or move pinned pods off this node"
+            f"{asks}, but only {most} can be had{why}; request fewer or move pinned pods off this node"
         )
 
-    def objection(self, choice: Choice, pinnable: Mask, free: Mask) -> str:
-        """Why the NUMA policy rules a choice out, if it does."""
-        policy = self.request.numa
-        # A container that keeps or sheds CPUs is where it is; refusing would not bring it any closer.
-        settled = self.keep.bit_count() == self.count and self.request.size.memory == self.earlier_memory()
-        if policy not in (settings.RESTRICTED, settings.SINGLE_NODE) or settled:
-            return ""
-        nodes = self.machine.nodes.values()
-        allowed = 1
-        if policy == settings.RESTRICTED:
-            allowed = search.fewest(((node.cpus & pinnable).bit_count() for node in nodes), self.count)
-        remedy = f"request less, make room or relax numa={policy}"
-        bound = self.within or self.machine.nodes_of(self.keep)
-        if choice.cost.nodes > allowed or (self.within and choice.nodes & ~self.within):
-            room = ", ".join(
-                f"node {node.id} has {(node.cpus & (free | self.keep)).bit_count()}"
-                for node in sorted(nodes, key=lambda node: -(node.cpus & (free | self.keep)).bit_count())[:4]
-                if node.cpus & pinnable and (not bound or bound >> node.id & 1)
-            )
-            return f"{self.asks()} on {counted(allowed, 'NUMA node')}, but {room} free; {remedy}"
-        if policy == settings.RESTRICTED:
-            for kind, need in self.memory.needs.items():
-                allowed = max(allowed, search.fewest((node.memory.get(kind, 0) for node in nodes), need))
-        home = self.memory.home(choice.nodes)
-        for kind, need in self.memory.needs.items():
-            there = sum(self.memory.free[kind][node] for node in self.memory.widened(choice.nodes)[:allowed])
-            if there < need:
-                return (
-                    f"{self.asks()} and {need >> 20} MiB of {'memory' if kind == RAM else kind} on "
-                    f"{counted(allowed, 'NUMA node')}, but node {cpulist.render(cpulist.of(home))} "
-                    f"has {there >> 20} MiB free; {remedy}"
-                )
-        return ""
+    def _wholeness(self, asks: str, pinnable: Mask) -> tuple[bool, tuple[str, ...]]:
+        """Whether it has to get whole cores, which some numbers cannot, and a note if that is skipped."""
+        if not self.whole:
+            return False, ()
+        usable = self.machine.with_siblings(pinnable)
+        if self.count > usable.bit_count() or not FreeCores(self.machine, usable).splits(usable, self.count):
+            return True, ()
+        if self.request.cores != settings.WHOLE:
+            return False, ()
+        width = max(core.bit_count() for core in self.machine.cores_of(usable))
+        why = f"{asks} in whole cores, but a core has {width} threads; request a multiple of {width}"
+        if "cores" in self.request.aimed:
+            raise Refusal(why)
+        return False, (f"{self.request.origins.get('cores', 'cores=whole')} was skipped: {why}",)
 
-    def earlier_memory(self) -> object:
+    def _is_settled(self) -> bool:
         earlier = self.ledger.grants.rows.get(self.grant.id)
-        return earlier.request.size.memory if earlier else None
+        if not earlier or self.scope.whole_pod or self.keep.bit_count() != self.count:
+            return False
+        return all(need <= earlier.request.size.memory.get(k, 0) for k, need in self.memory.needs.items())
+
+    def _limit(self, goal: Goal, pinnable: Mask) -> Limit:
+        machine, room = self.machine, self.scope.room
+        single = self.request.numa == settings.SINGLE_NODE
+        if single:
+            return Limit(1, 1, room.nodes if room else -1)
+        if room:
+            return Limit(room.nodes.bit_count(), max(room.mems.bit_count(), 1), room.nodes)
+        # Restricted: no more nodes than it would need with the machine to itself.
+        most = covers.fewest(
+            [(node.cpus & pinnable).bit_count() for node in machine.nodes.values()], self.count
+        )
+        if self.devices:
+            alone = picks.Devices(machine, self.request, self.grant.placement.devices, ())
+            ideal = search.best(
+                machine, goal._replace(devices=alone, limit=Limit(len(machine.nodes), 0)), pinnable
+            )
+            most = ideal.cost.nodes if ideal else most
+        needs = self.memory.needs.items()
+        return Limit(
+            most, max([most, *(covers.fewest(self.memory.capacity[k].values(), n) for k, n in needs)])
+        )

@@ -1,28 +1,39 @@
-"""Finds the best CPUs among the free ones: fewest nodes, then fewest caches, then fewest split cores.
+"""Finds the best CPUs among the free ones: fewest nodes, then caches, then split cores, then device cost.
 
 The least number of nodes is known at once, by taking the largest first; so is the least number of caches
 within them. What is searched is which ones. Candidates are tried in order of preference, and the first
 that reaches the known floor wins. Their number is bounded, so large machines get a greedy answer.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations, islice
-from math import comb
+from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
+from agent.placement import covers
 from agent.placement.cores import FreeCores
 from agent.placement.memory import FreeMemory
+from agent.placement.picks import Devices, Picked
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
-# Up to this many CPUs the search is, in practice, exhaustive.
-SMALL_MACHINE = 64
+
+class Limit(NamedTuple):
+    """A strict policy: CPUs and devices lie on one set of nodes, and memory is at hand."""
+
+    nodes: int
+    memory_nodes: int  # zero: memory may be anywhere
+    within: Mask = -1
 
 
-class Effort(NamedTuple):
-    listed: int  # combinations of nodes or caches that may be written out
-    tried: int  # of those, how many are looked into
+class Goal(NamedTuple):
+    cpus: int
+    memory: FreeMemory
+    devices: Devices | None = None
+    prefer: str = "caches"
+    whole: bool = False  # no core may be split
+    limit: Limit | None = None
+    anchors: Mask = 0  # nodes that are part of any choice, and so cost nothing to use
 
 
 class Cost(NamedTuple):
@@ -30,126 +41,190 @@ class Cost(NamedTuple):
     far_memory: int  # further nodes that its memory needs
     caches: int
     splits: int
+    devices: int
+    distance: int
+    # Only for those that ask to be spread:
+    uneven: int = 0
+    crowded: int = 0
+
+    def rank(self, prefer: str) -> tuple[int, ...]:
+        first = self.devices if prefer == "devices" else self.distance if prefer == "close-nodes" else 0
+        return self.uneven, self.nodes, self.far_memory, first, self.crowded, *self[2:6]
 
 
 class Choice(NamedTuple):
     cost: Cost
-    nodes: Mask
+    nodes: Mask  # those of its CPUs, and any that anchors or a limit add
     cpus: Mask
+    picked: Picked
 
 
-def fewest(sizes: Iterable[int], need: int) -> int:
-    """How many of the groups it takes to hold `need`."""
-    number = 0
-    for size in sorted(sizes, reverse=True):
-        if need <= 0:
-            break
-        number, need = number + 1, need - size
-    return number
+class _Candidate(NamedTuple):
+    order: tuple[int, ...]
+    nodes: Mask
+    free: Mask
+    distance: int
+    picked: Picked
 
 
-def best(machine: Machine, free: Mask, keep: Mask, count: int, memory: FreeMemory) -> Choice | None:
-    """`count` CPUs: all of `keep` and the rest from `free`. None if there are too few."""
+_NOTHING = Picked()
+
+
+def best(machine: Machine, goal: Goal, free: Mask, keep: Mask = 0) -> Choice | None:
+    """All of `keep` and the rest from `free`. None if the goal cannot be met."""
     free &= ~keep
-    # Completing a core of its own can only lower the cost.
-    siblings = cpulist.union(machine.core_of[cpu] for cpu in cpulist.members(keep)) & free
-    keep |= cpulist.of(cpulist.members(siblings)[: count - keep.bit_count()])
-    need = count - keep.bit_count()
-    if need > (free & ~keep).bit_count():
+    if keep and (need := goal.cpus - keep.bit_count()):
+        # Completing a core of its own can only lower the cost.
+        keep |= cpulist.of(cpulist.members(machine.with_siblings(keep) & free)[:need])
+        free &= ~keep
+    if goal.cpus > (free | keep).bit_count():
         return None
-    return _Search(machine, free & ~keep, keep, need, memory).run()
+    choice = _Search(machine, goal, free, keep).run()
+    if choice and (goal.limit or goal.anchors) and machine.nodes_of(choice.cpus).bit_count() > 1:
+        # The set may be wider than the CPUs need, which is no reason to scatter them.
+        inner = goal._replace(limit=None, anchors=0)
+        if tight := _Search(machine, inner, free & machine.cpus_of(choice.nodes), keep).run():
+            cost = choice.cost._replace(caches=tight.cost.caches, splits=tight.cost.splits)
+            return choice._replace(cost=cost, cpus=tight.cpus)
+    return choice
 
 
 class _Search:
-    def __init__(self, machine: Machine, free: Mask, keep: Mask, need: int, memory: FreeMemory) -> None:
-        self.machine, self.free, self.keep, self.need, self.memory = machine, free, keep, need, memory
+    def __init__(self, machine: Machine, goal: Goal, free: Mask, keep: Mask) -> None:
+        self.machine, self.goal, self.keep = machine, goal, keep
+        self.need = goal.cpus - keep.bit_count()
         self.cores = FreeCores(machine, free)
-        self.effort = Effort(1000, 1000) if machine.online.bit_count() <= SMALL_MACHINE else Effort(30, 4)
-        self.kept_caches = [cache for cache in machine.caches if cache & keep]
-        self.new_caches = [cache & free for cache in machine.caches if cache & free and not cache & keep]
-        self.near = cpulist.union(self.kept_caches) & free
-        self.fewest_splits = self.cores.splits(free, need)
+        self.free = free = self.cores.whole if goal.whole else free
+        self.effort = covers.effort(machine)
+        kept_caches = [cache for cache in machine.caches if cache & keep] if keep else []
+        self.kept_caches, near = len(kept_caches), cpulist.union(kept_caches)
+        self.near, elsewhere = free & near, free & ~near
+        self.new_caches = [cpus for cache in machine.caches if (cpus := cache & elsewhere)]
+        self.beyond_near = self.need - self.near.bit_count()
+        self.fewest_caches = covers.fewest(map(int.bit_count, self.new_caches), self.beyond_near)
+        self.fewest_splits = self.cores.splits(free, self.need)
 
-    def run(self) -> Choice:
-        floor = fewest(map(int.bit_count, self.new_caches), self.need - self.near.bit_count())
-        found = []
-        for far_memory, nodes in islice(self.node_sets(), self.effort.tried):
-            caches, splits, region = self.within(self.machine.cpus_of(nodes) & self.free)
-            cost = Cost(nodes.bit_count(), far_memory, len(self.kept_caches) + caches, splits)
-            found.append((cost, nodes, region))
-            if (caches, splits) == (floor, self.fewest_splits):
-                break
-        cost, nodes, region = min(found, key=lambda entry: entry[0])
-        return Choice(cost, nodes, self.keep | self.cores.take(region, self.need))
+    def run(self) -> Choice | None:
+        machine, goal, limit = self.machine, self.goal, self.goal.limit
+        if self.need > self.free.bit_count() or (goal.whole and self.fewest_splits):
+            return None
+        anchors = goal.anchors | (machine.nodes_of(self.keep) if self.keep else 0)
+        useful, within = 0, limit.within if limit else -1
+        if limit and goal.devices:
+            anchors, useful = anchors | goal.devices.homes, goal.devices.nearby
+        if anchors & ~within:
+            return None
+        open_ = within & ~anchors
+        others = {
+            node.id: cpus
+            for node in machine.nodes.values()
+            if ((cpus := node.cpus & self.free) or useful >> node.id & 1) and open_ >> node.id & 1
+        }
+        most = min(len(others), limit.nodes - anchors.bit_count()) if limit else len(others)
+        for candidates in self.node_sets(anchors, others, most):
+            if choice := self.best_of(candidates):
+                return choice
+        return None
 
-    def node_sets(self) -> Iterator[tuple[int, Mask]]:
-        """The smallest sets of nodes that have room: with their memory at hand, close, and tightly filled."""
-        machine, memory = self.machine, self.memory
-        kept = [node for node in machine.nodes.values() if node.cpus & self.keep]
-        nodes = [
-            node for node in machine.nodes.values() if node.cpus & self.free and not node.cpus & self.keep
-        ]
-        sizes = [(node.cpus & self.free).bit_count() for node in nodes]
-        need = self.need - sum((node.cpus & self.free).bit_count() for node in kept)
+    def node_sets(self, anchors: Mask, others: dict[int, Mask], most: int) -> Iterator[list[_Candidate]]:
+        """Those that have room, the smallest first. Larger ones are needed only under a constraint."""
+        nodes, goal = self.machine.nodes, self.goal
+        ids, sizes = list(others), [cpus.bit_count() for cpus in others.values()]
+        anchored, at_hand = cpulist.members(anchors), self.machine.cpus_of(anchors) & self.free
+        need = self.need - at_hand.bit_count()
+        # Where one cache would do, only nodes that have such a cache can be the best.
+        roomy = self.free
+        if self.fewest_caches == 1 and goal.prefer == "caches":
+            roomy = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
 
         def around_seeds() -> Iterator[list[int]]:
-            seeds = kept[:1] or sorted(nodes, key=lambda node: -(node.cpus & self.free).bit_count())[:4]
-            for seed in seeds:
-                yield sorted(range(len(nodes)), key=lambda i: (seed.distances[nodes[i].id], sizes[i]))
+            seeds = anchored[:1] or sorted(ids, key=lambda node: -others[node].bit_count())[:4]
+            for seed in {*seeds, *(cpulist.members(goal.devices.nearby)[:4] if goal.devices else ())}:
+                row = nodes[seed].distances
+                yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, range(len(ids))))]  # noqa: B905
 
-        ranked = []
-        for picks in _covers(sizes, need, around_seeds(), self.effort):
-            group = [*kept, *(nodes[i] for i in picks)]
-            spread = sum(a.distances[b.id] for a, b in combinations(group, 2))
-            ranked.append((spread, sum(sizes[i] for i in picks), cpulist.of(node.id for node in group)))
-        # Sets whose memory is elsewhere come last. Finding that out is the dear part, so it is lazy.
+        for number in range(covers.fewest(sizes, need), most + 1):
+            candidates = []
+            for picks in covers.of(sizes, need, number, around_seeds(), self.effort.listed):
+                group, mask, free = anchored.copy(), anchors, at_hand
+                for i in picks:
+                    group.append(ids[i])
+                    mask |= 1 << ids[i]
+                    free |= others[ids[i]]
+                picked = goal.devices.best(mask, confined=bool(goal.limit)) if goal.devices else _NOTHING
+                if picked is None:
+                    continue
+                distance = goal.memory.distance(mask)
+                for a, b in combinations(group, 2):
+                    distance += nodes[a].distances[b]
+                first = distance if goal.prefer == "close-nodes" else not free & roomy
+                # The tightest of equals, which leaves whole nodes for those who need them.
+                order = first, picked.cost, distance, free.bit_count()
+                candidates.append(_Candidate(order, mask, free, distance, picked))
+            yield sorted(candidates)
+
+    def by_memory(self, candidates: list[_Candidate]) -> Iterator[tuple[int, _Candidate]]:
+        """Sets whose memory is elsewhere come last. Finding out where is the dear part, so it is lazy."""
+        memory, most = self.goal.memory, self.goal.limit.memory_nodes if self.goal.limit else 0
         later = []
-        for _, _, ids in sorted(ranked):
-            if far_memory := (cpulist.of(memory.widened(ids)) & ~ids).bit_count():
-                later.append((far_memory, ids))
+        for candidate in candidates:
+            if (lack := memory.lack(memory.home(candidate.nodes))) or memory.far(candidate.nodes):
+                later.append((lack, candidate))
             else:
-                yield 0, ids
-        yield from sorted(later, key=lambda entry: entry[0])
+                yield 0, candidate
+        ranked = []
+        for _, candidate in sorted(later):
+            if not most or memory.fits(candidate.nodes, most):
+                ranked.append((memory.far(candidate.nodes), candidate))
+            if len(ranked) == self.effort.tried:
+                yield from sorted(ranked)
+                ranked = []
+        yield from sorted(ranked)
 
-    def within(self, region: Mask) -> tuple[int, int, Mask]:
+    def best_of(self, candidates: list[_Candidate]) -> Choice | None:
+        found: list[tuple[Cost, _Candidate, Mask]] = []
+        for far, candidate in self.by_memory(candidates):
+            if found and far > found[0][0].far_memory:
+                break
+            if (inside := self.within(candidate.free)) is None:
+                continue
+            caches, splits, region = inside
+            nodes, devices = candidate.nodes.bit_count(), candidate.picked.cost
+            cost = Cost(nodes, far, self.kept_caches + caches, splits, devices, candidate.distance)
+            found.append((cost, candidate, region))
+            if (caches, splits) == (self.fewest_caches, self.fewest_splits):
+                break
+            if len(found) == self.effort.tried:
+                break
+        if not found:
+            return None
+        cost, candidate, region = min(found, key=lambda entry: entry[0].rank(self.goal.prefer))
+        return Choice(cost, candidate.nodes, self.keep | self.cores.take(region, self.need), candidate.picked)
+
+    def within(self, region: Mask) -> tuple[int, int, Mask] | None:
         """The fewest new caches in a region, the fewest split cores with that many, and their free CPUs."""
+        floor = self.cores.splits(region, self.need)
+        if self.goal.whole and floor:
+            return None
         near = self.near & region
         caches = [cpus for cache in self.new_caches if (cpus := cache & region)]
-        sizes = [cache.bit_count() for cache in caches]
+        sizes, need = [cache.bit_count() for cache in caches], self.need - near.bit_count()
 
         def orders() -> Iterator[list[int]]:
-            yield sorted(range(len(caches)), key=lambda i: sizes[i])
+            yield sorted(range(len(caches)), key=sizes.__getitem__)
             yield sorted(range(len(caches)), key=lambda i: -(caches[i] & self.cores.whole).bit_count())
 
-        covers = _covers(sizes, self.need - near.bit_count(), orders(), self.effort)
-        found = []
-        # The tightest first, which leaves whole caches for those who need them.
-        for picks in sorted(covers, key=lambda picks: sum(sizes[i] for i in picks)):
-            cpus = near | cpulist.union(caches[i] for i in picks)
-            found.append((len(picks), self.cores.splits(cpus, self.need), cpus))
-            if found[-1][1] == self.fewest_splits:
-                break
-        return min(found, key=lambda entry: entry[1])
-
-
-def _covers(sizes: list[int], need: int, orders: Iterable[list[int]], effort: Effort) -> list[Sequence[int]]:
-    """Sets of as few groups as can hold `need`: all if they are few, else one for each order given."""
-    number = fewest(sizes, need)
-    if number == 1:
-        return [(i,) for i, size in enumerate(sizes) if size >= need]
-    if comb(len(sizes), number) <= effort.listed:
-        every = zip(combinations(range(len(sizes)), number), combinations(sizes, number), strict=True)
-        return [picks for picks, picked in every if sum(picked) >= need]
-    return list(dict.fromkeys(_greedy(sizes, need, number, order) for order in orders))
-
-
-def _greedy(sizes: list[int], need: int, number: int, order: list[int]) -> tuple[int, ...]:
-    """Takes each group in turn if the largest of those left could still make up the difference."""
-    left = sorted(sizes, reverse=True)
-    picks: list[int] = []
-    for i in order:
-        left.remove(sizes[i])
-        if len(picks) < number and sizes[i] + sum(left[: number - len(picks) - 1]) >= need:
-            picks.append(i)
-            need -= sizes[i]
-    return tuple(sorted(picks))
+        for number in range(covers.fewest(sizes, need), len(caches) + 1):
+            sets = covers.of(sizes, need, number, orders(), self.effort.listed)
+            found: tuple[int, int, Mask] | None = None
+            # The tightest first, which leaves whole caches for those who need them.
+            for picks in sorted(sets, key=lambda picks: sum(map(sizes.__getitem__, picks))):
+                cpus = near | cpulist.union(map(caches.__getitem__, picks))
+                splits = self.cores.splits(cpus, self.need)
+                if splits == floor:
+                    return number, splits, cpus
+                if not found or splits < found[1]:
+                    found = number, splits, cpus
+            if not self.goal.whole:
+                return found
+        return None

@@ -10,7 +10,7 @@ from agent.policy.nearby import Locator
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
-from agent.workload import Container, Runtime
+from agent.workload import Container, Runtime, Size
 
 # Settings that become the request's field of the same name.
 _PLAIN = tuple(
@@ -73,6 +73,11 @@ def _choose(
         key: Setting(value, f"profile {name}", aimed) for key, value in profile.settings.items()
     } | asked
     notes = _drop_futile(chosen, config, runtime, matched=not named and "cpus" not in asked)
+    pools = chosen.get("device_pools")
+    # Every other container of a Guaranteed pod has resources; an ephemeral one cannot.
+    if pools and not pools.aimed and container.pod.guaranteed and container.size == Size():
+        notes.append(f"the device pools of {pools.origin} were skipped: it looks like an ephemeral container")
+        del chosen["device_pools"]
     request = _cpus(container, chosen, config)
     request = request._replace(profile=name, notes=(*notes, *request.notes))
     return request, profile, chosen.get("device_pools")

@@ -58,6 +58,8 @@ PARSERS: dict[str, Parser] = {
 _CLASHES: tuple[tuple[str, tuple[object, ...], str, tuple[object, ...], str], ...] = (
     ("plus_shared", (True,), "load_balancing", (False,), "a partition holds no shared CPUs"),
     ("numa_spread", ("all",), "numa", STRICT, "one wants every node and the other the fewest"),
+    ("numa_spread", ("all",), "align", ("cache", "socket"), "one scatters CPUs and the other gathers them"),
+    ("smt", (False,), "cores", (SPREAD,), "one holds a core's other threads and the other leaves them"),
     ("memory_policy", ("bind", "interleave", "preferred"), "bind_memory", (False,), "a policy needs nodes"),
 )
 

@@ -11,14 +11,14 @@ import sqlite3
 import time
 from typing import Any
 
-from agent.placement.ledger import Claim, Facts, Grant, Ledger
+from agent.placement.ledger import Claim, Facts, Grant, Ledger, Refused
 from agent.state import codec
 from agent.state.database import Damaged, Database, Key, digest
 
 FILE = "checkpoint.db"
 RETRY_SECONDS = 30
 
-_ROWS = {"grant": Grant, "claim": Claim, "facts": Facts}
+_ROWS = {"grant": Grant, "claim": Claim, "refusal": Refused, "facts": Facts}
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 log = logging.getLogger(__name__)

@@ -28,6 +28,11 @@ def render(mask: Mask) -> str:
     return ",".join(str(r.start()) if len(r[0]) == 1 else f"{r.start()}-{r.end() - 1}" for r in runs)
 
 
+def named(noun: str, mask: Mask) -> str:
+    """For messages: "CPU 3", or "nodes 0-1"."""
+    return f"{noun if mask.bit_count() == 1 else noun + 's'} {render(mask) or 'unknown'}"
+
+
 def members(mask: Mask) -> list[int]:
     found = []
     while mask:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import count
 
 from agent.errors import Refusal
-from agent.placement import adoption, lifecycle
+from agent.placement import adoption, explain, lifecycle, repair
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.policy import config, resolve
 from agent.policy.devices import Device
 from agent.topology import cpulist, shapes
+from agent.topology.costs import Site
 from agent.topology.machine import RAM, Machine, Node
-from agent.workload import Container, Pod, Runtime, Size
+from agent.workload import Container, DeviceNode, Pod, Runtime, Size
 
 GIB = 1 << 30
 HUGE = "hugepages-2Mi"
@@ -82,6 +84,23 @@ class FakeHost:
             "/dev/sda": Device("/dev/sda", "b", 8, 0),
             "/dev/net/link": Device("/dev/sda", "b", 8, 0),
         }
+        self.sites: dict[tuple[str, int, int], Site] = {}
+        self.lent: dict[str, tuple[Site, ...]] = {}  # NICs, by network namespace
+
+    def plug(self, path: str, node: int, *bridges: str) -> DeviceNode:
+        """A PCI device, below its node's root complex and these bridges."""
+        device = self.devices[path] = Device(path, "c", 240, len(self.devices))
+        self.sites[device.number] = Site(path, node, (f"root{node}", *bridges, path))
+        return DeviceNode(*device[:4])
+
+    def site(self, device):
+        return self.sites.get(device[1:])
+
+    def nics(self, netns):
+        return self.lent.get(netns, ())
+
+    def paths(self, pattern):
+        return [path for path in self.devices if fnmatchcase(path, pattern)]
 
     def device(self, path):
         return self.devices.get(path)
@@ -103,7 +122,7 @@ class Rig:
 
     @property
     def pools(self) -> Pools:
-        return Pools.of(self.machine, self.config.cpu.reserved or 0, self.config.cpu.min_shared)
+        return Pools.configured(self.machine, self.config)
 
     @property
     def shared(self) -> str:
@@ -125,7 +144,7 @@ class Rig:
         return Container(f"id{serial}", name, of, size(cpus, memory, huge), **more)
 
     def resolve(self, container: Container):
-        return resolve.resolve(container, self.config, self.runtime, self.host)
+        return resolve.resolve(container, self.config, self.runtime, self.host, locator=self.host)
 
     def request(self, annotations=None, cpus=2, name="app", **about_pod):
         return self.resolve(self.container(cpus, pod("pod", annotations, **about_pod), name))
@@ -135,11 +154,10 @@ class Rig:
         with self.event():
             return lifecycle.create(self.pools, self.ledger, container, self.resolve(container), self.now)
 
-    def ask(self, count, /, *, memory=0, huge=0, **settings):
+    def ask(self, count, /, *, memory=0, huge=0, has=(), **settings):
         """Creates the only container of a new pod with these annotations."""
-        return self.create(
-            count, pod(f"pod{next(self._serial)}", asking(**settings)), memory=memory, huge=huge
-        )
+        of = pod(f"pod{next(self._serial)}", asking(**settings))
+        return self.create(count, of, memory=memory, huge=huge, devices=tuple(has))
 
     def occupy(self, cpus: str, memory=0):
         """Puts a pinned container of another pod on exactly these CPUs."""
@@ -170,6 +188,17 @@ class Rig:
         with self.event():
             lifecycle.remove_pod(self.ledger, of, self.now)
 
+    def hotplug(self, machine: Machine):
+        self.machine = machine
+        with self.event():
+            return repair.run(self.pools, self.ledger)
+
+    def current(self, grant):
+        return self.ledger.grants.rows[grant.id]
+
+    def reasons(self, grant) -> list[str]:
+        return explain.reasons(self.pools, self.ledger, self.current(grant))
+
     def cpuset(self, grant) -> str:
         return cpulist.render(lifecycle.cpuset(self.pools, self.ledger, self.ledger.grants.rows[grant.id]))
 
@@ -179,6 +208,10 @@ class Rig:
 
 def cpus(grant) -> str:
     return cpulist.render(grant.cpus)
+
+
+def picked(grant) -> list[str]:
+    return sorted(member.device.path.removeprefix("/dev/") for member in grant.placement.devices)
 
 
 def mems(grant) -> str:

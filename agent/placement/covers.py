@@ -1,0 +1,59 @@
+"""Which few groups (nodes, caches or sockets) can hold a number of CPUs, without trying every subset."""
+
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+from math import comb
+from typing import NamedTuple
+
+from agent.topology.machine import Machine
+
+# Up to this many CPUs the search is, in practice, exhaustive.
+SMALL_MACHINE = 64
+
+
+class Effort(NamedTuple):
+    listed: int  # combinations of groups that may be written out
+    tried: int  # of those, how many are looked into
+
+
+_THOROUGH, _QUICK = Effort(1000, 1000), Effort(30, 4)
+
+
+def effort(machine: Machine) -> Effort:
+    return _THOROUGH if machine.online.bit_count() <= SMALL_MACHINE else _QUICK
+
+
+def fewest(sizes: Iterable[int], need: int) -> int:
+    """How many of the groups it takes to hold `need`."""
+    number = 0
+    for size in sorted(sizes, reverse=True):
+        if need <= 0:
+            break
+        number, need = number + 1, need - size
+    return number
+
+
+def of(
+    sizes: list[int], need: int, number: int, orders: Iterable[list[int]], listed: int
+) -> list[Sequence[int]]:
+    """Sets of `number` groups that hold `need`: all if they are few, else one for each order given."""
+    if number == 1:
+        return [(i,) for i, size in enumerate(sizes) if size >= need]
+    if comb(len(sizes), number) <= listed:
+        every = zip(combinations(range(len(sizes)), number), combinations(sizes, number), strict=True)
+        return [picks for picks, picked in every if sum(picked) >= need]
+    return list(dict.fromkeys(filter(None, (_greedy(sizes, need, number, order) for order in orders))))
+
+
+def _greedy(sizes: list[int], need: int, number: int, order: list[int]) -> tuple[int, ...]:
+    """Takes each group in turn if the largest of those left could still make up the difference."""
+    left = sorted(sizes, reverse=True)
+    picks: list[int] = []
+    for i in order:
+        left.remove(sizes[i])
+        if sizes[i] + sum(left[: number - len(picks) - 1]) >= need:
+            picks.append(i)
+            need -= sizes[i]
+            if len(picks) == number:
+                break
+    return tuple(sorted(picks))

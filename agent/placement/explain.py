@@ -1,0 +1,129 @@
+"""Puts into sentences why a container got what it got."""
+
+from collections.abc import Iterator
+
+from agent.errors import counted
+from agent.placement import lifecycle, memory
+from agent.placement.ledger import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, Ledger, seat
+from agent.placement.pools import Pools
+from agent.policy import settings
+from agent.policy.request import Request
+from agent.policy.values import listed
+from agent.topology import cpulist
+from agent.topology.cpulist import named, render
+from agent.topology.machine import Machine
+
+_SHOWN = 8
+_BASES = {
+    CHOSEN: "they were the best fit among the free CPUs",
+    RETURNED: "it had them before it restarted",
+    RESIZED: "it was resized, and kept its oldest CPUs",
+    REPAIRED: "it kept those that stayed online",
+    ADOPTED: "it was found running on them",
+}
+
+
+def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
+    """Each stands alone, starts in lower case and has no full stop."""
+    return [
+        *_settings(grant.request),
+        *(_pinned(pools.machine, grant) if grant.cpus else _unpinned(pools, ledger, grant)),
+        *_room(ledger, grant),
+        *_memory(pools.machine, grant),
+        *_devices(pools.machine, grant),
+        *grant.notes,
+        *filter(None, [grant.why.trouble]),
+    ]
+
+
+def _settings(request: Request) -> Iterator[str]:
+    by_origin: dict[str, list[str]] = {}
+    for name, origin in request.origins.items():
+        value = request.wants if name == "cpus" else getattr(request, name, None)
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        elif name == "memory_type":
+            value = ",".join(request.memory_type)
+        word = name.replace("_", "-")
+        by_origin.setdefault(origin, []).append(f"{word}={value}" if isinstance(value, str) else word)
+    for origin, words in by_origin.items():
+        yield f"{origin} sets {listed(words, 'and')}"
+
+
+def _unpinned(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
+    request, cpus = grant.request, render(lifecycle.cpuset(pools, ledger, grant))
+    if request.pool == settings.UNTOUCHED:
+        yield "its cpuset is left as the runtime made it"
+    elif request.pool == settings.RESERVED:
+        yield f"it runs on the reserved CPUs, now {cpus}"
+    elif request.wants in settings.PINNED:
+        yield f"it runs on shared CPUs, now {cpus}, because {request.why_not_pinned()}"
+    elif "cpus" in request.origins or request.notes:
+        yield f"it runs on shared CPUs, now {cpus}"
+    else:
+        yield f"it runs on shared CPUs, now {cpus}, as cpu.pin is opt-in; ask for cpus.bayplan: exclusive"
+
+
+def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:
+    cpus, why, placement = grant.cpus, grant.why, grant.placement
+    caches = sum(bool(cache & cpus) for cache in machine.caches)
+    cores = machine.cores_of(cpus)
+    splits = sum(core != machine.core_of[cpulist.lowest(core)] for core in cores)
+    yield (
+        f"it holds {named('CPU', cpus)}, on NUMA {named('node', machine.nodes_of(cpus))}, in "
+        f"{counted(caches, 'L3 cache')} and {counted(len(cores), 'core')}, "
+        f"{splits or 'none'} of them split"
+    )
+    if why.basis in _BASES:
+        yield _BASES[why.basis]
+    if why.free and why.basis != RETURNED:
+        sizes = [
+            (node.id, (node.cpus & why.free).bit_count()) for node in machine.nodes.values() if node.cpus
+        ]
+        ranked = sorted(sizes, key=lambda each: (not machine.nodes[each[0]].cpus & cpus, -each[1]))
+        shown = ", ".join(f"{size} on node {node}" for node, size in sorted(ranked[:_SHOWN]))
+        more = f", and no more on any of {len(sizes) - _SHOWN} others" if len(sizes) > _SHOWN else ""
+        yield f"CPUs open to it then: {shown}{more}"
+    if why.waiting & cpus:
+        yield f"it took {named('CPU', why.waiting & cpus)}, kept for another pod, for want of any others"
+    elif why.waiting and why.basis != RETURNED:
+        yield f"it avoided {named('CPU', why.waiting)}, kept for other pods"
+    if placement.hidden:
+        yield f"it leaves {named('CPU', placement.hidden)} idle, so as to have one thread of each core"
+    if grant.request.plus_shared:
+        yield "it may run on the shared CPUs too"
+
+
+def _room(ledger: Ledger, grant: Grant) -> Iterator[str]:
+    room = ledger.claims.rows.get(seat(grant.uid, ""))
+    if room and grant.request.pod_scoped:
+        yield f"its pod is placed as a whole, on NUMA {named('node', room.nodes)}"
+
+
+def _memory(machine: Machine, grant: Grant) -> Iterator[str]:
+    placement = grant.placement
+    if not placement.mems:
+        return
+    bound = placement.preferred or placement.mems
+    yield f"its memory {'prefers' if placement.preferred else 'is bound to'} {named('node', bound)}"
+    for kind, sizes in placement.charges.items():
+        yield "it is charged " + ", ".join(
+            f"{memory.amount(kind, n)} on node {node}" for node, n in sizes.items()
+        )
+    own = machine.nodes_of(grant.cpus)
+    if without := own & ~machine.memory_nodes:
+        yield f"there is no memory on {named('node', without)}, so the nearest is used"
+    if grant.why.short and grant.why.basis != RETURNED:
+        yield f"too little memory for all of its limits was left on {named('node', grant.why.short)}"
+
+
+def _devices(machine: Machine, grant: Grant) -> Iterator[str]:
+    own = grant.placement.nodes or machine.nodes_of(grant.cpus)
+    picked = [member.site for member in grant.placement.devices]
+    for site in (*grant.request.sites, *picked):
+        place = "no known node" if site.node not in machine.nodes else f"node {site.node}"
+        if own and site.node in machine.nodes:
+            place += ", with its CPUs" if own >> site.node & 1 else ", away from its CPUs"
+        yield f"{site.name} {'was picked from a pool and ' if site in picked else ''}is on {place}"
+    if picked:
+        yield f"the total cost of its devices was {grant.why.device_cost}, the lowest that was found"

@@ -1,0 +1,113 @@
+"""The layouts that a container can ask for instead of the tightest. Each is built from plain searches."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from agent.placement import covers, search
+from agent.placement.cores import FreeCores
+from agent.placement.search import Choice, Goal
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+from agent.topology.machine import Machine
+
+
+class Layout(NamedTuple):
+    groups: tuple[Mask, ...] = ()  # caches or sockets to align with
+    most_groups: int = 0
+    over_nodes: str = "none"
+    over_cores: bool = False
+
+
+def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:
+    if not layout.groups:
+        return _over_nodes(machine, goal, layout, free, keep)
+    if layout.most_groups == 1:
+        free &= cpulist.union(g for g in layout.groups if (g & (free | keep)).bit_count() >= goal.cpus)
+    choice = _over_nodes(machine, goal, layout, free, keep)
+    if not choice or sum(bool(group & choice.cpus) for group in layout.groups) <= layout.most_groups:
+        return choice
+    regions = _aligned_regions(machine, goal, layout, free, keep)
+    choices = filter(None, (_over_nodes(machine, goal, layout, region, keep) for region in regions))
+    tried = islice(choices, covers.effort(machine).tried)
+    return min(tried, key=lambda choice: choice.cost.rank(goal.prefer), default=None)
+
+
+def _aligned_regions(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Iterator[Mask]:
+    kept = [group for group in layout.groups if group & keep]
+    if (number := layout.most_groups - len(kept)) < 0:
+        return
+    usable = FreeCores(machine, free).whole if goal.whole else free
+    near = cpulist.union(kept) & free
+    others = [group & usable for group in layout.groups if group & usable and not group & keep]
+    sizes, need = [group.bit_count() for group in others], goal.cpus - (keep | near).bit_count()
+    # Neighbours in the list tend to share a node.
+    ids = list(range(len(others)))
+    orders = (ids[start:] + ids[:start] for start in ids[:: len(ids) // 16 + 1])
+    for picks in covers.of(sizes, need, min(number, len(others)), orders, covers.effort(machine).listed):
+        yield near | cpulist.union(others[i] for i in picks)
+
+
+def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:
+    choice = _over_cores(machine, goal, layout, free, keep)
+    if not choice or layout.over_nodes == "none" or (layout.over_nodes == "even" and choice.cost.nodes == 1):
+        return choice
+    usable = keep | (FreeCores(machine, free).whole if goal.whole else free)
+    room = {node.id: cpus for node in machine.nodes.values() if (cpus := node.cpus & usable)}
+    ranked = sorted(room, key=lambda node: (not room[node] & keep, -room[node].bit_count()))
+    sets = [ranked]
+    if layout.over_nodes == "even":
+        sets = [[node for node in ranked if choice.nodes >> node & 1]]
+        sets += [] if goal.limit else [ranked[:n] for n in range(len(sets[0]), len(ranked) + 1)]
+    width = len(machine.core_shapes[0].offsets)
+    unit = width if goal.whole or (goal.cpus % width == 0 and goal.cpus >= width * len(sets[0])) else 1
+    divisions = (_shares({node: room[node] for node in nodes}, keep, goal.cpus, unit) for nodes in sets)
+    first = next(divisions)
+    shares = first if _is_even(first, unit) else next((s for s in divisions if _is_even(s, unit)), first)
+
+    cpus = 0
+    for node, share in shares.items():
+        part = Goal(share, goal.memory, whole=goal.whole)
+        piece = _over_cores(machine, part, layout, free & room[node], keep & room[node]) if share else None
+        cpus |= piece.cpus if piece else 0
+    if cpus.bit_count() == goal.cpus:  # else cores of mixed widths did not add up
+        choice = search.best(machine, goal, 0, cpus) or choice
+    got = {node: (room[node] & choice.cpus).bit_count() for node in shares}
+    uneven = sum(n * n for n in got.values()) if layout.over_nodes == "all" else not _is_even(got, unit)
+    return choice._replace(cost=choice.cost._replace(uneven=uneven))
+
+
+def _shares(room: dict[int, Mask], keep: Mask, count: int, unit: int) -> dict[int, int]:
+    """Deals out `unit` CPUs at a time, always to the node that has the fewest and room for more."""
+    shares = {node: (cpus & keep).bit_count() for node, cpus in room.items()}
+    sizes = {node: cpus.bit_count() for node, cpus in room.items()}
+    count -= sum(shares.values())
+    while count > 0 and (open_ := [node for node in room if shares[node] < sizes[node]]):
+        lowest = min(shares[node] for node in open_)
+        for node in open_:
+            if shares[node] == lowest:
+                step = min(unit, count, sizes[node] - lowest)
+                shares[node] += step
+                count -= step
+    return shares
+
+
+def _is_even(shares: dict[int, int], unit: int) -> bool:
+    return max(shares.values()) - min(shares.values()) <= unit
+
+
+def _over_cores(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:
+    """As many cores as its nodes allow, idle ones first. It never takes another node for the sake of this."""
+    packed = search.best(machine, goal, free, keep)
+    if not packed or not layout.over_cores or goal.cpus == keep.bit_count():
+        return packed
+    singles = cpulist.of(map(cpulist.lowest, machine.cores_of(free & ~machine.with_siblings(keep))))
+    choices = []
+    for crowded, threads in enumerate((singles & FreeCores(machine, free).whole, singles)):
+        if choice := search.best(machine, goal, threads, keep):
+            choices.append(choice._replace(cost=choice.cost._replace(crowded=crowded)))
+    region = machine.cpus_of(packed.nodes)
+    if (keep | singles & region).bit_count() < goal.cpus:
+        choice = search.best(machine, goal, free & region, keep | singles & region) or packed
+        choices.append(choice._replace(cost=choice.cost._replace(crowded=2)))
+    return min(choices, key=lambda choice: choice.cost.rank(goal.prefer), default=packed)

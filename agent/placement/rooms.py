@@ -1,0 +1,122 @@
+"""Pod scope: a room of nodes is chosen for the pod's totals, and each container is placed in it.
+
+NRI shows one container at a time, so a later one may bring devices or needs that the room did not allow for.
+The room then moves if it is empty. If not, it grows, unless the policy is strict.
+"""
+
+import contextlib
+
+from agent.errors import Refusal
+from agent.placement import picks, pin
+from agent.placement.ledger import CHOSEN, NOWHERE, Claim, Grant, Ledger, Placement, Why, seat
+from agent.placement.memory import FreeMemory
+from agent.placement.pin import Placer, Scope
+from agent.placement.pools import Pools
+from agent.policy import settings
+from agent.topology import cpulist
+from agent.workload import Size
+
+
+def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
+    """Enters or changes the pod's room in the ledger, but not the grant."""
+    request, key = grant.request, seat(grant.uid, "")
+    strict = request.numa in settings.STRICT
+    room = ledger.claims.rows.get(key)
+    empty = not any(g.placement.order or g.placement.nodes for g in ledger.grants.of_pod(grant.uid))
+    brings_devices = (request.sites or request.picks) and grant.seat not in ledger.claims.rows
+    if room and empty and not brings_devices:
+        with contextlib.suppress(Refusal):
+            return _inside(pools, ledger, grant, total, room)
+    if not room or empty:
+        try:
+            room = _plan(pools, ledger, grant, total)
+        except Refusal:
+            # A debugging container, or a sidecar beside containers that run already, is not to be held up.
+            if strict and (request.pinned or (empty and request.size.millicpus)):
+                raise
+            return alone(pools, ledger, grant, total)
+        ledger.claims.put(key, room)
+    try:
+        return _inside(pools, ledger, grant, total, room)
+    except Refusal:
+        if strict or not request.pinned:
+            raise
+    grant = pin.place(pools, ledger, grant, Scope(total, room, overflow=True))
+    nodes = room.nodes | pools.machine.nodes_of(grant.cpus)
+    ledger.claims.put(key, room._replace(nodes=nodes, mems=room.mems | _bound(grant.placement)))
+    if nodes == room.nodes:
+        return grant
+    note = f"it did not fit on its pod's NUMA nodes ({cpulist.render(room.nodes)}), so they were widened"
+    return grant._replace(why=grant.why._replace(notes=(*grant.why.notes, note)))
+
+
+def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
+    """Container scope."""
+    if grant.request.pinned:
+        return pin.place(pools, ledger, grant, Scope(total))
+    devices = picks.for_grant(pools.machine, ledger, grant)
+    if devices and (picked := devices.best(0)) and picked.members:
+        return grant._replace(placement=Placement(devices=picked.members), why=Why(device_cost=picked.cost))
+    return grant._replace(placement=NOWHERE, why=Why())
+
+
+def _inside(pools: Pools, ledger: Ledger, grant: Grant, total: Size, room: Claim) -> Grant:
+    request = grant.request
+    if request.pinned:
+        return pin.place(pools, ledger, grant, Scope(total, room))
+    nodes = room.nodes & cpulist.of(pools.machine.nodes)
+    if not nodes:  # they have been unplugged
+        return alone(pools, ledger, grant, total)
+    picked: picks.Picked | None = picks.Picked()
+    if devices := picks.for_grant(pools.machine, ledger, grant):
+        picked = devices.best(nodes, confined=request.numa in settings.STRICT)
+    if picked is None:
+        raise Refusal(
+            f"it asks for devices on its pod's NUMA nodes ({cpulist.render(nodes)}), but too few "
+            f"are free there; ask for fewer, make room or relax numa={request.numa}"
+        )
+    memory = FreeMemory(pools, request, [ledger.grants.charged], [grant.placement.charges], room.mems)
+    memory.check_types()
+    placement = memory.bind(nodes)._replace(nodes=nodes, devices=picked.members)
+    return grant._replace(placement=placement, why=Why(CHOSEN, device_cost=picked.cost))
+
+
+def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
+    """Room for all of a pod's containers, so that a small first one cannot trap the rest on a full node."""
+    request, own = grant.request, grant.request.size
+    sizes = {
+        kind: max(own.memory.get(kind, 0), total.memory.get(kind, 0)) for kind in {*own.memory, *total.memory}
+    }
+    whole = request._replace(
+        wants=request.wants if request.wants in settings.PINNED else settings.EXCLUSIVE,
+        align="none" if request.align == "cache" else request.align,  # that is for each container alone
+        aimed=(),
+    )
+
+    def room_for(count: int) -> Claim:
+        stand_in = grant._replace(
+            request=whole._replace(size=Size(count * 1000, dict(sorted(sizes.items()))))
+        )
+        choice, memory, _ = Placer(pools, ledger, stand_in, Scope(total, whole_pod=True)).choose()
+        bound, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
+        claim = Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since)
+        return claim._replace(nodes=choice.nodes, mems=_bound(bound), charges=bound.charges)
+
+    count, fraction = divmod(max(total.millicpus, own.millicpus, 1000), 1000)
+    if request.numa not in settings.STRICT:
+        # The total may be mostly shared containers', so it is no ground for a refusal.
+        ours = cpulist.union(member.cpus for member in ledger.grants.of_pod(grant.uid))
+        pinnable = pools.pinnable(whole.wants) | (pools.ordinary if request.or_exclusive else 0)
+        count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
+    room = room_for(count)
+    if fraction and whole.wants == settings.EXCLUSIVE:
+        # One more leaves its shared containers a CPU on these nodes, but is not worth another node.
+        with contextlib.suppress(Refusal):
+            wider = room_for(count + 1)
+            if wider.nodes.bit_count() <= room.nodes.bit_count():
+                return wider
+    return room
+
+
+def _bound(placement: Placement) -> int:
+    return placement.preferred or placement.mems
