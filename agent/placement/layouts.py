@@ -7,6 +7,8 @@ from typing import NamedTuple
 from agent.placement import covers, search
 from agent.placement.cores import FreeCores
 from agent.placement.search import Choice, Goal
+from agent.policy import settings
+from agent.policy.request import Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
@@ -17,6 +19,18 @@ class Layout(NamedTuple):
     most_groups: int = 0
     over_nodes: str = "none"
     over_cores: bool = False
+
+
+def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout:
+    """Alignment allows as few groups as the request would need with the machine to itself."""
+    groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
+    most = covers.fewest([(group & pinnable).bit_count() for group in groups], goal.cpus)
+    layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
+    if goal.whole and len(machine.core_shapes) > 1:  # enough CPUs may still not add up in whole cores
+        plain = Goal(goal.cpus, goal.memory, whole=True)
+        while layout.most_groups < len(groups) and not best(machine, plain, layout, pinnable, 0):
+            layout = layout._replace(most_groups=layout.most_groups + 1)
+    return layout
 
 
 def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:

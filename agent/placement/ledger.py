@@ -179,6 +179,7 @@ class Grants(Table[Grant]):
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
+        self.charged_to: dict[str, dict[str, dict[int, int]]] = {}  # by uid
         self._cpus: dict[str, Mask] = {}
 
     def _replace(self, key: str, old: Grant | None, row: Grant | None) -> None:
@@ -193,7 +194,7 @@ class Grants(Table[Grant]):
             if self.placed.get(old.uid, {}).pop(key, None):
                 self._charge(old, -1)
                 if not self.placed[old.uid]:
-                    del self.placed[old.uid]
+                    del self.placed[old.uid], self.charged_to[old.uid]
         if row:
             self.seated[row.seat] = row
             if row.phase == PROVISIONAL:
@@ -206,10 +207,13 @@ class Grants(Table[Grant]):
                 self._charge(row, 1)
 
     def _charge(self, grant: Grant, sign: int) -> None:
-        for kind, amounts in grant.placement.charges.items():
-            charged = self.charged.setdefault(kind, {})
-            for node, amount in amounts.items():
-                charged[node] = charged.get(node, 0) + sign * amount
+        for totals in self.charged, self.charged_to.setdefault(grant.uid, {}):
+            for kind, amounts in grant.placement.charges.items():
+                charged = totals.setdefault(kind, {})
+                for node, amount in amounts.items():
+                    charged[node] = charged.get(node, 0) + sign * amount
+                    if not charged[node]:
+                        del charged[node]
 
     def of_pod(self, uid: str) -> list[Grant]:
         """Those that have a placement."""
@@ -220,13 +224,18 @@ class Claims(Table[Claim]):
     def __init__(self) -> None:
         super().__init__()
         self.cpus: dict[str, Mask] = {}
+        self.charges: dict[str, Charges] = {}  # of the rooms, by uid
 
     def _replace(self, key: str, old: Claim | None, row: Claim | None) -> None:
         super()._replace(key, old, row)
+        if old:
+            del self.cpus[key]
+            if old.charges:
+                del self.charges[old.uid]
         if row:
             self.cpus[key] = row.cpus
-        else:
-            self.cpus.pop(key, None)
+            if row.charges:
+                self.charges[row.uid] = row.charges
 
 
 class Ledger:

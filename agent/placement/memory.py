@@ -16,17 +16,18 @@ def amount(kind: str, size: int) -> str:
     return f"{size >> 20} MiB of {'memory' if kind == RAM else kind}"
 
 
-def promised(ledger: Ledger, uid: str) -> list[Charges]:
+def promised(ledger: Ledger, uid: str) -> Charges:
     """What the rooms of other pods hold for containers that are yet to come."""
-    found: list[Charges] = []
-    for room in ledger.claims.rows.values():
-        if room.charges and room.uid != uid:
-            left = {kind: dict(sizes) for kind, sizes in room.charges.items()}
-            for grant in ledger.grants.of_pod(room.uid):
-                for kind, sizes in grant.placement.charges.items():
-                    for node in sizes.keys() & left.get(kind, {}).keys():
-                        left[kind][node] = max(left[kind][node] - sizes[node], 0)
-            found.append(left)
+    found: dict[str, dict[int, int]] = {}
+    for other, charges in ledger.claims.charges.items():
+        used = ledger.grants.charged_to.get(other, {})
+        if charges == used or other == uid:
+            continue
+        for kind, sizes in charges.items():
+            for node, size in sizes.items():
+                if (left := size - used.get(kind, {}).get(node, 0)) > 0:
+                    total = found.setdefault(kind, {})
+                    total[node] = total.get(node, 0) + left
     return found
 
 
@@ -50,6 +51,8 @@ class FreeMemory:
             groups = (cpulist.of(n.id for n in nodes if n.memory_type == t) for t in request.memory_type)
             self._groups = list(filter(None, groups))
         self.allowed = cpulist.union(self._groups)
+        # The nodes whose CPUs have to use another's memory, unless a type is what they are after.
+        self.borrowing = 0 if request.memory_type else ~self.allowed
         wanted = request.size.memory if request.bind_memory else {}
         # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
         self.needs = {kind: need for kind, need in wanted.items() if kind in pools.capacity}

@@ -48,9 +48,12 @@ class Devices:
         self._machine, self._request, self._own = machine, request, own
         self.sites = (*request.sites, *(member.site for member in own))
         self._draws = request.numa != "none"
-        self.homes = self._homes(site.node for site in self.sites)  # of the devices that are settled
         free = {m.device.number: m for p in request.picks for m in p.members if m.device.number not in taken}
         self._members = list(free.values())
+        places = {site.node for site in self.sites} | {member.site.node for member in self._members}
+        homes = {node: costs.home(machine, node) if self._draws else costs.UNKNOWN_NODE for node in places}
+        self._home = {node: 0 if home == costs.UNKNOWN_NODE else 1 << home for node, home in homes.items()}
+        self.homes = self._homes(site.node for site in self.sites)  # of the devices that are settled
         index = {number: i for i, number in enumerate(free)}
         self._pools = [
             (pick.number, [index[m.device.number] for m in pick.members if m.device.number in index])
@@ -69,9 +72,10 @@ class Devices:
     def best(self, nodes: Mask, *, confined: bool = False) -> Picked | None:
         """`confined` takes only members on these nodes, and gives None if there are too few."""
         ids = cpulist.members(nodes) if self._draws else []
-        settled = sum([costs.to_nodes(self._machine, site.node, ids) for site in self.sites])
+        cost_from = {node: costs.to_nodes(self._machine, node, ids) for node in self._home}.__getitem__
+        settled = sum([cost_from(site.node) for site in self.sites])
         found = [
-            (cost + sum([costs.to_nodes(self._machine, node, ids) for node in places]), chosen)
+            (cost + sum(map(cost_from, places)), chosen)
             for places, homes, cost, chosen in self._options
             if not (confined and homes & ~nodes)
         ]
@@ -81,8 +85,7 @@ class Devices:
         return Picked(settled + cost, (*self._own, *(self._members[i] for i in chosen)))
 
     def _homes(self, nodes: Iterable[int]) -> Mask:
-        homes = {costs.home(self._machine, node) for node in set(nodes)} if self._draws else set()
-        return cpulist.of(homes - {costs.UNKNOWN_NODE})
+        return cpulist.union(map(self._home.__getitem__, nodes))
 
     def _check(self) -> None:
         for pick, (number, free) in zip(self._request.picks, self._pools, strict=True):

@@ -72,7 +72,7 @@ class Placer:
         self.whole = self.request.cores == settings.WHOLE or not self.request.smt
         self.keep = self.pod_cpus & self.machine.online if scope.whole_pod else self._kept()
         self.count = max(self.count, self.keep.bit_count())
-        self.memory = self._free_memory([])
+        self.memory = self._free_memory({})
         self.memory.check_types()
         self.devices = picks.for_grant(self.machine, ledger, grant)
 
@@ -86,8 +86,8 @@ class Placer:
                 return cpulist.union(core for core in machine.cores_of(keep) if core.bit_count() == width)
         return keep
 
-    def _free_memory(self, promised: list[Charges]) -> FreeMemory:
-        charged, room = [self.ledger.grants.charged, *promised], self.scope.room
+    def _free_memory(self, promised: Charges) -> FreeMemory:
+        charged, room = [self.ledger.grants.charged, promised], self.scope.room
         return FreeMemory(self.pools, self.request, charged, self.released, room.mems if room else 0)
 
     def choose(self) -> tuple[Choice, FreeMemory, Why]:
@@ -186,9 +186,7 @@ class Placer:
             return Offer(asks, free, goal, Layout(), notes)
         if request.numa in settings.STRICT:
             goal = goal._replace(limit=self._limit(goal, pinnable))
-        groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
-        most = covers.fewest([(group & pinnable).bit_count() for group in groups], self.count)
-        layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
+        layout = layouts.of(machine, request, goal, pinnable)
         return Offer(asks, free, goal, layout, notes)
 
     def _check_room(self, asks: str, pool: str, pinnable: Mask) -> None:
@@ -239,8 +237,8 @@ class Placer:
         most = covers.fewest(
             [(node.cpus & pinnable).bit_count() for node in machine.nodes.values()], self.count
         )
-        if self.devices:
-            alone = picks.Devices(machine, self.request, self.grant.placement.devices, ())
+        if self.devices or goal.whole:
+            alone = self.devices and picks.Devices(machine, self.request, self.grant.placement.devices, ())
             ideal = search.best(
                 machine, goal._replace(devices=alone, limit=Limit(len(machine.nodes), 0)), pinnable
             )

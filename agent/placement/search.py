@@ -6,7 +6,7 @@ that reaches the known floor wins. Their number is bounded, so large machines ge
 """
 
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, count
 from typing import NamedTuple
 
 from agent.placement import covers
@@ -141,7 +141,7 @@ class _Search:
             seeds = anchored[:1] or sorted(ids, key=lambda node: -others[node].bit_count())[:4]
             for seed in {*seeds, *(cpulist.members(goal.devices.nearby)[:4] if goal.devices else ())}:
                 row = nodes[seed].distances
-                yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, range(len(ids))))]  # noqa: B905
+                yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
 
         for number in range(covers.fewest(sizes, need), most + 1):
             candidates = []
@@ -168,7 +168,7 @@ class _Search:
         memory, most = self.goal.memory, self.goal.limit.memory_nodes if self.goal.limit else 0
         later = []
         for candidate in candidates:
-            if (lack := memory.lack(memory.home(candidate.nodes))) or memory.far(candidate.nodes):
+            if (lack := memory.lack(memory.home(candidate.nodes))) or candidate.nodes & memory.borrowing:
                 later.append((lack, candidate))
             else:
                 yield 0, candidate

@@ -29,7 +29,7 @@ def to_nodes(machine: Machine, node: int, nodes: list[int]) -> int:
     if node not in machine.nodes or not nodes:
         return _LOCAL
     row = machine.nodes[node].distances
-    return min(row.get(other, _LOCAL) for other in nodes)
+    return min([row.get(other, _LOCAL) for other in nodes])
 
 
 def between(machine: Machine, a: Site, b: Site, links: Iterable[Link] = ()) -> int:
@@ -41,7 +41,10 @@ def between(machine: Machine, a: Site, b: Site, links: Iterable[Link] = ()) -> i
     cost = len(a.path) + len(b.path) - 2 * common
     if not common:
         cost += to_nodes(machine, a.node, [b.node])
-    return min([cost, *(link.cost for link in links if a.name in link.between and b.name in link.between)])
+    for link in links:
+        if a.name in link.between and b.name in link.between:
+            cost = min(cost, link.cost)
+    return cost
 
 
 def home(machine: Machine, node: int) -> int:

@@ -106,4 +106,8 @@ class Machine:
         return groups
 
     def with_siblings(self, cpus: Mask) -> Mask:
-        return cpulist.union([self.core_of.get(cpu, 0) for cpu in cpulist.members(cpus)])
+        found = 0
+        for offsets, firsts in self.core_shapes:
+            touched = firsts & cpulist.union([cpus >> offset for offset in offsets])
+            found |= cpulist.union([touched << offset for offset in offsets])
+        return found

@@ -1,0 +1,127 @@
+"""Times placement decisions on made-up machines that are kept about three quarters full.
+
+A decision is the whole step from a request to a grant in the ledger, or to a refusal. Run it from the
+repository's root: python -m bench.placement
+"""
+
+import argparse
+import contextlib
+import statistics
+import time
+from fnmatch import fnmatchcase
+from random import Random
+from typing import NamedTuple
+
+from agent.errors import Refusal
+from agent.placement import lifecycle
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.policy import config, resolve
+from agent.policy.devices import Device
+from agent.topology import shapes
+from agent.topology.costs import Site
+from agent.topology.machine import RAM, Machine
+from agent.workload import Container, DeviceNode, Pod, Runtime, Size
+
+CONFIG = config.parse(
+    {
+        "bench.toml": """
+        cpu.reserved = "0-1"
+        device_pools.gpu.devices = ["/dev/gpu*"]
+        device_pools.nic.devices = ["/dev/nic*"]
+        """
+    }
+)
+FULL = 0.75
+WARM_UP = 200
+
+
+class Load(NamedTuple):
+    shape: str
+    sizes: tuple[int, ...]  # of the requests, in CPUs
+
+
+LOADS = {
+    "256 CPUs, 2 nodes": Load("2 sockets, 64 cores, SMT, 8 caches, 512Gi", (1, 2, 2, 3, 4, 4, 8, 16, 32)),
+    "256 CPUs, 8 nodes": Load(
+        "2 sockets, 64 cores, SMT, 4 nodes, 8 caches, 128Gi", (1, 2, 2, 3, 4, 4, 8, 16, 32)
+    ),
+    "2048 CPUs, 64 nodes": Load(
+        "16 sockets, 64 cores, SMT, 4 nodes, 8 caches, 128Gi", (1, 2, 3, 4, 8, 16, 32, 64, 128)
+    ),
+}
+SETTINGS: dict[str, dict[str, str]] = {
+    "default": {},
+    "single-numa-node": {"numa.bayplan": "single-numa-node"},
+    "whole cores": {"cores.bayplan": "whole"},
+    "pod scope": {"numa-scope.bayplan": "pod"},
+    "a GPU and a NIC": {"device-pools.bayplan": "gpu,nic"},
+}
+
+
+class Devices:
+    """Eight GPUs and eight NICs, a pair behind each PCIe switch."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._sites = {}
+        for switch in range(8):
+            node = switch * len(machine.nodes) // 8
+            for path in f"/dev/gpu{switch}", f"/dev/nic{switch}":
+                self._sites[path] = Site(path, node, (f"root{node}", f"switch{switch}", path))
+
+    def device(self, path: str) -> Device:
+        return Device(path, "c", 240, list(self._sites).index(path))
+
+    def nr_open(self) -> int:
+        return 1 << 20
+
+    def site(self, device: DeviceNode) -> Site:
+        return self._sites[device.path]
+
+    def nics(self, netns: str) -> tuple[Site, ...]:
+        return ()
+
+    def paths(self, pattern: str) -> list[str]:
+        return [path for path in self._sites if fnmatchcase(path, pattern)]
+
+
+def measure(load: Load, annotations: dict[str, str], decisions: int) -> list[float]:
+    """Milliseconds of this thread's CPU time for each decision."""
+    machine, ledger, random = shapes.machine(load.shape), Ledger(), Random(1)
+    pools, host = Pools.configured(machine, CONFIG), Devices(machine)
+    running: list[Pod] = []
+    times = []
+    for serial in range(WARM_UP + decisions):
+        most = 4 if "device-pools.bayplan" in annotations else serial + 1
+        while len(running) > most or ledger.grants.held.bit_count() > FULL * machine.online.bit_count():
+            lifecycle.remove_pod(ledger, running.pop(random.randrange(len(running))), 0)
+        ledger.accept()
+        count, name = random.choice(load.sizes), str(serial)
+        size = Size(count * 1000, {RAM: count << 31})
+        pod = Pod(name, name, "bench", name, annotations, guaranteed=True, total=size)
+        container = Container(name, "app", pod, size)
+        request = resolve.resolve(container, CONFIG, Runtime(), host, locator=host)
+        started = time.thread_time()
+        with contextlib.suppress(Refusal):
+            lifecycle.create(pools, ledger, container, request, 0)
+            ledger.accept()
+            running.append(pod)
+        times.append((time.thread_time() - started) * 1000)
+        ledger.roll_back()
+    return times[WARM_UP:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--decisions", type=int, default=2000, help="for each machine and setting")
+    decisions = max(parser.parse_args().decisions, 2)
+    print(f"| Median / 99th percentile, ms | {' | '.join(LOADS)} |")
+    print("|---|" + "--:|" * len(LOADS))
+    for name, annotations in SETTINGS.items():
+        runs = (measure(load, annotations, decisions) for load in LOADS.values())
+        cells = (f"{statistics.median(run):.2f} / {statistics.quantiles(run, n=100)[98]:.2f}" for run in runs)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
