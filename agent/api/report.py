@@ -3,7 +3,7 @@
 from agent.engine import effects
 from agent.engine.events import Engine
 from agent.gen.rpc.bayplan import v1
-from agent.placement import lifecycle
+from agent.placement import lifecycle, repair
 from agent.placement.ledger import Grant
 from agent.topology.cpulist import render
 
@@ -41,8 +41,8 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
         load_balancing=not request.unbalanced or grant.id in engine.effects.failures,
         profile=request.profile,
         rlimits={kind: str(limit) for kind, limit in request.rlimits.items()},
-        devices=[device.path for device in request.devices],
-        notes=list(request.notes),
+        devices=[device.path for device in grant.devices],
+        notes=list(grant.notes),
     )
 
 
@@ -51,4 +51,5 @@ def _problems(engine: Engine) -> list[str]:
     if not engine.ledger.facts.synchronized:
         problems.append("no runtime has connected yet; check that NRI is on and bayplan-relay.service runs")
     problems += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
+    problems += repair.problems(engine.around.pools, engine.ledger)
     return [*filter(None, problems), *engine.around.pools.machine.warnings]

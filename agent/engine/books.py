@@ -1,6 +1,7 @@
 """The ledger, its checkpoint and the host, changed together or not at all."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 
@@ -10,15 +11,18 @@ from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
 from agent.host import kernel
-from agent.placement import lifecycle
+from agent.placement import lifecycle, refusals, repair
 from agent.placement.ledger import Grant
 from agent.state.checkpoint import Checkpoint
+from agent.workload import Container
+
+log = logging.getLogger(__name__)
 
 
 class Books:
     def __init__(self, around: Surroundings) -> None:
         paths = around.source.paths
-        boot = kernel.boot_id(paths.host_root)
+        boot = self._boot = kernel.boot_id(paths.host_root)
         self.around = around
         self.checkpoint = Checkpoint(paths.state_dir, paths.run_dir)
         self.ledger = self.checkpoint.load()
@@ -37,6 +41,8 @@ class Books:
         now = time.time()
         try:
             self.around.refresh(memory=memory)
+            if self.needs_repair:
+                self._repair()
             lifecycle.expire(self.ledger, now)
             yield now
             self._commit()
@@ -44,13 +50,38 @@ class Books:
             self.ledger.roll_back()
             raise
 
+    @contextlib.contextmanager
+    def refusable(self, container: Container, event: str) -> Iterator[None]:
+        """Keeps a refusal for `explain`, in a transaction of its own since the event's is undone."""
+        try:
+            yield
+        except Refusal as refusal:
+            refusals.note(self.ledger, container, event, str(refusal), time.time())
+            self._commit()
+            raise
+
+    @property
+    def needs_repair(self) -> bool:
+        facts = self.ledger.facts
+        return (
+            repair.is_due(self.around.pools, self.ledger) and facts.synchronized and facts.boot == self._boot
+        )
+
+    def _repair(self) -> None:
+        """Committed apart, so that neither it nor the event that found the need can undo the other."""
+        with contextlib.suppress(Refusal):
+            changed = repair.run(self.around.pools, self.ledger)
+            self._commit()
+            for grant in changed:
+                log.warning("%s: %s", grant.label, grant.why.trouble or grant.why.notes[-1])
+
     def _commit(self) -> None:
         grants = self.ledger.grants
         if not (changes := self.ledger.changes()):
             return
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
-        if not self.checkpoint.commit(changes) and any(_cpus(new) & ~_cpus(old) for old, new in pairs):
-            # CPUs that are not on record could be given out twice after a crash. All else heals by itself.
+        if not self.checkpoint.commit(changes) and any(_gains(*pair) for pair in pairs):
+            # What is held but not on record could be given out twice after a crash. All else heals itself.
             self.ledger.roll_back()
             tables = self.ledger.tables
             self.checkpoint.commit([(table, key, tables[table].rows.get(key)) for table, key, _ in changes])
@@ -96,5 +127,7 @@ class Books:
         self.ledger.grants.put(grant.id, grant._replace(shrinking=True))
 
 
-def _cpus(grant: Grant | None) -> int:
-    return grant.cpus if grant else 0
+def _gains(old: Grant | None, new: Grant | None) -> bool:
+    if old and new:
+        return bool(new.cpus & ~old.cpus)
+    return bool(new and (new.cpus or new.placement.devices))

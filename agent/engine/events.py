@@ -9,9 +9,9 @@ from agent.engine.books import Books
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
-from agent.placement import adoption, lifecycle
+from agent.placement import adoption, lifecycle, repair
 from agent.placement.ledger import CREATED, STARTED, Grant
-from agent.policy import resolve, settings
+from agent.policy import settings
 from agent.policy.request import Request
 from agent.topology import cpulist
 from agent.topology.machine import RAM
@@ -36,6 +36,11 @@ class Engine:
         with self.books.event():
             self.ledger.note(runtime=runtime)
 
+    def survey(self) -> None:
+        """CPUs or memory have come or gone. The orders that follow from it are then owed."""
+        with self.books.event(memory=True):
+            pass
+
     def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[Order]:
         """These are all that exist. Returns orders for those that are not where they belong."""
         ledger, rows = self.ledger, self.ledger.grants.rows
@@ -47,6 +52,7 @@ class Engine:
             observed = [self.effects.observe(container) for container in containers]
             sharing = {c.cpus for c in observed if c.id in rows and not rows[c.id].placement.order}
             intake.adopt(self.around, ledger, [c for c in observed if c.id not in rows], sharing, now)
+            repair.run(self.around.pools, ledger)
             due = []
             for container in observed:
                 grant = rows[container.id]
@@ -61,11 +67,11 @@ class Engine:
         return due
 
     def create(self, container: Container) -> Created:
-        with self.books.event(memory=_has_huge_pages(container.size)) as now:
-            pools = self.around.pools
-            request = resolve.resolve(container, self.around.config, self.ledger.facts.runtime, self.around)
+        huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
+        with self.books.refusable(container, "create"), self.books.event(memory=huge) as now:
+            pools, request = self.around.pools, self.around.request(container, self.ledger.facts.runtime)
             self.effects.check(container.pod, request)
-            if request.pinned:
+            if request.pinned or request.pod_scoped:
                 self._forget_ended_pods()
             grant = lifecycle.create(pools, self.ledger, container, request, now)
             # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
@@ -90,7 +96,8 @@ class Engine:
         if why := self.effects.failure(grant):
             if self.ledger.facts.runtime.is_crio:  # which only logs the refusal
                 self.effects.kill(grant)
-            raise Refusal(f"load balancing cannot be turned off: {why}")
+            with self.books.refusable(container, "start"):
+                raise Refusal(f"load balancing cannot be turned off: {why}")
 
     def started(self, container: Container) -> None:
         with self.books.event():
@@ -100,7 +107,8 @@ class Engine:
 
     def update(self, container: Container, wanted: Container) -> list[Order]:
         """`wanted` holds what the update asks for. What is zero or empty there stays as it is."""
-        with self.books.event(memory=_has_huge_pages(wanted.size)) as now:
+        huge = _has_huge_pages(wanted.size)
+        with self.books.refusable(container, "update"), self.books.event(memory=huge) as now:
             if (before := self._known(container, now)) is None:
                 return self.books.orders_due()
             pools, grant = self.around.pools, before
@@ -129,6 +137,9 @@ class Engine:
     def stop(self, container_id: str) -> list[Order]:
         with self.books.event() as now:
             lifecycle.stop(self.ledger, container_id, now)
+            if not self.books.needs_repair:
+                return self.books.orders_due(container_id)
+        with self.books.event():  # which repairs others with the CPUs that are free now
             return self.books.orders_due(container_id)
 
     def remove(self, container_id: str) -> None:

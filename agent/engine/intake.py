@@ -8,7 +8,7 @@ from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
 from agent.placement import adoption, lifecycle
 from agent.placement.ledger import CREATED, STARTED, Grant, Ledger
-from agent.policy import resolve, settings
+from agent.policy import nearby, resolve, settings
 from agent.policy.request import Request
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod
@@ -17,14 +17,17 @@ from agent.workload import Container, Pod
 def adopt(
     around: Surroundings, ledger: Ledger, found: Sequence[Container], sharing: set[Mask], now: float
 ) -> None:
-    requests = [(container, _request(around, ledger, container)) for container in found]
+    requests = []
+    for container in found:
+        picks = nearby.found_in(container, around.config, around.device, around.locator)
+        requests.append((container, _request(around, ledger, container)._replace(picks=picks)))
     adoption.adopt(around.pools, ledger, requests, sharing, now)
 
 
 def _request(around: Surroundings, ledger: Ledger, container: Container) -> Request:
     """It runs already, so a wrong annotation cannot refuse it."""
     try:
-        return resolve.resolve(container, around.config, ledger.facts.runtime, around)
+        return around.request(container, ledger.facts.runtime)
     except Refusal as refusal:
         note = f"it will be refused when it restarts: {refusal}"
     with contextlib.suppress(Refusal):
@@ -52,7 +55,8 @@ def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Cont
     # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
     resized = container.size.millicpus and container.size != grant.request.size
     capped = container.size.millicpus == shares.MOST_MILLICPUS < grant.request.size.millicpus
-    if resized and (container.throttled or not capped) and grant.cpus and container.cpus == grant.cpus:
+    current = grant.cpus and container.cpus == lifecycle.cpuset(around.pools, ledger, grant)
+    if resized and (container.throttled or not capped) and current:
         with contextlib.suppress(Refusal):
             grant = lifecycle.resize(around.pools, ledger, grant, container.size, container.pod.total)
     lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from agent.placement import lifecycle
 from agent.placement.ledger import Grant, Ledger
 from agent.placement.pools import Pools
-from agent.policy import settings
 from agent.topology.cpulist import Mask
 from agent.workload import Container
 
@@ -24,7 +23,8 @@ def for_one(pools: Pools, ledger: Ledger, grant: Grant, *, unbind: bool = False)
     """`unbind` is for a container that may be on memory nodes that are not bayplan's choice."""
     cpus = lifecycle.cpuset(pools, ledger, grant)
     # To a runtime an empty list means "no change", so every node has to be named.
-    mems = grant.placement.mems or (pools.machine.memory_nodes if unbind and cpus else 0)
+    every = pools.machine.memory_nodes
+    mems = grant.placement.mems & every or (every if unbind and cpus else 0)
     return Order((grant.id,), cpus, mems, unthrottle=bool(grant.placement.order))
 
 
@@ -43,13 +43,14 @@ def summary(pools: Pools, ledger: Ledger) -> str:
 
 
 def for_pools(pools: Pools, ledger: Ledger, skip: Collection[str]) -> list[Order]:
-    """For all containers that have no CPUs of their own."""
-    members: dict[str, list[Grant]] = {}
+    """For all containers whose cpuset follows a pool."""
+    # Those with no placement are alike within a pool. Any other may have a cpuset of its own.
+    alike: dict[str, list[Grant]] = {}
     for grant in ledger.grants.rows.values():
-        if not grant.placement.order and grant.id not in skip:
-            members.setdefault(grant.request.pool, []).append(grant)
-    members.pop(settings.UNTOUCHED, None)
+        if grant.id not in skip and lifecycle.follows_pool(grant):
+            special = grant.placement.order or grant.placement.nodes
+            alike.setdefault(grant.id if special else grant.request.pool, []).append(grant)
     return [
         Order([grant.id for grant in grants], lifecycle.cpuset(pools, ledger, grants[0]))
-        for grants in members.values()
+        for grants in alike.values()
     ]

@@ -3,12 +3,16 @@
 import logging
 
 from agent.host import device_nodes, kernel
+from agent.host.locator import HostLocator
 from agent.placement.pools import Pools
+from agent.policy import resolve
 from agent.policy.config import Config
 from agent.policy.config_files import Source
 from agent.policy.devices import Device
+from agent.policy.request import Request
 from agent.topology import sysfs
 from agent.topology.machine import Machine
+from agent.workload import Container, Runtime
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +22,8 @@ class Surroundings:
         self.source = source
         self.root = source.paths.host_root
         self.config: Config = source.current()
-        self.pools = self._pools(self._machine())
+        self.locator = HostLocator(self.root)
+        self.pools = Pools.configured(self._machine(), self.config)
 
     def refresh(self, *, memory: bool = False) -> None:
         """`memory` is for huge pages, which come and go without a CPU doing so."""
@@ -27,7 +32,10 @@ class Surroundings:
             machine = self._machine()
         if config is not self.config or machine is not self.pools.machine:
             self.config = config
-            self.pools = self._pools(machine)
+            self.pools = Pools.configured(machine, config)
+
+    def request(self, container: Container, runtime: Runtime) -> Request:
+        return resolve.resolve(container, self.config, runtime, self, locator=self.locator)
 
     def device(self, path: str) -> Device | None:
         return device_nodes.lookup(self.root, path)
@@ -40,6 +48,3 @@ class Surroundings:
         for warning in machine.warnings:
             log.warning("%s", warning)
         return machine
-
-    def _pools(self, machine: Machine) -> Pools:
-        return Pools.of(machine, self.config.cpu.reserved or 0, self.config.cpu.min_shared)

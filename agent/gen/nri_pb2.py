@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0b\x62\x61yplan.nri\"\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\"\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\":\n\tConfigure\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"y\n\x05\x45vent\x12\x1d\n\x03pod\x18\x01 \x01(\x0b\x32\x10.bayplan.nri.Pod\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Container\x12&\n\x06wanted\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\"V\n\x08Snapshot\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.bayplan.nri.Pod\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.bayplan.nri.Container\"\\\n\x0b\x43reateReply\x12\'\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x17.bayplan.nri.Adjustment\x12$\n\x07updates\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Update\"4\n\x0cUpdatesReply\x12$\n\x07updates\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Update\"\x9a\x02\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x36\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32!.bayplan.nri.Pod.AnnotationsEntry\x12%\n\x05linux\x18\x08 \x01(\x0b\x32\x16.bayplan.nri.Pod.Linux\x1a\x46\n\x05Linux\x12&\n\x06totals\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12+\n\x05state\x18\x04 \x01(\x0e\x32\x1c.bayplan.nri.Container.State\x12+\n\x05linux\x18\x0b \x01(\x0b\x32\x1c.bayplan.nri.Container.Linux\x1aH\n\x05Linux\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\x8c\x03\n\tResources\x12-\n\x06memory\x18\x01 \x01(\x0b\x32\x1d.bayplan.nri.Resources.Memory\x12\'\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1a.bayplan.nri.Resources.Cpu\x12\x34\n\nhuge_pages\x18\x03 \x03(\x0b\x32 .bayplan.nri.Resources.HugePages\x1a,\n\x06Memory\x12\"\n\x05limit\x18\x01 \x01(\x0b\x32\x13.bayplan.nri.Signed\x1a\x93\x01\n\x03\x43pu\x12%\n\x06shares\x18\x01 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x05quota\x18\x02 \x01(\x0b\x32\x13.bayplan.nri.Signed\x12%\n\x06period\x18\x03 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\x1a-\n\tHugePages\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\xb6\x03\n\nAdjustment\x12,\n\x05linux\x18\x06 \x01(\x0b\x32\x1d.bayplan.nri.Adjustment.Linux\x12/\n\x07rlimits\x18\x07 \x03(\x0b\x32\x1e.bayplan.nri.Adjustment.Rlimit\x1a\xaf\x01\n\x06\x44\x65vice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\x12#\n\x04mode\x18\x05 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03uid\x18\x06 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03gid\x18\x07 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x1a\x63\n\x05Linux\x12/\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1e.bayplan.nri.Adjustment.Device\x12)\n\tresources\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x1a\x32\n\x06Rlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\"\x94\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12(\n\x05linux\x18\x02 \x01(\x0b\x32\x19.bayplan.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a\x32\n\x05Linux\x12)\n\tresources\x18\x01 \x01(\x0b\x32\x16.bayplan.nri.Resourcesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0b\x62\x61yplan.nri\"\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\"\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\":\n\tConfigure\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"y\n\x05\x45vent\x12\x1d\n\x03pod\x18\x01 \x01(\x0b\x32\x10.bayplan.nri.Pod\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Container\x12&\n\x06wanted\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\"V\n\x08Snapshot\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.bayplan.nri.Pod\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.bayplan.nri.Container\"\\\n\x0b\x43reateReply\x12\'\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x17.bayplan.nri.Adjustment\x12$\n\x07updates\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Update\"4\n\x0cUpdatesReply\x12$\n\x07updates\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Update\"\xe9\x03\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12,\n\x06labels\x18\x05 \x03(\x0b\x32\x1c.bayplan.nri.Pod.LabelsEntry\x12\x36\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32!.bayplan.nri.Pod.AnnotationsEntry\x12\x17\n\x0fruntime_handler\x18\x07 \x01(\t\x12%\n\x05linux\x18\x08 \x01(\x0b\x32\x16.bayplan.nri.Pod.Linux\x1a\'\n\tNamespace\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x1av\n\x05Linux\x12&\n\x06totals\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x12.\n\nnamespaces\x18\x05 \x03(\x0b\x32\x1a.bayplan.nri.Pod.Namespace\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc8\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12+\n\x05state\x18\x04 \x01(\x0e\x32\x1c.bayplan.nri.Container.State\x12+\n\x05linux\x18\x0b \x01(\x0b\x32\x1c.bayplan.nri.Container.Linux\x1an\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\x8c\x03\n\tResources\x12-\n\x06memory\x18\x01 \x01(\x0b\x32\x1d.bayplan.nri.Resources.Memory\x12\'\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1a.bayplan.nri.Resources.Cpu\x12\x34\n\nhuge_pages\x18\x03 \x03(\x0b\x32 .bayplan.nri.Resources.HugePages\x1a,\n\x06Memory\x12\"\n\x05limit\x18\x01 \x01(\x0b\x32\x13.bayplan.nri.Signed\x1a\x93\x01\n\x03\x43pu\x12%\n\x06shares\x18\x01 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x05quota\x18\x02 \x01(\x0b\x32\x13.bayplan.nri.Signed\x12%\n\x06period\x18\x03 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\x1a-\n\tHugePages\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\xaf\x01\n\x06\x44\x65vice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\x12#\n\x04mode\x18\x05 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03uid\x18\x06 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03gid\x18\x07 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\"\x9d\x01\n\x0cMemoryPolicy\x12,\n\x04mode\x18\x01 \x01(\x0e\x32\x1e.bayplan.nri.MemoryPolicy.Mode\x12\r\n\x05nodes\x18\x02 \x01(\t\"P\n\x04Mode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\r\n\tPREFERRED\x10\x01\x12\x08\n\x04\x42IND\x10\x02\x12\x0e\n\nINTERLEAVE\x10\x03\x12\x12\n\x0ePREFERRED_MANY\x10\x05\"\xac\x02\n\nAdjustment\x12,\n\x05linux\x18\x06 \x01(\x0b\x32\x1d.bayplan.nri.Adjustment.Linux\x12/\n\x07rlimits\x18\x07 \x03(\x0b\x32\x1e.bayplan.nri.Adjustment.Rlimit\x1a\x8a\x01\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x30\n\rmemory_policy\x18\x0c \x01(\x0b\x32\x19.bayplan.nri.MemoryPolicy\x1a\x32\n\x06Rlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\"\x94\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12(\n\x05linux\x18\x02 \x01(\x0b\x32\x19.bayplan.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a\x32\n\x05Linux\x12)\n\tresources\x18\x01 \x01(\x0b\x32\x16.bayplan.nri.Resourcesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nri_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_POD_LABELSENTRY']._loaded_options = None
+  _globals['_POD_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_POD_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_POD_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_SIGNED']._serialized_start=26
@@ -48,35 +50,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATESREPLY']._serialized_start=443
   _globals['_UPDATESREPLY']._serialized_end=495
   _globals['_POD']._serialized_start=498
-  _globals['_POD']._serialized_end=780
-  _globals['_POD_LINUX']._serialized_start=658
-  _globals['_POD_LINUX']._serialized_end=728
-  _globals['_POD_ANNOTATIONSENTRY']._serialized_start=730
-  _globals['_POD_ANNOTATIONSENTRY']._serialized_end=780
-  _globals['_CONTAINER']._serialized_start=783
-  _globals['_CONTAINER']._serialized_end=1073
-  _globals['_CONTAINER_LINUX']._serialized_start=928
-  _globals['_CONTAINER_LINUX']._serialized_end=1000
-  _globals['_CONTAINER_STATE']._serialized_start=1002
-  _globals['_CONTAINER_STATE']._serialized_end=1073
-  _globals['_RESOURCES']._serialized_start=1076
-  _globals['_RESOURCES']._serialized_end=1472
-  _globals['_RESOURCES_MEMORY']._serialized_start=1231
-  _globals['_RESOURCES_MEMORY']._serialized_end=1275
-  _globals['_RESOURCES_CPU']._serialized_start=1278
-  _globals['_RESOURCES_CPU']._serialized_end=1425
-  _globals['_RESOURCES_HUGEPAGES']._serialized_start=1427
-  _globals['_RESOURCES_HUGEPAGES']._serialized_end=1472
-  _globals['_ADJUSTMENT']._serialized_start=1475
-  _globals['_ADJUSTMENT']._serialized_end=1913
-  _globals['_ADJUSTMENT_DEVICE']._serialized_start=1585
-  _globals['_ADJUSTMENT_DEVICE']._serialized_end=1760
-  _globals['_ADJUSTMENT_LINUX']._serialized_start=1762
-  _globals['_ADJUSTMENT_LINUX']._serialized_end=1861
-  _globals['_ADJUSTMENT_RLIMIT']._serialized_start=1863
-  _globals['_ADJUSTMENT_RLIMIT']._serialized_end=1913
-  _globals['_UPDATE']._serialized_start=1916
-  _globals['_UPDATE']._serialized_end=2064
-  _globals['_UPDATE_LINUX']._serialized_start=2014
-  _globals['_UPDATE_LINUX']._serialized_end=2064
+  _globals['_POD']._serialized_end=987
+  _globals['_POD_NAMESPACE']._serialized_start=729
+  _globals['_POD_NAMESPACE']._serialized_end=768
+  _globals['_POD_LINUX']._serialized_start=770
+  _globals['_POD_LINUX']._serialized_end=888
+  _globals['_POD_LABELSENTRY']._serialized_start=890
+  _globals['_POD_LABELSENTRY']._serialized_end=935
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_start=937
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_end=987
+  _globals['_CONTAINER']._serialized_start=990
+  _globals['_CONTAINER']._serialized_end=1318
+  _globals['_CONTAINER_LINUX']._serialized_start=1135
+  _globals['_CONTAINER_LINUX']._serialized_end=1245
+  _globals['_CONTAINER_STATE']._serialized_start=1247
+  _globals['_CONTAINER_STATE']._serialized_end=1318
+  _globals['_RESOURCES']._serialized_start=1321
+  _globals['_RESOURCES']._serialized_end=1717
+  _globals['_RESOURCES_MEMORY']._serialized_start=1476
+  _globals['_RESOURCES_MEMORY']._serialized_end=1520
+  _globals['_RESOURCES_CPU']._serialized_start=1523
+  _globals['_RESOURCES_CPU']._serialized_end=1670
+  _globals['_RESOURCES_HUGEPAGES']._serialized_start=1672
+  _globals['_RESOURCES_HUGEPAGES']._serialized_end=1717
+  _globals['_DEVICE']._serialized_start=1720
+  _globals['_DEVICE']._serialized_end=1895
+  _globals['_MEMORYPOLICY']._serialized_start=1898
+  _globals['_MEMORYPOLICY']._serialized_end=2055
+  _globals['_MEMORYPOLICY_MODE']._serialized_start=1975
+  _globals['_MEMORYPOLICY_MODE']._serialized_end=2055
+  _globals['_ADJUSTMENT']._serialized_start=2058
+  _globals['_ADJUSTMENT']._serialized_end=2358
+  _globals['_ADJUSTMENT_LINUX']._serialized_start=2168
+  _globals['_ADJUSTMENT_LINUX']._serialized_end=2306
+  _globals['_ADJUSTMENT_RLIMIT']._serialized_start=2308
+  _globals['_ADJUSTMENT_RLIMIT']._serialized_end=2358
+  _globals['_UPDATE']._serialized_start=2361
+  _globals['_UPDATE']._serialized_end=2509
+  _globals['_UPDATE_LINUX']._serialized_start=2459
+  _globals['_UPDATE_LINUX']._serialized_end=2509
 # @@protoc_insertion_point(module_scope)

@@ -60,14 +60,30 @@ class UpdatesReply(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[Update, _Mapping]]] = ...) -> None: ...
 
 class Pod(_message.Message):
-    __slots__ = ("id", "name", "uid", "namespace", "annotations", "linux")
+    __slots__ = ("id", "name", "uid", "namespace", "labels", "annotations", "runtime_handler", "linux")
+    class Namespace(_message.Message):
+        __slots__ = ("type", "path")
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        type: str
+        path: str
+        def __init__(self, type: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
     class Linux(_message.Message):
-        __slots__ = ("totals", "cgroup_parent")
+        __slots__ = ("totals", "cgroup_parent", "namespaces")
         TOTALS_FIELD_NUMBER: _ClassVar[int]
         CGROUP_PARENT_FIELD_NUMBER: _ClassVar[int]
+        NAMESPACES_FIELD_NUMBER: _ClassVar[int]
         totals: Resources
         cgroup_parent: str
-        def __init__(self, totals: _Optional[_Union[Resources, _Mapping]] = ..., cgroup_parent: _Optional[str] = ...) -> None: ...
+        namespaces: _containers.RepeatedCompositeFieldContainer[Pod.Namespace]
+        def __init__(self, totals: _Optional[_Union[Resources, _Mapping]] = ..., cgroup_parent: _Optional[str] = ..., namespaces: _Optional[_Iterable[_Union[Pod.Namespace, _Mapping]]] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class AnnotationsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,15 +95,19 @@ class Pod(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_HANDLER_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     uid: str
     namespace: str
+    labels: _containers.ScalarMap[str, str]
     annotations: _containers.ScalarMap[str, str]
+    runtime_handler: str
     linux: Pod.Linux
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ..., annotations: _Optional[_Mapping[str, str]] = ..., linux: _Optional[_Union[Pod.Linux, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., runtime_handler: _Optional[str] = ..., linux: _Optional[_Union[Pod.Linux, _Mapping]] = ...) -> None: ...
 
 class Container(_message.Message):
     __slots__ = ("id", "pod_id", "name", "state", "linux")
@@ -104,12 +124,14 @@ class Container(_message.Message):
     RUNNING: Container.State
     STOPPED: Container.State
     class Linux(_message.Message):
-        __slots__ = ("resources", "cgroups_path")
+        __slots__ = ("devices", "resources", "cgroups_path")
+        DEVICES_FIELD_NUMBER: _ClassVar[int]
         RESOURCES_FIELD_NUMBER: _ClassVar[int]
         CGROUPS_PATH_FIELD_NUMBER: _ClassVar[int]
+        devices: _containers.RepeatedCompositeFieldContainer[Device]
         resources: Resources
         cgroups_path: str
-        def __init__(self, resources: _Optional[_Union[Resources, _Mapping]] = ..., cgroups_path: _Optional[str] = ...) -> None: ...
+        def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ..., cgroups_path: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     POD_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -157,32 +179,55 @@ class Resources(_message.Message):
     huge_pages: _containers.RepeatedCompositeFieldContainer[Resources.HugePages]
     def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., huge_pages: _Optional[_Iterable[_Union[Resources.HugePages, _Mapping]]] = ...) -> None: ...
 
+class Device(_message.Message):
+    __slots__ = ("path", "type", "major", "minor", "mode", "uid", "gid")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    MAJOR_FIELD_NUMBER: _ClassVar[int]
+    MINOR_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    UID_FIELD_NUMBER: _ClassVar[int]
+    GID_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    type: str
+    major: int
+    minor: int
+    mode: Unsigned
+    uid: Unsigned
+    gid: Unsigned
+    def __init__(self, path: _Optional[str] = ..., type: _Optional[str] = ..., major: _Optional[int] = ..., minor: _Optional[int] = ..., mode: _Optional[_Union[Unsigned, _Mapping]] = ..., uid: _Optional[_Union[Unsigned, _Mapping]] = ..., gid: _Optional[_Union[Unsigned, _Mapping]] = ...) -> None: ...
+
+class MemoryPolicy(_message.Message):
+    __slots__ = ("mode", "nodes")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        DEFAULT: _ClassVar[MemoryPolicy.Mode]
+        PREFERRED: _ClassVar[MemoryPolicy.Mode]
+        BIND: _ClassVar[MemoryPolicy.Mode]
+        INTERLEAVE: _ClassVar[MemoryPolicy.Mode]
+        PREFERRED_MANY: _ClassVar[MemoryPolicy.Mode]
+    DEFAULT: MemoryPolicy.Mode
+    PREFERRED: MemoryPolicy.Mode
+    BIND: MemoryPolicy.Mode
+    INTERLEAVE: MemoryPolicy.Mode
+    PREFERRED_MANY: MemoryPolicy.Mode
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    mode: MemoryPolicy.Mode
+    nodes: str
+    def __init__(self, mode: _Optional[_Union[MemoryPolicy.Mode, str]] = ..., nodes: _Optional[str] = ...) -> None: ...
+
 class Adjustment(_message.Message):
     __slots__ = ("linux", "rlimits")
-    class Device(_message.Message):
-        __slots__ = ("path", "type", "major", "minor", "mode", "uid", "gid")
-        PATH_FIELD_NUMBER: _ClassVar[int]
-        TYPE_FIELD_NUMBER: _ClassVar[int]
-        MAJOR_FIELD_NUMBER: _ClassVar[int]
-        MINOR_FIELD_NUMBER: _ClassVar[int]
-        MODE_FIELD_NUMBER: _ClassVar[int]
-        UID_FIELD_NUMBER: _ClassVar[int]
-        GID_FIELD_NUMBER: _ClassVar[int]
-        path: str
-        type: str
-        major: int
-        minor: int
-        mode: Unsigned
-        uid: Unsigned
-        gid: Unsigned
-        def __init__(self, path: _Optional[str] = ..., type: _Optional[str] = ..., major: _Optional[int] = ..., minor: _Optional[int] = ..., mode: _Optional[_Union[Unsigned, _Mapping]] = ..., uid: _Optional[_Union[Unsigned, _Mapping]] = ..., gid: _Optional[_Union[Unsigned, _Mapping]] = ...) -> None: ...
     class Linux(_message.Message):
-        __slots__ = ("devices", "resources")
+        __slots__ = ("devices", "resources", "memory_policy")
         DEVICES_FIELD_NUMBER: _ClassVar[int]
         RESOURCES_FIELD_NUMBER: _ClassVar[int]
-        devices: _containers.RepeatedCompositeFieldContainer[Adjustment.Device]
+        MEMORY_POLICY_FIELD_NUMBER: _ClassVar[int]
+        devices: _containers.RepeatedCompositeFieldContainer[Device]
         resources: Resources
-        def __init__(self, devices: _Optional[_Iterable[_Union[Adjustment.Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
+        memory_policy: MemoryPolicy
+        def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ..., memory_policy: _Optional[_Union[MemoryPolicy, _Mapping]] = ...) -> None: ...
     class Rlimit(_message.Message):
         __slots__ = ("type", "hard", "soft")
         TYPE_FIELD_NUMBER: _ClassVar[int]

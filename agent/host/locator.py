@@ -22,6 +22,8 @@ class HostLocator:
         # Most nodes never lend a NIC to a pod, and so never pay for importing pyroute2.
         if not any(locality.is_lent(self._root, address) for address in self._nic_addresses()):
             return ()
+        if _is_the_hosts(netns):
+            return ()
         from agent.host import nics
 
         return tuple(filter(None, (locality.on_bus(self._root, *nic) for nic in nics.read(netns))))
@@ -44,3 +46,11 @@ class HostLocator:
             if address not in self._is_nic:
                 self._is_nic[address] = locality.is_nic(self._root, address)
         return [address for address in addresses if self._is_nic[address]]
+
+
+def _is_the_hosts(netns: str) -> bool:
+    """A runtime may give a pod on the host's network a path too. The host's NICs are not that pod's."""
+    try:
+        return os.path.samefile(netns, "/proc/self/ns/net")
+    except (OSError, ValueError):
+        return False

@@ -56,6 +56,7 @@ class Former(NamedTuple):
 
     size: Size
     placement: Placement
+    why: Why = Why()
 
 
 class Grant(NamedTuple):
@@ -177,6 +178,7 @@ class Grants(Table[Grant]):
         self.pinned: dict[str, Grant] = {}
         self.provisional: dict[str, Grant] = {}
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
+        self.wounded: set[str] = set()  # those that have lost CPUs
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
         self.charged_to: dict[str, dict[str, dict[int, int]]] = {}  # by uid
@@ -188,6 +190,7 @@ class Grants(Table[Grant]):
             if self.seated.get(old.seat) is old:
                 del self.seated[old.seat]
             self.provisional.pop(key, None)
+            self.wounded.discard(key)
             if self.pinned.pop(key, None):
                 del self._cpus[key]
                 self.held = cpulist.union(self._cpus.values())
@@ -202,6 +205,8 @@ class Grants(Table[Grant]):
             if row.placement.order:
                 self.pinned[key], self._cpus[key] = row, row.cpus
                 self.held |= self._cpus[key]
+            if row.placement.lost:
+                self.wounded.add(key)
             if row.placement != NOWHERE:
                 self.placed.setdefault(row.uid, {})[key] = row
                 self._charge(row, 1)

@@ -48,7 +48,7 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
 def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size) -> Grant:
     request = grant.request._replace(size=size)
     resolve.check_pinnable(request)
-    former = Former(grant.request.size, grant.placement)
+    former = Former(grant.request.size, grant.placement, grant.why)
     return _place(pools, ledger, grant._replace(request=request, former=former), pod_total)
 
 
@@ -56,7 +56,9 @@ def call_off_resize(ledger: Ledger, grant: Grant) -> None:
     """Unless another container has been given the CPUs since. Then the resize has to stand."""
     if grant.former:
         request = grant.request._replace(size=grant.former.size)
-        back = grant._replace(request=request, placement=grant.former.placement, former=None)
+        back = grant._replace(
+            request=request, placement=grant.former.placement, why=grant.former.why, former=None
+        )
         if not back.cpus & ledger.grants.held & ~grant.cpus:
             record(ledger, back)
 

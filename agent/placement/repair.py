@@ -5,6 +5,11 @@ from agent.placement import lifecycle
 from agent.placement.ledger import REPAIRED, Grant, Ledger
 from agent.placement.pools import Pools
 from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+
+def is_due(pools: Pools, ledger: Ledger) -> bool:
+    return bool(ledger.grants.held & ~pools.machine.online or ledger.grants.wounded)
 
 
 def run(pools: Pools, ledger: Ledger) -> list[Grant]:
@@ -33,9 +38,10 @@ def problems(pools: Pools, ledger: Ledger) -> list[str]:
     return found
 
 
-def _mended(pools: Pools, ledger: Ledger, grant: Grant, lost: int) -> Grant:
+def _mended(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
     if not lost:
-        return grant._replace(placement=grant.placement._replace(lost=0), why=grant.why._replace(trouble=""))
+        why = grant.why._replace(trouble="", notes=("its CPUs that were offline are back",))
+        return grant._replace(placement=grant.placement._replace(lost=0), why=why)
     try:
         placed = lifecycle.placed(pools, ledger, grant)
     except Refusal as refusal:

@@ -14,6 +14,7 @@ from agent.placement.pin import Placer, Scope
 from agent.placement.pools import Pools
 from agent.policy import settings
 from agent.topology import cpulist
+from agent.topology.cpulist import Mask
 from agent.workload import Size
 
 
@@ -118,5 +119,5 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
     return room
 
 
-def _bound(placement: Placement) -> int:
+def _bound(placement: Placement) -> Mask:
     return placement.preferred or placement.mems

@@ -58,6 +58,21 @@ def located(
     return request._replace(sites=sites, picks=picks, links=tuple(k for k in links if len(k.between) > 1))
 
 
+def found_in(container: Container, config: Config, lookup: Lookup, locator: Locator) -> tuple[Pick, ...]:
+    """The pools' members that a running container has, whatever its annotations and permissions say now."""
+    has = {device[1:] for device in _given(container)}
+    picks = []
+    for name, pool in config.device_pools.items() if has else ():
+        if members := tuple(m for m in _members(pool.devices, lookup, locator) if m.device.number in has):
+            picks.append(Pick(name, len(members), members))
+    return tuple(picks)
+
+
+def _given(container: Container) -> tuple[DeviceNode, ...]:
+    privileged = any(device.path == _SIGN_OF_PRIVILEGE for device in container.devices)
+    return () if privileged else container.devices
+
+
 def _members(patterns: tuple[str, ...], lookup: Lookup, locator: Locator) -> tuple[Member, ...]:
     found = {}
     for path in (path for pattern in patterns for path in locator.paths(pattern)):
@@ -73,8 +88,7 @@ def _members(patterns: tuple[str, ...], lookup: Lookup, locator: Locator) -> tup
 def _sites(
     request: Request, container: Container, picks: tuple[Pick, ...], locator: Locator
 ) -> tuple[Site, ...]:
-    privileged = any(device.path == _SIGN_OF_PRIVILEGE for device in container.devices)
-    own = [*(() if privileged else container.devices), *(DeviceNode(*d[:4]) for d in request.devices)]
+    own = [*_given(container), *(DeviceNode(*d[:4]) for d in request.devices)]
     # A container that is found running has in its spec what was picked for it.
     pooled = {member.device.number for pick in picks for member in pick.members}
     sites = [site for device in own if device[1:] not in pooled and (site := locator.site(device))]

@@ -54,7 +54,16 @@ def _rules(config: Config) -> dict[str, object]:
         "essential": config.agent.essential_namespaces,
         "keys": sorted(annotations.KEYS),
         "suffix": annotations.SUFFIX,
-        "matches": [],
+        "matches": [
+            {
+                "namespaces": profile.match.namespaces,
+                "labels": profile.match.labels,
+                "handlers": profile.match.runtime_handlers,
+                "open_to": profile.namespaces,
+            }
+            for profile in config.profiles.values()
+            if profile.match
+        ],
         "adjust": adjust.SerializeToString().hex(),
     }
 

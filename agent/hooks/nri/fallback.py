@@ -30,6 +30,23 @@ class _Syntax:
     parse_float = parse_constant = float
 
 
+class _Match:
+    """The pods that a profile applies to unasked."""
+
+    def __init__(self, table: object) -> None:
+        self._namespaces = [_names(table, key, "*") for key in ("namespaces", "open_to")]
+        self._handlers = _names(table, "handlers", "*")
+        self._labels = {key: str(value) for key, value in _get(table, "labels", {}).items()}
+
+    def fits(self, pod: Message) -> bool:
+        labels = pod.mapping(5)
+        return (
+            all(matches(pod.text(4), patterns) for patterns in self._namespaces)
+            and matches(pod.text(7), self._handlers)
+            and all(key in labels and matches(labels[key], [want]) for key, want in self._labels.items())
+        )
+
+
 class Rules:
     """The file's content. Raises ValueError if it is damaged."""
 
@@ -48,10 +65,7 @@ class Rules:
         self._pinned = _names(content, "pinned")
         self._unbalanced = _names(content, "unbalanced")
         self._adjust = bytes.fromhex(_get(content, "adjust", ""))
-        self._matches: list[tuple[list[str], dict[str, str], list[str]]] = [
-            (_names(match, "namespaces", "*"), _get(match, "labels", {}), _names(match, "handlers"))
-            for match in _get(content, "matches", [])
-        ]
+        self._matches = [_Match(match) for match in _get(content, "matches", [])]
 
     def answer(self, kind: int, body: bytes) -> tuple[int, bytes]:
         """The reply to a Create, Update or Start, as the agent would frame it."""
@@ -96,11 +110,7 @@ class Rules:
                 applies = base in self._keys and scope in ("", "pod", f"container.{name}", name)
             if applies:
                 return f"has the annotation {key[:120]!r}"
-        for namespaces, labels, handlers in self._matches:
-            in_scope = matches(pod.text(4), namespaces) and (not handlers or pod.text(7) in handlers)
-            if in_scope and labels.items() <= pod.mapping(5).items():
-                return "falls under a profile"
-        return ""
+        return "falls under a profile" if any(match.fits(pod) for match in self._matches) else ""
 
 
 class Fallback:

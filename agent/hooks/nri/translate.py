@@ -7,10 +7,11 @@ from agent.cgroups import paths, shares
 from agent.engine.events import Created
 from agent.engine.orders import Order
 from agent.gen import nri_pb2 as nri
+from agent.placement.ledger import Placement
 from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
-from agent.workload import Container, Pod, Size
+from agent.workload import Container, DeviceNode, Pod, Size
 
 _PAGE_SHIFTS = {"K": 10, "M": 20, "G": 30}
 
@@ -26,6 +27,9 @@ def pod(message: nri.Pod) -> Pod:
         cgroup=cgroup,
         guaranteed=paths.is_guaranteed(cgroup),
         total=size(message.linux.totals),
+        labels=dict(message.labels),
+        runtime_handler=message.runtime_handler,
+        netns=next((each.path for each in message.linux.namespaces if each.type == "network"), ""),
     )
 
 
@@ -41,6 +45,7 @@ def container(message: nri.Container, owner: Pod) -> Container:
         mems=_mask(resources.cpu.mems),
         throttled=resources.cpu.quota.value > 0,
         running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
+        devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in message.linux.devices),
     )
 
 
@@ -83,13 +88,23 @@ def create_reply(created: Created) -> bytes:
     if created.own.cpus:
         _set(reply.adjust.linux.resources, created.own)
     add_rlimits(reply.adjust, request.rlimits)
-    for device in request.devices:
+    if request.memory_policy != "default" and created.own.mems:
+        _set_policy(reply.adjust.linux.memory_policy, request.memory_policy, created.grant.placement)
+    for device in created.grant.devices:
         # The runtime adds the cgroup rule along with the node.
         node = reply.adjust.linux.devices.add(
             path=device.path, type=device.type, major=device.major, minor=device.minor
         )
         node.mode.value, node.uid.value, node.gid.value = device.mode, device.uid, device.gid
     return reply.SerializeToString() + _updates(created.others, nri.CreateReply.UPDATES_FIELD_NUMBER)
+
+
+def _set_policy(policy: nri.MemoryPolicy, name: str, placement: Placement) -> None:
+    nodes = placement.preferred or placement.mems
+    policy.nodes = cpulist.render(nodes)
+    policy.mode = {"bind": policy.BIND, "interleave": policy.INTERLEAVE}.get(name) or (
+        policy.PREFERRED if nodes.bit_count() == 1 else policy.PREFERRED_MANY
+    )
 
 
 def add_rlimits(adjustment: nri.Adjustment, limits: Mapping[str, Limit]) -> None:
