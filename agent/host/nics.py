@@ -36,10 +36,13 @@ def read(netns: str) -> list[Nic]:
 
 
 def _inside(netns: str) -> list[Nic]:
+    import ctypes
+
     import pyroute2
 
     with open(netns, "rb") as namespace:
-        pyroute2.netns.setns(namespace.fileno(), flags=0)
+        # Left to find the C library itself, pyroute2 would run ldconfig.
+        pyroute2.netns.setns(namespace.fileno(), flags=0, libc=ctypes.CDLL(None, use_errno=True))
     with pyroute2.IPRoute() as route:
         names = ("IFLA_IFNAME", "IFLA_PARENT_DEV_BUS_NAME", "IFLA_PARENT_DEV_NAME")
         links = [[link.get_attr(name) for name in names] for link in route.get_links()]

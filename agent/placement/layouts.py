@@ -68,16 +68,12 @@ def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
         return choice
     usable = keep | (FreeCores(machine, free).whole if goal.whole else free)
     room = {node.id: cpus for node in machine.nodes.values() if (cpus := node.cpus & usable)}
-    ranked = sorted(room, key=lambda node: (not room[node] & keep, -room[node].bit_count()))
-    sets = [ranked]
-    if layout.over_nodes == "even":
-        sets = [[node for node in ranked if choice.nodes >> node & 1]]
-        sets += [] if goal.limit else [ranked[:n] for n in range(len(sets[0]), len(ranked) + 1)]
+    nodes = [node for node in room if layout.over_nodes == "all" or choice.nodes >> node & 1]
     width = len(machine.core_shapes[0].offsets)
-    unit = width if goal.whole or (goal.cpus % width == 0 and goal.cpus >= width * len(sets[0])) else 1
-    divisions = (_shares({node: room[node] for node in nodes}, keep, goal.cpus, unit) for nodes in sets)
-    first = next(divisions)
-    shares = first if _is_even(first, unit) else next((s for s in divisions if _is_even(s, unit)), first)
+    unit = width if goal.whole or (goal.cpus % width == 0 and goal.cpus >= width * len(nodes)) else 1
+    shares = _shares({node: room[node] for node in nodes}, keep, goal.cpus, unit)
+    if layout.over_nodes == "even" and not _is_even(shares, unit):
+        shares = _even_shares(machine, goal, room, keep, unit, len(nodes)) or shares
 
     cpus = 0
     for node, share in shares.items():
@@ -89,6 +85,24 @@ def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     got = {node: (room[node] & choice.cpus).bit_count() for node in shares}
     uneven = sum(n * n for n in got.values()) if layout.over_nodes == "all" else not _is_even(got, unit)
     return choice._replace(cost=choice.cost._replace(uneven=uneven))
+
+
+def _even_shares(
+    machine: Machine, goal: Goal, room: dict[int, Mask], keep: Mask, unit: int, fewest: int
+) -> dict[int, int] | None:
+    """On the fewest nodes that allow it. The search is offered no more of each than its share."""
+    cores, units = FreeCores(machine, cpulist.union(room.values())), goal.cpus // unit
+    for number in range(fewest, min(len(room), units) + 1):
+        least, most = units // number * unit, -(-units // number) * unit
+        able = [cpus for cpus in room.values() if cpus.bit_count() >= least]
+        if len(able) < number:
+            continue
+        offered = cpulist.union(cores.take(cpus, min(most, cpus.bit_count())) for cpus in able)
+        if choice := search.best(machine, goal, offered, keep):
+            chosen = {node: cpus for node, cpus in room.items() if cpus & choice.cpus}
+            if _is_even(shares := _shares(chosen, keep, goal.cpus, unit), unit):
+                return shares
+    return None
 
 
 def _shares(room: dict[int, Mask], keep: Mask, count: int, unit: int) -> dict[int, int]:
@@ -116,12 +130,14 @@ def _over_cores(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     if not packed or not layout.over_cores or goal.cpus == keep.bit_count():
         return packed
     singles = cpulist.of(map(cpulist.lowest, machine.cores_of(free & ~machine.with_siblings(keep))))
+    idle = singles & FreeCores(machine, free).whole
+    tiers = [idle & ~machine.efficient, idle, singles]
     choices = []
-    for crowded, threads in enumerate((singles & FreeCores(machine, free).whole, singles)):
+    for threads in dict.fromkeys(tiers):
         if choice := search.best(machine, goal, threads, keep):
-            choices.append(choice._replace(cost=choice.cost._replace(crowded=crowded)))
+            choices.append(choice._replace(cost=choice.cost._replace(crowded=tiers.index(threads))))
     region = machine.cpus_of(packed.nodes)
     if (keep | singles & region).bit_count() < goal.cpus:
         choice = search.best(machine, goal, free & region, keep | singles & region) or packed
-        choices.append(choice._replace(cost=choice.cost._replace(crowded=2)))
+        choices.append(choice._replace(cost=choice.cost._replace(crowded=len(tiers))))
     return min(choices, key=lambda choice: choice.cost.rank(goal.prefer), default=packed)

@@ -173,6 +173,8 @@ class Placer:
         if core_type != "any":
             asks += f" of {core_type} cores"
             pinnable &= machine.efficient if core_type == settings.EFFICIENCY else ~machine.efficient
+            if not pinnable:
+                raise Refusal(f"{asks}, but this node has none to pin; use core-type=prefer-{core_type}")
         free = pinnable & ~self.taken & ~self.keep
         if room and not self.scope.overflow:
             free &= machine.cpus_of(room.nodes)

@@ -94,14 +94,16 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
         aimed=(),
     )
 
-    def room_for(count: int) -> Claim:
+    def room_for(count: int) -> tuple[Claim, Mask]:
+        """Also gives those of its CPUs that wait for other pods."""
         stand_in = grant._replace(
             request=whole._replace(size=Size(count * 1000, dict(sorted(sizes.items()))))
         )
-        choice, memory, _ = Placer(pools, ledger, stand_in, Scope(total, whole_pod=True)).choose()
+        choice, memory, why = Placer(pools, ledger, stand_in, Scope(total, whole_pod=True)).choose()
         bound, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
         claim = Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since)
-        return claim._replace(nodes=choice.nodes, mems=_bound(bound), charges=bound.charges)
+        claim = claim._replace(nodes=choice.nodes, mems=_bound(bound), charges=bound.charges)
+        return claim, choice.cpus & why.waiting
 
     count, fraction = divmod(max(total.millicpus, own.millicpus, 1000), 1000)
     if request.numa not in settings.STRICT:
@@ -109,12 +111,12 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
         ours = cpulist.union(member.cpus for member in ledger.grants.of_pod(grant.uid))
         pinnable = pools.pinnable(whole.wants) | (pools.ordinary if request.or_exclusive else 0)
         count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
-    room = room_for(count)
+    room, _ = room_for(count)
     if fraction and whole.wants == settings.EXCLUSIVE:
         # One more leaves its shared containers a CPU on these nodes, but is not worth another node.
         with contextlib.suppress(Refusal):
-            wider = room_for(count + 1)
-            if wider.nodes.bit_count() <= room.nodes.bit_count():
+            wider, waiting = room_for(count + 1)
+            if wider.nodes.bit_count() <= room.nodes.bit_count() and not waiting:
                 return wider
     return room
 

@@ -84,6 +84,8 @@ def test_a_container_that_asks_for_something_is_refused(answer, key, asks):
         ({"namespaces": ["ran-*"]}, "2-15"),
         ({"labels": {"tier": "fast", "zone": "a"}}, "2-15"),
         ({"handlers": ["runc"]}, "2-15"),
+        ({"labels": {"tier": "f*"}, "handlers": ["k*"]}, "refused"),
+        ({"namespaces": ["*"], "open_to": ["ran-*"]}, "2-15"),
     ],
 )
 def test_a_profile_that_applies_unasked_counts_as_asking(answer, match, expected):

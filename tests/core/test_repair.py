@@ -1,0 +1,57 @@
+"""CPUs that go offline under a container."""
+
+from agent.placement import repair
+from tests.core.rig import Rig, altered, asking, cpus, pod, shaped
+
+
+def without(offline):
+    return altered(shaped(), offline=offline)
+
+
+def test_a_lost_cpu_is_replaced_nearby_and_nothing_else_moves():
+    rig = Rig()
+    hit, other = rig.create(4), rig.create(2)
+    (mended,) = rig.hotplug(without("3"))
+    assert (mended.id, cpus(mended), mended.shrinking) == (hit.id, "0-2,6", True)
+    assert (rig.current(other), mended.notes) == (other, ("CPU 3 went offline, so it got 6",))
+    assert not rig.hotplug(shaped())
+
+
+def test_whole_cores_stay_whole():
+    rig = Rig()
+    rig.ask(4, cores="whole")
+    assert cpus(rig.hotplug(without("3"))[0]) == "0-1,4-5"
+
+
+def test_what_cannot_be_replaced_is_reported_and_given_back_on_return():
+    rig = Rig()
+    grant = rig.ask(8, numa="single-numa-node")
+    rig.hotplug(without("3"))
+    assert rig.cpuset(grant) == "0-2,4-7"
+    assert "CPU 3 went offline and cannot be replaced" in repair.problems(rig.pools, rig.ledger)[0]
+    assert not rig.hotplug(without("3"))
+    assert len(rig.hotplug(shaped())) == 1
+    assert (rig.cpuset(grant), rig.shared, repair.problems(rig.pools, rig.ledger)) == ("0-7", "8-15", [])
+
+
+def test_the_repair_follows_when_cpus_are_freed():
+    rig = Rig()
+    grant, other = rig.create(2), rig.create(13)
+    rig.hotplug(without("0-1"))
+    assert rig.cpuset(grant) == rig.shared
+    rig.stop(other)
+    assert rig.hotplug(without("0-1"))[0].cpus.bit_count() == 2
+    assert not repair.is_due(rig.pools, rig.ledger)
+
+
+def test_a_lenient_pod_whose_node_goes_offline_moves():
+    rig = Rig()
+    rig.create(2, pod("a", asking(numa_scope="pod")))
+    assert cpus(rig.hotplug(without("0-7"))[0]) == "8-9"
+
+
+def test_the_loss_of_the_last_shared_cpu_is_reported():
+    rig = Rig()
+    rig.create(15)
+    rig.hotplug(without(rig.shared))
+    assert "every online CPU is pinned" in repair.problems(rig.pools, rig.ledger)[0]
