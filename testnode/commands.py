@@ -13,7 +13,8 @@ from testnode.image import Parts
 SOCKETS = 2
 MEMORY_PER_SOCKET_MIB = 3072
 KERNEL_ARGUMENTS = (
-    "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet reboot=acpi "
+    "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet reboot=acpi net.ifnames=0 "
+    "hugepagesz=2M hugepages=0:0,1:64 "
     # These cost a great deal under emulation, or mistake a descheduled virtual CPU for a fault.
     "mitigations=off init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests "
     "nowatchdog no_timer_check tsc=reliable"
@@ -100,6 +101,22 @@ def _option(value: object) -> str:
     return str(value).replace(",", ",,")
 
 
+def _far_devices() -> list[str]:
+    """A disk, /dev/vda, and a NIC, eth1, behind a PCIe root of the second NUMA node."""
+    devices = [
+        "pxb-pcie,id=far,bus_nr=128,numa_node=1",
+        "pcie-root-port,id=far0,bus=far,chassis=1",
+        "pcie-root-port,id=far1,bus=far,chassis=2",
+        "virtio-blk-pci,bus=far0,drive=empty,num-queues=1",
+        "virtio-net-pci,bus=far1,netdev=nowhere,romfile=",
+    ]
+    return [
+        *("-blockdev", "null-co,node-name=empty,size=1048576,read-zeroes=on"),
+        *("-netdev", "user,id=nowhere,restrict=on,ipv6=off"),
+        *(word for device in devices for word in ("-device", device)),
+    ]
+
+
 def qemu(parts: Parts, ports: Ports) -> list[str]:
     numa = []
     for socket in range(SOCKETS):
@@ -122,5 +139,6 @@ def qemu(parts: Parts, ports: Ports) -> list[str]:
         *("-drive", f"id=disk,if=none,format=raw,snapshot=on,file={_option(parts.image / 'disk')}"),
         *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
         *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
+        *_far_devices(),
         *("-serial", "file:console.log"),
     ]

@@ -30,6 +30,7 @@ GUEST_PACKAGES = [
     "systemd",
     "systemd-sysv",
     "tiny-initramfs",  # the cheapest way to meet the kernel package's dependency
+    "udev",
 ]
 CONDA_PACKAGES = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "etcd>=3.4"]
 CONDA_PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "kubelet"]

@@ -21,11 +21,13 @@ MASKED = [
     "proc-sys-fs-binfmt_misc.automount",
     "sshd-keygen.service",
     "systemd-binfmt.service",
+    "systemd-hwdb-update.service",
     "systemd-journal-catalog-update.service",
     "systemd-logind.service",
     "systemd-pstore.service",
     "systemd-sysusers.service",
     "systemd-tmpfiles-clean.timer",
+    "systemd-udev-trigger.service",
 ]
 # pip reads this option's value as that of "build-isolation", so false turns isolation off.
 VENV_PIP_CONF = "[global]\nno-build-isolation = false\n"

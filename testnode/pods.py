@@ -17,6 +17,7 @@ def container(
     guaranteed: bool = True,
     user: int | None = None,
     command: str | Sequence[str] | None = None,
+    huge_pages: str | None = None,
 ) -> Manifest:
     """Describe a container that idles, or runs `command` (a string is a shell script).
 
@@ -28,6 +29,8 @@ def container(
         requests = {"cpu": str(cpu), "memory": "64Mi"}
     if memory is not None:
         requests["memory"] = memory
+    if huge_pages is not None:
+        requests["hugepages-2Mi"] = huge_pages
     if requests:
         spec["resources"] = {"requests": requests} | ({"limits": dict(requests)} if guaranteed else {})
     if user is not None:
