@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 
+from agent.cli import simulate
 from agent.errors import SetupError
 from agent.policy.config_files import DEFAULT
 
@@ -23,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
 
     status = command("status", "show the pools, and what each container has")
     status.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    simulate.declare(command("simulate", "show what the pods in some manifests would get, changing nothing"))
     command("serve", "run the NRI door in the foreground, without systemd")
     command("relay", "hold the NRI connection; this is what bayplan-relay.service runs")
     command("install", "install the units, turn NRI on in the runtime and start bayplan")

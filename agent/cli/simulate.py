@@ -1,0 +1,57 @@
+"""`bayplan simulate`. Every command imports this for its arguments, so the rest is imported in `run`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from agent.errors import SetupError
+
+REFUSED = 3
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="*", metavar="MANIFEST", help="a file or folder; default: standard input"
+    )
+    machine = parser.add_mutually_exclusive_group()
+    machine.add_argument("--shape", help='a made-up machine, such as "2 sockets, 32 cores, SMT"')
+    machine.add_argument("--sysfs", metavar="FOLDER", help="a copy of another machine's sys/")
+    parser.add_argument("-n", "--namespace", default="default", help="for objects that name none")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    for action in parser._actions:
+        if action.dest == "config":
+            action.help = f"default: {action.default} for this machine, none for another"
+            action.default = None
+
+
+def run(arguments: Namespace) -> None:
+    import dataclasses
+    import json
+
+    from rich.console import Console
+
+    from agent.simulate import documents, kubelet, manifests, node, report, view
+
+    if not arguments.files and (sys.stdin is None or sys.stdin.isatty()):
+        raise SetupError("there is nothing to simulate; name a manifest, or pipe one in")
+    paths = arguments.files or ["-"]
+    workload = manifests.read((each for path in paths for each in documents.read(path)), arguments.namespace)
+    if not workload.pods:
+        where = ", ".join("standard input" if path == "-" else path for path in paths)
+        found = f", only {', '.join(workload.skipped)}" if workload.skipped else ""
+        raise SetupError(
+            f"{where}: no pod would run{found}; give a Pod, or a Deployment or the like with replicas"
+        )
+
+    warnings = list(workload.warnings)
+    with node.engine(
+        warnings, shape=arguments.shape, folder=arguments.sysfs, file=arguments.config
+    ) as engine:
+        played = kubelet.play(engine, workload.pods)
+        warnings += kubelet.overbooked(engine, workload.pods)
+        result = report.build(engine, played, workload.skipped, warnings)
+    if arguments.json:
+        Console().out(json.dumps(dataclasses.asdict(result), indent=2), highlight=False)
+    else:
+        view.show(result, Console())
+    if result.refused:
+        raise SystemExit(REFUSED)

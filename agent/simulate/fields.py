@@ -1,0 +1,104 @@
+"""A value in a manifest that knows its place, so that every complaint can name it."""
+
+import difflib
+from collections.abc import Collection
+from typing import NamedTuple
+
+from agent.errors import SetupError, quoted
+
+
+class Table(dict[str, object]):
+    """A YAML mapping, with the line of each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+class Field(NamedTuple):
+    """As in Kubernetes, a null is the same as a field that is left out."""
+
+    value: object
+    file: str
+    line: int = 0  # JSON's parser does not tell
+    path: str = ""
+
+    @property
+    def place(self) -> str:
+        where = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{where}: {self.path}" if self.path else where
+
+    def error(self, complaint: str) -> SetupError:
+        return SetupError(f"{self.place} {complaint}" if self.path else f"{self.place}: this {complaint}")
+
+    def wrong(self, remedy: str) -> SetupError:
+        if self.value is None:
+            return self.error(f"is missing; {remedy}")
+        shown = {Table: "a mapping", dict: "a mapping", list: "a list"}.get(type(self.value))
+        return self.error(f"cannot be {shown or quoted(self.value)}; {remedy}")
+
+    def get(self, *keys: str) -> "Field":
+        field = self
+        for key in keys:
+            table = field._table()
+            line = table.lines.get(key, field.line) if isinstance(table, Table) else field.line
+            field = Field(table.get(key), field.file, line, f"{field.path}.{key}".removeprefix("."))
+        return field
+
+    def entries(self) -> dict[str, "Field"]:
+        return {key: self.get(key) for key in self._table()}
+
+    def items(self) -> list["Field"]:
+        if self.value is None:
+            return []
+        if not isinstance(self.value, list):
+            raise self.wrong('write a list, with "- " before each item')
+        fields = []
+        for number, item in enumerate(self.value):
+            line = min(item.lines.values(), default=self.line) if isinstance(item, Table) else self.line
+            fields.append(Field(item, self.file, line, f"{self.path}[{number}]"))
+        return fields
+
+    def text(self, default: str = "") -> str:
+        if isinstance(self.value, int | float):
+            raise self.error("is not text to Kubernetes, but a number or a boolean; put it in quotes")
+        if not isinstance(self.value, str | None):
+            raise self.wrong("write text, in quotes")
+        # JSON can spell half of a surrogate pair, which has no encoding.
+        return (self.value or default).encode(errors="replace").decode()
+
+    def name(self) -> str:
+        name = self.text()
+        if not name or " " in name or "/" in name or not name.isprintable():
+            raise self.wrong("give a name of letters, digits and dashes")
+        return name
+
+    def count(self, default: int) -> int:
+        if self.value is None:
+            return default
+        if type(self.value) not in (int, float) or not isinstance(self.value, int | float):
+            raise self.wrong("use a whole number, without quotes")
+        if self.value < 0 or self.value % 1:
+            raise self.wrong("use a whole number of 0 or more")
+        return int(self.value)
+
+    def flag(self) -> bool:
+        if not isinstance(self.value, bool | None):
+            raise self.wrong("use true or false, without quotes")
+        return bool(self.value)
+
+    def check_keys(self, read: Collection[str], **misplaced: str) -> None:
+        """Other keys pass, as each release adds some. A slip in one that is read would change the answer."""
+        spellings = {key.lower(): key for key in read}
+        for key in self._table():
+            if key in misplaced:
+                raise self.get(key).error(f"is in the wrong place; put it under {misplaced[key]}")
+            if key not in read and (close := difflib.get_close_matches(key.lower(), spellings, 1, 0.87)):
+                raise self.get(key).error(f"is no known field; did you mean {spellings[close[0]]}?")
+
+    def _table(self) -> dict[str, object]:
+        if self.value is None:
+            return {}
+        if not isinstance(self.value, dict):
+            raise self.wrong('write a mapping, with "key: value" on each line')
+        return self.value

@@ -1,0 +1,85 @@
+"""Starts pods on an engine with the events, and in the order, that the kubelet would."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from agent.engine.events import Engine
+from agent.errors import Refusal
+from agent.hooks.nri import translate
+from agent.placement.ledger import Grant
+from agent.simulate import messages, pods, quantities, specs
+from agent.simulate.pods import ContainerSpec, PodSpec
+from agent.topology.cpulist import Mask
+from agent.workload import Container
+
+RUNNING, COMPLETED, REFUSED, WAITING = "running", "completed", "refused", "waiting"
+
+
+class Outcome(NamedTuple):
+    spec: ContainerSpec
+    state: str
+    grant: Grant | None = None
+    cpus: Mask = 0  # when it started; a pool changes later
+    refusal: str = ""
+
+
+class Played(NamedTuple):
+    spec: PodSpec
+    containers: list[Outcome]
+
+
+def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
+    return [Played(spec, list(_start_pod(engine, spec, f"{n:04}"))) for n, spec in enumerate(workload)]
+
+
+def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
+    sandbox = messages.pod(spec, uid)
+    pod = translate.pod(sandbox)
+    engine.run_pod(pod)
+    stuck = False
+    for each in spec.containers:
+        if stuck and each.role != pods.EPHEMERAL:
+            yield Outcome(each, WAITING)
+            continue
+        outcome = _start(engine, each, translate.container(messages.container(each, spec, sandbox), pod))
+        # The kubelet retries an init container for ever, but carries on past an app container.
+        stuck |= outcome.state == REFUSED and each.role in (pods.INIT, pods.SIDECAR)
+        yield outcome
+
+
+def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome:
+    try:
+        created = engine.create(container)
+        engine.created(container)
+        engine.start(container)
+    except Refusal as refusal:
+        engine.remove(container.id)
+        return Outcome(spec, REFUSED, refusal=str(refusal))
+    engine.started(container)
+    if spec.role == pods.INIT:
+        engine.stop(container.id)
+    return Outcome(spec, COMPLETED if spec.role == pods.INIT else RUNNING, created.grant, created.own.cpus)
+
+
+def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:
+    """Where the scheduler or the kubelet would turn a pod away before bayplan saw it. One line a resource."""
+    pools = engine.around.pools
+    room = {kind: sum(sizes.values()) * 1000 for kind, sizes in pools.machine.capacity.items()}
+    room[pods.CPU] = (pools.machine.online & ~pools.reserved).bit_count() * 1000
+    asked: Counter[str] = Counter()
+    first: dict[str, PodSpec] = {}
+    for spec in workload:
+        for name, amount in (*spec.total.requests.items(), *spec.overhead.items()):
+            if kind := name if name == pods.CPU else specs.memory_kind(name):
+                asked[kind] += amount
+                if asked[kind] > room.get(kind, 0):
+                    first.setdefault(kind, spec)
+    for kind, spec in first.items():
+        wanted, there = (
+            quantities.show(n, binary=kind != pods.CPU) for n in (asked[kind], room.get(kind, 0))
+        )
+        yield (
+            f"the pods request {wanted} of {kind}, but this node has {there} for them, so Kubernetes would "
+            f"not admit them all; the first too many is {spec.namespace}/{spec.name}"
+        )

@@ -1,0 +1,126 @@
+"""An engine that reads a real or made-up machine, and can write only in a temporary folder."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+
+from agent.engine.events import Engine
+from agent.engine.surroundings import Surroundings
+from agent.errors import SetupError
+from agent.host import kernel, kubelet
+from agent.policy import config, config_files
+from agent.policy.config import Config, Paths
+from agent.policy.devices import Device
+from agent.topology import shapes, sysfs
+from agent.topology.machine import Machine
+from agent.workload import Runtime
+
+RUNTIME = Runtime("containerd", "2.3.0")
+
+
+class _Fixed(config_files.Source):
+    def __init__(self, settled: Config) -> None:
+        self._config, self.paths, self.problem = settled, settled.paths, ""
+
+    def current(self) -> Config:
+        return self._config
+
+
+class _Still(Surroundings):
+    """Questions are answered from `root`. Changes go to `scratch`, where the engine finds no host."""
+
+    def __init__(self, settled: Config, machine: Machine, root: str, scratch: str) -> None:
+        self._still = machine
+        self._assumed: dict[str, Device] = {}
+        nowhere = Paths(*(os.path.join(scratch, name) for name in Paths._fields))
+        inert = nowhere._replace(state_dir=scratch, run_dir=scratch)
+        # Surroundings take their root now, for reading. The engine takes its own later, for writing.
+        super().__init__(_Fixed(settled._replace(paths=inert._replace(host_root=root))))
+        self.source = _Fixed(settled._replace(paths=inert))
+        self.config = self.source.current()
+
+    def refresh(self, *, memory: bool = False) -> None:
+        pass
+
+    def device(self, path: str) -> Device | None:
+        if os.path.isdir(os.path.join(self.root, "dev")):
+            return super().device(path)
+        if path not in self._assumed:
+            self._assumed[path] = Device(path, "c", 0, len(self._assumed))
+            logging.getLogger(__name__).warning("the machine has no dev/, so %s is taken to exist", path)
+        return self._assumed[path]
+
+    def _machine(self) -> Machine:
+        return self._still
+
+
+class _Collector(logging.Handler):
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._lines = lines
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def engine(
+    warnings: list[str], *, shape: str | None, folder: str | None, file: str | None
+) -> Iterator[Engine]:
+    """On this machine, unless there is a shape or a sysfs folder. `file` is the configuration."""
+    with contextlib.ExitStack() as stack:
+        logger, collector = logging.getLogger("agent"), _Collector(warnings)
+        logger.addHandler(collector)
+        stack.callback(logger.removeHandler, collector)
+        try:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="bayplan-"))
+        except OSError as error:
+            raise SetupError(
+                f"cannot make a temporary folder: {error}; set TMPDIR to a writable one"
+            ) from None
+
+        # This node's configuration says nothing about another machine.
+        elsewhere = shape is not None or folder is not None
+        texts = {} if elsewhere and file is None else config_files._read(file or config_files.DEFAULT)
+        if shape is not None:
+            root, machine = os.path.join(scratch, "shape"), shapes.machine(shape)
+            present = machine.online
+        else:
+            root = config.parse(texts).paths.host_root if folder is None else _root(folder)
+            machine, present = sysfs.read(root), sysfs.present(root)
+        warnings += machine.warnings
+        settled = _with_reserved(
+            config.parse(texts, config.Limits(present, kernel.nr_open(root))), root, warnings
+        )
+
+        made = Engine(_Still(settled, machine, root, scratch))
+        stack.callback(made.books.checkpoint.close)
+        made.meet(RUNTIME)
+        made.synchronize([], [])
+        yield made
+
+
+def _root(folder: str) -> str:
+    """Either sys/ itself or the folder above it will do."""
+    folder = os.path.abspath(folder)
+    for root in folder, folder.removesuffix("/sys") or "/":
+        if os.path.exists(os.path.join(root, sysfs.CPU, "online")):
+            return root
+    raise SetupError(
+        f"{folder} has no {sysfs.CPU}/online; give --sysfs a folder with a copy of a node's sys/"
+    )
+
+
+def _with_reserved(loaded: Config, root: str, warnings: list[str]) -> Config:
+    if loaded.cpu.reserved is not None:
+        return loaded
+    path = loaded.paths.kubelet_config or os.path.join(root, "var/lib/kubelet/config.yaml")
+    try:
+        open(path, "rb").close()
+    except OSError as error:
+        # The agent, being root, may see reserved CPUs that this user cannot.
+        if loaded.paths.kubelet_config or isinstance(error, PermissionError):
+            warnings.append(f"{path}: {error.strerror}, so no CPU is reserved; set cpu.reserved")
+    return loaded._replace(cpu=loaded.cpu._replace(reserved=kubelet.reserved_cpus(root, path)))

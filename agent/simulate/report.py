@@ -1,0 +1,95 @@
+"""A simulation's result as plain data. The field names are those of `--json`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from agent.engine.events import Engine
+from agent.placement import lifecycle
+from agent.simulate import kubelet, pods
+from agent.simulate.kubelet import Outcome, Played
+from agent.topology.cpulist import render
+
+
+@dataclass
+class Container:
+    name: str
+    role: str
+    state: str
+    millicpus: int
+    refusal: str
+    pool: str = ""
+    cpus: str = ""
+    mems: str = ""
+    load_balancing: bool = True
+    profile: str = ""
+    rlimits: dict[str, str] = field(default_factory=dict)
+    devices: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Pod:
+    namespace: str
+    name: str
+    source: str
+    qos: str
+    containers: list[Container]
+
+
+@dataclass
+class Node:
+    id: int
+    cpus: str
+    exclusive: str
+
+
+@dataclass
+class Report:
+    pools: dict[str, str]
+    nodes: list[Node]
+    pods: list[Pod]
+    refused: int
+    skipped: dict[str, int]
+    warnings: list[str]
+
+
+def build(engine: Engine, played: list[Played], skipped: dict[str, int], warnings: Iterable[str]) -> Report:
+    pools, held = engine.around.pools, engine.ledger.grants.held
+    masks = {
+        "online": pools.machine.online,
+        "reserved": pools.reserved,
+        "isolated": pools.isolated,
+        "shared": pools.shared(held),
+        "exclusive": held,
+    }
+    return Report(
+        pools={name: render(mask) for name, mask in masks.items()},
+        nodes=[Node(n.id, render(n.cpus), render(n.cpus & held)) for n in pools.machine.nodes.values()],
+        pods=[
+            Pod(spec.namespace, spec.name, spec.source, spec.qos, [_container(engine, o) for o in outcomes])
+            for spec, outcomes in played
+        ],
+        refused=sum(outcome.state == kubelet.REFUSED for pod in played for outcome in pod.containers),
+        skipped=skipped,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _container(engine: Engine, outcome: Outcome) -> Container:
+    spec = outcome.spec
+    shown = Container(
+        spec.name, spec.role, outcome.state, spec.resources.requests.get(pods.CPU, 0), outcome.refusal
+    )
+    if (grant := outcome.grant) is None:
+        return shown
+    cpus = outcome.cpus
+    if outcome.state == kubelet.RUNNING:
+        grant = engine.ledger.grants.rows[grant.id]
+        cpus = lifecycle.cpuset(engine.around.pools, engine.ledger, grant)
+    request = grant.request
+    shown.pool, shown.cpus, shown.mems = request.pool, render(cpus), render(grant.placement.mems)
+    shown.load_balancing, shown.profile = not request.unbalanced, request.profile
+    shown.rlimits = {kind: str(limit) for kind, limit in sorted(request.rlimits.items())}
+    shown.devices = [device.path for device in request.devices]
+    shown.notes = list(request.notes)
+    return shown

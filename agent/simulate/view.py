@@ -1,0 +1,69 @@
+"""A simulation's report, for a person at a terminal."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from agent.cli import terminal
+from agent.errors import counted
+from agent.simulate import kubelet, pods, quantities
+from agent.simulate.report import Container, Report
+
+_STYLES = {kubelet.REFUSED: "red", kubelet.WAITING: "yellow", kubelet.COMPLETED: "dim"}
+
+
+def show(report: Report, console: Console) -> None:
+    terminal.table(
+        console, ("POD", "QOS", "CONTAINER", "CPU", "POOL", "CPUS", "MEMS", "SETTINGS"), _rows(report)
+    )
+    console.print()
+    facts = [(f"node {node.id}", node.cpus or "no CPUs") for node in report.nodes]
+    facts += [(pool, cpus) for pool, cpus in report.pools.items() if cpus and pool != "online"]
+    terminal.facts(console, facts)
+    console.print()
+    for style, line in _remarks(report):
+        terminal.say(console, line, style)
+    terminal.say(console, _verdict(report), "bold")
+
+
+def _rows(report: Report) -> Iterator[terminal.Row]:
+    for pod in report.pods:
+        for each in pod.containers:
+            name = each.name if each.role == pods.APP else f"{each.name} ({each.role})"
+            request = quantities.show(each.millicpus) if each.millicpus else "-"
+            got = [each.pool, each.cpus or "any", each.mems or "any"] if each.pool else [each.state, "-", "-"]
+            cells = [f"{pod.namespace}/{pod.name}", pod.qos, name, request, *got, _settings(each)]
+            yield terminal.Row(cells, _STYLES.get(each.state, ""))
+
+
+def _settings(each: Container) -> str:
+    extras = [f"profile {each.profile}"] if each.profile else []
+    extras += [] if each.load_balancing else ["load balancing off"]
+    return ", ".join(extras + [f"{kind}={limit}" for kind, limit in each.rlimits.items()] + each.devices)
+
+
+def _remarks(report: Report) -> Iterator[tuple[str, str]]:
+    notes: dict[str, list[str]] = {}
+    refusals: dict[str, list[str]] = {}
+    for pod in report.pods:
+        for each in pod.containers:
+            label = f"{pod.namespace}/{pod.name}/{each.name}"
+            for note in each.notes:
+                notes.setdefault(note, []).append(label)
+            if each.refusal:
+                refusals.setdefault(each.refusal, []).append(label)
+    if report.skipped:
+        yield "dim", "skipped: " + ", ".join(f"{number} {kind}" for kind, number in report.skipped.items())
+    for warning in report.warnings:
+        yield "yellow", f"warning: {warning}"
+    # Replicas mostly meet the same fate, which is said once.
+    for style, title, remarks in ("yellow", "note", notes), ("red", "refused", refusals):
+        for text, (first, *others) in remarks.items():
+            yield style, f"{title}: {first}{f' and {len(others)} more' if others else ''}: {text}"
+
+
+def _verdict(report: Report) -> str:
+    states = Counter(each.state for pod in report.pods for each in pod.containers)
+    counts = ", ".join(f"{states[state]} {state}" for state in (kubelet.RUNNING, *_STYLES) if states[state])
+    return f"{counted(len(report.pods), 'pod')}, {counted(states.total(), 'container')}: {counts}"
