@@ -34,7 +34,9 @@ class Field(NamedTuple):
     def wrong(self, remedy: str) -> SetupError:
         if self.value is None:
             return self.error(f"is missing; {remedy}")
-        shown = {Table: "a mapping", dict: "a mapping", list: "a list"}.get(type(self.value))
+        shown = (
+            "a mapping" if isinstance(self.value, dict) else "a list" if isinstance(self.value, list) else ""
+        )
         return self.error(f"cannot be {shown or quoted(self.value)}; {remedy}")
 
     def get(self, *keys: str) -> "Field":
@@ -42,7 +44,8 @@ class Field(NamedTuple):
         for key in keys:
             table = field._table()
             line = table.lines.get(key, field.line) if isinstance(table, Table) else field.line
-            field = Field(table.get(key), field.file, line, f"{field.path}.{key}".removeprefix("."))
+            path = f"{field.path}.{key if key.isprintable() else quoted(key)}".removeprefix(".")
+            field = Field(table.get(key), field.file, line, path)
         return field
 
     def entries(self) -> dict[str, "Field"]:
@@ -76,7 +79,7 @@ class Field(NamedTuple):
     def count(self, default: int) -> int:
         if self.value is None:
             return default
-        if type(self.value) not in (int, float) or not isinstance(self.value, int | float):
+        if isinstance(self.value, bool) or not isinstance(self.value, int | float):
             raise self.wrong("use a whole number, without quotes")
         if self.value < 0 or self.value % 1:
             raise self.wrong("use a whole number of 0 or more")

@@ -19,6 +19,7 @@ RUNNING, COMPLETED, REFUSED, WAITING = "running", "completed", "refused", "waiti
 class Outcome(NamedTuple):
     spec: ContainerSpec
     state: str
+    millicpus: int  # as the agent reads them from the container's shares
     grant: Grant | None = None
     cpus: Mask = 0  # when it started; a pool changes later
     refusal: str = ""
@@ -39,10 +40,11 @@ def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
     engine.run_pod(pod)
     stuck = False
     for each in spec.containers:
+        container = translate.container(messages.container(each, spec, sandbox), pod)
         if stuck and each.role != pods.EPHEMERAL:
-            yield Outcome(each, WAITING)
+            yield Outcome(each, WAITING, container.size.millicpus)
             continue
-        outcome = _start(engine, each, translate.container(messages.container(each, spec, sandbox), pod))
+        outcome = _start(engine, each, container)
         # The kubelet retries an init container for ever, but carries on past an app container.
         stuck |= outcome.state == REFUSED and each.role in (pods.INIT, pods.SIDECAR)
         yield outcome
@@ -55,11 +57,12 @@ def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome
         engine.start(container)
     except Refusal as refusal:
         engine.remove(container.id)
-        return Outcome(spec, REFUSED, refusal=str(refusal))
+        return Outcome(spec, REFUSED, container.size.millicpus, refusal=str(refusal))
     engine.started(container)
     if spec.role == pods.INIT:
         engine.stop(container.id)
-    return Outcome(spec, COMPLETED if spec.role == pods.INIT else RUNNING, created.grant, created.own.cpus)
+    state = COMPLETED if spec.role == pods.INIT else RUNNING
+    return Outcome(spec, state, container.size.millicpus, created.grant, created.own.cpus)
 
 
 def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:

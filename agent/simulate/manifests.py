@@ -33,6 +33,7 @@ class _Object(NamedTuple):
 
 def read(documents: Iterable[Field], namespace: str = "default") -> Workload:
     """`namespace` is for the objects that name none."""
+    Field(namespace, "--namespace").name()
     skipped: Counter[str] = Counter()
     warnings: list[str] = []
     classes, runners = {}, []

@@ -12,8 +12,8 @@ Amounts = Mapping[str, int]
 
 
 class Resources(NamedTuple):
-    requests: Amounts = {}
-    limits: Amounts = {}
+    requests: Amounts
+    limits: Amounts
 
 
 class ContainerSpec(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from agent.engine.events import Engine
 from agent.placement import lifecycle
-from agent.simulate import kubelet, pods
+from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, Played
 from agent.topology.cpulist import render
 
@@ -77,9 +77,7 @@ def build(engine: Engine, played: list[Played], skipped: dict[str, int], warning
 
 def _container(engine: Engine, outcome: Outcome) -> Container:
     spec = outcome.spec
-    shown = Container(
-        spec.name, spec.role, outcome.state, spec.resources.requests.get(pods.CPU, 0), outcome.refusal
-    )
+    shown = Container(spec.name, spec.role, outcome.state, outcome.millicpus, outcome.refusal)
     if (grant := outcome.grant) is None:
         return shown
     cpus = outcome.cpus
