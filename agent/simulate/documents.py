@@ -44,7 +44,7 @@ def read(path: str) -> Iterator[Field]:
 
 def parse(data: bytes, file: str) -> list[Field]:
     text = _decode(data, file)
-    if not text.lstrip().startswith(("{", "[")):
+    if not text.lstrip().startswith(("{", "[", "//", "/*")):
         return _yaml(text, file)
     try:
         return _json(text, file)
@@ -52,7 +52,7 @@ def parse(data: bytes, file: str) -> list[Field]:
         try:
             return _yaml(text, file)  # its flow style starts the same way
         except SetupError as other:
-            raise (error if re.match(r'[\s\[{]*"', text) else other) from None
+            raise (error if re.match(r'[\s\[{]*["/]', text) else other) from None
 
 
 def _decode(data: bytes, file: str) -> str:
@@ -69,6 +69,12 @@ def _syntax(text: str, file: str, line: int, problem: str, remedy: str) -> Setup
     shown = "".join(text.split("\n")[line - 1 : line])
     if "{{" in shown:
         remedy = "render the template first, as with helm template"
+    elif shown.startswith("```"):
+        remedy = "remove the Markdown fence around the manifest"
+    elif shown.lstrip().startswith(("//", "/*")):
+        remedy = "remove the comment, which JSON does not allow"
+    elif (space := text.find("\xa0")) >= 0 and (at := text.count("\n", 0, space) + 1) <= line:
+        remedy = f"check line {at}, which has a no-break space where a plain one may belong"
     elif "\t" in shown and "YAML" in remedy:
         remedy = "indent with spaces, not tabs"
     excerpt = f", in {quoted(shown.strip())}" if shown.strip() else ""

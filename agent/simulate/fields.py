@@ -1,6 +1,7 @@
 """A value in a manifest that knows its place, so that every complaint can name it."""
 
 import difflib
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -71,9 +72,8 @@ class Field(NamedTuple):
         return (self.value or default).encode(errors="replace").decode()
 
     def name(self) -> str:
-        name = self.text()
-        if not name or " " in name or "/" in name or not name.isprintable():
-            raise self.wrong("give a name of letters, digits and dashes")
+        if not re.fullmatch("[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name := self.text()):
+            raise self.wrong("give a name of a-z and 0-9, with dashes only between them")
         return name
 
     def count(self, default: int) -> int:
@@ -94,6 +94,8 @@ class Field(NamedTuple):
         """Other keys pass, as each release adds some. A slip in one that is read would change the answer."""
         spellings = {key.lower(): key for key in read}
         for key in self._table():
+            if not key.isascii():
+                raise self.get(key).error("is no known field; type it again with plain letters and spaces")
             if key in misplaced:
                 raise self.get(key).error(f"is in the wrong place; put it under {misplaced[key]}")
             if key not in read and (close := difflib.get_close_matches(key.lower(), spellings, 1, 0.87)):

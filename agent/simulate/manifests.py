@@ -1,6 +1,7 @@
 """From Kubernetes objects to the pods that they would run, in the order of the input."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -80,6 +81,8 @@ def _objects(field: Field, implied: str = "") -> Iterator[tuple[str, Field]]:
         raise field.error("is no Kubernetes object; give a manifest, such as a Pod or a Deployment")
     if not (kind := field.get("kind").text(implied)):
         raise field.get("kind").error("is missing; say what the object is, such as kind: Pod")
+    if not re.fullmatch("[A-Za-z][-A-Za-z0-9]*", kind):
+        raise field.get("kind").wrong("write one word in plain letters, such as Pod")
     if kind.endswith("List") and "items" in field.value:
         # The API server leaves the kind out of the items of a PodList.
         for item in field.get("items").items():
@@ -98,7 +101,9 @@ def _objects(field: Field, implied: str = "") -> Iterator[tuple[str, Field]]:
 
 def _name(field: Field) -> str:
     name, prefix = field.get("metadata", "name"), field.get("metadata", "generateName")
-    return prefix.name().rstrip("-") if prefix.text() and not name.text() else name.name()
+    if prefix.text() and not name.text():
+        name = prefix._replace(value=prefix.text().rstrip("-."))
+    return name.name()
 
 
 def _outermost(objects: list[_Object]) -> Iterator[_Object]:

@@ -93,6 +93,8 @@ def _amounts(field: Field, warn: Warn) -> dict[str, int]:
             raise entry.wrong(str(error)) from None
         if name == MEMORY and text.endswith("m") and 0 < amounts[name] < 1000 << 20:
             warn(f"{entry.place} is in thousandths of a byte; did you mean {text[:-1]}Mi?")
+        elif entry.value is None:
+            warn(f"{entry.place} is empty, which Kubernetes takes as zero; give an amount or remove it")
         elif "/" in name:
             warn(f"{name} comes from the kubelet, so the placement does not allow for where it is")
     return amounts

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from agent.policy import config_files
+from agent.topology import cpulist
 from tests.fakes import machines
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
@@ -37,10 +38,10 @@ def test_it_agrees_with_the_agent(simulate, tmp_path):
     runtime.accept()
     cluster = Cluster(runtime)
     for cpu in sizes:
-        cluster.run(cluster.pod(f"p{cpu}"), "app", cpu=cpu)
+        cluster.run(f"p{cpu}", cpu)
     real = {f"{grant.pod}/app": grant.cpus for grant in runtime.engine.ledger.grants.rows.values()}
     runtime.close()
-    assert {label: machines.cpulist.parse(cpus) for label, cpus in result.column("cpus").items()} == real
+    assert {label: cpulist.parse(cpus) for label, cpus in result.column("cpus").items()} == real
 
 
 def test_a_node_with_cgroups_is_left_as_it_was(simulate, tmp_path, monkeypatch):
@@ -98,12 +99,12 @@ def test_a_folder_is_read_in_order_into_the_given_namespace(command, tmp_path):
 
 
 def test_the_terminal_gets_each_refusal_once_and_no_markup(simulate):
-    big = controller("Deployment", "[red]big", replicas=3, template=pod(container(cpu=20)))
-    result = simulate(big, FAST, {"kind": "\x1b[2J"}, config=DPDK, output=())
+    big = controller("Deployment", "big", replicas=3, template=pod(container(cpu=20)))
+    result = simulate(big, FAST, {"kind": "Odd", "apiVersion": "[red].\x1b[2J/v1"}, config=DPDK, output=())
     assert result.status == 3
-    assert "refused: default/[red]big-0/app and 2 more: it asks for 20 exclusive CPUs" in result.out
+    assert "refused: default/big-0/app and 2 more: it asks for 20 exclusive CPUs" in result.out
     assert "profile dpdk, load balancing off, memlock=unlimited" in result.out
-    assert "\x1b" not in result.out
+    assert "skipped: 1 Odd.[red].\\x1b[2J" in result.out
 
 
 FAILURES = {

@@ -44,8 +44,17 @@ def test_every_way_of_saving_gives_the_same_pods(form):
 
 QUANTITIES = {
     **dict.fromkeys(["2", "2.0", "2.", "+2", "2000m", "0.002k", "2e0", "20E-1", " 2 ", "2000000u"], 2000),
-    **{".5": 500, "0.1": 100, "1n": 1, "1.9999": 2000, "0": 0, "1.5Gi": 1500 << 30, "1Ki": 1_024_000},
-    **{"129M": 129 * 10**9, "129e6": 129 * 10**9, "1E": 10**21, "1Ei": 1000 << 60},
+    ".5": 500,
+    "0.1": 100,
+    "1n": 1,
+    "1.9999": 2000,
+    "0": 0,
+    "1.5Gi": 1500 << 30,
+    "1Ki": 1_024_000,
+    "129M": 129 * 10**9,
+    "129e6": 129 * 10**9,
+    "1E": 10**21,
+    "1Ei": 1000 << 60,
 }
 
 
@@ -57,16 +66,15 @@ def test_quantities_are_exact_and_round_up(text):
 
 
 WRONG = {
-    LIMITS
-    + "        memory: 4GB": "in.yaml:9: spec.containers[0].resources.limits.memory cannot be '4GB'; write 4Gi",
+    LIMITS + "        memory: 4GB": "in.yaml:9: spec.containers[0].resources.limits.memory cannot be '4GB'",
+    LIMITS + "        memory: 4gb": "; write 4Gi",
     LIMITS + "        memory: 4 Gi": "write 4Gi",
     LIMITS + "        cpu: 0,5": "write a quantity such as",
     LIMITS + "        cpu: -1": "use zero or more",
     LIMITS + "        cpu: 1e999": "use less than",
     LIMITS + "        cpu: [1]": "cannot be a list",
     LIMITS + "        cpus: 1": "limits.cpus is no known resource",
-    LIMITS
-    + "        cpu: 1\n      requests: {cpu: 2}": "in.yaml:10: spec.containers[0].resources.requests.cpu is above",
+    LIMITS + "        cpu: 1\n      requests: {cpu: 2}": "requests.cpu is above its limit of 1",
     LIMITS + "      requests: {hugepages-2Mi: 2Mi}": "has no equal limit",
     LIMITS + "      cpu: 1": "put amounts under requests or limits",
     POD + "    limits: {cpu: 1}": "put it under resources",
@@ -87,7 +95,13 @@ WRONG = {
     POD.replace("name: p", "name: \x1b"): "in.yaml:3: there is a control character",
     POD + POD: "in.yaml:7: this repeats the key of line 1, in 'kind: Pod'; put \"---\" between",
     POD + "---\n" + POD: "the Pod at in.yaml:1 has that name",
-    '{"kind": "Pod",\n "spec": }': "in.yaml:2: Expecting value at column 10",
+    '{"kind": "Pod",\n "spec" {}}': "in.yaml:2: Expecting ':' delimiter at column 9",
+    '// mine\n{\n"kind": "Pod"}': "remove the comment",
+    f"```yaml\n{POD}```": "remove the Markdown fence",
+    POD.replace("kind: ", "kind:\xa0"): "line 1, which has a no-break space",
+    POD + "\xa0\xa0\xa0\xa0resources: {}": "type it again with plain letters and spaces",
+    POD.replace("Pod", "\uff30\uff4f\uff44"): "write one word in plain letters",
+    POD.replace("name: p", "name: Web_1"): "give a name of a-z",
     '{"kind": "Pod", "kind": "Job"}': "given twice",
     json.dumps(controller("Deployment", replicas="2")): "in.yaml: spec.replicas cannot be '2'",
     json.dumps(controller("Deployment", replicas=-1)): "0 or more",
@@ -175,6 +189,7 @@ WARNED = {
         "metadata": {"name": "c", "annotations": {"numa.bayplan": "none"}},
     },
     "nvidia.com/gpu comes from the kubelet": pod(container(resources={"limits": {"nvidia.com/gpu": 1}})),
+    "takes as zero": pod(container(cpu=1, memory=None)),
     "LimitRange is not applied": {"kind": "LimitRange"},
 }
 
