@@ -36,7 +36,7 @@ def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
 
 def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
     sandbox = messages.pod(spec, uid)
-    pod = translate.pod(sandbox)
+    pod = translate.pod(sandbox)._replace(labels=spec.labels, runtime_handler=spec.runtime_handler)
     engine.run_pod(pod)
     stuck = False
     for each in spec.containers:

@@ -109,3 +109,20 @@ def test_overhead_counts_towards_admission(simulate):
     result = simulate(manifest, {**runtime_class, "overhead": {"podFixed": {"cpu": 2}}})
     assert "request 17 of cpu, but this node has 16" in result.report["warnings"][0]
     assert result.status == 0
+
+
+def test_profiles_match_on_labels_and_runtime_handler(simulate):
+    config = (
+        '[cpu]\nreserved = "0"\n'
+        '[profiles.infra]\ncpus = "reserved"\nmatch = { labels = { tier = "infra" } }\n'
+        '[profiles.vm]\ncpus = "untouched"\nmatch = { runtime_handlers = ["kata"] }\n'
+    )
+    result = simulate(
+        pod(container(), name="a", labels={"tier": "infra"}),
+        pod(container(), name="b", runtimeClassName="sealed"),
+        pod(container(), name="c", runtimeClassName="kata"),
+        pod(container(), name="d"),
+        {"kind": "RuntimeClass", "metadata": {"name": "sealed"}, "handler": "kata"},
+        config=config,
+    )
+    assert list(result.column("pool").values()) == ["reserved", "untouched", "untouched", "shared"]
