@@ -16,6 +16,7 @@ def declare(parser: ArgumentParser) -> None:
     machine.add_argument("--shape", help='a made-up machine, such as "2 sockets, 32 cores, SMT"')
     machine.add_argument("--sysfs", metavar="FOLDER", help="a copy of another machine's sys/")
     parser.add_argument("-n", "--namespace", default="default", help="for objects that name none")
+    parser.add_argument("--explain", action="store_true", help="say why each container gets what it gets")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     for action in parser._actions:
         if action.dest == "config":
@@ -52,6 +53,6 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         Console().out(json.dumps(dataclasses.asdict(result), indent=2), highlight=False)
     else:
-        view.show(result, Console())
+        view.show(result, Console(), explain=arguments.explain)
     if result.refused:
         raise SystemExit(REFUSED)

@@ -1,12 +1,13 @@
 """Starts pods on an engine with the events, and in the order, that the kubelet would."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from agent.engine.events import Engine
 from agent.errors import Refusal
 from agent.hooks.nri import translate
+from agent.placement import explain, lifecycle
 from agent.placement.ledger import Grant
 from agent.simulate import messages, pods, quantities, specs
 from agent.simulate.pods import ContainerSpec, PodSpec
@@ -21,7 +22,8 @@ class Outcome(NamedTuple):
     state: str
     millicpus: int  # as the agent reads them from the container's shares
     grant: Grant | None = None
-    cpus: Mask = 0  # when it started; a pool changes later
+    cpus: Mask = 0
+    reasons: Sequence[str] = ()
     refusal: str = ""
 
 
@@ -31,7 +33,17 @@ class Played(NamedTuple):
 
 
 def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
-    return [Played(spec, list(_start_pod(engine, spec, f"{n:04}"))) for n, spec in enumerate(workload)]
+    played = [Played(spec, list(_start_pod(engine, spec, f"{n:04}"))) for n, spec in enumerate(workload)]
+    # Each later pod may have narrowed the pools, so what still runs is looked at last.
+    for _, outcomes in played:
+        outcomes[:] = [_observed(engine, each) if each.state == RUNNING else each for each in outcomes]
+    return played
+
+
+def _observed(engine: Engine, outcome: Outcome) -> Outcome:
+    assert outcome.grant
+    now = engine.around.pools, engine.ledger, engine.ledger.grants.rows[outcome.grant.id]
+    return outcome._replace(grant=now[-1], cpus=lifecycle.cpuset(*now), reasons=explain.reasons(*now))
 
 
 def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
@@ -59,10 +71,11 @@ def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome
         engine.remove(container.id)
         return Outcome(spec, REFUSED, container.size.millicpus, refusal=str(refusal))
     engine.started(container)
+    outcome = Outcome(spec, RUNNING, container.size.millicpus, created.grant)
     if spec.role == pods.INIT:
+        outcome = _observed(engine, outcome)._replace(state=COMPLETED)
         engine.stop(container.id)
-    state = COMPLETED if spec.role == pods.INIT else RUNNING
-    return Outcome(spec, state, container.size.millicpus, created.grant, created.own.cpus)
+    return outcome
 
 
 def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from agent.engine.events import Engine
-from agent.placement import lifecycle
 from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, Played
 from agent.topology.cpulist import render
@@ -25,6 +24,7 @@ class Container:
     rlimits: dict[str, str] = field(default_factory=dict)
     devices: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -66,7 +66,7 @@ def build(engine: Engine, played: list[Played], skipped: dict[str, int], warning
         pools={name: render(mask) for name, mask in masks.items()},
         nodes=[Node(n.id, render(n.cpus), render(n.cpus & held)) for n in pools.machine.nodes.values()],
         pods=[
-            Pod(spec.namespace, spec.name, spec.source, spec.qos, [_container(engine, o) for o in outcomes])
+            Pod(spec.namespace, spec.name, spec.source, spec.qos, [_container(o) for o in outcomes])
             for spec, outcomes in played
         ],
         refused=sum(outcome.state == kubelet.REFUSED for pod in played for outcome in pod.containers),
@@ -75,19 +75,15 @@ def build(engine: Engine, played: list[Played], skipped: dict[str, int], warning
     )
 
 
-def _container(engine: Engine, outcome: Outcome) -> Container:
+def _container(outcome: Outcome) -> Container:
     spec = outcome.spec
     shown = Container(spec.name, spec.role, outcome.state, outcome.millicpus, outcome.refusal)
     if (grant := outcome.grant) is None:
         return shown
-    cpus = outcome.cpus
-    if outcome.state == kubelet.RUNNING:
-        grant = engine.ledger.grants.rows[grant.id]
-        cpus = lifecycle.cpuset(engine.around.pools, engine.ledger, grant)
     request = grant.request
-    shown.pool, shown.cpus, shown.mems = request.pool, render(cpus), render(grant.placement.mems)
+    shown.pool, shown.cpus, shown.mems = request.pool, render(outcome.cpus), render(grant.placement.mems)
     shown.load_balancing, shown.profile = not request.unbalanced, request.profile
     shown.rlimits = {kind: str(limit) for kind, limit in sorted(request.rlimits.items())}
-    shown.devices = [device.path for device in request.devices]
-    shown.notes = list(request.notes)
+    shown.devices = [device.path for device in grant.devices]
+    shown.notes, shown.reasons = list(grant.notes), list(outcome.reasons)
     return shown

@@ -13,7 +13,7 @@ from agent.simulate.report import Container, Report
 _STYLES = {kubelet.REFUSED: "red", kubelet.WAITING: "yellow", kubelet.COMPLETED: "dim"}
 
 
-def show(report: Report, console: Console) -> None:
+def show(report: Report, console: Console, *, explain: bool) -> None:
     terminal.table(
         console, ("POD", "QOS", "CONTAINER", "CPU", "POOL", "CPUS", "MEMS", "SETTINGS"), _rows(report)
     )
@@ -22,9 +22,20 @@ def show(report: Report, console: Console) -> None:
     facts += [(pool, cpus) for pool, cpus in report.pools.items() if cpus and pool != "online"]
     terminal.facts(console, facts)
     console.print()
+    if explain:
+        _explain(report, console)
     for style, line in _remarks(report):
         terminal.say(console, line, style)
     terminal.say(console, _verdict(report), "bold")
+
+
+def _explain(report: Report, console: Console) -> None:
+    for pod in report.pods:
+        for each in (each for each in pod.containers if each.reasons):
+            terminal.say(console, f"{pod.namespace}/{pod.name}/{each.name}", "bold")
+            for reason in each.reasons:
+                terminal.say(console, f"  {reason}")
+            console.print()
 
 
 def _rows(report: Report) -> Iterator[terminal.Row]:

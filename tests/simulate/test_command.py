@@ -129,3 +129,14 @@ def test_input_without_pods_is_no_success(simulate):
     result = simulate({"kind": "Service"})
     assert result.status == 1
     assert "no pod would run, only Service" in result.err
+
+
+def test_reasons_are_always_in_json_and_on_request_in_the_terminal(command):
+    def run(*options):
+        return command(SHOP, "--shape", SMALL, *options)
+
+    reasons = run("--json").column("reasons")
+    assert "0,8" in " ".join(reasons["db-0/migrate"])
+    assert "4-7,12-15" in " ".join(reasons["db-0/proxy"])  # the pool as db-1 has left it
+    assert f"shop/web/web\n  {reasons['web/web'][0]}\n" in run("--explain").out
+    assert reasons["web/web"][0] not in run().out
