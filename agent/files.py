@@ -24,6 +24,7 @@ def replace(path: str, text: str, mode: int = 0o600, *, durable: bool = False) -
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     draft = f"{path}.new"
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        os.fchmod(file.fileno(), mode)  # whatever the umask
         file.write(text.encode())
         if durable:
             file.flush()

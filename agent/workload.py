@@ -12,6 +12,10 @@ class Size(NamedTuple):
     # Bytes by kind of memory: machine.RAM, or a size of huge page.
     memory: Mapping[str, int] = {}
 
+    def updated(self, news: "Size") -> "Size":
+        """What is zero or missing in an update stays as it is."""
+        return Size(news.millicpus or self.millicpus, {**self.memory, **news.memory})
+
 
 class Pod(NamedTuple):
     sandbox: str  # changes when the runtime rebuilds the pod; the uid does not
@@ -46,6 +50,7 @@ class Container(NamedTuple):
     throttled: bool = True
     running: bool = False
     devices: tuple[DeviceNode, ...] = ()  # those in its spec already, such as a device plugin's
+    hides_huge_pages: bool = False  # containerd leaves them out of the spec unless told otherwise
 
 
 class Runtime(NamedTuple):

@@ -4,10 +4,12 @@ import socket
 from collections.abc import Callable
 
 import anyio
+from grpclib import GRPCError, Status
 from grpclib.server import Server
 
 from agent.api import report
 from agent.engine.events import Engine
+from agent.errors import quoted
 from agent.gen.rpc.bayplan import v1
 
 
@@ -19,6 +21,20 @@ class _Control(v1.ControlBase):
         self._on_call()
         self._engine.around.refresh()
         return report.status(self._engine)
+
+    async def explain(self, message: v1.ExplainRequest) -> v1.Explanation:
+        self._on_call()
+        self._engine.around.refresh()
+        if accounts := report.accounts(self._engine, message.namespace, message.pod):
+            return v1.Explanation(accounts)
+        name = quoted(f"{message.namespace}/{message.pod}".lstrip("/"))
+        why = f"pod {name} has no container here and no recent refusal; `bayplan status` lists those that run"
+        raise GRPCError(Status.NOT_FOUND, why)
+
+    async def reconcile(self, message: v1.ReconcileRequest) -> v1.Reconciled:
+        self._engine.survey()
+        self._on_call()
+        return v1.Reconciled(report.problems(self._engine))
 
 
 async def serve(listener: socket.socket, engine: Engine, on_call: Callable[[], None]) -> None:

@@ -3,8 +3,8 @@
 from agent.engine import effects
 from agent.engine.events import Engine
 from agent.gen.rpc.bayplan import v1
-from agent.placement import lifecycle, repair
-from agent.placement.ledger import Grant
+from agent.placement import explain, lifecycle, repair
+from agent.placement.ledger import Grant, Refused
 from agent.topology.cpulist import render
 
 
@@ -24,8 +24,28 @@ def status(engine: Engine) -> v1.Status:
         containers=[
             _container(engine, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)
         ],
-        problems=_problems(engine),
+        problems=problems(engine),
     )
+
+
+def accounts(engine: Engine, namespace: str, pod: str) -> list[v1.Account]:
+    ledger = engine.ledger
+
+    def asked(row: Grant | Refused) -> bool:
+        return pod in (row.pod, row.uid) and namespace in ("", row.namespace)
+
+    # By name, not uid: a pod that was deleted and made anew replaces its namesake's refusals.
+    found: dict[tuple[str, str, str], v1.Account] = {}
+    since = {}
+    for grant in sorted(filter(asked, ledger.grants.rows.values()), key=lambda grant: grant.since):
+        key = grant.namespace, grant.pod, grant.name
+        reasons = explain.reasons(engine.around.pools, ledger, grant)
+        found[key], since[key] = v1.Account(*key, _container(engine, grant), reasons), grant.since
+    for row in sorted(filter(asked, ledger.refusals.rows.values()), key=lambda row: row.last):
+        if row.last >= since.get(key := (row.namespace, row.pod, row.name), 0):
+            account = found.setdefault(key, v1.Account(*key))
+            account.refusal = v1.Refusal(row.event, row.message, row.times, row.last)
+    return [found[key] for key in sorted(found)]
 
 
 def _container(engine: Engine, grant: Grant) -> v1.Container:
@@ -46,10 +66,10 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
     )
 
 
-def _problems(engine: Engine) -> list[str]:
-    problems = [engine.around.source.problem, *engine.books.checkpoint.problems]
+def problems(engine: Engine) -> list[str]:
+    found = [engine.around.source.problem, *engine.books.checkpoint.problems]
     if not engine.ledger.facts.synchronized:
-        problems.append("no runtime has connected yet; check that NRI is on and bayplan-relay.service runs")
-    problems += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
-    problems += repair.problems(engine.around.pools, engine.ledger)
-    return [*filter(None, problems), *engine.around.pools.machine.warnings]
+        found.append("no runtime has connected yet; check that NRI is on and bayplan-relay.service runs")
+    found += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
+    found += repair.problems(engine.around.pools, engine.ledger)
+    return [*filter(None, found), *engine.around.pools.machine.warnings]

@@ -1,10 +1,12 @@
 """Calls to the agent's control API."""
 
+import json
 import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import anyio
+from betterproto2 import Casing, Message
 from grpclib.client import Channel
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
@@ -31,6 +33,10 @@ def call(config: str, method: Callable[[ControlStub], Awaitable[Reply]]) -> Repl
         raise SetupError(error.message or f"the agent answers {error.status.name}") from None
     except (OSError, ProtocolError, StreamTerminatedError):
         raise SetupError("the agent does not answer; see `journalctl -u bayplan.service`") from None
+
+
+def print_json(message: Message) -> None:
+    print(json.dumps(message.to_dict(casing=Casing.SNAKE, include_default_values=True), indent=2))
 
 
 async def _call(path: str, method: Callable[[ControlStub], Awaitable[Reply]]) -> Reply:

@@ -24,6 +24,11 @@ def _parser() -> argparse.ArgumentParser:
 
     status = command("status", "show the pools, and what each container has")
     status.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    explain = command("explain", "say why a pod's containers got what they got, or were refused")
+    explain.add_argument("pod", metavar="POD", help="NAME, NAMESPACE/NAME or a uid")
+    explain.add_argument("-n", "--namespace", default="", help="default: any")
+    explain.add_argument("--json", action="store_true", help="print JSON instead of sentences")
+    command("reconcile", "read the machine again, and repair what needs it")
     simulate.declare(command("simulate", "show what the pods in some manifests would get, changing nothing"))
     command("serve", "run the NRI door in the foreground, without systemd")
     command("relay", "hold the NRI connection; this is what bayplan-relay.service runs")

@@ -1,14 +1,12 @@
 """`bayplan status`."""
 
-import json
 from argparse import Namespace
 
-from betterproto2 import Casing
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agent.cli import client
+from agent.cli import client, terminal
 from agent.gen.rpc.bayplan import v1
 from agent.policy import settings
 
@@ -16,7 +14,7 @@ from agent.policy import settings
 def run(arguments: Namespace) -> None:
     status = client.call(arguments.config, lambda stub: stub.get_status(v1.GetStatusRequest()))
     if arguments.json:
-        print(json.dumps(status.to_dict(casing=Casing.SNAKE, include_default_values=True), indent=2))
+        client.print_json(status)
     else:
         show(status, Console(highlight=False))
 
@@ -58,5 +56,4 @@ def _label(container: v1.Container) -> str:
 
 
 def _plain(text: str) -> Text:
-    """Text from pods is neither markup nor a terminal's control sequence."""
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
+    return Text(terminal.printable(text))

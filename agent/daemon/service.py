@@ -130,4 +130,9 @@ class Service:
         from agent.api import control  # gRPC is slow to import, and containers have no need of it
 
         self._touch()
-        await control.serve(listener, self._engine, self._touch)
+        await control.serve(listener, self._engine, self._after_command)
+
+    def _after_command(self) -> None:
+        self._touch()
+        self._handlers.briefing.refresh()
+        self._upkeep.consider()

@@ -40,7 +40,7 @@ class Upkeep:
                 tasks.start_soon(chore.run)
             # An earlier agent may have died between a commit and the host change that goes with it.
             if self._engine.ledger.facts.synchronized:
-                self._effects.apply(self._engine.ledger, thorough=True)
+                self._engine.books.check_host()
             self.consider()
 
     def consider(self) -> None:

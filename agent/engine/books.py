@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from agent.engine import orders
+from agent.engine.bulletins import Bulletins
 from agent.engine.effects import Effects
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
@@ -27,6 +28,8 @@ class Books:
         self.checkpoint = Checkpoint(paths.state_dir, paths.run_dir)
         self.ledger = self.checkpoint.load()
         self.effects = Effects(paths.host_root, paths.run_dir, boot)
+        self.bulletins = Bulletins(paths.run_dir)
+        self._told_of = around.pools
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.shrinking}
         self.revision = 0  # rises whenever a pinned grant changes
@@ -79,6 +82,7 @@ class Books:
         grants = self.ledger.grants
         if not (changes := self.ledger.changes()):
             return
+        claims_changed = bool(self.ledger.claims.before)
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         if not self.checkpoint.commit(changes) and any(_gains(*pair) for pair in pairs):
             # What is held but not on record could be given out twice after a crash. All else heals itself.
@@ -92,6 +96,21 @@ class Books:
         if any(grant and grant.placement.order for pair in pairs for grant in pair):
             self.revision += 1
             self.effects.apply(self.ledger)
+        if (
+            claims_changed
+            or self._told_of is not self.around.pools
+            or any(_is_placed(*pair) for pair in pairs)
+        ):
+            self._refresh_bulletins()
+
+    def check_host(self) -> None:
+        """Trusts nothing that an earlier run has written."""
+        self.effects.apply(self.ledger, thorough=True)
+        self._refresh_bulletins()
+
+    def _refresh_bulletins(self) -> None:
+        self._told_of = self.around.pools
+        self.bulletins.refresh(self.around.pools, self.ledger)
 
     @property
     def owes_orders(self) -> bool:
@@ -125,6 +144,10 @@ class Books:
 
     def mark_astray(self, grant: Grant) -> None:
         self.ledger.grants.put(grant.id, grant._replace(shrinking=True))
+
+
+def _is_placed(*grants: Grant | None) -> bool:
+    return any(grant and (grant.placement.order or grant.placement.devices) for grant in grants)
 
 
 def _gains(old: Grant | None, new: Grant | None) -> bool:

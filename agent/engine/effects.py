@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+from collections.abc import Iterable
 
 from agent import files
-from agent.cgroups import partitions
+from agent.cgroups import hugetlb, partitions
 from agent.cgroups.tree import Tree
 from agent.errors import Refusal
 from agent.host import attributes
@@ -13,7 +14,7 @@ from agent.policy.request import Request
 from agent.state.undo import Undo
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-from agent.workload import Container, Pod
+from agent.workload import Container, Pod, Size
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,12 @@ class Effects:
         if not cpus or cpus == container.cpus:
             return container
         return container._replace(cpus=cpus, mems=self.tree.mask(container.cgroup, "cpuset.mems"))
+
+    def with_pod_huge_pages(self, container: Container, kinds: Iterable[str]) -> Container:
+        pod = container.pod
+        if pod.guaranteed and (pages := hugetlb.limits(self.tree, pod.cgroup, kinds)):
+            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
+        return container
 
     def confine(self, grant: Grant, cpus: Mask) -> None:
         """Moves a container at once. It lasts only until systemd or the runtime next writes the file."""

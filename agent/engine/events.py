@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from agent.engine import intake, orders
 from agent.engine.books import Books
+from agent.engine.bulletins import Notice
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
@@ -24,6 +25,7 @@ class Created(NamedTuple):
     grant: Grant
     own: Order
     others: list[Order]
+    notice: Notice | None
 
 
 class Engine:
@@ -40,6 +42,8 @@ class Engine:
         """CPUs or memory have come or gone. The orders that follow from it are then owed."""
         with self.books.event(memory=True):
             pass
+        if self.ledger.facts.synchronized:
+            self.books.check_host()
 
     def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[Order]:
         """These are all that exist. Returns orders for those that are not where they belong."""
@@ -63,13 +67,15 @@ class Engine:
                     lifecycle.confirm(ledger, grant)
             ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger), carried=())
         self.books.disturbances += bool(due and ledger.grants.pinned)
-        self.effects.apply(ledger, thorough=True)
+        self.books.check_host()
         return due
 
     def create(self, container: Container) -> Created:
+        container = self.effects.with_pod_huge_pages(container, self.around.page_sizes)
         huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
         with self.books.refusable(container, "create"), self.books.event(memory=huge) as now:
             pools, request = self.around.pools, self.around.request(container, self.ledger.facts.runtime)
+            request = intake.assume_huge_pages(self.ledger, container, request)
             self.effects.check(container.pod, request)
             if request.pinned or request.pod_scoped:
                 self._forget_ended_pods()
@@ -77,7 +83,9 @@ class Engine:
             # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
             others = self.books.orders_due(grant.id, force=request.pinned)
         _report(grant)
-        return Created(grant, orders.for_one(pools, self.ledger, grant), others)
+        tell = self.around.config.agent.tell_containers
+        notice = self.books.bulletins.open(pools, self.ledger, grant) if tell else None
+        return Created(grant, orders.for_one(pools, self.ledger, grant), others, notice)
 
     def created(self, container: Container) -> None:
         with self.books.event() as now:
@@ -112,7 +120,7 @@ class Engine:
             if (before := self._known(container, now)) is None:
                 return self.books.orders_due()
             pools, grant = self.around.pools, before
-            if (size := _size_after(before, wanted)) != before.request.size:
+            if (size := before.request.size.updated(wanted.size)) != before.request.size:
                 self.effects.check(container.pod, before.request._replace(size=size))
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total)
             moved = self.books.owes_orders
@@ -172,7 +180,7 @@ class Engine:
         """A door has refused this update for the agent, which may have granted it too late."""
         with self.books.event():
             grant = self.ledger.grants.rows.get(container.id)
-            if grant and _size_after(grant, wanted) == grant.request.size != container.size:
+            if grant and grant.request.size.updated(wanted.size) == grant.request.size != container.size:
                 lifecycle.call_off_resize(self.ledger, grant)
 
     def lost(self, due: Sequence[Order]) -> None:
@@ -212,11 +220,6 @@ class Engine:
         """containerd never reports the end of a pod that is older than its own last start."""
         if (tree := self.effects.tree).exists("/kubepods.slice") or tree.exists("/kubepods"):
             lifecycle.drop_claims(self.ledger, lambda c: bool(c.sandbox) and not tree.exists(c.pod_cgroup))
-
-
-def _size_after(grant: Grant, wanted: Container) -> Size:
-    old = grant.request.size
-    return Size(wanted.size.millicpus or old.millicpus, {**old.memory, **wanted.size.memory})
 
 
 def _has_huge_pages(size: Size) -> bool:

@@ -11,7 +11,8 @@ from agent.placement.ledger import CREATED, STARTED, Grant, Ledger
 from agent.policy import nearby, resolve, settings
 from agent.policy.request import Request
 from agent.topology.cpulist import Mask
-from agent.workload import Container, Pod
+from agent.topology.machine import RAM
+from agent.workload import Container, Pod, Size
 
 
 def adopt(
@@ -36,6 +37,23 @@ def _request(around: Surroundings, ledger: Ledger, container: Container) -> Requ
     return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
 
 
+def assume_huge_pages(ledger: Ledger, container: Container, request: Request) -> Request:
+    """Where only the pod's huge pages are known, any of its containers may be the one that uses them."""
+    pages = {kind: size for kind, size in container.pod.total.memory.items() if kind != RAM}
+    if not (pages and container.hides_huge_pages and request.pinned):
+        return request
+    others = [grant for grant in ledger.grants.of_pod(container.pod.uid) if grant.name != container.name]
+    if not any(pages.keys() & grant.request.size.memory.keys() for grant in others):
+        return request._replace(size=request.size.updated(Size(0, pages)))
+    if request.pod_scoped:  # it is on the nodes that were chosen for them
+        return request
+    note = (
+        "its memory is not bound, since the runtime does not say which containers use the pod's huge pages; "
+        "set disable_hugetlb_controller = false in containerd"
+    )
+    return request._replace(bind_memory=False, notes=(*request.notes, note))
+
+
 def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
     for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
         lifecycle.stop(ledger, gone, now, seen=False)
@@ -53,10 +71,11 @@ def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], 
 def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Container) -> None:
     """For a known container, which may have been started or resized unseen."""
     # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
-    resized = container.size.millicpus and container.size != grant.request.size
+    size = grant.request.size.updated(container.size)
+    resized = container.size.millicpus and size != grant.request.size
     capped = container.size.millicpus == shares.MOST_MILLICPUS < grant.request.size.millicpus
     current = grant.cpus and container.cpus == lifecycle.cpuset(around.pools, ledger, grant)
     if resized and (container.throttled or not capped) and current:
         with contextlib.suppress(Refusal):
-            grant = lifecycle.resize(around.pools, ledger, grant, container.size, container.pod.total)
+            grant = lifecycle.resize(around.pools, ledger, grant, size, container.pod.total)
     lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)

@@ -1,7 +1,10 @@
 """The configuration and the machine, as they are at this moment."""
 
 import logging
+import os
+import re
 
+from agent import files
 from agent.host import device_nodes, kernel
 from agent.host.locator import HostLocator
 from agent.placement.pools import Pools
@@ -11,7 +14,7 @@ from agent.policy.config_files import Source
 from agent.policy.devices import Device
 from agent.policy.request import Request
 from agent.topology import sysfs
-from agent.topology.machine import Machine
+from agent.topology.machine import Machine, huge_pages
 from agent.workload import Container, Runtime
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ class Surroundings:
         self.source = source
         self.root = source.paths.host_root
         self.config: Config = source.current()
+        self._page_sizes: list[str] | None = None
         self.locator = HostLocator(self.root)
         self.pools = Pools.configured(self._machine(), self.config)
 
@@ -33,6 +37,15 @@ class Surroundings:
         if config is not self.config or machine is not self.pools.machine:
             self.config = config
             self.pools = Pools.configured(machine, config)
+
+    @property
+    def page_sizes(self) -> list[str]:
+        """Every kind of huge page that the kernel has, whether or not any are set aside."""
+        if self._page_sizes is None:
+            names = files.names(os.path.join(self.root, "sys/kernel/mm/hugepages"))
+            found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
+            self._page_sizes = [huge_pages(int(match[1]) << 10) for match in found]
+        return self._page_sizes
 
     def request(self, container: Container, runtime: Runtime) -> Request:
         return resolve.resolve(container, self.config, runtime, self, locator=self.locator)

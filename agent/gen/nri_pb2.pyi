@@ -218,7 +218,7 @@ class MemoryPolicy(_message.Message):
     def __init__(self, mode: _Optional[_Union[MemoryPolicy.Mode, str]] = ..., nodes: _Optional[str] = ...) -> None: ...
 
 class Adjustment(_message.Message):
-    __slots__ = ("linux", "rlimits")
+    __slots__ = ("mounts", "variables", "linux", "rlimits")
     class Linux(_message.Message):
         __slots__ = ("devices", "resources", "memory_policy")
         DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -237,11 +237,33 @@ class Adjustment(_message.Message):
         hard: int
         soft: int
         def __init__(self, type: _Optional[str] = ..., hard: _Optional[int] = ..., soft: _Optional[int] = ...) -> None: ...
+    class Mount(_message.Message):
+        __slots__ = ("destination", "type", "source", "options")
+        DESTINATION_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        OPTIONS_FIELD_NUMBER: _ClassVar[int]
+        destination: str
+        type: str
+        source: str
+        options: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, destination: _Optional[str] = ..., type: _Optional[str] = ..., source: _Optional[str] = ..., options: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Variable(_message.Message):
+        __slots__ = ("name", "value")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        value: str
+        def __init__(self, name: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MOUNTS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
     RLIMITS_FIELD_NUMBER: _ClassVar[int]
+    mounts: _containers.RepeatedCompositeFieldContainer[Adjustment.Mount]
+    variables: _containers.RepeatedCompositeFieldContainer[Adjustment.Variable]
     linux: Adjustment.Linux
     rlimits: _containers.RepeatedCompositeFieldContainer[Adjustment.Rlimit]
-    def __init__(self, linux: _Optional[_Union[Adjustment.Linux, _Mapping]] = ..., rlimits: _Optional[_Iterable[_Union[Adjustment.Rlimit, _Mapping]]] = ...) -> None: ...
+    def __init__(self, mounts: _Optional[_Iterable[_Union[Adjustment.Mount, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[Adjustment.Variable, _Mapping]]] = ..., linux: _Optional[_Union[Adjustment.Linux, _Mapping]] = ..., rlimits: _Optional[_Iterable[_Union[Adjustment.Rlimit, _Mapping]]] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("container_id", "linux", "ignore_failure")

@@ -11,6 +11,7 @@ from agent.install import runtimes, systemctl, templates
 from agent.policy import config_files
 
 UNITS = Path("/etc/systemd/system")
+UDEV = Path("/etc/udev/rules.d")
 COMMAND = Path("/usr/local/bin/bayplan")
 SOCKETS = ("bayplan.socket", "bayplan-control.socket")
 AGENT, RELAY = "bayplan.service", "bayplan-relay.service"
@@ -28,6 +29,8 @@ def install(config: str, say: Say) -> None:
     moved = any(files.read(str(UNITS / name)) not in (None, units[name].strip()) for name in SOCKETS)
     for name, text in units.items():
         files.replace(str(UNITS / name), text, 0o644, durable=True)
+    UDEV.mkdir(parents=True, exist_ok=True)  # udev notices a new file by itself
+    files.replace(str(UDEV / templates.RULES.name), templates.RULES.read_text(), 0o644, durable=True)
     _link_command()
     systemctl.run("enable", *SOCKETS, RELAY)  # which reloads systemd too
     systemctl.run("stop", AGENT)  # the next event starts the new one

@@ -7,12 +7,13 @@ from agent.errors import SetupError
 from agent.policy.config import Paths
 
 _HERE = Path(__file__).parent
+_FOLDER = _HERE / "units" if (_HERE / "units").is_dir() else _HERE.parents[1] / "systemd"  # a checkout
+RULES = _FOLDER / "90-bayplan.rules"
 _STATE_ROOT = "/var/lib/"
 
 
 def units(config: str, paths: Paths) -> dict[str, str]:
     """Texts by unit name."""
-    folder = _HERE / "units" if (_HERE / "units").is_dir() else _HERE.parents[1] / "systemd"  # a checkout
     values = {
         "PYTHON": sys.executable,
         "CONFIG": config,
@@ -26,7 +27,7 @@ def units(config: str, paths: Paths) -> dict[str, str]:
     below = paths.state_dir.startswith(_STATE_ROOT)
     values["STATE_NAME"] = paths.state_dir.removeprefix(_STATE_ROOT) if below else ""
     texts = {}
-    for file in sorted(folder.glob("bayplan*")):
+    for file in sorted(_FOLDER.glob("bayplan*")):
         texts[file.name] = file.read_text()
         for name, value in values.items():
             texts[file.name] = texts[file.name].replace(f"@{name}@", value)

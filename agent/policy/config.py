@@ -29,6 +29,7 @@ class Paths(NamedTuple):
 class Agent(NamedTuple):
     idle_seconds: float = 30
     essential_namespaces: tuple[str, ...] = ("kube-system",)
+    tell_containers: bool = True
 
 
 class Cpu(NamedTuple):
@@ -120,7 +121,11 @@ _NAMES = each(values.name)
 _ANY_NAME = "*"
 _SCHEMA: dict[str, Any] = {
     "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir},
-    "agent": {"idle_seconds": values.seconds, "essential_namespaces": _NAMES},
+    "agent": {
+        "idle_seconds": values.seconds,
+        "essential_namespaces": _NAMES,
+        "tell_containers": values.switch,
+    },
     "cpu": {
         "reserved": values.cpus,
         "pin": choice("guaranteed", "opt-in"),

@@ -4,7 +4,7 @@ import pytest
 
 from agent import files
 from agent.cgroups import paths
-from tests.fakes.cluster import Cluster, cpus
+from tests.fakes.cluster import Cluster, cpus, mems
 from tests.fakes.host import DirectRuntime
 from tests.fakes.machines import put
 from tests.fakes.runtime import Refused
@@ -84,3 +84,16 @@ def test_the_dead_sandboxes_that_are_listed_after_a_reboot_cost_no_pod_its_cpus(
     rebooted.synchronize()
     for name in "cache", "db":
         assert cpus(rebooted.run(run_pod(host, rebooted, name), sizes[name])) == cpus(old[name])
+
+
+def test_huge_pages_that_the_runtime_hides_are_read_from_the_pods_cgroup(host, cluster, agent):
+    pages = "hugepages/hugepages-2048kB/nr_hugepages"
+    put(host.root, f"sys/kernel/mm/{pages}", "64")
+    put(host.root, f"sys/devices/system/node/node1/{pages}", "64")
+    agent.restart_agent()
+    pod = run_pod(host, cluster, "dpdk")
+    put(folder(host, pod.linux.cgroup_parent), "hugetlb.2MB.max", str(100 << 20))
+    first, second = (cluster.run(pod, 2, name=name) for name in ("first", "second"))
+    assert (mems(first), mems(second)) == ("1", "")
+    cluster.synchronize()
+    assert agent.engine.ledger.grants.charged["hugepages-2Mi"] == {1: 100 << 20}

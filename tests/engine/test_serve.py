@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from agent.hooks import channel
+from agent.topology import cpulist
 from testnode.wait import until
 from tests.fakes.cluster import Cluster, cpus
 from tests.fakes.runtime import FakeRuntime
@@ -127,3 +128,27 @@ def test_the_agent_starts_without_the_slow_libraries():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert "agent.engine.events" in loaded
     assert not {"grpclib", "betterproto2", "yaml", "rich", "jeepney", "tomlkit", "pyroute2"} & set(loaded)
+
+
+def test_explain_gives_the_reasons_for_a_grant_and_for_a_refusal(served):
+    pod = served.pods[served.run("db", 4).pod_id]
+    for _ in range(2):
+        served.refusal(pod, 12, name="large")
+    text = served.command("explain", "default/db")
+    assert "it holds CPUs 2-5, on NUMA node 0" in text
+    assert "create refused 2 times" in text
+    served.run(pod, 2, name="large")
+    large, main = json.loads(served.command("explain", pod.uid, "--json"))["containers"]
+    assert (large["refusal"], main["granted"]["cpus"]) == (None, "2-5")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        served.command("explain", "db", "-n", "other")
+    assert "has no container here" in failure.value.stderr
+
+
+def test_reconcile_notices_a_cpu_that_went_offline(served):
+    served.run("db", 4)
+    (served.host.root / "sys/devices/system/cpu/online").write_text("0-4,6-15")
+    served.command("reconcile")
+    (file,) = served.host.run.glob("containers/*/placement.json")
+    own = cpulist.parse(json.loads(file.read_text())["exclusive_cpus"])
+    assert (own.bit_count(), own & 0b111100) == (4, 0b011100)

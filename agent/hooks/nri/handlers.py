@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class Handlers:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._briefing = Briefing(engine)
+        self.briefing = Briefing(engine)
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         kind, flags = flagged & channel.KIND, flagged & ~channel.KIND
@@ -37,7 +37,7 @@ class Handlers:
             log.error("a request of kind %d is malformed: %s", kind, error)
             return channel.REFUSED, b"the request is malformed; see the agent's journal"
         finally:
-            self._briefing.refresh()
+            self.briefing.refresh()
 
     def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
         engine = self._engine

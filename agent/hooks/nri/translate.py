@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from agent.cgroups import paths, shares
+from agent.engine import bulletins
 from agent.engine.events import Created
 from agent.engine.orders import Order
 from agent.gen import nri_pb2 as nri
@@ -46,6 +47,7 @@ def container(message: nri.Container, owner: Pod) -> Container:
         throttled=resources.cpu.quota.value > 0,
         running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
         devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in message.linux.devices),
+        hides_huge_pages=not resources.huge_pages,
     )
 
 
@@ -96,7 +98,17 @@ def create_reply(created: Created) -> bytes:
             path=device.path, type=device.type, major=device.major, minor=device.minor
         )
         node.mode.value, node.uid.value, node.gid.value = device.mode, device.uid, device.gid
+    if created.notice:
+        _add_notice(reply.adjust, created.notice)
     return reply.SerializeToString() + _updates(created.others, nri.CreateReply.UPDATES_FIELD_NUMBER)
+
+
+def _add_notice(adjustment: nri.Adjustment, notice: bulletins.Notice) -> None:
+    for name, value in notice.variables.items():
+        adjustment.variables.add(name=name, value=value)
+    if notice.folder:
+        options = ["bind", "ro", "nosuid", "nodev", "noexec"]
+        adjustment.mounts.add(destination=bulletins.MOUNT, type="bind", source=notice.folder, options=options)
 
 
 def _set_policy(policy: nri.MemoryPolicy, name: str, placement: Placement) -> None:

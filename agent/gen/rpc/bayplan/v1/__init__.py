@@ -3,7 +3,21 @@
 # plugin: python-betterproto2
 # This file has been @generated
 
-__all__ = ("Container", "ControlBase", "ControlStub", "GetStatusRequest", "Node", "Pools", "Status")
+__all__ = (
+    "Account",
+    "Container",
+    "ControlBase",
+    "ControlStub",
+    "ExplainRequest",
+    "Explanation",
+    "GetStatusRequest",
+    "Node",
+    "Pools",
+    "ReconcileRequest",
+    "Reconciled",
+    "Refusal",
+    "Status",
+)
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,6 +35,30 @@ if TYPE_CHECKING:
 
 _COMPILER_VERSION = "0.10.1"
 betterproto2.check_compiler_version(_COMPILER_VERSION)
+
+
+@dataclass(eq=False, repr=False)
+class Account(betterproto2.Message):
+    namespace: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    pod: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    name: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+    granted: "Container | None" = betterproto2.field(4, betterproto2.TYPE_MESSAGE, optional=True)
+    """
+    unset if it has nothing now
+    """
+
+    reasons: "list[str]" = betterproto2.field(5, betterproto2.TYPE_STRING, repeated=True)
+
+    refusal: "Refusal | None" = betterproto2.field(6, betterproto2.TYPE_MESSAGE, optional=True)
+    """
+    the latest, unless the container has been placed since
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Account", Account)
 
 
 @dataclass(eq=False, repr=False)
@@ -70,6 +108,30 @@ default_message_pool.register_message("bayplan.v1", "Container", Container)
 
 
 @dataclass(eq=False, repr=False)
+class ExplainRequest(betterproto2.Message):
+    namespace: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    empty for any
+    """
+
+    pod: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+    """
+    its name or uid
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "ExplainRequest", ExplainRequest)
+
+
+@dataclass(eq=False, repr=False)
+class Explanation(betterproto2.Message):
+    containers: "list[Account]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("bayplan.v1", "Explanation", Explanation)
+
+
+@dataclass(eq=False, repr=False)
 class GetStatusRequest(betterproto2.Message):
     pass
 
@@ -104,6 +166,42 @@ class Pools(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.v1", "Pools", Pools)
+
+
+@dataclass(eq=False, repr=False)
+class Reconciled(betterproto2.Message):
+    problems: "list[str]" = betterproto2.field(1, betterproto2.TYPE_STRING, repeated=True)
+
+
+default_message_pool.register_message("bayplan.v1", "Reconciled", Reconciled)
+
+
+@dataclass(eq=False, repr=False)
+class ReconcileRequest(betterproto2.Message):
+    pass
+
+
+default_message_pool.register_message("bayplan.v1", "ReconcileRequest", ReconcileRequest)
+
+
+@dataclass(eq=False, repr=False)
+class Refusal(betterproto2.Message):
+    event: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    create, update or start
+    """
+
+    message: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    times: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+
+    last: "float" = betterproto2.field(4, betterproto2.TYPE_DOUBLE)
+    """
+    in seconds since 1970
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Refusal", Refusal)
 
 
 @dataclass(eq=False, repr=False)
@@ -147,9 +245,68 @@ class ControlStub(betterproto2_grpclib.ServiceStub):
             metadata=metadata,
         )
 
+    async def explain(
+        self,
+        message: "ExplainRequest",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "Explanation":
+        """
+        Fails with NOT_FOUND for a pod that has neither a container nor a recent refusal.
+        """
+
+        return await self._unary_unary(
+            "/bayplan.v1.Control/Explain",
+            message,
+            Explanation,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
+    async def reconcile(
+        self,
+        message: "ReconcileRequest | None" = None,
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "Reconciled":
+        """
+        Reads the machine again, and repairs the containers and host settings that need it.
+        """
+
+        if message is None:
+            message = ReconcileRequest()
+
+        return await self._unary_unary(
+            "/bayplan.v1.Control/Reconcile",
+            message,
+            Reconciled,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
 
 class ControlBase(betterproto2_grpclib.ServiceBase):
     async def get_status(self, message: "GetStatusRequest") -> "Status":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def explain(self, message: "ExplainRequest") -> "Explanation":
+        """
+        Fails with NOT_FOUND for a pod that has neither a container nor a recent refusal.
+        """
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def reconcile(self, message: "ReconcileRequest") -> "Reconciled":
+        """
+        Reads the machine again, and repairs the containers and host settings that need it.
+        """
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
 
@@ -159,6 +316,18 @@ class ControlBase(betterproto2_grpclib.ServiceBase):
         response = await self.get_status(request)
         await stream.send_message(response)
 
+    async def __rpc_explain(self, stream: "grpclib.server.Stream[ExplainRequest, Explanation]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.explain(request)
+        await stream.send_message(response)
+
+    async def __rpc_reconcile(self, stream: "grpclib.server.Stream[ReconcileRequest, Reconciled]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.reconcile(request)
+        await stream.send_message(response)
+
     def __mapping__(self) -> "dict[str, grpclib.const.Handler]":
         return {
             "/bayplan.v1.Control/GetStatus": grpclib.const.Handler(
@@ -166,5 +335,17 @@ class ControlBase(betterproto2_grpclib.ServiceBase):
                 grpclib.const.Cardinality.UNARY_UNARY,
                 GetStatusRequest,
                 Status,
+            ),
+            "/bayplan.v1.Control/Explain": grpclib.const.Handler(
+                self.__rpc_explain,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                ExplainRequest,
+                Explanation,
+            ),
+            "/bayplan.v1.Control/Reconcile": grpclib.const.Handler(
+                self.__rpc_reconcile,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                ReconcileRequest,
+                Reconciled,
             ),
         }

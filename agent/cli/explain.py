@@ -1,0 +1,27 @@
+"""`bayplan explain`."""
+
+import time
+from argparse import Namespace
+
+from rich.console import Console
+
+from agent.cli import client, terminal
+from agent.gen.rpc.bayplan import v1
+
+
+def run(arguments: Namespace) -> None:
+    namespace, _, pod = arguments.pod.rpartition("/")
+    request = v1.ExplainRequest(namespace=namespace or arguments.namespace, pod=pod)
+    explanation = client.call(arguments.config, lambda stub: stub.explain(request))
+    if arguments.json:
+        client.print_json(explanation)
+        return
+    console = Console()
+    for each in explanation.containers:
+        terminal.say(console, f"{each.namespace}/{each.pod}/{each.name}", "bold")
+        for reason in each.reasons:
+            terminal.say(console, f"  {reason}")
+        if refusal := each.refusal:
+            times = "once, at" if refusal.times == 1 else f"{refusal.times} times, last at"
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(refusal.last))
+            terminal.say(console, f"  {refusal.event} refused {times} {when}: {refusal.message}", "red")

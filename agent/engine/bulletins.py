@@ -1,0 +1,102 @@
+"""Tells a container what it got: variables at creation, and a file that stays current."""
+
+import json
+import logging
+import os
+from typing import NamedTuple
+
+from agent import files
+from agent.placement import lifecycle
+from agent.placement.ledger import Grant, Ledger
+from agent.placement.pools import Pools
+from agent.topology.cpulist import render
+
+# At the top, since a mount below one of the pod's read-only volumes would fail the start.
+MOUNT = "/.bayplan"
+FILE = "placement.json"
+
+log = logging.getLogger(__name__)
+
+
+class Bulletin(NamedTuple):
+    pool: str
+    exclusive_cpus: str
+    shared_cpus: str
+    memory_nodes: str
+    devices: list[str]
+
+
+class Notice(NamedTuple):
+    """What a door adds to a new container."""
+
+    variables: dict[str, str]
+    folder: str  # to mount at MOUNT; empty if it could not be made
+
+
+def compose(pools: Pools, ledger: Ledger, grant: Grant) -> Bulletin:
+    cpus = lifecycle.cpuset(pools, ledger, grant)
+    own, shared = cpus & grant.cpus, cpus & ~grant.cpus
+    if grant.former:  # the cpuset does not allow the new CPUs yet
+        own &= sum(1 << cpu for cpu in grant.former.placement.order)
+    devices = [device.path for device in grant.devices]
+    return Bulletin(grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices)
+
+
+class Bulletins:
+    """A folder is mounted rather than the file, so that the file can be replaced in one step.
+
+    It belongs to the container's seat, and stays while that has a claim: a container that was presumed gone
+    may yet start, and needs the source of its mount.
+    """
+
+    def __init__(self, run_dir: str) -> None:
+        self._root = os.path.join(run_dir, "containers")
+        self._posted: dict[str, Bulletin | None] = dict.fromkeys(files.names(self._root))
+
+    def open(self, pools: Pools, ledger: Ledger, grant: Grant) -> Notice | None:
+        if not grant.cpus and not grant.placement.devices:
+            return None
+        bulletin, name = compose(pools, ledger, grant), grant.seat.replace("/", "_")
+        variables = {
+            f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
+            for key, value in bulletin._asdict().items()
+        }
+        self._posted[name] = None
+        if not self._post(name, bulletin):
+            return Notice(variables, "")
+        return Notice(variables | {"BAYPLAN_FILE": f"{MOUNT}/{FILE}"}, f"{self._root}/{name}")
+
+    def refresh(self, pools: Pools, ledger: Ledger) -> None:
+        if not self._posted or not ledger.facts.synchronized:
+            return
+        for name in list(self._posted):
+            seat = "/".join(name.rsplit("_", 1))  # a container's name has no underscore
+            if grant := ledger.grants.seated.get(seat):
+                self._post(name, compose(pools, ledger, grant))
+            elif seat not in ledger.claims.rows:
+                self._remove(name)
+
+    def _post(self, name: str, bulletin: Bulletin) -> bool:
+        if self._posted[name] == bulletin:
+            return True
+        folder, text = f"{self._root}/{name}", json.dumps(bulletin._asdict(), indent=2)
+        try:
+            # An application that watches the file should hear of changes only.
+            if files.read(f"{folder}/{FILE}") != text:
+                files.replace(f"{folder}/{FILE}", text + "\n", 0o644)
+                os.chmod(folder, 0o755)
+        except (OSError, ValueError) as error:
+            log.error("cannot tell a container what it has: %s; make room in %s", error, self._root)
+            return False
+        self._posted[name] = bulletin
+        return True
+
+    def _remove(self, name: str) -> None:
+        folder = f"{self._root}/{name}"
+        del self._posted[name]
+        try:
+            for file in files.names(folder):
+                os.unlink(f"{folder}/{file}")
+            os.rmdir(folder)
+        except (OSError, ValueError) as error:
+            log.warning("cannot remove %s: %s", folder, error)
