@@ -1,5 +1,6 @@
 """A made-up host, and the agent on it with no process or socket in between."""
 
+import shutil
 from pathlib import Path
 
 from agent.engine.events import Engine
@@ -34,8 +35,7 @@ class Host:
 
     def boot(self, name):
         machines.put(self.root, "proc/sys/kernel/random/boot_id", name)
-        for file in self.run.glob("*"):
-            file.unlink()
+        shutil.rmtree(self.run, ignore_errors=True)
 
 
 class DirectRuntime:
