@@ -1,11 +1,14 @@
 """The NICs in a network namespace. sysfs shows only the reader's own namespace, so netlink is asked."""
 
+import ctypes
 import logging
 import threading
 from typing import NamedTuple
 
-# Importing pyroute2 takes a fifth of this, and the runtime waits two seconds in all.
-_PATIENCE_SECONDS = 1.0
+import pyroute2
+
+# Longer than the runtime waits: a late answer is asked for again, but a placement far from the NIC stays.
+_PATIENCE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +39,6 @@ def read(netns: str) -> list[Nic]:
 
 
 def _inside(netns: str) -> list[Nic]:
-    import ctypes
-
-    import pyroute2
-
     with open(netns, "rb") as namespace:
         # Left to find the C library itself, pyroute2 would run ldconfig.
         pyroute2.netns.setns(namespace.fileno(), flags=0, libc=ctypes.CDLL(None, use_errno=True))
