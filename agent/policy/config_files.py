@@ -24,7 +24,7 @@ def _names(main: str) -> list[str]:
     return [main, *(os.path.join(folder, name) for name in extra)]
 
 
-def _read(main: str) -> dict[str, str]:
+def read(main: str) -> dict[str, str]:
     texts = {}
     for name in _names(main):
         try:
@@ -45,7 +45,7 @@ def _check(texts: dict[str, str]) -> Config:
 
 def load(main: str) -> Config:
     """The configuration as it is on disk now. Raises SetupError if it is wrong."""
-    return _check(_read(main))
+    return _check(read(main))
 
 
 def find_paths(main: str) -> Paths:
@@ -73,7 +73,7 @@ class Source:
         self._texts: dict[str, str] = {}
         self.problem = ""
         try:
-            self._texts = _read(main)
+            self._texts = read(main)
             self._config = _check(self._texts)
         except SetupError as error:
             if (saved := self._last_good()) is None:
@@ -88,7 +88,7 @@ class Source:
         if (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
-                texts = _read(self._main)
+                texts = read(self._main)
                 self._config = self._complete(_check(texts))
                 self._texts, self.problem = texts, ""
                 self.remember()

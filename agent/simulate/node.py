@@ -83,7 +83,7 @@ def engine(
 
         # This node's configuration says nothing about another machine.
         elsewhere = shape is not None or folder is not None
-        texts = {} if elsewhere and file is None else config_files._read(file or config_files.DEFAULT)
+        texts = {} if elsewhere and file is None else config_files.read(file or config_files.DEFAULT)
         if shape is not None:
             root, machine = os.path.join(scratch, "shape"), shapes.machine(shape)
             present = machine.online
