@@ -29,9 +29,10 @@ def run(node):
     def run(manifest, wait=True):
         names.append(name := manifest["metadata"]["name"])
         node.apply(manifest)
-        if wait:
-            node.wait_running(name)
-            return probes.container(node, name, "main")
+        if not wait:
+            return None
+        node.wait_running(name)
+        return probes.container(node, name, "main")
 
     yield run
     node.delete(*names)
