@@ -88,11 +88,13 @@ def test_alignment_refuses_what_the_default_would_scatter():
     assert cpus(rig.ask(4, align="socket")) == "6-7,14-15"
 
 
-@pytest.mark.parametrize(("align", "groups"), [("cache", 2), ("socket", 1)])
-def test_alignment_on_a_large_machine(align, groups):
-    rig = Rig(shaped(2, 64, nodes=4, caches=8))
-    rig.occupy(",".join(str(cpu) for cpu in range(0, 208, 2)))
-    grant = rig.ask(32, align=align)
+@pytest.mark.parametrize(("align", "count", "groups"), [("cache", 32, 2), ("socket", 128, 1)])
+def test_alignment_on_a_large_machine_outranks_fewest_nodes(align, count, groups):
+    rig = Rig(shaped(2, 128, nodes=4, caches=16))
+    # One cache in each node stays empty, or one node in each socket. The rest is half full.
+    period, empty = (64, 16) if align == "cache" else (256, 64)
+    rig.occupy(",".join(str(cpu) for cpu in range(0, 512, 2) if cpu % period >= empty))
+    grant = rig.ask(count, align=align)
     parts = rig.machine.caches if align == "cache" else rig.machine.sockets
     assert sum(bool(part & grant.cpus) for part in parts) == groups
 

@@ -99,6 +99,7 @@ def test_a_strict_pod_is_refused_before_its_first_container(rig):
 
 def test_a_lenient_pod_is_not_refused_for_its_total(rig):
     assert rig.create(1, scoped(40), "small").cpus
+    assert rig.ledger.claims.rows["a/"].nodes == 0b11
 
 
 def test_a_container_that_outgrows_the_room_widens_it_or_is_refused(rig):
