@@ -50,6 +50,7 @@ class Container(NamedTuple):
     throttled: bool = True
     running: bool = False
     devices: tuple[DeviceNode, ...] = ()  # those in its spec already, such as a device plugin's
+    told_devices: tuple[str, ...] = ()  # the paths of those that bayplan said it had added
     hides_huge_pages: bool = False  # containerd leaves them out of the spec unless told otherwise
 
 

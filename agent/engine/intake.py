@@ -40,12 +40,15 @@ def _request(around: Surroundings, ledger: Ledger, container: Container) -> Requ
 def assume_huge_pages(ledger: Ledger, container: Container, request: Request) -> Request:
     """Where only the pod's huge pages are known, any of its containers may be the one that uses them."""
     pages = {kind: size for kind, size in container.pod.total.memory.items() if kind != RAM}
-    if not (pages and container.hides_huge_pages and request.pinned):
+    if not (pages and container.hides_huge_pages):
+        return request
+    request = request._replace(unlisted_pages=True)
+    if not request.pinned:
         return request
     others = [grant for grant in ledger.grants.of_pod(container.pod.uid) if grant.name != container.name]
     if not any(pages.keys() & grant.request.size.memory.keys() for grant in others):
         return request._replace(size=request.size.updated(Size(0, pages)))
-    if request.pod_scoped:  # it is on the nodes that were chosen for them
+    if request.pod_scoped:  # it gets all the nodes that were chosen for them
         return request
     note = (
         "its memory is not bound, since the runtime does not say which containers use the pod's huge pages; "

@@ -110,6 +110,7 @@ class Claim(NamedTuple):
     order: tuple[int, ...]
     since: float
     stopped: str = ""  # the id of the container that held it, if that is known to have stopped
+    devices: tuple[str, ...] = ()  # the paths of those from pools
     # Of a whole pod:
     nodes: Mask = 0
     mems: Mask = 0

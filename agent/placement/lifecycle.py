@@ -3,14 +3,15 @@
 A function that raises Refusal may have changed the ledger; the caller rolls the event back.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from agent.errors import Refusal
 from agent.placement import rooms
 from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger
 from agent.placement.pools import Pools
 from agent.policy import resolve, settings
-from agent.policy.request import Request
+from agent.policy.request import Pick, Request
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Size
 
@@ -71,9 +72,34 @@ def confirm(ledger: Ledger, grant: Grant) -> None:
 def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
     """The grant with a placement that meets its request, not yet entered."""
     place = rooms.place if grant.request.pod_scoped else rooms.alone
-    grant = place(pools, ledger, grant, pod_total)
+    if not grant.request.picks:
+        return place(pools, ledger, grant, pod_total)
+    for picks in _polite_picks(ledger, grant):
+        with contextlib.suppress(Refusal):
+            grant = place(
+                pools, ledger, grant._replace(request=grant.request._replace(picks=picks)), pod_total
+            )
+            break
+    else:
+        grant = place(pools, ledger, grant, pod_total)
     # Devices cannot change after creation, so the pools' other members are not worth keeping.
-    return grant._replace(request=grant.request._replace(picks=())) if grant.request.picks else grant
+    return grant._replace(request=grant.request._replace(picks=()))
+
+
+def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
+    """The devices that it had before a restart, then all that wait for no other pod."""
+    claims = ledger.claims.rows
+
+    def only(wanted: Callable[[str], bool]) -> tuple[Pick, ...]:
+        return tuple(
+            pick._replace(members=tuple(m for m in pick.members if wanted(m.device.path)))
+            for pick in grant.request.picks
+        )
+
+    if (own := claims.get(grant.seat)) and own.devices:
+        yield only(own.devices.__contains__)
+    if foreign := {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}:
+        yield only(lambda path: path not in foreign)
 
 
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
@@ -92,7 +118,9 @@ def record(ledger: Ledger, grant: Grant) -> Grant:
         for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
             if (claim := ledger.claims.rows[key]).uid != grant.uid:
                 order = tuple(cpu for cpu in claim.order if not cpus >> cpu & 1)
-                ledger.claims.put(key, claim._replace(order=order) if order or claim.nodes else None)
+                ledger.claims.put(
+                    key, claim._replace(order=order) if order or claim.nodes or claim.devices else None
+                )
     return grant
 
 
@@ -106,12 +134,13 @@ def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) ->
     if (grant := ledger.grants.rows.get(container_id)) is None:
         return
     ledger.grants.put(grant.id, None)
-    if grant.placement.order:
+    if grant.placement.order or grant.placement.devices:
         stopped = grant.id if seen else ""
         claim = Claim(
             grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped
         )
-        ledger.claims.put(grant.seat, claim)
+        devices = tuple(member.device.path for member in grant.placement.devices)
+        ledger.claims.put(grant.seat, claim._replace(devices=devices))
 
 
 def run_pod(ledger: Ledger, pod: Pod) -> None:

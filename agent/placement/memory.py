@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from agent.errors import Refusal
-from agent.placement.ledger import Charges, Ledger, Placement
+from agent.placement.ledger import NOWHERE, Charges, Ledger, Placement
 from agent.placement.pools import Pools
 from agent.policy.request import Request
 from agent.policy.values import listed
@@ -145,8 +145,8 @@ class FreeMemory:
             [n for kind, need in self.needs.items() for n, size in self.free[kind].items() if size < need]
         )
 
-    def bind(self, nodes: Mask) -> Placement:
-        """Only the fields that are about memory are set."""
+    def bind(self, nodes: Mask, old: Placement = NOWHERE) -> Placement:
+        """Only the fields that are about memory are set. `old` is what a running container has."""
         if not self._request.bind_memory:
             return Placement()
         chosen = self.widened(nodes)
@@ -156,6 +156,10 @@ class FreeMemory:
                 if size := min(need, self.free[kind][node]):
                     charges.setdefault(kind, {})[node] = size
                     need -= size
+        # Huge pages may be pinned for DMA, and then stay where they are whatever the cpuset says.
+        if pages := {kind: dict(sizes) for kind, sizes in old.charges.items() if kind != RAM}:
+            charges |= pages
+            chosen += cpulist.members((old.preferred or old.mems) & self.allowed & ~cpulist.of(chosen))
         if self._request.memory_policy == "preferred":  # which means nothing unless the cpuset allows more
             return Placement(mems=self.allowed, charges=charges, preferred=cpulist.of(chosen))
         return Placement(mems=cpulist.of(chosen), charges=charges)

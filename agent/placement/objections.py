@@ -70,7 +70,7 @@ def _against_limit(
         if request.picks:
             pools = listed((pick.pool for pick in request.picks), "and")
             facts.append(f"what is left of {pools} is on {named('node', devices.pooled)}")
-        facts.append(_room(machine, usable, bound | devices.nearby))
+        facts.append(_room(machine, usable, bound | devices.nearby if limit.within == -1 else limit.within))
         return f"{asks}{span} with its devices, but {', '.join(facts)}"
     return f"{asks}{span}, but {_room(machine, usable, bound)}"
 

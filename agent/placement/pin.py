@@ -52,7 +52,7 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
         order = tuple(cpu for core in chain(*turns) for cpu in cpulist.members(core))
     hidden = 0 if request.smt else cpulist.union(core & core - 1 for core in machine.cores_of(choice.cpus))
     nodes = choice.nodes if request.numa in settings.STRICT else machine.nodes_of(choice.cpus)
-    placement = free_memory.bind(nodes)._replace(
+    placement = free_memory.bind(nodes, grant.placement)._replace(
         order=kept + order, hidden=hidden, devices=choice.picked.members
     )
     return grant._replace(placement=placement, why=why)
@@ -214,9 +214,9 @@ class Placer:
         usable = self.machine.with_siblings(pinnable)
         if self.count > usable.bit_count() or not FreeCores(self.machine, usable).splits(usable, self.count):
             return True, ()
-        if self.request.cores != settings.WHOLE:
-            return False, ()
         width = max(core.bit_count() for core in self.machine.cores_of(usable))
+        if self.request.cores != settings.WHOLE:
+            return False, (f"smt=off leaves it sharing a core; request a multiple of {width} CPUs",)
         why = f"{asks} in whole cores, but a core has {width} threads; request a multiple of {width}"
         if "cores" in self.request.aimed:
             raise Refusal(why)

@@ -42,6 +42,11 @@ def _mended(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
     if not lost:
         why = grant.why._replace(trouble="", notes=("its CPUs that were offline are back",))
         return grant._replace(placement=grant.placement._replace(lost=0), why=why)
+    if not lost & ~grant.placement.hidden:
+        note = f"{cpulist.named('CPU', lost)} went offline, which it was keeping idle anyway"
+        return grant._replace(
+            placement=grant.placement._replace(lost=lost), why=grant.why._replace(trouble="", notes=(note,))
+        )
     try:
         placed = lifecycle.placed(pools, ledger, grant)
     except Refusal as refusal:

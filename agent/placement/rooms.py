@@ -1,7 +1,8 @@
 """Pod scope: a room of nodes is chosen for the pod's totals, and each container is placed in it.
 
 NRI shows one container at a time, so a later one may bring devices or needs that the room did not allow for.
-The room then moves if it is empty. If not, it grows, unless the policy is strict.
+The room then moves, if it holds nothing but plain shared containers. If not, it grows, unless the policy is
+strict.
 """
 
 import contextlib
@@ -15,28 +16,44 @@ from agent.placement.pools import Pools
 from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
+from agent.topology.machine import RAM
 from agent.workload import Size
 
 
 def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
-    """Enters or changes the pod's room in the ledger, but not the grant."""
+    """Enters the pod's room in the ledger, and the containers that move with it, but not the grant."""
+    grant = _place(pools, ledger, grant, total)
+    room, placement = ledger.claims.rows.get(seat(grant.uid, "")), grant.placement
+    if room and grant.request.unlisted_pages and placement.mems:
+        return grant._replace(placement=placement._replace(mems=placement.mems | room.mems))
+    return grant
+
+
+def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
     request, key = grant.request, seat(grant.uid, "")
     strict = request.numa in settings.STRICT
     room = ledger.claims.rows.get(key)
-    empty = not any(g.placement.order or g.placement.nodes for g in ledger.grants.of_pod(grant.uid))
+    members = [g for g in ledger.grants.of_pod(grant.uid) if g.placement.order or g.placement.nodes]
+    # A native sidecar always comes first, and must not decide where its pod's devices have to be.
+    movable = all(member.id != grant.id and _is_light(member) for member in members)
     brings_devices = (request.sites or request.picks) and grant.seat not in ledger.claims.rows
-    if room and empty and not brings_devices:
+    if room and movable and not brings_devices:
         with contextlib.suppress(Refusal):
             return _inside(pools, ledger, grant, total, room)
-    if not room or empty:
+    if not room or movable:
         try:
             room = _plan(pools, ledger, grant, total)
         except Refusal:
-            # A debugging container, or a sidecar beside containers that run already, is not to be held up.
-            if strict and (request.pinned or (empty and request.size.millicpus)):
-                raise
-            return alone(pools, ledger, grant, total)
+            if not (room and members):
+                # A debugging container, or a sidecar beside running containers, is not to be held up.
+                if strict and (request.pinned or (not members and request.size.millicpus)):
+                    raise
+                return alone(pools, ledger, grant, total)
         ledger.claims.put(key, room)
+        for member in members if movable else ():
+            if member.placement.nodes != room.nodes:
+                moved = _inside(pools, ledger, member, total, room)
+                ledger.grants.put(member.id, moved._replace(shrinking=True))
     try:
         return _inside(pools, ledger, grant, total, room)
     except Refusal:
@@ -49,6 +66,13 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
         return grant
     note = f"it did not fit on its pod's NUMA nodes ({cpulist.render(room.nodes)}), so they were widened"
     return grant._replace(why=grant.why._replace(notes=(*grant.why.notes, note)))
+
+
+def _is_light(grant: Grant) -> bool:
+    """Whether it can be moved as freely as the shared pool moves it."""
+    request, placement = grant.request, grant.placement
+    pages = request.unlisted_pages or request.size.memory.keys() - {RAM}
+    return not (placement.order or placement.devices or request.sites or pages)
 
 
 def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
@@ -68,9 +92,16 @@ def _inside(pools: Pools, ledger: Ledger, grant: Grant, total: Size, room: Claim
     nodes = room.nodes & cpulist.of(pools.machine.nodes)
     if not nodes:  # they have been unplugged
         return alone(pools, ledger, grant, total)
+    strict, earlier = request.numa in settings.STRICT, ledger.grants.rows.get(grant.id)
+    where = f"its pod's NUMA {cpulist.named('node', nodes)}"
     picked: picks.Picked | None = picks.Picked()
     if devices := picks.for_grant(pools.machine, ledger, grant):
-        picked = devices.best(nodes, confined=request.numa in settings.STRICT)
+        if strict and not earlier and (away := devices.homes & ~nodes):
+            raise Refusal(
+                f"it has devices on {cpulist.named('node', away)}, away from {where}; list it before the "
+                f"pod's pinned containers or relax numa={request.numa}"
+            )
+        picked = devices.best(nodes, confined=strict)
     if picked is None:
         raise Refusal(
             f"it asks for devices on its pod's NUMA nodes ({cpulist.render(nodes)}), but too few "
@@ -78,7 +109,13 @@ def _inside(pools: Pools, ledger: Ledger, grant: Grant, total: Size, room: Claim
         )
     memory = FreeMemory(pools, request, [ledger.grants.charged], [grant.placement.charges], room.mems)
     memory.check_types()
-    placement = memory.bind(nodes)._replace(nodes=nodes, devices=picked.members)
+    had = earlier.request.size.memory if earlier else {}
+    grows = any(need > had.get(kind, 0) for kind, need in memory.needs.items())
+    if strict and grows and not memory.fits(nodes, room.mems.bit_count()):
+        raise Refusal(
+            f"it asks for more memory than is left on {where}; request less or relax numa={request.numa}"
+        )
+    placement = memory.bind(nodes, grant.placement)._replace(nodes=nodes, devices=picked.members)
     return grant._replace(placement=placement, why=Why(CHOSEN, device_cost=picked.cost))
 
 
@@ -111,7 +148,12 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
         ours = cpulist.union(member.cpus for member in ledger.grants.of_pod(grant.uid))
         pinnable = pools.pinnable(whole.wants) | (pools.ordinary if request.or_exclusive else 0)
         count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
-    room, _ = room_for(count)
+    try:
+        room, _ = room_for(count)
+    except Refusal:
+        if whole.wants != settings.ISOLATED or not 0 < request.whole_cpus < count:
+            raise
+        room, _ = room_for(request.whole_cpus)  # the rest of the total need not be isolated
     if fraction and whole.wants == settings.EXCLUSIVE:
         # One more leaves its shared containers a CPU on these nodes, but is not worth another node.
         with contextlib.suppress(Refusal):

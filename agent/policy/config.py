@@ -220,8 +220,9 @@ def _suggestion(name: str, schema: dict[str, Any]) -> str:
 def _build(tree: dict[str, Any]) -> Config:
     profiles = {}
     for name, table in tree.get("profiles", {}).items():
-        namespaces = table.pop("namespaces", ALL)
         match = Match(**table.pop("match")) if "match" in table else None
+        # Or any pod could name a profile that is meant for a few namespaces.
+        namespaces = table.pop("namespaces", match.namespaces if match else ALL)
         profiles[name] = Profile(table, namespaces, match)
     return Config(
         paths=Paths(**tree.get("paths", {})),

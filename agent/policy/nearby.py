@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from agent.errors import Refusal, quoted
-from agent.policy import devices
+from agent.policy import devices, settings
 from agent.policy.config import Config
 from agent.policy.devices import Lookup, Wish
 from agent.policy.request import Member, Pick, Request
@@ -60,7 +60,8 @@ def located(
 
 def found_in(container: Container, config: Config, lookup: Lookup, locator: Locator) -> tuple[Pick, ...]:
     """The pools' members that a running container has, whatever its annotations and permissions say now."""
-    has = {device[1:] for device in _given(container)}
+    told = (device for device in container.devices if device.path in container.told_devices)
+    has = {device[1:] for device in (*_given(container), *told)}
     picks = []
     for name, pool in config.device_pools.items() if has else ():
         if members := tuple(m for m in _members(pool.devices, lookup, locator) if m.device.number in has):
@@ -93,6 +94,9 @@ def _sites(
     pooled = {member.device.number for pick in picks for member in pick.members}
     sites = [site for device in own if device[1:] not in pooled and (site := locator.site(device))]
     if container.pod.netns:
-        sites += locator.nics(container.pod.netns)
+        nics = locator.nics(container.pod.netns)
+        # They are the pod's, and a strict policy would hold each container to all of them at once.
+        if request.pod_scoped or request.numa not in settings.STRICT or len({nic.node for nic in nics}) < 2:
+            sites += nics
     # One function may offer several nodes, as a GPU does for display and for rendering.
     return tuple({site.path or site.name: site for site in reversed(sites)}.values())[::-1]

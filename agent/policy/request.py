@@ -48,6 +48,7 @@ class Request(NamedTuple):
     plus_shared: bool = False
     memory_type: tuple[str, ...] = ()  # empty: any
     memory_policy: str = "default"
+    unlisted_pages: bool = False  # it may use any of its pod's huge pages
     sites: tuple[Site, ...] = ()  # of the devices and NICs that it has whatever is picked
     picks: tuple[Pick, ...] = ()
     links: tuple[Link, ...] = ()

@@ -3,7 +3,10 @@
 import pytest
 
 from agent.errors import Refusal
+from agent.gen import nri_pb2 as nri
+from agent.hooks.nri import translate
 from agent.host.locator import HostLocator
+from agent.policy import nearby
 from agent.topology import costs
 from agent.topology.costs import Site
 from agent.workload import DeviceNode
@@ -172,3 +175,28 @@ def test_a_namespace_that_is_gone_gives_no_nics(tmp_path, caplog):
 
     assert nics.read(str(tmp_path / "gone")) == []
     assert "placed without them" in caplog.text
+
+
+def test_a_restarted_container_gets_its_device_back_unless_another_pod_needs_it(rig):
+    of = pod("p", asking(device_pools="gpu"))
+    first = rig.create(2, of)
+    rig.stop(first)
+    assert picked(first)[0] not in picked(rig.ask(2, device_pools="gpu=3"))
+    again = rig.create(2, of)
+    assert (cpus(again), picked(again)) == (cpus(first), picked(first))
+    rig.stop(again)
+    assert picked(rig.ask(2, device_pools="gpu")) == picked(first)
+
+
+def test_nics_on_both_nodes_do_not_make_a_single_node_impossible(rig):
+    rig.host.lent["ns"] = (Site("net1", 0, ("a",)), Site("net2", 1, ("b",)))
+    assert cpus(rig.create(2, pod("p", asking(numa="single-numa-node"), netns="ns"))) == "0-1"
+
+
+def test_a_privileged_container_is_found_to_hold_only_what_it_was_told(rig):
+    every = [DeviceNode(*device[:4]) for device in rig.host.devices.values()]
+    message = nri.Container(variables=[b"A=b", b"BAYPLAN_DEVICES=/dev/fuse,/dev/gpu2"])
+    for device in (*every, DeviceNode("/dev/kmsg", "c", 1, 11)):
+        message.linux.devices.add(**device._asdict())
+    (pick,) = nearby.found_in(translate.container(message, pod()), rig.config, rig.host.device, rig.host)
+    assert [member.device.path for member in pick.members] == ["/dev/gpu2"]

@@ -152,3 +152,7 @@ def test_settings_that_clash_are_named_with_their_origins():
     with pytest.raises(SetupError, match=r"profiles\.p: numa_spread and numa cannot"):
         text = 'profiles.p = { numa_spread = "all", numa = "restricted" }'
         config.parse({"c.toml": text}, config.Limits(0xFF, 1024))
+
+
+def test_smt_off_says_when_a_core_is_shared_after_all():
+    assert "sharing a core" in Rig().ask(3, smt="off").notes[0]

@@ -1,10 +1,11 @@
 import pytest
 
 from agent.errors import Refusal
+from agent.placement import lifecycle
 from agent.topology import cpulist
 from agent.topology.machine import RAM
 from agent.workload import Runtime
-from tests.core.rig import GIB, HUGE, Rig, altered, cpus, mems, shaped
+from tests.core.rig import GIB, HUGE, Rig, altered, cpus, mems, shaped, size
 
 TIERED = altered(
     shaped(), memory={2: 4 * GIB}, types={2: "hbm"}, distances={(1, 2): 13, (0, 2): 23}
@@ -61,3 +62,12 @@ def test_preferred_memory_may_spill_anywhere_if_the_runtime_takes_a_policy():
     assert (mems(grant), cpulist.render(grant.placement.preferred)) == ("0-1", "0")
     grant = Rig().ask(2, memory=1, memory_policy="preferred")
     assert (mems(grant), "containerd 2.3" in grant.notes[0]) == ("0", True)
+
+
+def test_a_resize_leaves_huge_pages_where_they_are():
+    rig = Rig(altered(shaped(), memory={node: {RAM: 8 * GIB, HUGE: 4 * GIB} for node in (0, 1)}))
+    rig.occupy("8-14")
+    first, second = (rig.ask(2, memory=1, huge=4) for _ in range(2))
+    rig.stop(first)
+    grown = lifecycle.resize(rig.pools, rig.ledger, second, size(3, 1, 4), size(0))
+    assert (mems(grown), grown.placement.charges[HUGE]) == ("0-1", {1: 4 * GIB})

@@ -1,7 +1,10 @@
 import pytest
 
+from agent.engine import intake
 from agent.errors import Refusal
-from tests.core.rig import Rig, asking, cpus, mems, pod, size
+from agent.placement import lifecycle
+from agent.topology.machine import RAM
+from tests.core.rig import GIB, HUGE, Rig, altered, asking, cpus, mems, pod, shaped, size
 
 GPUS = 'device_pools.gpu.devices = ["/dev/gpu*"]'
 
@@ -145,3 +148,39 @@ def test_the_room_goes_with_the_pod(rig):
     rig.create(2, of)
     rig.remove_pod(of)
     assert not rig.ledger.claims.rows
+
+
+@pytest.mark.parametrize("numa", ["best-effort", "single-numa-node"])
+def test_a_shared_sidecar_follows_its_pod_to_a_later_containers_device(numa):
+    rig, of = Rig(), scoped(4.1, 2, numa=numa)
+    sidecar = rig.create(0.1, of, "proxy", memory=1)
+    assert mems(sidecar) == "0"
+    main = rig.create(4, of, memory=1, devices=(rig.host.plug("/dev/vfio/7", 1),))
+    sidecar = rig.current(sidecar)
+    assert (cpus(main), rig.cpuset(sidecar), mems(sidecar), sidecar.shrinking) == ("8-11", "12-15", "1", True)
+
+
+def test_a_pod_may_mix_isolated_and_ordinary_cpus():
+    rig = Rig(altered(shaped(), isolated="4-7"), 'cpu.allow = ["isolated"]')
+    of = scoped(6, numa="single-numa-node", **{"cpus.bayplan/container.fast": "isolated"})
+    assert [cpus(rig.create(4, of, "fast")), cpus(rig.create(2, of, "helper"))] == ["4-7", "0-1"]
+
+
+def test_a_strict_policy_holds_for_shared_containers_too():
+    rig, of = Rig(), scoped(3, 4, numa="single-numa-node")
+    rig.create(2, of, memory=2)
+    with pytest.raises(Refusal, match="devices on node 1, away from"):
+        rig.create(0.5, of, "far", devices=(rig.host.plug("/dev/vfio/7", 1),))
+    with pytest.raises(Refusal, match="more memory than is left"):
+        rig.resize(rig.create(0.5, of, "hungry", memory=2), 0.5, 20)
+
+
+@pytest.mark.parametrize("count", [4, 4.5])
+def test_every_container_reaches_huge_pages_that_only_the_pod_lists(count):
+    rig = Rig(altered(shaped(), memory={1: {RAM: 8 * GIB, HUGE: 8 * GIB}}))
+    rig.occupy("8-13")
+    of = pod("a", asking(numa_scope="pod"), total=size(count + 1, 2, 4))
+    for name, number in ("sidecar", 1), ("main", count):
+        container = rig.container(number, of, name, memory=1, hides_huge_pages=True)
+        request = intake.assume_huge_pages(rig.ledger, container, rig.resolve(container))
+        assert mems(lifecycle.create(rig.pools, rig.ledger, container, request, 0)) == "0-1"

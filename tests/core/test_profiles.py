@@ -2,6 +2,7 @@
 
 import pytest
 
+from agent.errors import Refusal
 from tests.core.rig import Rig, asking, pod
 
 PROFILES = """
@@ -41,3 +42,8 @@ def test_management_pods_start_on_a_node_without_reserved_cpus():
     rig = Rig(toml=PROFILES)
     grant = rig.create(2, pod("dns", namespace="kube-system"))
     assert (rig.cpuset(grant), "set cpu.reserved" in grant.notes[0]) == ("0-15", True)
+
+
+def test_a_profile_that_matches_some_namespaces_cannot_be_named_from_others():
+    with pytest.raises(Refusal, match="not open to namespace 'tenant'"):
+        Rig(toml=PROFILES).request(asking(profile="management"), namespace="tenant")

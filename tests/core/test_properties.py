@@ -103,7 +103,8 @@ class Life:
         if subject:
             self.check_new(subject, before.get(subject.id))
         for key in before.keys() & rows.keys() - {subject and subject.id}:
-            assert rows[key] == before[key]
+            if rows[key] != before[key]:  # only a shared container moves, with its pod's room
+                assert (rows[key].uid, rows[key].cpus, rows[key].devices) == (subject.uid, 0, ())
         for mended in rig.hotplug(rig.machine):
             assert before[mended.id].cpus & ~rig.machine.online or before[mended.id].placement.lost
         self.check_all()
@@ -131,7 +132,7 @@ class Life:
             cpus = lifecycle.cpuset(pools, rig.ledger, grant)
             assert cpus and not cpus & ~(pools.machine.online & ~(rig.ledger.grants.held & ~grant.cpus))
             assert grant.cpus & ~pools.machine.online == grant.placement.lost
-            assert bool(grant.placement.lost) == any(
+            assert bool(grant.placement.lost & ~grant.placement.hidden) == any(
                 grant.label in p for p in repair.problems(pools, rig.ledger)
             )
             assert not grant.placement.mems & ~pools.machine.memory_nodes

@@ -55,3 +55,10 @@ def test_the_loss_of_the_last_shared_cpu_is_reported():
     rig.create(15)
     rig.hotplug(without(rig.shared))
     assert "every online CPU is pinned" in repair.problems(rig.pools, rig.ledger)[0]
+
+
+def test_losing_an_idle_sibling_moves_nothing():
+    rig = Rig()
+    grant = rig.ask(4, smt="off")
+    rig.hotplug(without("1"))
+    assert (rig.cpuset(grant), repair.problems(rig.pools, rig.ledger)) == ("0,2", [])

@@ -147,6 +147,7 @@ def test_explain_gives_the_reasons_for_a_grant_and_for_a_refusal(served):
 
 def test_reconcile_notices_a_cpu_that_went_offline(served):
     served.run("db", 4)
+    served.stop(served.run("waited for", 1, "burstable"))  # so no event is still on its way
     (served.host.root / "sys/devices/system/cpu/online").write_text("0-4,6-15")
     served.command("reconcile")
     (file,) = served.host.run.glob("containers/*/placement.json")

@@ -47,8 +47,15 @@ def container(message: nri.Container, owner: Pod) -> Container:
         throttled=resources.cpu.quota.value > 0,
         running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
         devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in message.linux.devices),
+        told_devices=_told_devices(message.variables) if message.linux.devices else (),
         hides_huge_pages=not resources.huge_pages,
     )
+
+
+def _told_devices(variables: Iterable[bytes]) -> tuple[str, ...]:
+    prefix = b"BAYPLAN_DEVICES="
+    told = next((each.removeprefix(prefix) for each in variables if each.startswith(prefix)), b"")
+    return tuple(told.decode(errors="replace").split(","))
 
 
 def wanted(resources: nri.Resources, current: Container) -> Container:
