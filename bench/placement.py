@@ -114,13 +114,24 @@ def measure(load: Load, annotations: dict[str, str], decisions: int) -> list[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--decisions", type=int, default=2000, help="for each machine and setting")
-    decisions = max(parser.parse_args().decisions, 2)
+    parser.add_argument("--rounds", type=int, default=5, help="each decision counts with its fastest")
+    arguments = parser.parse_args()
+    decisions = max(arguments.decisions, 2)
+    # A virtual machine's speed varies by a factor of two, for seconds at a time. All rounds decide alike.
+    rounds = [
+        {
+            (name, title): measure(load, SETTINGS[name], decisions)
+            for name in SETTINGS
+            for title, load in LOADS.items()
+        }
+        for _ in range(max(arguments.rounds, 1))
+    ]
     print(f"| Median / 99th percentile, ms | {' | '.join(LOADS)} |")
     print("|---|" + "--:|" * len(LOADS))
-    for name, annotations in SETTINGS.items():
-        runs = (measure(load, annotations, decisions) for load in LOADS.values())
+    for name in SETTINGS:
+        runs = (list(map(min, zip(*(each[name, title] for each in rounds), strict=True))) for title in LOADS)
         cells = (f"{statistics.median(run):.2f} / {statistics.quantiles(run, n=100)[98]:.2f}" for run in runs)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
