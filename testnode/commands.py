@@ -140,5 +140,5 @@ def qemu(parts: Parts, ports: Ports) -> list[str]:
         *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
         *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
         *_far_devices(),
-        *("-serial", "file:console.log"),
+        *("-serial", "file:console.log", "-monitor", "unix:monitor,server=on,wait=off"),
     ]

@@ -112,6 +112,20 @@ class Machine:
         if "Kernel panic" in (console := self.log("console")):
             raise NodeError(f"the guest's kernel panicked:\n{console}")
 
+    def timer_faults(self) -> int:
+        """How often the guest's kernel has reported a CPU whose timer does not fire."""
+        console = self.folder / "console.log"
+        return console.read_bytes().count(b"Possible timer handling issue") if console.exists() else 0
+
+    def reset(self) -> None:
+        with socket.socket(socket.AF_UNIX) as monitor:
+            monitor.settimeout(60)
+            monitor.connect(str(self.folder / "monitor"))
+            monitor.sendall(b"system_reset\n")
+            seen = b""
+            while seen.count(b"(qemu)") < 2 and (data := monitor.recv(4096)):
+                seen += data
+
     def stop(self) -> None:
         # Nothing that they hold outlives the run, so a clean shutdown would only take longer.
         for pid in self.running().values():

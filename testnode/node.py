@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +17,9 @@ BOOT_TIMEOUT = 600
 POD_TIMEOUT = 240
 POD_SLICES = "/sys/fs/cgroup/kubepods.slice/{,*.slice/}"
 BOOT_ID = "read id </proc/sys/kernel/random/boot_id; echo $id"
+# Returns only if every CPU's timer fires.
+TIMERS = "for cpu in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $cpu sleep 0.01; done"
+MOST_RESETS = 2
 
 
 class Node:
@@ -63,44 +65,44 @@ class Node:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _await(self, condition: Callable[[], object], what: str) -> None:
-        def met() -> object:
+    def _wait_for_boot(self, previous: str = "") -> None:
+        """`previous` is the id of a boot that is ending."""
+        faults, resets = self.machine.timer_faults(), 0
+
+        def booted() -> bool:
+            nonlocal faults, resets
             self.machine.check()
-            return condition()
+            # Now and then an emulated CPU comes up with a dead timer, and such a boot never recovers.
+            if self.machine.timer_faults() > faults and resets < MOST_RESETS:
+                host.say("a virtual CPU's timer is dead; resetting the machine")
+                self.machine.reset()
+                self.ssh.disconnect()
+                faults, resets = self.machine.timer_faults(), resets + 1
+            return self.api.ready() and self._is_ready(previous)
 
         try:
-            until(met, what, BOOT_TIMEOUT)
+            until(booted, "the guest to boot and its kubelet to report a ready node", BOOT_TIMEOUT, 1)
         except TimeoutError as error:
             raise NodeError(f"{error}\n{self.machine.log('console')}\n{self.journal()}") from None
 
-    def _wait_for_boot(self) -> None:
-        self._await(self.api.ready, "the API server")
-        self._await(self.ssh.connect, "the guest's ssh server")
-        self.sh("systemctl is-system-running --wait", check=False, timeout=BOOT_TIMEOUT)
-        boot_id = self.sh(BOOT_ID).strip()
-
-        def ready() -> bool:
-            status = (self.api.find(f"/api/v1/nodes/{NODE_NAME}") or {}).get("status", {})
-            conditions = {each["type"]: each["status"] for each in status.get("conditions", [])}
-            return conditions.get("Ready") == "True" and status["nodeInfo"]["bootID"] == boot_id
-
-        self._await(ready, "the kubelet to report a ready node")
+    def _is_ready(self, previous: str) -> bool:
+        status = (self.api.find(f"/api/v1/nodes/{NODE_NAME}") or {}).get("status", {})
+        conditions = {each["type"]: each["status"] for each in status.get("conditions", [])}
+        if conditions.get("Ready") != "True" or (boot_id := status["nodeInfo"]["bootID"]) == previous:
+            return False
+        try:
+            script = f"systemctl is-system-running --wait >/dev/null || true; {TIMERS}; {BOOT_ID}"
+            return self.ssh.connect() and self.sh(script, timeout=60).split() == [boot_id]
+        except (NodeError, TimeoutError):
+            self.ssh.disconnect()
+            return False
 
     def reboot(self) -> None:
         """Reboot cleanly. Until the kubelet has caught up, pods show their status from before."""
-        before = self.sh(BOOT_ID)
+        before = self.sh(BOOT_ID).strip()
         self.sh("systemctl reboot", check=False)
         self.ssh.disconnect()
-
-        def rebooted() -> bool:
-            try:
-                return self.ssh.connect() and self.sh(BOOT_ID, timeout=20) != before
-            except (NodeError, TimeoutError):
-                self.ssh.disconnect()
-                return False
-
-        self._await(rebooted, "the guest to reboot")
-        self._wait_for_boot()
+        self._wait_for_boot(before)
 
     def sh(
         self, script: str, check: bool = True, timeout: float = 180, input: str | bytes | None = None
@@ -226,6 +228,17 @@ class Node:
         """Run a shell script in a container, by way of the API server, the kubelet and the runtime."""
         namespace, pod = _split(name)
         return self.kubectl("exec", "-n", namespace, pod, "-c", container, "--", "/bin/sh", "-c", script)
+
+    def wait_for_exec(self, name: str, container: str) -> None:
+        """After a restart of the runtime, the kubelet takes its time to connect again."""
+
+        def works() -> bool:
+            try:
+                return self.exec(name, container, "echo yes").strip() == "yes"
+            except NodeError:
+                return False
+
+        until(works, f"an exec in {name}/{container} to work", POD_TIMEOUT)
 
     def pid(self, name: str, container: str) -> int:
         """Return the guest's pid of a container's first process."""

@@ -47,6 +47,7 @@ def test_it_all_outlasts_a_reload_and_a_restart_of_the_runtime(node, tuned):
     before = node.sh(synchronized)
     node.sh(f"systemctl restart {node.runtime}")
     until(lambda: node.sh(synchronized) != before, "the relay to reconnect", scene.PATIENCE)
+    node.wait_for_exec("tuned", "main")
     assert scene.check(node) == tuned
 
 
