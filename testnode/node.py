@@ -19,7 +19,7 @@ POD_SLICES = "/sys/fs/cgroup/kubepods.slice/{,*.slice/}"
 BOOT_ID = "read id </proc/sys/kernel/random/boot_id; echo $id"
 # Returns only if every CPU's timer fires.
 TIMERS = "for cpu in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $cpu sleep 0.01; done"
-MOST_RESETS = 2
+MOST_RESETS = 5
 
 
 class Node:
@@ -72,13 +72,18 @@ class Node:
         def booted() -> bool:
             nonlocal faults, resets
             self.machine.check()
+            try:
+                ready, hangs = self.api.ready() and self._is_ready(previous), False
+            except TimeoutError:
+                ready, hangs = False, True
             # Now and then an emulated CPU comes up with a dead timer, and such a boot never recovers.
-            if self.machine.timer_faults() > faults and resets < MOST_RESETS:
+            if (hangs or self.machine.timer_faults() > faults) and resets < MOST_RESETS:
                 host.say("a virtual CPU's timer is dead; resetting the machine")
                 self.machine.reset()
                 self.ssh.disconnect()
                 faults, resets = self.machine.timer_faults(), resets + 1
-            return self.api.ready() and self._is_ready(previous)
+                return False
+            return ready
 
         try:
             until(booted, "the guest to boot and its kubelet to report a ready node", BOOT_TIMEOUT, 1)
@@ -92,8 +97,8 @@ class Node:
             return False
         try:
             script = f"systemctl is-system-running --wait >/dev/null || true; {TIMERS}; {BOOT_ID}"
-            return self.ssh.connect() and self.sh(script, timeout=60).split() == [boot_id]
-        except (NodeError, TimeoutError):
+            return self.ssh.connect() and self.sh(script, timeout=120).split() == [boot_id]
+        except NodeError:
             self.ssh.disconnect()
             return False
 
