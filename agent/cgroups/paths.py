@@ -3,8 +3,6 @@
 import posixpath
 import re
 
-BURSTABLE, BEST_EFFORT = "burstable", "besteffort"
-
 
 def expand(name: str) -> str:
     """The path for a cgroupfs path, a slice's name, or the systemd driver's SLICE:PREFIX:NAME."""

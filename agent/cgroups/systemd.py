@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from agent import files
 from agent.cgroups import paths
-from agent.topology import cpulist
 
 _INFINITY = 2**64 - 1
 _TIMEOUT = 30
@@ -17,7 +16,7 @@ class Property(NamedTuple):
     unit: str
     name: str
     signature: str
-    value: int | bytes
+    value: int
 
 
 def property_for(path: str, text: str) -> Property | None:
@@ -31,9 +30,6 @@ def property_for(path: str, text: str) -> Property | None:
             return Property(unit, "CPUQuotaPerSecUSec", "t", _INFINITY)
         period = period or files.read(f"{folder}/cpu.cfs_period_us") or "100000"
         return Property(unit, "CPUQuotaPerSecUSec", "t", int(quota) * 1_000_000 // int(period))
-    if name == "cpuset.cpus" and os.path.exists(f"{folder}/cgroup.controllers"):
-        mask = cpulist.parse(text)
-        return Property(unit, "AllowedCPUs", "ay", mask.to_bytes((mask.bit_length() + 7) // 8, "little"))
     return None
 
 

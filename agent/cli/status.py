@@ -33,9 +33,11 @@ def show(status: v1.Status, console: Console) -> None:
     if status.containers:
         console.print()
         console.print(_containers(status.containers))
-    notes = [f"note: {_label(each)}: {note}" for each in status.containers for note in each.notes]
-    for line in notes + [f"problem: {problem}" for problem in status.problems]:
-        console.print(_plain(line), style="yellow" if line in notes else "red", soft_wrap=True)
+    for each in status.containers:
+        for note in each.notes:
+            terminal.say(console, f"note: {_label(each)}: {note}", "yellow")
+    for problem in status.problems:
+        terminal.say(console, f"problem: {problem}", "red")
 
 
 def _containers(containers: list[v1.Container]) -> Table:
@@ -43,9 +45,7 @@ def _containers(containers: list[v1.Container]) -> Table:
     for title in "CONTAINER", "POOL", "CPUS", "MEMS", "SETTINGS":
         table.add_column(title, overflow="fold")
     for each in sorted(containers, key=lambda each: each.pool not in settings.PINNED):
-        extras = [f"profile {each.profile}"] if each.profile else []
-        extras += [] if each.load_balancing else ["load balancing off"]
-        extras += [f"{kind}={limit}" for kind, limit in sorted(each.rlimits.items())] + each.devices
+        extras = terminal.extras(each.profile, each.load_balancing, each.rlimits, each.devices)
         listed = Text("\n").join(map(_plain, extras))
         table.add_row(_plain(_label(each)), each.pool, each.cpus or "any", each.mems or "any", listed)
     return table

@@ -31,7 +31,7 @@ class Books:
         self.bulletins = Bulletins(paths.run_dir)
         self._told_of = around.pools
         # Containers that the runtime may not have put where the ledger says.
-        self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.shrinking}
+        self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
         self.revision = 0  # rises whenever a pinned grant changes
         self.disturbances = 0  # rises when others are about to write a pinned pod's cgroups, and tell nobody
         if self.ledger.facts.boot != boot:
@@ -91,15 +91,16 @@ class Books:
             self.checkpoint.commit([(table, key, tables[table].rows.get(key)) for table, key, _ in changes])
             raise Refusal(f"its CPUs cannot be put on record: {self.checkpoint.problems[-1]}")
         self.astray.difference_update(grants.before)
-        self.astray.update(new.id for _, new in pairs if new and new.shrinking)
+        self.astray.update(new.id for _, new in pairs if new and new.astray)
         self.ledger.accept()
-        if any(grant and grant.placement.order for pair in pairs for grant in pair):
+        touched = [grant.placement for pair in pairs for grant in pair if grant]
+        if any(placement.order for placement in touched):
             self.revision += 1
             self.effects.apply(self.ledger)
         if (
             claims_changed
             or self._told_of is not self.around.pools
-            or any(_is_placed(*pair) for pair in pairs)
+            or any(placement.holds_any for placement in touched)
         ):
             self._refresh_bulletins()
 
@@ -123,7 +124,7 @@ class Books:
         singles = self.astray.union(ledger.facts.carried if force else ()) - {own}
         for grant in filter(None, map(ledger.grants.rows.get, sorted(singles))):
             due.append(orders.for_one(pools, ledger, grant, unbind=True))
-            ledger.grants.put(grant.id, grant._replace(shrinking=False))
+            ledger.grants.put(grant.id, grant._replace(astray=False))
             self.disturbances += bool(self.pinned_in(grant.sandbox))
         if singles:
             ledger.note(
@@ -143,14 +144,10 @@ class Books:
         return [grant for grant in self.ledger.grants.pinned.values() if grant.sandbox == sandbox]
 
     def mark_astray(self, grant: Grant) -> None:
-        self.ledger.grants.put(grant.id, grant._replace(shrinking=True))
-
-
-def _is_placed(*grants: Grant | None) -> bool:
-    return any(grant and (grant.placement.order or grant.placement.devices) for grant in grants)
+        self.ledger.grants.put(grant.id, grant._replace(astray=True))
 
 
 def _gains(old: Grant | None, new: Grant | None) -> bool:
     if old and new:
         return bool(new.cpus & ~old.cpus)
-    return bool(new and (new.cpus or new.placement.devices))
+    return bool(new and new.placement.holds_any)

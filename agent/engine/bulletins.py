@@ -9,6 +9,7 @@ from agent import files
 from agent.placement import lifecycle
 from agent.placement.ledger import Grant, Ledger
 from agent.placement.pools import Pools
+from agent.topology import cpulist
 from agent.topology.cpulist import render
 
 # At the top, since a mount below one of the pod's read-only volumes would fail the start.
@@ -37,7 +38,7 @@ def compose(pools: Pools, ledger: Ledger, grant: Grant) -> Bulletin:
     cpus = lifecycle.cpuset(pools, ledger, grant)
     own, shared = cpus & grant.cpus, cpus & ~grant.cpus
     if grant.former:  # the cpuset does not allow the new CPUs yet
-        own &= sum(1 << cpu for cpu in grant.former.placement.order)
+        own &= cpulist.of(grant.former.placement.order)
     devices = [device.path for device in grant.devices]
     return Bulletin(grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices)
 
@@ -54,7 +55,7 @@ class Bulletins:
         self._posted: dict[str, Bulletin | None] = dict.fromkeys(files.names(self._root))
 
     def open(self, pools: Pools, ledger: Ledger, grant: Grant) -> Notice | None:
-        if not grant.cpus and not grant.placement.devices:
+        if not grant.placement.holds_any:
             return None
         bulletin, name = compose(pools, ledger, grant), grant.seat.replace("/", "_")
         variables = {

@@ -60,10 +60,10 @@ class Engine:
             due = []
             for container in observed:
                 grant = rows[container.id]
-                order = orders.for_one(self.around.pools, ledger, grant, unbind=grant.shrinking)
+                order = orders.for_one(self.around.pools, ledger, grant, unbind=grant.astray)
                 if not orders.is_met(order, container):
                     due.append(order)
-                if grant.shrinking or grant.former:
+                if grant.astray or grant.former:
                     lifecycle.confirm(ledger, grant)
             ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger), carried=())
         self.books.disturbances += bool(due and ledger.grants.pinned)
@@ -125,7 +125,7 @@ class Engine:
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total)
             moved = self.books.owes_orders
             others = self.books.orders_due(grant.id, force=bool(grant.cpus & ~before.cpus))
-            own = orders.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.shrinking))
+            own = orders.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.astray))
         if grant.cpus != before.cpus:
             _report(grant)
         # The kubelet puts the pod's quota back whichever of its containers is resized.

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from functools import cached_property
 
 from agent import files
 from agent.host import device_nodes, kernel
@@ -25,7 +26,6 @@ class Surroundings:
         self.source = source
         self.root = source.paths.host_root
         self.config: Config = source.current()
-        self._page_sizes: list[str] | None = None
         self.locator = HostLocator(self.root)
         self.pools = Pools.configured(self._machine(), self.config)
 
@@ -38,14 +38,12 @@ class Surroundings:
             self.config = config
             self.pools = Pools.configured(machine, config)
 
-    @property
+    @cached_property
     def page_sizes(self) -> list[str]:
         """Every kind of huge page that the kernel has, whether or not any are set aside."""
-        if self._page_sizes is None:
-            names = files.names(os.path.join(self.root, "sys/kernel/mm/hugepages"))
-            found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
-            self._page_sizes = [huge_pages(int(match[1]) << 10) for match in found]
-        return self._page_sizes
+        names = files.names(os.path.join(self.root, "sys/kernel/mm/hugepages"))
+        found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
+        return [huge_pages(int(match[1]) << 10) for match in found]
 
     def request(self, container: Container, runtime: Runtime) -> Request:
         return resolve.resolve(container, self.config, runtime, self, locator=self.locator)

@@ -58,11 +58,7 @@ class FreeCores:
         return taken
 
     def _pieces(self, region: Mask) -> list[Mask]:
-        pieces, left = [], self._broken & region
-        while left:
-            pieces.append(self._machine.core_of[cpulist.lowest(left)] & left)
-            left &= ~pieces[-1]
-        return pieces
+        return self._machine.cores_of(self._broken & region)
 
 
 def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:
@@ -73,11 +69,7 @@ def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:
 
     order: list[int] = []
     for node in largest_first([node.cpus & cpus for node in machine.nodes.values()]):
-        for left in largest_first([cache & node for cache in machine.caches]):
-            cores = []
-            while left:
-                cores.append(machine.core_of[cpulist.lowest(left)] & left)
-                left &= ~cores[-1]
-            for core in largest_first(cores):
+        for cached in largest_first([cache & node for cache in machine.caches]):
+            for core in largest_first(machine.cores_of(cached)):
                 order += cpulist.members(core)
     return (*order, *cpulist.members(cpus & ~machine.online))

@@ -104,8 +104,7 @@ def _memory(machine: Machine, grant: Grant) -> Iterator[str]:
     placement = grant.placement
     if not placement.mems:
         return
-    bound = placement.preferred or placement.mems
-    yield f"its memory {'prefers' if placement.preferred else 'is bound to'} {named('node', bound)}"
+    yield f"its memory {'prefers' if placement.preferred else 'is bound to'} {named('node', placement.bound)}"
     for kind, sizes in placement.charges.items():
         yield "it is charged " + ", ".join(
             f"{memory.amount(kind, n)} on node {node}" for node, n in sizes.items()

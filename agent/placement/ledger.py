@@ -35,6 +35,16 @@ class Placement(NamedTuple):
     nodes: Mask = 0  # its pod's, for a shared container that stays on them
     devices: tuple[Member, ...] = ()  # picked from pools, and held exclusively
 
+    @property
+    def bound(self) -> Mask:
+        """The memory nodes that were chosen for it."""
+        return self.preferred or self.mems
+
+    @property
+    def holds_any(self) -> bool:
+        """Whether it has CPUs or devices that no other container may have."""
+        return bool(self.order or self.devices)
+
 
 NOWHERE = Placement()
 
@@ -74,7 +84,7 @@ class Grant(NamedTuple):
     placement: Placement = Placement()
     phase: str = PROVISIONAL
     since: float = 0
-    shrinking: bool = False  # the runtime has yet to confirm that it left the CPUs it gave up
+    astray: bool = False  # the runtime may not have put it where the ledger says
     former: Former | None = None
     why: Why = Why()
 

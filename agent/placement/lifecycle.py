@@ -66,7 +66,7 @@ def call_off_resize(ledger: Ledger, grant: Grant) -> None:
 
 def confirm(ledger: Ledger, grant: Grant) -> None:
     """The runtime has put the container where the ledger says."""
-    ledger.grants.put(grant.id, grant._replace(shrinking=False, former=None))
+    ledger.grants.put(grant.id, grant._replace(astray=False, former=None))
 
 
 def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
@@ -107,7 +107,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
     before, grant = grant.cpus, placed(pools, ledger, grant, pod_total)
     ledger.refusals.put(grant.seat, None)
-    return record(ledger, grant._replace(shrinking=True) if before & ~grant.cpus else grant)
+    return record(ledger, grant._replace(astray=True) if before & ~grant.cpus else grant)
 
 
 def record(ledger: Ledger, grant: Grant) -> Grant:
@@ -134,7 +134,7 @@ def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) ->
     if (grant := ledger.grants.rows.get(container_id)) is None:
         return
     ledger.grants.put(grant.id, None)
-    if grant.placement.order or grant.placement.devices:
+    if grant.placement.holds_any:
         stopped = grant.id if seen else ""
         claim = Claim(
             grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped

@@ -159,7 +159,7 @@ class FreeMemory:
         # Huge pages may be pinned for DMA, and then stay where they are whatever the cpuset says.
         if pages := {kind: dict(sizes) for kind, sizes in old.charges.items() if kind != RAM}:
             charges |= pages
-            chosen += cpulist.members((old.preferred or old.mems) & self.allowed & ~cpulist.of(chosen))
+            chosen += cpulist.members(old.bound & self.allowed & ~cpulist.of(chosen))
         if self._request.memory_policy == "preferred":  # which means nothing unless the cpuset allows more
             return Placement(mems=self.allowed, charges=charges, preferred=cpulist.of(chosen))
         return Placement(mems=cpulist.of(chosen), charges=charges)

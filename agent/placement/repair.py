@@ -21,7 +21,7 @@ def run(pools: Pools, ledger: Ledger) -> list[Grant]:
             continue
         mended = _mended(pools, ledger, grant, lost)
         if mended.placement != grant.placement:
-            changed.append(lifecycle.record(ledger, mended._replace(shrinking=True)))
+            changed.append(lifecycle.record(ledger, mended._replace(astray=True)))
         else:
             ledger.grants.put(grant.id, mended)
     return changed

@@ -53,7 +53,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
         for member in members if movable else ():
             if member.placement.nodes != room.nodes:
                 moved = _inside(pools, ledger, member, total, room)
-                ledger.grants.put(member.id, moved._replace(shrinking=True))
+                ledger.grants.put(member.id, moved._replace(astray=True))
     try:
         return _inside(pools, ledger, grant, total, room)
     except Refusal:
@@ -61,7 +61,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
             raise
     grant = pin.place(pools, ledger, grant, Scope(total, room, overflow=True))
     nodes = room.nodes | pools.machine.nodes_of(grant.cpus)
-    ledger.claims.put(key, room._replace(nodes=nodes, mems=room.mems | _bound(grant.placement)))
+    ledger.claims.put(key, room._replace(nodes=nodes, mems=room.mems | grant.placement.bound))
     if nodes == room.nodes:
         return grant
     note = f"it did not fit on its pod's NUMA nodes ({cpulist.render(room.nodes)}), so they were widened"
@@ -72,7 +72,7 @@ def _is_light(grant: Grant) -> bool:
     """Whether it can be moved as freely as the shared pool moves it."""
     request, placement = grant.request, grant.placement
     pages = request.unlisted_pages or request.size.memory.keys() - {RAM}
-    return not (placement.order or placement.devices or request.sites or pages)
+    return not (placement.holds_any or request.sites or pages)
 
 
 def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
@@ -137,9 +137,9 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
             request=whole._replace(size=Size(count * 1000, dict(sorted(sizes.items()))))
         )
         choice, memory, why = Placer(pools, ledger, stand_in, Scope(total, whole_pod=True)).choose()
-        bound, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
+        charged, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
         claim = Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since)
-        claim = claim._replace(nodes=choice.nodes, mems=_bound(bound), charges=bound.charges)
+        claim = claim._replace(nodes=choice.nodes, mems=charged.bound, charges=charged.charges)
         return claim, choice.cpus & why.waiting
 
     count, fraction = divmod(max(total.millicpus, own.millicpus, 1000), 1000)
@@ -161,7 +161,3 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
             if wider.nodes.bit_count() <= room.nodes.bit_count() and not waiting:
                 return wider
     return room
-
-
-def _bound(placement: Placement) -> Mask:
-    return placement.preferred or placement.mems

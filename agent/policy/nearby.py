@@ -28,14 +28,14 @@ def located(
     counts: Setting | None,
     config: Config,
     lookup: Lookup,
-    locator: Locator | None,
+    locator: Locator,
 ) -> Request:
     if counts and (unknown := sorted(counts.value.keys() - config.device_pools.keys())):
         remedy = f"use {listed(config.device_pools)}" if config.device_pools else "add it to [device_pools]"
         raise Refusal(f"{counts.origin} names pool {quoted(unknown[0])}, which this node lacks; {remedy}")
 
     def members(pool: str) -> tuple[Member, ...]:
-        return _members(config.device_pools[pool].devices, lookup, locator) if locator else ()
+        return _members(config.device_pools[pool].devices, lookup, locator)
 
     for pool in config.device_pools if request.devices else ():
         pooled = {member.device.number for member in members(pool)}
@@ -47,9 +47,9 @@ def located(
                 )
     picks = tuple(Pick(pool, n, members(pool)) for pool, n in counts.value.items()) if counts else ()
     placed = request.numa != "none" and (request.pinned or request.pod_scoped)
-    if not picks and not (placed and locator):
+    if not picks and not placed:
         return request
-    sites = _sites(request, container, picks, locator) if locator else ()
+    sites = _sites(request, container, picks, locator)
     names = [site.name for site in sites] + [member.site.name for pick in picks for member in pick.members]
     links = (
         Link(tuple(name for name in names if devices.is_allowed(name, link.between)), link.cost)

@@ -30,12 +30,9 @@ class Host(Protocol):
 
 
 def resolve(
-    container: Container, config: Config, runtime: Runtime, host: Host, *, locator: Locator | None = None
+    container: Container, config: Config, runtime: Runtime, host: Host, *, locator: Locator
 ) -> Request:
-    """Raises Refusal for an annotation that is wrong or not permitted.
-
-    Without a locator, devices draw nothing towards them and device pools are empty.
-    """
+    """Raises Refusal for an annotation that is wrong or not permitted."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
     request, profile, pools = _choose(container, asked, config, runtime)
     request = request._replace(

@@ -48,7 +48,7 @@ def _observed(engine: Engine, outcome: Outcome) -> Outcome:
 
 def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
     sandbox = messages.pod(spec, uid)
-    pod = translate.pod(sandbox)._replace(labels=spec.labels, runtime_handler=spec.runtime_handler)
+    pod = translate.pod(sandbox)
     engine.run_pod(pod)
     stuck = False
     for each in spec.containers:

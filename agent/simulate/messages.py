@@ -15,6 +15,8 @@ _INT64 = (1 << 63) - 1
 
 def pod(spec: PodSpec, uid: str) -> nri.Pod:
     message = nri.Pod(id=uid, uid=uid, namespace=spec.namespace, name=spec.name, annotations=spec.annotations)
+    message.labels.update(spec.labels)
+    message.runtime_handler = spec.runtime_handler
     message.linux.cgroup_parent = f"/kubepods{_PARENTS[spec.qos]}/pod{uid}"
     # The kubelet leaves huge pages and the overhead out of a pod's totals.
     requests, limits = spec.total

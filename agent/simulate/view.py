@@ -49,9 +49,7 @@ def _rows(report: Report) -> Iterator[terminal.Row]:
 
 
 def _settings(each: Container) -> str:
-    extras = [f"profile {each.profile}"] if each.profile else []
-    extras += [] if each.load_balancing else ["load balancing off"]
-    return ", ".join(extras + [f"{kind}={limit}" for kind, limit in each.rlimits.items()] + each.devices)
+    return ", ".join(terminal.extras(each.profile, each.load_balancing, each.rlimits, each.devices))
 
 
 def _remarks(report: Report) -> Iterator[tuple[str, str]]:

@@ -83,7 +83,7 @@ def test_growing_keeps_and_shrinking_returns_the_newest(rig):
     rig.remove_pod(rig.pods[low.uid])
     assert (cpus(grant), cpus(rig.resize(grant, 4)), cpus(rig.resize(grant, 6))) == ("4-5", "0-1,4-5", "0-5")
     shrunk = rig.resize(grant, 3)
-    assert (cpus(shrunk), shrunk.shrinking) == ("0,4-5", True)
+    assert (cpus(shrunk), shrunk.astray) == ("0,4-5", True)
     assert cpus(rig.resize(grant, 4)) == "0-1,4-5"
 
 

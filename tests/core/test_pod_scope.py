@@ -157,7 +157,7 @@ def test_a_shared_sidecar_follows_its_pod_to_a_later_containers_device(numa):
     assert mems(sidecar) == "0"
     main = rig.create(4, of, memory=1, devices=(rig.host.plug("/dev/vfio/7", 1),))
     sidecar = rig.current(sidecar)
-    assert (cpus(main), rig.cpuset(sidecar), mems(sidecar), sidecar.shrinking) == ("8-11", "12-15", "1", True)
+    assert (cpus(main), rig.cpuset(sidecar), mems(sidecar), sidecar.astray) == ("8-11", "12-15", "1", True)
 
 
 def test_a_pod_may_mix_isolated_and_ordinary_cpus():

@@ -12,7 +12,7 @@ def test_a_lost_cpu_is_replaced_nearby_and_nothing_else_moves():
     rig = Rig()
     hit, other = rig.create(4), rig.create(2)
     (mended,) = rig.hotplug(without("3"))
-    assert (mended.id, cpus(mended), mended.shrinking) == (hit.id, "0-2,6", True)
+    assert (mended.id, cpus(mended), mended.astray) == (hit.id, "0-2,6", True)
     assert (rig.current(other), mended.notes) == (other, ("CPU 3 went offline, so it got 6",))
     assert not rig.hotplug(shaped())
 

@@ -8,6 +8,7 @@ from agent import files
 from agent.engine.events import Engine
 from agent.gen import nri_pb2 as nri
 from agent.hooks.nri import translate
+from agent.placement.pools import Pools
 from agent.policy import annotations
 from agent.policy.config import Config
 from agent.topology import cpulist
@@ -22,15 +23,17 @@ class Briefing:
         self._engine = engine
         self._config: Config | None = None
         self._rules: dict[str, object] = {}
+        self._pools: Pools | None = None
         self._stamp: object = None
 
     def refresh(self) -> None:
         around, grants = self._engine.around, self._engine.ledger.grants
         pools, paths = around.pools, around.source.paths
         synchronized = self._engine.ledger.facts.synchronized
-        if (stamp := (self._engine.books.revision, id(pools), synchronized)) == self._stamp:
+        stamp = self._engine.books.revision, synchronized
+        if stamp == self._stamp and pools is self._pools:
             return
-        self._stamp, self._pools = stamp, pools  # kept, so that no other object can get its id
+        self._stamp, self._pools = stamp, pools
         if around.config is not self._config:
             self._config, self._rules = around.config, _rules(around.config)
             # This copy is for the next boot, when nothing is pinned.

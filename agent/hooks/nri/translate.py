@@ -8,6 +8,7 @@ from agent.engine import bulletins
 from agent.engine.events import Created
 from agent.engine.orders import Order
 from agent.gen import nri_pb2 as nri
+from agent.hooks.nri import wire
 from agent.placement.ledger import Placement
 from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
@@ -119,7 +120,7 @@ def _add_notice(adjustment: nri.Adjustment, notice: bulletins.Notice) -> None:
 
 
 def _set_policy(policy: nri.MemoryPolicy, name: str, placement: Placement) -> None:
-    nodes = placement.preferred or placement.mems
+    nodes = placement.bound
     policy.nodes = cpulist.render(nodes)
     policy.mode = {"bind": policy.BIND, "interleave": policy.INTERLEAVE}.get(name) or (
         policy.PREFERRED if nodes.bit_count() == 1 else policy.PREFERRED_MANY
@@ -146,20 +147,10 @@ def _updates(orders: Iterable[Order], field: int, own: str = "") -> bytes:
         heads: dict[int, bytes] = {}
         for name in map(str.encode, order.ids):
             if (head := heads.get(len(name))) is None:
-                key = _prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, len(name))
-                head = heads[len(name)] = _prefix(field, len(key) + len(name) + len(tail)) + key
+                key = wire.prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, len(name))
+                head = heads[len(name)] = wire.prefix(field, len(key) + len(name) + len(tail)) + key
             parts += (head, name, tail)
     return b"".join(parts)
-
-
-def _prefix(field: int, length: int) -> bytes:
-    """What precedes a field of that length on the wire."""
-    prefix = bytearray([field << 3 | 2])
-    while length > 0x7F:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    prefix.append(length)
-    return bytes(prefix)
 
 
 def _set(resources: nri.Resources, order: Order) -> None:

@@ -11,7 +11,12 @@ def field(number: int, value: int | str | bytes) -> bytes:
     if isinstance(value, int):
         return _varint(number << 3 | _VARINT) + _varint(value)
     data = value.encode(errors="replace") if isinstance(value, str) else value
-    return b"".join((_varint(number << 3 | _BYTES), _varint(len(data)), data))
+    return prefix(number, len(data)) + data
+
+
+def prefix(number: int, length: int) -> bytes:
+    """What precedes a field of that length."""
+    return _varint(number << 3 | _BYTES) + _varint(length)
 
 
 def nested(path: tuple[int, ...], value: int | str | bytes) -> bytes:
