@@ -32,9 +32,10 @@ class _Control(v1.ControlBase):
         raise GRPCError(Status.NOT_FOUND, why)
 
     async def reconcile(self, message: v1.ReconcileRequest) -> v1.Reconciled:
-        self._engine.survey()
+        self._engine.reconcile()
         self._on_call()
-        return v1.Reconciled(report.problems(self._engine))
+        repairs, self._engine.effects.repairs = self._engine.effects.repairs, []
+        return v1.Reconciled(report.problems(self._engine), repairs)
 
 
 async def serve(listener: socket.socket, engine: Engine, on_call: Callable[[], None]) -> None:

@@ -1,10 +1,13 @@
 """The engine's state as the control API shows it."""
 
-from agent.engine import effects
+from collections.abc import Iterator
+
+from agent.api import comparison
+from agent.engine import cpusets, effects, orders
 from agent.engine.events import Engine
 from agent.gen.rpc.bayplan import v1
 from agent.placement import explain, lifecycle, repair
-from agent.placement.ledger import Grant, Refused
+from agent.placement.ledger import STARTED, Grant, Refused
 from agent.topology.cpulist import render
 
 
@@ -24,7 +27,7 @@ def status(engine: Engine) -> v1.Status:
         containers=[
             _container(engine, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)
         ],
-        problems=problems(engine),
+        problems=[*problems(engine), *_drifted(engine)],
     )
 
 
@@ -58,12 +61,20 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
         pool=request.pool,
         cpus=render(lifecycle.cpuset(engine.around.pools, engine.ledger, grant)),
         mems=render(grant.placement.mems),
-        load_balancing=not request.unbalanced or grant.id in engine.effects.failures,
+        load_balancing=request.tuned.load_balancing or grant.id in engine.effects.failures,
         profile=request.profile,
         rlimits={kind: str(limit) for kind, limit in request.rlimits.items()},
         devices=[device.path for device in grant.devices],
         notes=list(grant.notes),
+        settings=list(comparison.settings(engine.effects.tree, engine.around.pools, engine.ledger, grant)),
     )
+
+
+def _drifted(engine: Engine) -> Iterator[str]:
+    for grant in engine.ledger.grants.rows.values():
+        order = orders.for_one(engine.around.pools, engine.ledger, grant)
+        if grant.phase == STARTED and (difference := cpusets.difference(engine.effects.tree, grant, order)):
+            yield f"{grant.label}: {difference}; `bayplan reconcile` repairs that"
 
 
 def problems(engine: Engine) -> list[str]:

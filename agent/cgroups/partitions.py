@@ -1,59 +1,74 @@
-"""Isolated cpuset partitions, which is how cgroup v2 turns load balancing off.
+"""Cpuset partitions, with which cgroup v2 takes CPUs from all other cgroups and can turn their balancing off.
 
 A container's cgroup is deep in the tree, so its partition is a remote one: every ancestor must list its CPUs
 in cpuset.cpus.exclusive. Those lists are shared with other containers, and with CRI-O, so only bayplan's own
 CPUs are ever added or taken away.
 """
 
+import contextlib
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from agent import files
 from agent.cgroups import paths
-from agent.cgroups.tree import Tree, read_mask
+from agent.cgroups.tree import CPUS, Tree, read_mask
+from agent.host.attributes import Outcome
 from agent.state.undo import Record, Undo
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 EXCLUSIVE = "cpuset.cpus.exclusive"
 PARTITION = "cpuset.cpus.partition"
-FILES = (EXCLUSIVE, PARTITION)
-MEMBER, ISOLATED = "member", "isolated"
+MEMBER, ROOT, ISOLATED = "member", "root", "isolated"
+_KIND = "partitions"
 
 
-def obstacle(tree: Tree, pod_cgroup: str) -> str:
-    """Why this host cannot make a partition for a pod, as the end of a sentence."""
-    if tree.version != 2:
-        return "this node runs cgroup v1; boot it with cgroup v2"
-    top = paths.lineage(pod_cgroup)[0] if pod_cgroup else ""
-    if os.path.exists(tree.file(top, "cpuset.cpus")) and not os.path.exists(tree.file(top, EXCLUSIVE)):
-        return f"this node's kernel has no {EXCLUSIVE}; use Linux 6.7 or later"
-    return ""
+class Partition(NamedTuple):
+    cpus: Mask
+    state: str = ISOLATED
 
 
-def converge(tree: Tree, undo: Undo, wanted: Mapping[str, Mask]) -> dict[str, str]:
-    """Makes `wanted` (CPUs by cgroup) the only partitions of bayplan's. Returns the failures by cgroup."""
-    failures = _arrange(tree, undo, wanted)
+def available(tree: Tree, cgroup: str) -> bool:
+    """Whether the kernel can make one at or below this cgroup, which takes Linux 6.7."""
+    top = paths.lineage(cgroup)[0] if cgroup else ""
+    return tree.version == 2 and (
+        os.path.exists(tree.file(top, EXCLUSIVE)) or not os.path.exists(tree.file(top, CPUS))
+    )
+
+
+def converge(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Mask) -> Outcome:
+    """Makes `wanted` the only partitions of bayplan's. The failures are by cgroup.
+
+    `refuge` is for a sibling cgroup that has no CPUs but a partition's.
+    """
+    made = undo.of(_KIND)
+    broken = {
+        cgroup: path
+        for cgroup, partition in wanted.items()
+        if (path := tree.file(cgroup, PARTITION)) in made and files.read(path) != partition.state
+    }
+    failures = _arrange(tree, undo, wanted, refuge)
     if failures:
         # An invalid partition whose cgroup is removed takes its CPUs with it until the next reboot.
-        _arrange(tree, undo, {cgroup: cpus for cgroup, cpus in wanted.items() if cgroup not in failures})
-    return failures
+        _arrange(tree, undo, {cgroup: it for cgroup, it in wanted.items() if cgroup not in failures}, refuge)
+    return Outcome(failures, [path for cgroup, path in broken.items() if cgroup not in failures])
 
 
-def _arrange(tree: Tree, undo: Undo, wanted: Mapping[str, Mask]) -> dict[str, str]:
+def _arrange(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Mask) -> dict[str, str]:
     lists: dict[str, Mask] = {}
-    for cgroup, cpus in wanted.items():
+    for cgroup, partition in wanted.items():
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
-            lists[path] = lists.get(path, 0) | cpus
-    leaves = {tree.file(cgroup, PARTITION) for cgroup in wanted}
-    _withdraw(undo, lists, leaves)
-
-    records: dict[str, Record | None] = dict.fromkeys(leaves, Record(MEMBER, ISOLATED))
+            lists[path] = lists.get(path, 0) | partition.cpus
+    records: dict[str, Record | None] = {
+        tree.file(cgroup, PARTITION): Record(_KIND, MEMBER, it.state) for cgroup, it in wanted.items()
+    }
+    _withdraw(undo, lists, set(records))
     for path, cpus in lists.items():
-        records[path] = Record("", cpulist.render(cpus | _ours(undo, path)))
+        records[path] = Record(_KIND, "", cpulist.render(cpus | _ours(undo, path)))
     undo.write(records)
-    return {cgroup: why for cgroup, cpus in wanted.items() if (why := _establish(tree, cgroup, cpus))}
+    return {cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, cgroup, it, refuge))}
 
 
 def _ours(undo: Undo, path: str) -> Mask:
@@ -64,7 +79,7 @@ def _ours(undo: Undo, path: str) -> Mask:
 def _withdraw(undo: Undo, lists: Mapping[str, Mask], leaves: set[str]) -> None:
     """From the bottom up, and a partition before its own list."""
     done: dict[str, Record | None] = {}
-    ours = [path for path in undo.records if path.endswith(FILES) and path not in leaves]
+    ours = undo.of(_KIND).keys() - leaves
     for path in sorted(ours, key=lambda path: (path.count("/"), path.endswith(PARTITION)), reverse=True):
         keep = _ours(undo, path) & lists.get(path, 0) if path.endswith(EXCLUSIVE) else 0
         try:
@@ -75,26 +90,36 @@ def _withdraw(undo: Undo, lists: Mapping[str, Mask], leaves: set[str]) -> None:
         except OSError:
             if os.path.exists(path):
                 continue  # the record stays, for the next run
-        done[path] = Record("", cpulist.render(keep)) if keep else None
+        done[path] = Record(_KIND, "", cpulist.render(keep)) if keep else None
     undo.write(done)
 
 
-def _establish(tree: Tree, cgroup: str, cpus: Mask) -> str:
-    partition = tree.file(cgroup, PARTITION)
+def _establish(tree: Tree, cgroup: str, wanted: Partition, refuge: Mask) -> str:
+    file, cpus = tree.file(cgroup, PARTITION), wanted.cpus
+    if files.read(file) != wanted.state or tree.mask(cgroup, EXCLUSIVE) != cpus:
+        _clear_siblings(tree, cgroup, cpus, refuge)
     try:
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
             if cpus & ~(listed := read_mask(path)):
                 files.set_attribute(path, cpulist.render(listed | cpus))
-        if (state := files.read(partition)) != ISOLATED:
+        if (state := files.read(file)) != wanted.state:
             if state != MEMBER:
-                files.set_attribute(partition, MEMBER)  # an invalid partition never heals by itself
-            files.set_attribute(partition, ISOLATED)
+                files.set_attribute(file, MEMBER)  # an invalid partition never heals by itself
+            files.set_attribute(file, wanted.state)
     except OSError as error:
         return f"the kernel refuses a write to {error.filename}: {error.strerror}"
     # A write that succeeds says nothing: the kernel takes it and marks the partition invalid.
-    if (state := files.read(partition)) != ISOLATED:
+    if (state := files.read(file)) != wanted.state:
         return f"the kernel reports the partition as {state!r}"
-    if (effective := tree.mask(cgroup, "cpuset.cpus.effective")) != cpus:
+    if (effective := tree.effective(cgroup, CPUS)) != cpus:
         return f"the kernel gave the partition CPUs {cpulist.render(effective)}, not {cpulist.render(cpus)}"
     return ""
+
+
+def _clear_siblings(tree: Tree, cgroup: str, cpus: Mask, refuge: Mask) -> None:
+    """A sidecar that has missed its update would block a partition, as would a stopped one's cgroup."""
+    for sibling in tree.children(os.path.dirname(cgroup)):
+        if sibling != cgroup and (had := tree.mask(sibling, CPUS)) & cpus:
+            with contextlib.suppress(OSError):  # the partition's read-back tells
+                files.set_attribute(tree.file(sibling, CPUS), cpulist.render(had & ~cpus or refuge))

@@ -1,48 +1,61 @@
-"""Unit properties. At every reload systemd rewrites cgroup files from them, undoing direct writes."""
+"""What systemd must be told. At every reload it rewrites cgroup files, undoing direct writes."""
 
 import os
 from typing import NamedTuple
 
 from agent import files
 from agent.cgroups import paths
+from agent.topology import cpulist
 
 _INFINITY = 2**64 - 1
 _TIMEOUT = 30
 _BUS = "/run/dbus/system_bus_socket"
 _PRIVATE = "/run/systemd/private"  # for root, on hosts without a bus
+_NO_UNIT = "org.freedesktop.systemd1.NoSuchUnit"
+
+# Files in the run directory. The first is read by irqbalance's unit; the second stands for the timer.
+IRQBALANCE_FILE, TIMER_FILE = "irqbalance.env", "timer"
 
 
-class Property(NamedTuple):
-    unit: str
-    name: str
+class Call(NamedTuple):
+    method: str
     signature: str
-    value: int
+    body: tuple[object, ...]
 
 
-def property_for(path: str, text: str) -> Property | None:
-    """What makes systemd keep `text` in a cgroup file. None if systemd leaves that file alone."""
+def call_for(path: str, text: str) -> Call | None:
+    """What makes systemd keep `text` in a file, or act on it. None if the file is nothing to systemd."""
     folder, name = os.path.split(path)
+    if name == IRQBALANCE_FILE:
+        return Call("TryRestartUnit", "ss", ("irqbalance.service", "replace"))
+    if name == TIMER_FILE:
+        return Call("StartUnit" if text else "StopUnit", "ss", ("bayplan-reconcile.timer", "replace"))
     if (unit := paths.unit(folder)) is None:
         return None
+    if name == "cpuset.cpus":
+        mask = cpulist.parse(text)
+        return _setting(unit, "AllowedCPUs", "ay", mask.to_bytes(-(-mask.bit_length() // 8), "little"))
     if name in ("cpu.max", "cpu.cfs_quota_us"):
         quota, _, period = text.partition(" ")
         if quota in ("max", "-1"):
-            return Property(unit, "CPUQuotaPerSecUSec", "t", _INFINITY)
+            return _setting(unit, "CPUQuotaPerSecUSec", "t", _INFINITY)
         period = period or files.read(f"{folder}/cpu.cfs_period_us") or "100000"
-        return Property(unit, "CPUQuotaPerSecUSec", "t", int(quota) * 1_000_000 // int(period))
+        return _setting(unit, "CPUQuotaPerSecUSec", "t", int(quota) * 1_000_000 // int(period))
     return None
 
 
-def set_property(wanted: Property) -> None:
-    """Until the next reboot. Blocks while systemd is busy, as in a reload. Raises OSError."""
-    from jeepney import DBusAddress, HeaderFields, MessageType, Parser, message_bus, new_method_call
+def _setting(unit: str, name: str, signature: str, value: object) -> Call:
+    """Until the next reboot."""
+    return Call("SetUnitProperties", "sba(sv)", (unit, True, [(name, (signature, value))]))
+
+
+def send(wanted: Call) -> None:
+    """Blocks while systemd is busy, as in a reload. Raises OSError."""
+    from jeepney import DBusAddress, HeaderFields, Parser, message_bus, new_method_call
     from jeepney.io.blocking import prep_socket
 
     manager = DBusAddress("/org/freedesktop/systemd1", "org.freedesktop.systemd1")
-    body = (wanted.unit, True, [(wanted.name, (wanted.signature, wanted.value))])
-    call = new_method_call(
-        manager.with_interface("org.freedesktop.systemd1.Manager"), "SetUnitProperties", "sba(sv)", body
-    )
+    call = new_method_call(manager.with_interface("org.freedesktop.systemd1.Manager"), *wanted)
     on_bus = os.path.exists(_BUS)
     try:
         connection = prep_socket(_BUS if on_bus else _PRIVATE, timeout=_TIMEOUT)
@@ -56,7 +69,7 @@ def set_property(wanted: Property) -> None:
             for reply in parser.feed(data):
                 if reply.header.fields.get(HeaderFields.reply_serial) != 2:
                     continue
-                if reply.header.message_type is MessageType.error:
-                    raise OSError(f"systemd refuses {wanted.name} for {wanted.unit}: {reply.body}")
+                if reply.header.fields.get(HeaderFields.error_name, _NO_UNIT) != _NO_UNIT:
+                    raise OSError(f"systemd refuses {wanted.method} for {wanted.body[0]}: {reply.body}")
                 return
     raise OSError("systemd hung up")

@@ -1,31 +1,72 @@
 """Where the host's cgroup files are."""
 
 import os
+from collections.abc import Iterator
 
 from agent import files
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
+CPUS, MEMS = "cpuset.cpus", "cpuset.mems"
+
 
 class Tree:
     def __init__(self, host_root: str) -> None:
+        self.host_root = host_root
         self._mount = os.path.join(host_root, "sys/fs/cgroup")
         self.version = 0  # a host root that only describes a machine has no cgroups
         if os.path.exists(f"{self._mount}/cgroup.controllers"):
             self.version = 2
-        elif os.path.exists(f"{self._mount}/cpuset/cpuset.cpus"):
+        elif os.path.exists(f"{self._mount}/cpuset/{CPUS}"):
             self.version = 1
 
+    def folder(self, cgroup: str, controller: str = "cpuset") -> str:
+        return f"{self._mount}{f'/{controller}' if self.version == 1 else ''}{cgroup.rstrip('/')}"
+
     def file(self, cgroup: str, name: str) -> str:
-        controller = f"/{name.partition('.')[0]}" if self.version == 1 else ""
-        return f"{self._mount}{controller}{cgroup.rstrip('/')}/{name}"
+        return f"{self.folder(cgroup, name.partition('.')[0])}/{name}"
 
     def exists(self, cgroup: str) -> bool:
-        return bool(self.version and cgroup) and os.path.isdir(os.path.dirname(self.file(cgroup, "cpuset")))
+        return bool(self.version and cgroup) and os.path.isdir(self.folder(cgroup))
 
     def mask(self, cgroup: str, name: str) -> Mask:
         """Empty if the file is, or if there is no such cgroup."""
         return read_mask(self.file(cgroup, name)) if self.version and cgroup else 0
+
+    def effective(self, cgroup: str, name: str) -> Mask:
+        """What is left of CPUS or MEMS after ancestors, partitions and hotplug."""
+        return self.mask(
+            cgroup, name.replace(".", ".effective_") if self.version == 1 else f"{name}.effective"
+        )
+
+    def layers(self, cgroup: str) -> list[str]:
+        """The cgroups that the runtime made for a container, from the outside. crun may make two."""
+        return [each for each in (cgroup, f"{cgroup}/container") if cgroup and self.exists(each)]
+
+    def children(self, cgroup: str) -> list[str]:
+        try:
+            with os.scandir(self.folder(cgroup)) as entries:
+                return sorted(f"{cgroup.rstrip('/')}/{entry.name}" for entry in entries if entry.is_dir())
+        except OSError:
+            return []
+
+    def walk(self, cgroup: str) -> Iterator[str]:
+        """The cgroup and all below it, each before its children."""
+        yield cgroup
+        for child in self.children(cgroup):
+            yield from self.walk(child)
+
+    def threads(self, cgroup: str, *, below: bool = True) -> list[int]:
+        name = "tasks" if self.version == 1 else "cgroup.threads"
+        texts = (
+            files.read(f"{self.folder(each)}/{name}") for each in (self.walk(cgroup) if below else [cgroup])
+        )
+        # One in another namespace is listed as 0, which to the kernel means the caller.
+        return [int(word) for text in texts for word in (text or "").split() if word != "0"]
+
+    def process_lists(self, cgroup: str) -> list[str]:
+        """The files that list a container's processes, whichever of its layers come to exist."""
+        return [f"{self.folder(cgroup)}{layer}/cgroup.procs" for layer in ("", "/container")]
 
 
 def read_mask(path: str) -> Mask:

@@ -10,5 +10,7 @@ from agent.gen.rpc.bayplan import v1
 
 def run(arguments: Namespace) -> None:
     outcome = client.call(arguments.config, lambda stub: stub.reconcile(v1.ReconcileRequest()))
+    for repair in outcome.repairs:
+        terminal.say(Console(), f"repaired: {repair}", "yellow")
     for problem in outcome.problems:
         terminal.say(Console(), f"problem: {problem}", "red")

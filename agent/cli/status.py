@@ -42,12 +42,14 @@ def show(status: v1.Status, console: Console) -> None:
 
 def _containers(containers: list[v1.Container]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for title in "CONTAINER", "POOL", "CPUS", "MEMS", "SETTINGS":
+    for title in "CONTAINER", "POOL", "SETTING", "REQUESTED", "GRANTED", "ACTUAL":
         table.add_column(title, overflow="fold")
     for each in sorted(containers, key=lambda each: each.pool not in settings.PINNED):
-        extras = terminal.extras(each.profile, each.load_balancing, each.rlimits, each.devices)
-        listed = Text("\n").join(map(_plain, extras))
-        table.add_row(_plain(_label(each)), each.pool, each.cpus or "any", each.mems or "any", listed)
+        rows = [(it.name, it.requested, it.granted, it.actual or "-") for it in each.settings]
+        rows += [("device", "", path, "") for path in each.devices]
+        rows += [("profile", "", each.profile, "")] if each.profile else []
+        for number, row in enumerate(rows):
+            table.add_row(*map(_plain, (*(("", "") if number else (_label(each), each.pool)), *row)))
     return table
 
 

@@ -1,6 +1,6 @@
 """Printing for people. Text from pods is never markup, nor a terminal's control sequence."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -32,13 +32,6 @@ def table(console: Console, titles: Sequence[str], rows: Iterable[Row]) -> None:
     for cells, style in lines:
         padded = (cells[column] + " " * (width - cell_len(cells[column])) for column, width in widths.items())
         say(console, "  ".join(padded).rstrip(), style)
-
-
-def extras(profile: str, load_balancing: bool, rlimits: Mapping[str, str], devices: list[str]) -> list[str]:
-    """What a container has beyond its CPUs and memory nodes."""
-    words = [f"profile {profile}"] if profile else []
-    words += [] if load_balancing else ["load balancing off"]
-    return words + [f"{kind}={limit}" for kind, limit in sorted(rlimits.items())] + devices
 
 
 def facts(console: Console, pairs: Sequence[tuple[str, str]]) -> None:

@@ -4,6 +4,7 @@ import logging
 
 import anyio
 
+from agent.cgroups import systemd
 from agent.daemon.chore import Chore
 from agent.engine.events import Engine
 from agent.errors import SetupError
@@ -59,7 +60,10 @@ class Upkeep:
                 await anyio.to_thread.run_sync(attributes.tell_systemd, path, record, abandon_on_cancel=True)
                 attributes.settle(self._effects.undo, path, record)
             except OSError as error:
-                log.warning("a reload of systemd may revert %s: %s", path, error)
+                log.warning("systemd has not been told of %s: %s", path, error)
+                continue
+            if path.endswith(systemd.IRQBALANCE_FILE):  # until its restart, it may have moved interrupts back
+                self._engine.books.apply(thorough=True)
 
     def _needs_nudge(self) -> bool:
         return self._real and self._engine.books.owes_orders and self._target() is not None
@@ -82,5 +86,5 @@ class Upkeep:
                 log.warning("some containers keep their cpusets until the next event: %s", error)
 
     async def _recheck(self) -> None:
-        self._effects.apply(self._engine.ledger, thorough=True)
+        self._engine.books.apply(thorough=True)
         self.consider()

@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from agent.cgroups import slices
 from agent.engine import orders
 from agent.engine.bulletins import Bulletins
 from agent.engine.effects import Effects
@@ -29,7 +30,7 @@ class Books:
         self.ledger = self.checkpoint.load()
         self.effects = Effects(paths.host_root, paths.run_dir, boot)
         self.bulletins = Bulletins(paths.run_dir)
-        self._told_of = around.pools
+        self._told_of, self._narrowed = around.pools, self.ledger.facts.slices
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
         self.revision = 0  # rises whenever a pinned grant changes
@@ -47,6 +48,8 @@ class Books:
             if self.needs_repair:
                 self._repair()
             lifecycle.expire(self.ledger, now)
+            if self.ledger.facts.slices and not self._uses_slices:
+                self.ledger.note(slices=())
             yield now
             self._commit()
         except BaseException:
@@ -62,6 +65,18 @@ class Books:
             refusals.note(self.ledger, container, event, str(refusal), time.time())
             self._commit()
             raise
+
+    @property
+    def _uses_slices(self) -> bool:
+        return self.around.config.cpu.shared_by == "slices" and not self.effects.slices_failed
+
+    def find_slices(self, pod_cgroups: Iterable[str]) -> None:
+        """Starts to rely on the slices that go with these pods. The commit narrows them."""
+        known = set(self.ledger.facts.slices)
+        for parent, cgroup in {cgroup.rpartition("/")[0]: cgroup for cgroup in pod_cgroups}.items():
+            if self._uses_slices and parent not in known:
+                known.update(slices.of_qos(self.effects.tree, cgroup))
+        self.ledger.note(slices=tuple(sorted(known)))
 
     @property
     def needs_repair(self) -> bool:
@@ -82,7 +97,10 @@ class Books:
         grants = self.ledger.grants
         if not (changes := self.ledger.changes()):
             return
-        claims_changed = bool(self.ledger.claims.before)
+        claims_changed, more_slices = (
+            bool(self.ledger.claims.before),
+            self.ledger.facts.slices != self._narrowed,
+        )
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         if not self.checkpoint.commit(changes) and any(_gains(*pair) for pair in pairs):
             # What is held but not on record could be given out twice after a crash. All else heals itself.
@@ -96,7 +114,8 @@ class Books:
         touched = [grant.placement for pair in pairs for grant in pair if grant]
         if any(placement.order for placement in touched):
             self.revision += 1
-            self.effects.apply(self.ledger)
+        if more_slices or any(placement.order or placement.mems for placement in touched):
+            self.apply()
         if (
             claims_changed
             or self._told_of is not self.around.pools
@@ -104,9 +123,18 @@ class Books:
         ):
             self._refresh_bulletins()
 
+    def apply(self, *, thorough: bool = False) -> None:
+        """Between events only."""
+        self._narrowed = self.ledger.facts.slices
+        self.effects.apply(self.around.pools, self.ledger, thorough=thorough)
+        if self._narrowed and self.effects.slices_failed:
+            log.warning("the QoS slices cannot be narrowed, so each shared container gets an update instead")
+            self.ledger.note(slices=())
+            self._commit()
+
     def check_host(self) -> None:
         """Trusts nothing that an earlier run has written."""
-        self.effects.apply(self.ledger, thorough=True)
+        self.apply(thorough=True)
         self._refresh_bulletins()
 
     def _refresh_bulletins(self) -> None:
@@ -115,7 +143,13 @@ class Books:
 
     @property
     def owes_orders(self) -> bool:
-        return bool(self.astray) or self.ledger.facts.told != orders.summary(self.around.pools, self.ledger)
+        return bool(
+            self.astray or (self.pools_moved and orders.for_pools(self.around.pools, self.ledger, ()))
+        )
+
+    @property
+    def pools_moved(self) -> bool:
+        return self.ledger.facts.told != orders.summary(self.around.pools, self.ledger)
 
     def orders_due(self, own: str = "", *, force: bool = False) -> list[Order]:
         """For a reply to carry, and so noted as sent. `own` is the event's container, which is left out."""

@@ -6,9 +6,10 @@ import os
 from typing import NamedTuple
 
 from agent import files
-from agent.placement import lifecycle
+from agent.placement import lifecycle, quiet
 from agent.placement.ledger import Grant, Ledger
 from agent.placement.pools import Pools
+from agent.policy.tuning import ON
 from agent.topology import cpulist
 from agent.topology.cpulist import render
 
@@ -43,6 +44,19 @@ def compose(pools: Pools, ledger: Ledger, grant: Grant) -> Bulletin:
     return Bulletin(grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices)
 
 
+def _for_tuning(pools: Pools, grant: Grant, bulletin: Bulletin) -> dict[str, str]:
+    """An application that was written for CRI-O's annotations looks for CRI-O's variables."""
+    variables, origins = {}, grant.request.origins
+    if grant.request.tuned.interrupts != ON and (cpus := quiet.housekeeping(pools, grant)):
+        variables["BAYPLAN_HOUSEKEEPING_CPUS"] = render(cpus)
+        if ".crio.io" in origins["interrupts"]:
+            variables["OPENSHIFT_HOUSEKEEPING_CPUS"] = render(cpus)
+    if ".crio.io" in origins.get("plus_shared", ""):
+        variables["OPENSHIFT_ISOLATED_CPUS"] = bulletin.exclusive_cpus
+        variables["OPENSHIFT_SHARED_CPUS"] = bulletin.shared_cpus
+    return variables
+
+
 class Bulletins:
     """A folder is mounted rather than the file, so that the file can be replaced in one step.
 
@@ -62,6 +76,7 @@ class Bulletins:
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
             for key, value in bulletin._asdict().items()
         }
+        variables |= _for_tuning(pools, grant, bulletin)
         self._posted[name] = None
         if not self._post(name, bulletin):
             return Notice(variables, "")

@@ -1,20 +1,30 @@
 """The part of a grant that a runtime cannot be asked for, applied to the host directly."""
 
-import contextlib
 import logging
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
 
 from agent import files
-from agent.cgroups import hugetlb, partitions
-from agent.cgroups.tree import Tree
-from agent.errors import Refusal
-from agent.host import attributes
+from agent.cgroups import budgets, legacy, partitions, paths, shield, slices, systemd
+from agent.cgroups.partitions import Partition
+from agent.cgroups.tree import CPUS, Tree
+from agent.host import attributes, interrupts, irqbalance, power
+from agent.host.attributes import Kind, Outcome
+from agent.placement import quiet
 from agent.placement.ledger import STARTED, Grant, Ledger
-from agent.policy.request import Request
+from agent.placement.pools import Pools
+from agent.policy import tuning
 from agent.state.undo import Undo
-from agent.topology import cpulist
+from agent.topology import cpulist, sysfs
 from agent.topology.cpulist import Mask
-from agent.workload import Container, Pod, Size
+
+# The kubelet rewrites a pod's quota at a resize.
+_POD_QUOTAS = Kind("pod quotas", theirs=True)
+_OWN_FILES = Kind("containers' own", theirs=True, one_way=True)
+_IRQBALANCE, _TIMER = Kind("irqbalance"), Kind("timer")
+_MOST_REPAIRS = 1000
+
+Stake = tuple[Grant, str]  # a container, and the setting that it goes without if a change fails
 
 log = logging.getLogger(__name__)
 
@@ -24,81 +34,162 @@ class Effects:
         self.tree = Tree(host_root)
         self.undo = Undo(run_dir, boot)
         self.failures: dict[str, str] = {}  # by container id, or by file where no one container is at stake
+        self.repairs: list[str] = []  # since `reconcile` last showed them
+        self.slices_failed = False
+        self._run_dir = run_dir
+        self._steered: tuple[Mask, Mask] | None = None
+        self._failing: dict[str, str] = {}
+        self._thorough = False
 
-    def check(self, pod: Pod, request: Request) -> None:
-        """Refuses what this host cannot honour, before anything is changed."""
-        if not request.unbalanced or not self.tree.exists(pod.cgroup):
-            return
-        if why := partitions.obstacle(self.tree, pod.cgroup):
-            raise Refusal(f"it asks for load balancing off, but {why}")
-
-    def apply(self, ledger: Ledger, *, thorough: bool = False) -> None:
-        if not self.tree.version:
-            return
-        pinned = ledger.grants.pinned.values()
-        quota, lifted = ("cpu.max", "max") if self.tree.version == 2 else ("cpu.cfs_quota_us", "-1")
-        wanted = {self.tree.file(grant.pod_cgroup, quota): lifted for grant in pinned if grant.pod_cgroup}
-        # An update cannot lift a quota that crun has set on the container's scope.
-        own = {self.tree.file(g.cgroup, quota): lifted for g in pinned if g.cgroup and g.phase == STARTED}
-        unbalanced = [grant for grant in pinned if grant.request.unbalanced and grant.phase == STARTED]
-        try:
-            failures = attributes.converge(self.undo, wanted | own, thorough=thorough, one_way=own)
-            failures |= self._isolate(unbalanced)
-        except OSError as error:
-            why = f"bayplan cannot write its undo records: {error}"
-            failures = dict.fromkeys([grant.id for grant in unbalanced] or [""], why)
-        for key, why in failures.items() - self.failures.items():
+    def apply(self, pools: Pools, ledger: Ledger, *, thorough: bool = False) -> None:
+        """A thorough run also looks at what should be right already."""
+        self._failing, self._thorough = {}, thorough or bool(self.failures)
+        tuned = [grant for grant in ledger.grants.pinned.values() if grant.request.tuned != tuning.NONE]
+        started = [grant for grant in tuned if grant.phase == STARTED and self.tree.exists(grant.cgroup)]
+        if self.tree.version:
+            self._narrow_slices(pools, ledger)
+            self._lift_quotas(ledger)
+            self._separate(pools, [grant for grant in started if grant.request.tuning.private])
+            self._allot_budgets([grant for grant in started if grant.request.tuning.realtime_budget])
+        self._steer_interrupts(pools, ledger)
+        self._set_power(pools, tuned)
+        if self.tree.version:
+            self._signal(_TIMER, systemd.TIMER_FILE, "on" if ledger.grants.pinned or self._failing else "")
+        for key, why in self._failing.items() - self.failures.items():
             log.error("%s", describe(ledger, key, why))
-        self.failures = failures
+        self.failures = self._failing
 
-    def _isolate(self, grants: list[Grant]) -> dict[str, str]:
-        # In a resize the runtime moves the container and its sidecars after the reply. A partition must not
-        # overlap a sidecar's cpuset, so it shrinks before that and grows afterwards.
-        wanted = {
-            grant.cgroup: grant.cpus & self.tree.mask(grant.cgroup, "cpuset.cpus") or grant.cpus
-            for grant in grants
-            if self.tree.exists(grant.cgroup)
-        }
-        failed = partitions.converge(self.tree, self.undo, wanted)
-        return {grant.id: failed[grant.cgroup] for grant in grants if grant.cgroup in failed}
+    def note_repair(self, what: str) -> None:
+        log.warning("%s", what)
+        self.repairs = [*self.repairs[-_MOST_REPAIRS:], what]
 
-    def failure(self, grant: Grant) -> str:
-        """Why a container that is starting does not have load balancing off, if it asked for that."""
-        if (
-            grant.request.unbalanced
-            and self.tree.exists(grant.pod_cgroup)
-            and not self.tree.exists(grant.cgroup)
-        ):
-            return f"it has no cgroup at {grant.cgroup}; use a runtime class that runs containers on the host"
-        why = self.failures.get(grant.id)
-        return f"{why}; look for another owner of its CPUs" if why else ""
-
-    def observe(self, container: Container) -> Container:
-        """The container with the kernel's word for its cpuset. A runtime's can be out of date."""
-        cpus = self.tree.mask(container.cgroup, "cpuset.cpus")
-        if not cpus or cpus == container.cpus:
-            return container
-        return container._replace(cpus=cpus, mems=self.tree.mask(container.cgroup, "cpuset.mems"))
-
-    def with_pod_huge_pages(self, container: Container, kinds: Iterable[str]) -> Container:
-        pod = container.pod
-        if pod.guaranteed and (pages := hugetlb.limits(self.tree, pod.cgroup, kinds)):
-            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
-        return container
-
-    def confine(self, grant: Grant, cpus: Mask) -> None:
-        """Moves a container at once. It lasts only until systemd or the runtime next writes the file."""
-        if self.tree.version and grant.cgroup:
-            with contextlib.suppress(OSError):
-                files.set_attribute(self.tree.file(grant.cgroup, "cpuset.cpus"), cpulist.render(cpus))
-
-    def kill(self, grant: Grant) -> None:
+    def _attempt(
+        self, change: Callable[[], Outcome | None], stakes: Iterable[Stake], own: Mapping[str, Stake] = {}
+    ) -> bool:
+        """A failure keeps no other change from being made. `own` has the files that serve one container."""
         try:
-            files.set_attribute(self.tree.file(grant.cgroup, "cgroup.kill"), "1")
+            failures, repaired = change() or Outcome({}, [])
         except OSError as error:
-            log.error("%s: cannot keep it from running: %s", grant.label, error)
+            failures, repaired = (
+                {str(error.filename): f"bayplan cannot write {error.filename}: {error.strerror}"},
+                [],
+            )
+            stakes = [*stakes, *own.values()]
+        for key, why in failures.items():
+            if not (hit := [own[key]] if key in own else stakes):
+                self._failing[key] = why
+            for grant, name in hit:
+                self._failing.setdefault(grant.id, f"{tuning.spelt(name)} cannot be set: {why}")
+        for path in repaired:
+            if not path.endswith(tuple(map(os.path.basename, power.ENDS))):
+                self.note_repair(f"{path} had been changed, and was set again")
+        return not failures
+
+    def _keep(self, kind: Kind, wanted: Mapping[str, str]) -> Callable[[], Outcome]:
+        return lambda: attributes.converge(self.undo, kind, wanted, thorough=self._thorough)
+
+    def _cpusets(self, name: str) -> Kind:
+        needed = bool(self.undo.of(name))
+        return Kind(name, blank=cpulist.render(sysfs.present(self.tree.host_root)) if needed else "")
+
+    def _narrow_slices(self, pools: Pools, ledger: Ledger) -> None:
+        # A slice that is no longer relied on may still hold containers that have not had their update.
+        kind = self._cpusets("slices")
+        lists = dict.fromkeys(self.tree.file(cgroup, CPUS) for cgroup in ledger.facts.slices)
+        lists |= dict.fromkeys(attributes.in_force(self.undo, kind))
+        wanted = slices.wanted(self.undo, kind, lists, pools.machine.online, ledger.grants.held)
+        if not self._attempt(self._keep(kind, wanted), ()) and wanted:
+            self.slices_failed = True
+
+    def _lift_quotas(self, ledger: Ledger) -> None:
+        pinned, file = ledger.grants.pinned.values(), self.tree.file
+        quota, lifted = ("cpu.max", "max") if self.tree.version == 2 else ("cpu.cfs_quota_us", "-1")
+        pods = {file(grant.pod_cgroup, quota): lifted for grant in pinned if grant.pod_cgroup}
+        # An update cannot lift a quota that crun has set on the container's scope.
+        own = {file(g.cgroup, quota): lifted for g in pinned if g.cgroup and g.phase == STARTED}
+        if self.tree.version == 1:  # where pages follow a change of memory nodes only if told to
+            placed = (grant for grants in ledger.grants.placed.values() for grant in grants.values())
+            own |= {file(g.cgroup, legacy.MIGRATE): "1" for g in placed if g.cgroup and g.phase == STARTED}
+        self._attempt(self._keep(_POD_QUOTAS, pods), ())
+        self._attempt(self._keep(_OWN_FILES, own), ())
+
+    def _separate(self, pools: Pools, grants: list[Grant]) -> None:
+        """Takes CPUs from the host's processes and from the scheduler's common domain."""
+        tree, undo, online = self.tree, self.undo, pools.machine.online
+        wanted, stakes = {}, {}
+        for grant in grants:
+            # In a resize the runtime moves the container and its sidecars after the reply. A partition must
+            # not overlap a sidecar's cpuset, so it shrinks before that and grows afterwards.
+            if cpus := quiet.running(pools, grant):
+                balanced = grant.request.tuning.load_balancing
+                # The kernel lets boot-isolated CPUs join no other kind of partition.
+                state = partitions.ROOT if balanced and not cpus & pools.isolated else partitions.ISOLATED
+                wanted[grant.cgroup] = Partition(cpus & tree.mask(grant.cgroup, CPUS) or cpus, state)
+                stakes[grant.cgroup] = grant, "host_processes" if balanced else "load_balancing"
+        private = cpulist.union(partition.cpus for partition in wanted.values())
+        if tree.version == 1:
+            own_domains = [it.cpus for it in wanted.values() if it.state == partitions.ROOT]
+            # The cover must be there whenever the root's flag is clear, or nothing would be balanced.
+            if (
+                self._attempt(lambda: shield.cover(tree, undo, online, private), stakes.values())
+                or not private
+            ):
+                flags = self._keep(legacy.FLAGS, legacy.flags(tree, private, own_domains))
+                if self._attempt(flags, stakes.values()) and not private:
+                    self._attempt(lambda: shield.uncover(tree, undo), ())
+            return
+        plain = {
+            cgroup: wanted.pop(cgroup) for cgroup in list(wanted) if not partitions.available(tree, cgroup)
+        }
+        self._attempt(lambda: partitions.converge(tree, undo, wanted, pools.shared(private)), (), stakes)
+        kind, tops = self._cpusets("shield"), {paths.lineage(cgroup)[0] for cgroup in plain}
+        self._attempt(
+            lambda: shield.narrow(tree, undo, kind, online, private if plain else 0, tops),
+            [stakes[cgroup] for cgroup in plain],
+        )
+
+    def _allot_budgets(self, grants: list[Grant]) -> None:
+        shares = {grant.cgroup: grant.request.tuning.realtime_budget for grant in grants}
+        wanted = budgets.wanted(self.tree, self.undo, shares)
+        self._attempt(self._keep(budgets.KIND, wanted), [(grant, "realtime_budget") for grant in grants])
+
+    def _steer_interrupts(self, pools: Pools, ledger: Ledger) -> None:
+        root, grants = self.tree.host_root, ledger.grants.pinned.values()
+        steering = [grant for grant in grants if grant.request.tuned.interrupts != tuning.ON]
+        banned = cpulist.union(quiet.free_of_interrupts(pools, grant) for grant in steering)
+        refuge = quiet.for_interrupts(pools, ledger) if banned else 0
+        # bayplan's list overrides the one that CRI-O keeps, so it has to cover CRI-O's containers too.
+        spared = banned and cpulist.union(quiet.free_of_interrupts(pools, grant) for grant in grants)
+        stakes = [(grant, "interrupts") for grant in steering]
+        text = irqbalance.environment(root, spared) if spared else ""
+        self._signal(_IRQBALANCE, systemd.IRQBALANCE_FILE, text, stakes)
+        if self._thorough or self._steered != (banned, refuge):  # there may be thousands of files
+            self._steered = banned, refuge
+            self._attempt(
+                lambda: self._keep(interrupts.KIND, interrupts.wanted(root, self.undo, banned, refuge))(),
+                stakes,
+            )
+
+    def _set_power(self, pools: Pools, grants: list[Grant]) -> None:
+        wanted, stakes = {}, {}
+        for grant in grants:
+            cpus = quiet.running(pools, grant), grant.cpus & pools.machine.online
+            for path, (name, value) in power.wanted(self.tree.host_root, grant.request.tuning, *cpus).items():
+                wanted[path], stakes[path] = value, (grant, name)
+        self._attempt(self._keep(power.KIND, wanted), (), stakes)
+
+    def _signal(self, kind: Kind, name: str, text: str, stakes: Iterable[Stake] = ()) -> None:
+        """Keeps a file of the run directory that systemd acts on, as it keeps the kernel's."""
+        path = os.path.join(self._run_dir, name)
+
+        def change() -> Outcome:
+            if text and path not in self.undo.records:
+                files.replace(path, "")
+            return self._keep(kind, {path: text} if text else {})()
+
+        self._attempt(change, stakes)
 
 
 def describe(ledger: Ledger, key: str, why: str) -> str:
     grant = ledger.grants.rows.get(key)
-    return f"{grant.label}: load balancing is not off: {why}" if grant else why
+    return f"{grant.label}: {why}" if grant else why

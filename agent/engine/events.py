@@ -4,15 +4,17 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent.engine import intake, orders
+from agent.cgroups import hugetlb
+from agent.engine import cpusets, fitness, intake, orders
 from agent.engine.books import Books
 from agent.engine.bulletins import Notice
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
+from agent.engine.watch import Watch
 from agent.errors import Refusal
 from agent.placement import adoption, lifecycle, repair
 from agent.placement.ledger import CREATED, STARTED, Grant
-from agent.policy import settings
+from agent.policy import settings, tuning
 from agent.policy.request import Request
 from agent.topology import cpulist
 from agent.topology.machine import RAM
@@ -33,29 +35,40 @@ class Engine:
         self.around = around
         self.books = Books(around)
         self.ledger, self.effects = self.books.ledger, self.books.effects
+        self._tree, self._watch = self.effects.tree, Watch(self.books)
 
     def meet(self, runtime: Runtime) -> None:
         with self.books.event():
             self.ledger.note(runtime=runtime)
 
-    def survey(self) -> None:
-        """CPUs or memory have come or gone. The orders that follow from it are then owed."""
+    def reconcile(self) -> None:
+        """Reads the machine again, and mends what others have changed. The orders for that are then owed."""
         with self.books.event(memory=True):
-            pass
-        if self.ledger.facts.synchronized:
-            self.books.check_host()
+            if not self.ledger.facts.synchronized:
+                return
+            pods = {grant.pod_cgroup for grant in self.ledger.grants.rows.values()}
+            self.books.find_slices(pods)
+            cpusets.make_room(self._tree, pods)
+        with self.books.event():
+            self._watch.mend_all()
+        self.books.check_host()
 
     def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[Order]:
         """These are all that exist. Returns orders for those that are not where they belong."""
         ledger, rows = self.ledger, self.ledger.grants.rows
         with self.books.event() as now:
             intake.prune(ledger, pods, containers, now)
+            unstarted = [grant.id for grant in ledger.grants.pinned.values() if grant.phase != STARTED]
             for container in containers:
                 if grant := rows.get(container.id):
                     intake.catch_up(self.around, ledger, grant, container)
-            observed = [self.effects.observe(container) for container in containers]
-            sharing = {c.cpus for c in observed if c.id in rows and not rows[c.id].placement.order}
-            intake.adopt(self.around, ledger, [c for c in observed if c.id not in rows], sharing, now)
+            self.books.find_slices(pod.cgroup for pod in pods)
+            cpusets.make_room(self._tree, {container.pod.cgroup for container in containers})
+            observed = [cpusets.observed(self._tree, container) for container in containers]
+            if any(container.id not in rows for container in observed):
+                actual = [cpusets.in_effect(self._tree, ledger, container) for container in observed]
+                sharing = {c.cpus for c in actual if c.id in rows and not rows[c.id].placement.order}
+                intake.adopt(self.around, ledger, [c for c in actual if c.id not in rows], sharing, now)
             repair.run(self.around.pools, ledger)
             due = []
             for container in observed:
@@ -68,24 +81,30 @@ class Engine:
             ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger), carried=())
         self.books.disturbances += bool(due and ledger.grants.pinned)
         self.books.check_host()
+        for grant in (rows[each] for each in unstarted):
+            if grant.phase == STARTED and (why := self._watch.schedule(grant)):
+                log.error("%s: %s", grant.label, why)
         return due
 
     def create(self, container: Container) -> Created:
-        container = self.effects.with_pod_huge_pages(container, self.around.page_sizes)
+        container = self._with_pod_huge_pages(container)
         huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
         with self.books.refusable(container, "create"), self.books.event(memory=huge) as now:
             pools, request = self.around.pools, self.around.request(container, self.ledger.facts.runtime)
             request = intake.assume_huge_pages(self.ledger, container, request)
-            self.effects.check(container.pod, request)
             if request.pinned or request.pod_scoped:
                 self._forget_ended_pods()
             grant = lifecycle.create(pools, self.ledger, container, request, now)
+            self._check(grant)
+            self.books.find_slices([grant.pod_cgroup])
             # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
             others = self.books.orders_due(grant.id, force=request.pinned)
+        others = self._unless_outdated(others, grant)
         _report(grant)
         tell = self.around.config.agent.tell_containers
         notice = self.books.bulletins.open(pools, self.ledger, grant) if tell else None
-        return Created(grant, orders.for_one(pools, self.ledger, grant), others, notice)
+        own = orders.for_one(pools, self.ledger, grant)._replace(cgroup_keys=request.cgroup_keys)
+        return Created(grant, own, others, notice)
 
     def created(self, container: Container) -> None:
         with self.books.event() as now:
@@ -99,19 +118,18 @@ class Engine:
             if (grant := self._known(container, now)) is None:
                 return
             lifecycle.advance(self.ledger, grant, STARTED)
-            self._verify(container)
-        self._guard_partitions(container.pod)
-        if why := self.effects.failure(grant):
-            if self.ledger.facts.runtime.is_crio:  # which only logs the refusal
-                self.effects.kill(grant)
+            # A runtime loses an update that arrives while the container is being created or started.
+            self._watch.mend(self.ledger.grants.rows[grant.id], container.cpus)
+        self._watch.after_new_cgroup(container.pod, thorough=grant.request.tuned != tuning.NONE)
+        if why := self._watch.clear_for_start(grant):
             with self.books.refusable(container, "start"):
-                raise Refusal(f"load balancing cannot be turned off: {why}")
+                raise Refusal(why)
 
     def started(self, container: Container) -> None:
         with self.books.event():
-            if container.id in self.ledger.grants.rows:
-                self._verify(container)
-        self._guard_partitions(container.pod)
+            if grant := self.ledger.grants.rows.get(container.id):
+                self._watch.mend(grant, container.cpus)
+        self._watch.after_new_cgroup(container.pod)
 
     def update(self, container: Container, wanted: Container) -> list[Order]:
         """`wanted` holds what the update asks for. What is zero or empty there stays as it is."""
@@ -121,18 +139,24 @@ class Engine:
                 return self.books.orders_due()
             pools, grant = self.around.pools, before
             if (size := before.request.size.updated(wanted.size)) != before.request.size:
-                self.effects.check(container.pod, before.request._replace(size=size))
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total)
-            moved = self.books.owes_orders
+                self._check(grant)
+            sheltered = grant.slice in self.ledger.facts.slices
+            moved = grant.astray or (
+                orders.slices_moved(pools, self.ledger) if sheltered else self.books.pools_moved
+            )
             others = self.books.orders_due(grant.id, force=bool(grant.cpus & ~before.cpus))
             own = orders.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.astray))
+        others = self._unless_outdated(others, grant)
         if grant.cpus != before.cpus:
             _report(grant)
         # The kubelet puts the pod's quota back whichever of its containers is resized.
         self.books.disturbances += bool(wanted.size.millicpus and self.books.pinned_in(grant.sandbox))
         # An override costs the container its swap limit, so a shared one gets none without need.
-        needed = grant.cpus or moved or wanted.cpus or own.mems
-        return [own, *others] if own.cpus and needed else others
+        needed = own.cpus and (grant.cpus or moved or wanted.cpus or own.mems)
+        if keys := wanted.size != Size() and grant.request.cgroup_keys:  # the kubelet sends some of its own
+            own = own._replace(cgroup_keys=keys)
+        return [own, *others] if needed or keys else others
 
     def updated(self, container: Container) -> None:
         with self.books.event():
@@ -140,7 +164,7 @@ class Engine:
                 lifecycle.confirm(self.ledger, grant)
             self.books.delivered()
         if self.books.pinned_in(container.pod.sandbox) or self.effects.failures:
-            self.effects.apply(self.ledger, thorough=True)
+            self.books.apply(thorough=True)
 
     def stop(self, container_id: str) -> list[Order]:
         with self.books.event() as now:
@@ -157,6 +181,7 @@ class Engine:
     def run_pod(self, pod: Pod) -> None:
         with self.books.event():
             lifecycle.run_pod(self.ledger, pod)
+        self._watch.after_new_cgroup(pod)
 
     def stop_pod(self, pod: Pod) -> None:
         with self.books.event() as now:
@@ -203,22 +228,27 @@ class Engine:
             self.ledger.note(told="")
         return rows.get(container.id)
 
-    def _verify(self, container: Container) -> None:
-        """A runtime loses an update that arrives while the container is being created or started."""
-        grant = self.ledger.grants.rows[container.id]
-        cpus = lifecycle.cpuset(self.around.pools, self.ledger, grant)
-        if cpus and self.effects.observe(container).cpus not in (0, cpus):
-            self.effects.confine(grant, cpus)
-            self.books.mark_astray(grant)
+    def _check(self, grant: Grant) -> None:
+        if self.around.is_real:
+            fitness.check(self.effects, self.around.pools, self.ledger, grant)
+        cpusets.make_room(self._tree, {grant.pod_cgroup})
 
-    def _guard_partitions(self, pod: Pod) -> None:
-        """A sidecar that overlaps a partition, however briefly, leaves it invalid."""
-        if any(grant.request.unbalanced for grant in self.books.pinned_in(pod.sandbox)):
-            self.effects.apply(self.ledger)
+    def _unless_outdated(self, others: list[Order], own: Grant) -> list[Order]:
+        """The commit may have found that the slices cannot be narrowed."""
+        if not self.books.pools_moved:
+            return others
+        with self.books.event():
+            return self.books.orders_due(own.id, force=True)
+
+    def _with_pod_huge_pages(self, container: Container) -> Container:
+        pod = container.pod
+        if pod.guaranteed and (pages := hugetlb.limits(self._tree, pod.cgroup, self.around.page_sizes)):
+            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
+        return container
 
     def _forget_ended_pods(self) -> None:
         """containerd never reports the end of a pod that is older than its own last start."""
-        if (tree := self.effects.tree).exists("/kubepods.slice") or tree.exists("/kubepods"):
+        if (tree := self._tree).exists("/kubepods.slice") or tree.exists("/kubepods"):
             lifecycle.drop_claims(self.ledger, lambda c: bool(c.sandbox) and not tree.exists(c.pod_cgroup))
 
 

@@ -1,11 +1,12 @@
 """What the runtime has to be told, so that containers are where the ledger says. No I/O."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.placement import lifecycle
-from agent.placement.ledger import Grant, Ledger
+from agent.placement.ledger import PROVISIONAL, Grant, Ledger
 from agent.placement.pools import Pools
+from agent.policy import settings
 from agent.topology.cpulist import Mask
 from agent.workload import Container
 
@@ -17,11 +18,28 @@ class Order(NamedTuple):
     cpus: Mask
     mems: Mask = 0
     unthrottle: bool = False
+    cgroup_keys: Mapping[str, str] = {}
+
+
+def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
+    """What its own cgroup should list. Its slice may take the pinned CPUs out of that."""
+    if grant.slice in ledger.facts.slices and lifecycle.follows_pool(grant):
+        return _below_slice(pools, grant.request.pool, ledger.grants.held)
+    # CRI-O has added shared CPUs of its own choice, which any list from here would take away.
+    if grant.phase != PROVISIONAL and "plus_shared" in grant.request.left_to_runtime:
+        return 0
+    return lifecycle.cpuset(pools, ledger, grant)
+
+
+def _below_slice(pools: Pools, pool: str, held: Mask) -> Mask:
+    """The pool with nothing pinned, unless pinning has driven it to other CPUs altogether."""
+    whole, now = (lifecycle.pool_cpus(pools, pool, taken) for taken in (0, held))
+    return whole if whole & ~held == now else now
 
 
 def for_one(pools: Pools, ledger: Ledger, grant: Grant, *, unbind: bool = False) -> Order:
     """`unbind` is for a container that may be on memory nodes that are not bayplan's choice."""
-    cpus = lifecycle.cpuset(pools, ledger, grant)
+    cpus = cpuset(pools, ledger, grant)
     # To a runtime an empty list means "no change", so every node has to be named.
     every = pools.machine.memory_nodes
     mems = grant.placement.mems & every or (every if unbind and cpus else 0)
@@ -37,20 +55,26 @@ def is_met(order: Order, container: Container) -> bool:
 
 
 def summary(pools: Pools, ledger: Ledger) -> str:
-    """Changes whenever the containers of some pool have to move."""
-    held = ledger.grants.held
-    return f"{pools.shared(held):x}/{pools.reserved & ~held:x}"
+    """Changes whenever the containers of some pool have to move. After the space, those below a slice."""
+    held, both = ledger.grants.held, (settings.SHARED, settings.RESERVED)
+    plain = (f"{lifecycle.pool_cpus(pools, pool, held):x}" for pool in both)
+    below = (f"{_below_slice(pools, pool, held):x}" for pool in both) if ledger.facts.slices else ()
+    return f"{'/'.join(plain)} {'/'.join((*below, *ledger.facts.slices))}"
+
+
+def slices_moved(pools: Pools, ledger: Ledger) -> bool:
+    return ledger.facts.told.partition(" ")[2] != summary(pools, ledger).partition(" ")[2]
 
 
 def for_pools(pools: Pools, ledger: Ledger, skip: Collection[str]) -> list[Order]:
-    """For all containers whose cpuset follows a pool."""
+    """For the containers whose cpuset follows a pool, but those below a slice only if theirs has changed."""
+    settled = not slices_moved(pools, ledger)
     # Those with no placement are alike within a pool. Any other may have a cpuset of its own.
-    alike: dict[str, list[Grant]] = {}
-    for grant in ledger.grants.rows.values():
-        if grant.id not in skip and lifecycle.follows_pool(grant):
-            special = grant.placement.order or grant.placement.nodes
-            alike.setdefault(grant.id if special else grant.request.pool, []).append(grant)
-    return [
-        Order([grant.id for grant in grants], lifecycle.cpuset(pools, ledger, grants[0]))
-        for grants in alike.values()
-    ]
+    alike: dict[object, list[Grant]] = {}
+    for name, grants in ledger.grants.in_slice.items():
+        sheltered = name in ledger.facts.slices
+        for grant in () if sheltered and settled else grants.values():
+            if grant.id not in skip and lifecycle.follows_pool(grant):
+                special = grant.placement.order or grant.placement.nodes
+                alike.setdefault(grant.id if special else (grant.request.pool, sheltered), []).append(grant)
+    return [Order([grant.id for grant in group], cpuset(pools, ledger, group[0])) for group in alike.values()]

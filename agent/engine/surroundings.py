@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Surroundings:
+    is_real = True  # false in a simulation, which has no host to check tuning against
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.root = source.paths.host_root

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0b\x62\x61yplan.nri\"\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\"\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\":\n\tConfigure\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"y\n\x05\x45vent\x12\x1d\n\x03pod\x18\x01 \x01(\x0b\x32\x10.bayplan.nri.Pod\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Container\x12&\n\x06wanted\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\"V\n\x08Snapshot\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.bayplan.nri.Pod\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.bayplan.nri.Container\"\\\n\x0b\x43reateReply\x12\'\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x17.bayplan.nri.Adjustment\x12$\n\x07updates\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Update\"4\n\x0cUpdatesReply\x12$\n\x07updates\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Update\"\xe9\x03\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12,\n\x06labels\x18\x05 \x03(\x0b\x32\x1c.bayplan.nri.Pod.LabelsEntry\x12\x36\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32!.bayplan.nri.Pod.AnnotationsEntry\x12\x17\n\x0fruntime_handler\x18\x07 \x01(\t\x12%\n\x05linux\x18\x08 \x01(\x0b\x32\x16.bayplan.nri.Pod.Linux\x1a\'\n\tNamespace\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x1av\n\x05Linux\x12&\n\x06totals\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x12.\n\nnamespaces\x18\x05 \x03(\x0b\x32\x1a.bayplan.nri.Pod.Namespace\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdb\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12+\n\x05state\x18\x04 \x01(\x0e\x32\x1c.bayplan.nri.Container.State\x12\x11\n\tvariables\x18\x08 \x03(\x0c\x12+\n\x05linux\x18\x0b \x01(\x0b\x32\x1c.bayplan.nri.Container.Linux\x1an\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\x8c\x03\n\tResources\x12-\n\x06memory\x18\x01 \x01(\x0b\x32\x1d.bayplan.nri.Resources.Memory\x12\'\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1a.bayplan.nri.Resources.Cpu\x12\x34\n\nhuge_pages\x18\x03 \x03(\x0b\x32 .bayplan.nri.Resources.HugePages\x1a,\n\x06Memory\x12\"\n\x05limit\x18\x01 \x01(\x0b\x32\x13.bayplan.nri.Signed\x1a\x93\x01\n\x03\x43pu\x12%\n\x06shares\x18\x01 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x05quota\x18\x02 \x01(\x0b\x32\x13.bayplan.nri.Signed\x12%\n\x06period\x18\x03 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\x1a-\n\tHugePages\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\xaf\x01\n\x06\x44\x65vice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\x12#\n\x04mode\x18\x05 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03uid\x18\x06 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03gid\x18\x07 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\"\x9d\x01\n\x0cMemoryPolicy\x12,\n\x04mode\x18\x01 \x01(\x0e\x32\x1e.bayplan.nri.MemoryPolicy.Mode\x12\r\n\x05nodes\x18\x02 \x01(\t\"P\n\x04Mode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\r\n\tPREFERRED\x10\x01\x12\x08\n\x04\x42IND\x10\x02\x12\x0e\n\nINTERLEAVE\x10\x03\x12\x12\n\x0ePREFERRED_MANY\x10\x05\"\x86\x04\n\nAdjustment\x12-\n\x06mounts\x18\x03 \x03(\x0b\x32\x1d.bayplan.nri.Adjustment.Mount\x12\x33\n\tvariables\x18\x04 \x03(\x0b\x32 .bayplan.nri.Adjustment.Variable\x12,\n\x05linux\x18\x06 \x01(\x0b\x32\x1d.bayplan.nri.Adjustment.Linux\x12/\n\x07rlimits\x18\x07 \x03(\x0b\x32\x1e.bayplan.nri.Adjustment.Rlimit\x1a\x8a\x01\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x30\n\rmemory_policy\x18\x0c \x01(\x0b\x32\x19.bayplan.nri.MemoryPolicy\x1a\x32\n\x06Rlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\x1aK\n\x05Mount\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07options\x18\x04 \x03(\t\x1a\'\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x94\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12(\n\x05linux\x18\x02 \x01(\x0b\x32\x19.bayplan.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a\x32\n\x05Linux\x12)\n\tresources\x18\x01 \x01(\x0b\x32\x16.bayplan.nri.Resourcesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\tnri.proto\x12\x0b\x62\x61yplan.nri\"\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\"\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\":\n\tConfigure\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"y\n\x05\x45vent\x12\x1d\n\x03pod\x18\x01 \x01(\x0b\x32\x10.bayplan.nri.Pod\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Container\x12&\n\x06wanted\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\"V\n\x08Snapshot\x12\x1e\n\x04pods\x18\x01 \x03(\x0b\x32\x10.bayplan.nri.Pod\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.bayplan.nri.Container\"\\\n\x0b\x43reateReply\x12\'\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x17.bayplan.nri.Adjustment\x12$\n\x07updates\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Update\"4\n\x0cUpdatesReply\x12$\n\x07updates\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Update\"\xe9\x03\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12,\n\x06labels\x18\x05 \x03(\x0b\x32\x1c.bayplan.nri.Pod.LabelsEntry\x12\x36\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32!.bayplan.nri.Pod.AnnotationsEntry\x12\x17\n\x0fruntime_handler\x18\x07 \x01(\t\x12%\n\x05linux\x18\x08 \x01(\x0b\x32\x16.bayplan.nri.Pod.Linux\x1a\'\n\tNamespace\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x1av\n\x05Linux\x12&\n\x06totals\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\x12.\n\nnamespaces\x18\x05 \x03(\x0b\x32\x1a.bayplan.nri.Pod.Namespace\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdb\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12+\n\x05state\x18\x04 \x01(\x0e\x32\x1c.bayplan.nri.Container.State\x12\x11\n\tvariables\x18\x08 \x03(\x0c\x12+\n\x05linux\x18\x0b \x01(\x0b\x32\x1c.bayplan.nri.Container.Linux\x1an\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\xf2\x03\n\tResources\x12-\n\x06memory\x18\x01 \x01(\x0b\x32\x1d.bayplan.nri.Resources.Memory\x12\'\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x1a.bayplan.nri.Resources.Cpu\x12\x34\n\nhuge_pages\x18\x03 \x03(\x0b\x32 .bayplan.nri.Resources.HugePages\x12\x34\n\x07unified\x18\x06 \x03(\x0b\x32#.bayplan.nri.Resources.UnifiedEntry\x1a,\n\x06Memory\x12\"\n\x05limit\x18\x01 \x01(\x0b\x32\x13.bayplan.nri.Signed\x1a\x93\x01\n\x03\x43pu\x12%\n\x06shares\x18\x01 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x05quota\x18\x02 \x01(\x0b\x32\x13.bayplan.nri.Signed\x12%\n\x06period\x18\x03 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\x1a-\n\tHugePages\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\x1a.\n\x0cUnifiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xaf\x01\n\x06\x44\x65vice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\x12#\n\x04mode\x18\x05 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03uid\x18\x06 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\x12\"\n\x03gid\x18\x07 \x01(\x0b\x32\x15.bayplan.nri.Unsigned\"\x9d\x01\n\x0cMemoryPolicy\x12,\n\x04mode\x18\x01 \x01(\x0e\x32\x1e.bayplan.nri.MemoryPolicy.Mode\x12\r\n\x05nodes\x18\x02 \x01(\t\"P\n\x04Mode\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\r\n\tPREFERRED\x10\x01\x12\x08\n\x04\x42IND\x10\x02\x12\x0e\n\nINTERLEAVE\x10\x03\x12\x12\n\x0ePREFERRED_MANY\x10\x05\"\x86\x04\n\nAdjustment\x12-\n\x06mounts\x18\x03 \x03(\x0b\x32\x1d.bayplan.nri.Adjustment.Mount\x12\x33\n\tvariables\x18\x04 \x03(\x0b\x32 .bayplan.nri.Adjustment.Variable\x12,\n\x05linux\x18\x06 \x01(\x0b\x32\x1d.bayplan.nri.Adjustment.Linux\x12/\n\x07rlimits\x18\x07 \x03(\x0b\x32\x1e.bayplan.nri.Adjustment.Rlimit\x1a\x8a\x01\n\x05Linux\x12$\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x13.bayplan.nri.Device\x12)\n\tresources\x18\x02 \x01(\x0b\x32\x16.bayplan.nri.Resources\x12\x30\n\rmemory_policy\x18\x0c \x01(\x0b\x32\x19.bayplan.nri.MemoryPolicy\x1a\x32\n\x06Rlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04\x1aK\n\x05Mount\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0f\n\x07options\x18\x04 \x03(\t\x1a\'\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"\x94\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12(\n\x05linux\x18\x02 \x01(\x0b\x32\x19.bayplan.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a\x32\n\x05Linux\x12)\n\tresources\x18\x01 \x01(\x0b\x32\x16.bayplan.nri.Resourcesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POD_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_POD_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_POD_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_RESOURCES_UNIFIEDENTRY']._loaded_options = None
+  _globals['_RESOURCES_UNIFIEDENTRY']._serialized_options = b'8\001'
   _globals['_SIGNED']._serialized_start=26
   _globals['_SIGNED']._serialized_end=49
   _globals['_UNSIGNED']._serialized_start=51
@@ -66,31 +68,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTAINER_STATE']._serialized_start=1266
   _globals['_CONTAINER_STATE']._serialized_end=1337
   _globals['_RESOURCES']._serialized_start=1340
-  _globals['_RESOURCES']._serialized_end=1736
-  _globals['_RESOURCES_MEMORY']._serialized_start=1495
-  _globals['_RESOURCES_MEMORY']._serialized_end=1539
-  _globals['_RESOURCES_CPU']._serialized_start=1542
-  _globals['_RESOURCES_CPU']._serialized_end=1689
-  _globals['_RESOURCES_HUGEPAGES']._serialized_start=1691
-  _globals['_RESOURCES_HUGEPAGES']._serialized_end=1736
-  _globals['_DEVICE']._serialized_start=1739
-  _globals['_DEVICE']._serialized_end=1914
-  _globals['_MEMORYPOLICY']._serialized_start=1917
-  _globals['_MEMORYPOLICY']._serialized_end=2074
-  _globals['_MEMORYPOLICY_MODE']._serialized_start=1994
-  _globals['_MEMORYPOLICY_MODE']._serialized_end=2074
-  _globals['_ADJUSTMENT']._serialized_start=2077
-  _globals['_ADJUSTMENT']._serialized_end=2595
-  _globals['_ADJUSTMENT_LINUX']._serialized_start=2287
-  _globals['_ADJUSTMENT_LINUX']._serialized_end=2425
-  _globals['_ADJUSTMENT_RLIMIT']._serialized_start=2427
-  _globals['_ADJUSTMENT_RLIMIT']._serialized_end=2477
-  _globals['_ADJUSTMENT_MOUNT']._serialized_start=2479
-  _globals['_ADJUSTMENT_MOUNT']._serialized_end=2554
-  _globals['_ADJUSTMENT_VARIABLE']._serialized_start=2556
-  _globals['_ADJUSTMENT_VARIABLE']._serialized_end=2595
-  _globals['_UPDATE']._serialized_start=2598
-  _globals['_UPDATE']._serialized_end=2746
-  _globals['_UPDATE_LINUX']._serialized_start=2696
-  _globals['_UPDATE_LINUX']._serialized_end=2746
+  _globals['_RESOURCES']._serialized_end=1838
+  _globals['_RESOURCES_MEMORY']._serialized_start=1549
+  _globals['_RESOURCES_MEMORY']._serialized_end=1593
+  _globals['_RESOURCES_CPU']._serialized_start=1596
+  _globals['_RESOURCES_CPU']._serialized_end=1743
+  _globals['_RESOURCES_HUGEPAGES']._serialized_start=1745
+  _globals['_RESOURCES_HUGEPAGES']._serialized_end=1790
+  _globals['_RESOURCES_UNIFIEDENTRY']._serialized_start=1792
+  _globals['_RESOURCES_UNIFIEDENTRY']._serialized_end=1838
+  _globals['_DEVICE']._serialized_start=1841
+  _globals['_DEVICE']._serialized_end=2016
+  _globals['_MEMORYPOLICY']._serialized_start=2019
+  _globals['_MEMORYPOLICY']._serialized_end=2176
+  _globals['_MEMORYPOLICY_MODE']._serialized_start=2096
+  _globals['_MEMORYPOLICY_MODE']._serialized_end=2176
+  _globals['_ADJUSTMENT']._serialized_start=2179
+  _globals['_ADJUSTMENT']._serialized_end=2697
+  _globals['_ADJUSTMENT_LINUX']._serialized_start=2389
+  _globals['_ADJUSTMENT_LINUX']._serialized_end=2527
+  _globals['_ADJUSTMENT_RLIMIT']._serialized_start=2529
+  _globals['_ADJUSTMENT_RLIMIT']._serialized_end=2579
+  _globals['_ADJUSTMENT_MOUNT']._serialized_start=2581
+  _globals['_ADJUSTMENT_MOUNT']._serialized_end=2656
+  _globals['_ADJUSTMENT_VARIABLE']._serialized_start=2658
+  _globals['_ADJUSTMENT_VARIABLE']._serialized_end=2697
+  _globals['_UPDATE']._serialized_start=2700
+  _globals['_UPDATE']._serialized_end=2848
+  _globals['_UPDATE_LINUX']._serialized_start=2798
+  _globals['_UPDATE_LINUX']._serialized_end=2848
 # @@protoc_insertion_point(module_scope)

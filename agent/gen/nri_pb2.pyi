@@ -147,7 +147,7 @@ class Container(_message.Message):
     def __init__(self, id: _Optional[str] = ..., pod_id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[Container.State, str]] = ..., variables: _Optional[_Iterable[bytes]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ...) -> None: ...
 
 class Resources(_message.Message):
-    __slots__ = ("memory", "cpu", "huge_pages")
+    __slots__ = ("memory", "cpu", "huge_pages", "unified")
     class Memory(_message.Message):
         __slots__ = ("limit",)
         LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -173,13 +173,22 @@ class Resources(_message.Message):
         page_size: str
         limit: int
         def __init__(self, page_size: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+    class UnifiedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     CPU_FIELD_NUMBER: _ClassVar[int]
     HUGE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    UNIFIED_FIELD_NUMBER: _ClassVar[int]
     memory: Resources.Memory
     cpu: Resources.Cpu
     huge_pages: _containers.RepeatedCompositeFieldContainer[Resources.HugePages]
-    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., huge_pages: _Optional[_Iterable[_Union[Resources.HugePages, _Mapping]]] = ...) -> None: ...
+    unified: _containers.ScalarMap[str, str]
+    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., huge_pages: _Optional[_Iterable[_Union[Resources.HugePages, _Mapping]]] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("path", "type", "major", "minor", "mode", "uid", "gid")

@@ -6,63 +6,107 @@ and the first run after a crash is the replay.
 
 import errno
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from agent import files
-from agent.cgroups import partitions, systemd
+from agent.cgroups import systemd
 from agent.state.undo import Record, Undo
 
-# The kubelet rewrites a pod's quota at a resize. Its latest value is the one to put back, not its first.
 _QUOTAS = ("cpu.max", "cpu.cfs_quota_us")
 _GONE = (errno.ENOENT, errno.ENODEV)
 
 
-def converge(
-    undo: Undo, wanted: Mapping[str, str], *, thorough: bool, one_way: Collection[str] = ()
-) -> dict[str, str]:
-    """Returns what went wrong, by path. Only a thorough run looks at files that should be right already.
+class Kind(NamedTuple):
+    """Files that are looked after together."""
 
-    `one_way` files are never put back, since their owner writes them when bayplan lets go.
-    """
+    name: str
+    theirs: bool = False  # another program writes them too, and its latest value is the one to put back
+    one_way: bool = False  # never put back, since their owner writes them when bayplan lets go
+    lasting: bool = False  # one that cannot be read may come back with bayplan's value, as a CPU's do
+    tolerated: tuple[
+        int, ...
+    ] = ()  # the errors with which the kernel says that a file is not for anyone to set
+    blank: str = ""  # means the same as an empty value, which a cpuset with processes does not take
+
+
+class Outcome(NamedTuple):
+    failures: dict[str, str]  # by path
+    repaired: list[str]  # the paths that somebody else had changed
+
+
+def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: bool) -> Outcome:
+    """Only a thorough run looks at files that should be right already."""
     records: dict[str, Record | None] = {}
-    writes = {}
+    writes, drifted = {}, []
     for path, value in wanted.items():
         record = undo.records.get(path)
-        if record and record.value == value and not thorough:
+        known = record is not None and record.value == value
+        if known and not thorough:
             continue
         if (now := files.read(path)) is None:
-            records[path] = None
-        elif not _holds(path, now, value):
-            before = record.before if record and not path.endswith(_QUOTAS) else now
-            before = value if path in one_way else before
-            records[path], writes[path] = Record(before, value, _unmanaged(path, value)), value
-        elif record is None:
-            records[path] = Record(now, value)
-        elif record.value != value:
-            records[path] = Record(record.before, value, _unmanaged(path, value))
+            records[path] = record if kind.lasting else None
+            continue
+        if not _holds(path, now, value):
+            writes[path] = value
+            drifted += [path] if known else []
+        elif known:
+            continue
+        before = value if kind.one_way else _original(kind, path, record, now)
+        settled = (record is None and path not in writes) or systemd.call_for(path, value) is None
+        records[path] = Record(kind.name, before, value, now, settled)
     undo.write(records)
-    failures = _write(writes)
-    return failures | _put_back(undo, wanted)
+    failures = _write(kind, writes)
+    repaired = [path for path in drifted if path not in failures and not kind.theirs]
+    return Outcome(_described(failures | _put_back(undo, kind, wanted)), repaired)
 
 
-def _put_back(undo: Undo, wanted: Mapping[str, str]) -> dict[str, str]:
+def original(undo: Undo, kind: Kind, path: str) -> str | None:
+    """What the file would hold without bayplan. None if there is no such file."""
+    now = files.read(path)
+    return None if now is None else _original(kind, path, undo.records.get(path), now)
+
+
+def in_force(undo: Undo, kind: Kind) -> dict[str, str]:
+    return {path: record.value for path, record in undo.of(kind.name).items() if record.value is not None}
+
+
+def _original(kind: Kind, path: str, record: Record | None, now: str) -> str:
+    if record is None or (kind.theirs and not is_ours(path, record, now)):
+        return now
+    return record.before
+
+
+def is_ours(path: str, record: Record, now: str) -> bool:
+    """An agent can die between a record and its write, and then the file holds what it did before."""
+    return record.value is not None and (_holds(path, now, record.value) or now == record.was)
+
+
+def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OSError]:
     records: dict[str, Record | None] = {}
-    writes = {}
-    for path, (before, value, _) in reversed(undo.records.items()):
-        if path in wanted or value is None or path.endswith(partitions.FILES):
+    writes: dict[str, str] = {}
+    for path, record in reversed(undo.of(kind.name).items()):
+        if path in wanted or (record.value is None and not record.lingers):
             continue
-        now = files.read(path)
-        records[path] = None
-        if now is None or _holds(path, before, value):
-            continue
-        if path.endswith(_QUOTAS) and not _holds(path, now, value):
-            continue
-        writes[path] = before
-        if not _unmanaged(path, before):
-            records[path] = Record(before, None, settled=False)
-    failures = _write(writes)
-    undo.write({path: record for path, record in records.items() if path not in failures})
+        if (now := files.read(path)) is None:
+            records[path] = record if kind.lasting else None
+        elif kind.one_way or (kind.theirs and (now == record.before or not is_ours(path, record, now))):
+            records[path] = None
+        else:
+            writes |= {} if now == record.before else {path: record.before}
+            told = record.settled if record.value is None else systemd.call_for(path, record.before) is None
+            records[path] = Record(kind.name, record.before, None, settled=told)
+    failures = _write(kind, writes)
+    for path in [path for path, error in failures.items() if error.errno == errno.ENOSPC and kind.blank]:
+        if (done := records[path]) and (done == undo.records[path] or not _write(kind, {path: kind.blank})):
+            records[path] = done._replace(lingers=True)
+            del failures[path]
+    undo.write({path: _kept(record) for path, record in records.items() if path not in failures})
     return failures
+
+
+def _kept(record: Record | None) -> Record | None:
+    return record if record and (record.value is not None or record.lingers or not record.settled) else None
 
 
 def unsettled(undo: Undo) -> dict[str, Record]:
@@ -71,31 +115,36 @@ def unsettled(undo: Undo) -> dict[str, Record]:
 
 def tell_systemd(path: str, record: Record) -> None:
     """Blocks, and touches nothing of the agent's, so it can run in a thread. Raises OSError."""
-    wanted = systemd.property_for(path, record.before if record.value is None else record.value)
+    call = systemd.call_for(path, record.before if record.value is None else record.value)
     # For a slice that has ended, systemd would make up a new one and keep the setting until a reboot.
-    if wanted and os.path.exists(path):
-        systemd.set_property(wanted)
+    if call and os.path.exists(path):
+        systemd.send(call)
 
 
 def settle(undo: Undo, path: str, told: Record) -> None:
     if undo.records.get(path) == told:
-        undo.write({path: None if told.value is None else told._replace(settled=True)})
+        undo.write({path: _kept(told._replace(settled=True))})
 
 
 def _holds(path: str, text: str, value: str) -> bool:
     return (text.partition(" ")[0] if path.endswith(_QUOTAS) else text) == value
 
 
-def _unmanaged(path: str, value: str) -> bool:
-    return systemd.property_for(path, value) is None
-
-
-def _write(values: Mapping[str, str]) -> dict[str, str]:
+def _write(kind: Kind, values: Mapping[str, str]) -> dict[str, OSError]:
+    """Again while that helps: a frequency's ends, and a budget and its parent's, bound each other."""
     failures = {}
     for path, value in values.items():
         try:
             files.set_attribute(path, value)
         except OSError as error:
-            if error.errno not in _GONE:
-                failures[path] = f"the kernel refuses {value!r} for {path}: {error.strerror}"
+            if error.errno not in (*_GONE, *kind.tolerated):
+                failures[path] = error
+    if 0 < len(failures) < len(values):
+        return _write(kind, {path: values[path] for path in failures})
     return failures
+
+
+def _described(failures: Mapping[str, OSError]) -> dict[str, str]:
+    return {
+        path: f"the kernel refuses a write to {path}: {error.strerror}" for path, error in failures.items()
+    }

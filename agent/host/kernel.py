@@ -1,8 +1,17 @@
 """Single facts from /proc."""
 
 import os
+import re
 
 from agent import files
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+# In the kernel's order.
+_RLIMITS = (
+    *("cpu", "fsize", "data", "stack", "core", "rss", "nproc", "nofile"),
+    *("memlock", "as", "locks", "sigpending", "msgqueue", "nice", "rtprio", "rttime"),
+)
 
 
 def boot_id(root: str) -> str:
@@ -12,3 +21,16 @@ def boot_id(root: str) -> str:
 def nr_open(root: str) -> int:
     text = files.read(os.path.join(root, "proc/sys/fs/nr_open")) or ""
     return int(text) if text.isdecimal() else 1024 * 1024  # the kernel's default
+
+
+def balanced(root: str) -> Mask | None:
+    """The CPUs that are in a scheduler domain. None on a kernel that keeps no statistics."""
+    if not (text := files.read(os.path.join(root, "proc/schedstat"))):
+        return None
+    return cpulist.of(int(cpu) for cpu in re.findall(r"^cpu([0-9]+) .*\ndomain", text, re.MULTILINE))
+
+
+def rlimits(root: str, pid: int) -> dict[str, str]:
+    """A process's limits by type, as "soft:hard". The file is open to all, unlike prlimit()."""
+    lines = (files.read(os.path.join(root, f"proc/{pid}/limits")) or "").splitlines()[1:]
+    return {kind: ":".join(line[26:].split()[:2]) for kind, line in zip(_RLIMITS, lines, strict=False)}

@@ -28,6 +28,7 @@ def install(config: str, say: Say) -> None:
     os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
     moved = any(files.read(str(UNITS / name)) not in (None, units[name].strip()) for name in SOCKETS)
     for name, text in units.items():
+        (UNITS / name).parent.mkdir(exist_ok=True)
         files.replace(str(UNITS / name), text, 0o644, durable=True)
     UDEV.mkdir(parents=True, exist_ok=True)  # udev notices a new file by itself
     files.replace(str(UDEV / templates.RULES.name), templates.RULES.read_text(), 0o644, durable=True)

@@ -13,7 +13,7 @@ _STATE_ROOT = "/var/lib/"
 
 
 def units(config: str, paths: Paths) -> dict[str, str]:
-    """Texts by unit name."""
+    """Texts by path below the folder of units."""
     values = {
         "PYTHON": sys.executable,
         "CONFIG": config,
@@ -26,9 +26,8 @@ def units(config: str, paths: Paths) -> dict[str, str]:
     # The sandbox keeps the agent from making a deleted folder anew. systemd can, but only below /var/lib.
     below = paths.state_dir.startswith(_STATE_ROOT)
     values["STATE_NAME"] = paths.state_dir.removeprefix(_STATE_ROOT) if below else ""
-    texts = {}
-    for file in sorted(_FOLDER.glob("bayplan*")):
-        texts[file.name] = file.read_text()
-        for name, value in values.items():
-            texts[file.name] = texts[file.name].replace(f"@{name}@", value)
+    texts = {file.name: file.read_text() for file in sorted(_FOLDER.glob("bayplan*"))}
+    texts["irqbalance.service.d/bayplan.conf"] = (_FOLDER / "irqbalance.conf").read_text()
+    for name, value in values.items():
+        texts = {unit: text.replace(f"@{name}@", value) for unit, text in texts.items()}
     return texts

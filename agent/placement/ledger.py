@@ -102,6 +102,11 @@ class Grant(NamedTuple):
         return (*self.request.notes, *self.why.notes)
 
     @property
+    def slice(self) -> str:
+        """The cgroup above its pod's."""
+        return self.pod_cgroup.rpartition("/")[0]
+
+    @property
     def seat(self) -> str:
         return seat(self.uid, self.name)
 
@@ -156,6 +161,7 @@ class Facts(NamedTuple):
     runtime: Runtime = Runtime()
     told: str = ""  # the pools as last sent to the containers in them; empty if some may have missed it
     carried: tuple[str, ...] = ()  # containers whose orders rode on a reply that may have been thrown away
+    slices: tuple[str, ...] = ()  # the cgroups that keep all containers below them off pinned CPUs
 
 
 Row = TypeVar("Row")
@@ -189,6 +195,7 @@ class Grants(Table[Grant]):
         self.pinned: dict[str, Grant] = {}
         self.provisional: dict[str, Grant] = {}
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
+        self.in_slice: dict[str, dict[str, Grant]] = {}
         self.wounded: set[str] = set()  # those that have lost CPUs
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
@@ -201,6 +208,7 @@ class Grants(Table[Grant]):
             if self.seated.get(old.seat) is old:
                 del self.seated[old.seat]
             self.provisional.pop(key, None)
+            del self.in_slice[old.slice][key]
             self.wounded.discard(key)
             if self.pinned.pop(key, None):
                 del self._cpus[key]
@@ -211,6 +219,7 @@ class Grants(Table[Grant]):
                     del self.placed[old.uid], self.charged_to[old.uid]
         if row:
             self.seated[row.seat] = row
+            self.in_slice.setdefault(row.slice, {})[key] = row
             if row.phase == PROVISIONAL:
                 self.provisional[key] = row
             if row.placement.order:

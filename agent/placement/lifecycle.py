@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from agent.errors import Refusal
-from agent.placement import rooms
+from agent.placement import quiet, rooms
 from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger
 from agent.placement.pools import Pools
 from agent.policy import resolve, settings
@@ -48,7 +48,7 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
 
 def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size) -> Grant:
     request = grant.request._replace(size=size)
-    resolve.check_pinnable(request)
+    resolve.check_resizable(grant.request, request)
     former = Former(grant.request.size, grant.placement, grant.why)
     return _place(pools, ledger, grant._replace(request=request, former=former), pod_total)
 
@@ -177,7 +177,7 @@ def reboot(ledger: Ledger, boot: str, now: float) -> None:
         stop(ledger, container_id, now, seen=False)
     for key, claim in list(ledger.claims.rows.items()):
         ledger.claims.put(key, claim._replace(sandbox="", since=now))
-    ledger.note(boot=boot, synchronized=False, told="")
+    ledger.note(boot=boot, synchronized=False, told="", slices=())
 
 
 def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
@@ -186,13 +186,16 @@ def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
     if pool == settings.UNTOUCHED:
         return 0
     placement, held = grant.placement, ledger.grants.held
-    if own := grant.cpus & pools.machine.online:
-        own = own & ~placement.hidden or own
+    if own := quiet.running(pools, grant):
         return own | pools.shared(held) if grant.request.plus_shared else own
-    cpus = (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)
+    cpus = pool_cpus(pools, pool, held)
     near = cpus & pools.machine.cpus_of(placement.nodes)
     # Starving it would cost more than distance does.
     return near if near.bit_count() * 1000 >= max(grant.request.size.millicpus, 1) else cpus
+
+
+def pool_cpus(pools: Pools, pool: str, held: Mask) -> Mask:
+    return (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)
 
 
 def follows_pool(grant: Grant) -> bool:

@@ -1,9 +1,9 @@
 """A pod's annotations, turned into the settings of one of its containers. Annotations are untrusted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from agent.errors import Refusal, quoted
-from agent.policy import peers, settings, values
+from agent.policy import peers, settings, tuning, values
 from agent.policy.peers import Spelling
 from agent.policy.settings import Setting
 from agent.workload import Runtime
@@ -12,23 +12,37 @@ SUFFIX = ".bayplan"
 LONGEST = 16384
 
 _OWN = {
-    f"{name.replace('_', '-')}{SUFFIX}": (name, parser)
+    f"{tuning.spelt(name)}{SUFFIX}": (name, parser)
     for name, parser in {"profile": values.name, **settings.PARSERS}.items()
 }
 # For each setting, the first spelling that has something to say wins.
 _SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peers.SPELLINGS)
+# CRI-O shows a plugin only those of its keys that it will act on itself.
+_BESIDE_CRIO = [spelling for spelling in _SPELLINGS if not spelling.crio_applies]
+_CRIOS_FOR_CPUS = [s for s in _SPELLINGS if s.crio_applies and s.setting not in ("devices", "cgroup")]
 
 # Every key that can ask for something, without its scope.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
 
 
 def read(annotations: Mapping[str, str], container: str, runtime: Runtime) -> dict[str, Setting]:
+    return _read(annotations, container, _BESIDE_CRIO if runtime.is_crio else _SPELLINGS)
+
+
+def left_to_crio(annotations: Mapping[str, str], container: str) -> dict[str, Setting]:
+    """What CRI-O will do to whichever CPUs it finds in the container's spec."""
+    found = _read(annotations, container, _CRIOS_FOR_CPUS)
+    return {
+        name: it for name, it in found.items() if name not in tuning.PARSERS or tuning.asks(name, it.value)
+    }
+
+
+def _read(
+    annotations: Mapping[str, str], container: str, spellings: Sequence[Spelling]
+) -> dict[str, Setting]:
     ours = {key: text for key, text in annotations.items() if _is_ours(key, container)}
     found: dict[str, tuple[int, Setting]] = {}
-    for spelling in _SPELLINGS if ours else ():
-        # CRI-O shows a plugin only those of its keys that it will act on itself.
-        if runtime.is_crio and spelling.crio_applies:
-            continue
+    for spelling in spellings if ours else ():
         for scope, key in ((scope, key) for scope in spelling.scopes for key in spelling.keys):
             if (key := key + scope.format(container)) in ours:
                 breadth = peers.BREADTH[scope]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
-from agent.policy import devices, rlimits, settings, values
+from agent.policy import devices, rlimits, settings, tuning, values
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
 from agent.topology import cpulist
@@ -38,6 +38,7 @@ class Cpu(NamedTuple):
     min_shared: int = 1
     allow: tuple[str, ...] = ()
     namespaces: tuple[str, ...] = ALL
+    shared_by: str = "slices"
 
 
 class Rlimits(NamedTuple):
@@ -49,6 +50,14 @@ class Rlimits(NamedTuple):
 class Permission(NamedTuple):
     allow: tuple[str, ...] = ()
     namespaces: tuple[str, ...] = ALL
+
+
+class HostTuning(NamedTuple):
+    allow: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ALL
+    max_priority: int = 49  # the kernel's interrupt threads have 50
+    cgroup_keys: tuple[str, ...] = ()
+    virtual_handlers: tuple[str, ...] = ("*kata*", "*runsc*", "*gvisor*")
 
 
 class Memory(NamedTuple):
@@ -73,6 +82,7 @@ class Profile(NamedTuple):
     settings: Mapping[str, Any]
     namespaces: tuple[str, ...] = ALL
     match: Match | None = None
+    virtual_handlers: tuple[str, ...] = ()  # those whose pods get its tuning all the same
 
 
 class Config(NamedTuple):
@@ -81,7 +91,7 @@ class Config(NamedTuple):
     cpu: Cpu = Cpu()
     rlimits: Rlimits = Rlimits()
     devices: Permission = Permission()
-    tuning: Permission = Permission()
+    tuning: HostTuning = HostTuning()
     profiles: Mapping[str, Profile] = {}
     memory: Memory = Memory()
     device_pools: Mapping[str, DevicePool] = {}
@@ -132,6 +142,7 @@ _SCHEMA: dict[str, Any] = {
         "min_shared": values.at_least(1),  # to the kernel, an empty cpuset means every CPU
         "allow": each(choice(settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED, settings.PLUS_SHARED)),
         "namespaces": _NAMES,
+        "shared_by": choice("slices", "updates"),
     },
     "rlimits": {
         "default": {kind: partial(rlimits.parse_limit, kind) for kind in rlimits.TYPES},
@@ -142,11 +153,18 @@ _SCHEMA: dict[str, Any] = {
     "device_pools": {_ANY_NAME: {"devices": _PATHS, "namespaces": _NAMES}},
     "device_links": {_ANY_NAME: {"between": _PATHS, "cost": values.at_least(0)}},
     "memory": {"reserved": values.size, "reserved_on": _sizes_by_node},
-    "tuning": {"allow": each(choice("load-balancing")), "namespaces": _NAMES},
+    "tuning": {
+        "allow": each(choice(*map(tuning.spelt, tuning.PARSERS))),
+        "namespaces": _NAMES,
+        "max_priority": values.at_least(1),
+        "cgroup_keys": _NAMES,
+        "virtual_handlers": _NAMES,
+    },
     "profiles": {
         _ANY_NAME: {
             **settings.PARSERS,
             "namespaces": _NAMES,
+            "virtual_handlers": _NAMES,
             "match": {"namespaces": _NAMES, "labels": _labels, "runtime_handlers": _NAMES},
         }
     },
@@ -223,14 +241,15 @@ def _build(tree: dict[str, Any]) -> Config:
         match = Match(**table.pop("match")) if "match" in table else None
         # Or any pod could name a profile that is meant for a few namespaces.
         namespaces = table.pop("namespaces", match.namespaces if match else ALL)
-        profiles[name] = Profile(table, namespaces, match)
+        named = match.runtime_handlers if match and match.runtime_handlers != ALL else ()
+        profiles[name] = Profile(table, namespaces, match, table.pop("virtual_handlers", named))
     return Config(
         paths=Paths(**tree.get("paths", {})),
         agent=Agent(**tree.get("agent", {})),
         cpu=Cpu(**tree.get("cpu", {})),
         rlimits=Rlimits(**tree.get("rlimits", {})),
         devices=Permission(**tree.get("devices", {})),
-        tuning=Permission(**tree.get("tuning", {})),
+        tuning=HostTuning(**tree.get("tuning", {})),
         profiles=profiles,
         memory=Memory(**tree.get("memory", {})),
         device_pools={name: DevicePool(**table) for name, table in tree.get("device_pools", {}).items()},

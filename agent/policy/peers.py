@@ -1,10 +1,12 @@
 """The annotations of NRI's sample plugins, nri-plugins and CRI-O, as other spellings of our settings."""
 
+import binascii
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from agent.errors import quoted
-from agent.policy import devices, rlimits, settings
+from agent.policy import devices, rlimits, settings, tuning
 from agent.policy.values import Parser, choice, listed
 
 # What may follow a key, where {} is the container's name, and how wide a net it casts.
@@ -97,6 +99,37 @@ def _memory_types(value: object) -> object:
     return settings.memory_types(str(value).lower().replace("mixed", "dram,pmem,hbm"))
 
 
+def _disabled(value: object) -> bool:
+    return value in ("disable", "true")
+
+
+def _interrupts(value: object) -> object:
+    return value if value == tuning.HOUSEKEEPING else tuning.OFF if _disabled(value) else tuning.ON
+
+
+def _c_states(value: object) -> object:
+    word, _, latency = str(value).partition(":")
+    if word == "max_latency" and latency.isdecimal() and (limit := tuning.wake_latency(latency)):
+        return limit
+    if value not in ("enable", "disable"):
+        raise ValueError("use enable, disable, or max_latency: and a number of microseconds above zero")
+    return 0 if value == "disable" else tuning.ANY_LATENCY
+
+
+def _unified(value: object) -> object:
+    """A value may be in base64. A plain one such as 1000 decodes too, but not to text."""
+    keys = tuning.cgroup_keys(value)
+    for key, text in keys.items():
+        with contextlib.suppress(ValueError):
+            plain = binascii.a2b_base64(text, strict_mode=True).decode("ascii").strip()
+            keys[key] = plain if plain.isprintable() and plain and not text.isdecimal() else text
+    return keys
+
+
+def _crio(name: str, setting: str, parser: Parser, *scopes: str) -> Spelling:
+    return Spelling(setting, (f"{name}.crio.io",), parser, scopes, True)
+
+
 def _nri_plugins(name: str, setting: str, parser: Callable[[object], object]) -> Spelling:
     return Spelling(setting, (f"{name}.resource-policy.nri.io",), parser)
 
@@ -108,12 +141,14 @@ SPELLINGS = (
     Spelling("devices", ("devices.noderesource.dev", "devices.nri.io"), _injected),
     Spelling("devices", ("devices.crio.io", "io.kubernetes.cri-o.Devices"), devices.parse, ("",), True),
     Spelling(
-        "load_balancing",
-        ("cpu-load-balancing.crio.io",),
-        lambda value: value not in ("disable", "true"),
-        ("/{}", ""),
-        True,
+        "cgroup", ("unified-cgroup.crio.io", "io.kubernetes.cri-o.UnifiedCgroup"), _unified, ("/{}",), True
     ),
+    _crio("cpu-load-balancing", "load_balancing", lambda value: not _disabled(value), "/{}", ""),
+    _crio("cpu-quota", settings.OPT_IN, lambda value: _disabled(value) or None, "/{}", ""),
+    _crio("irq-load-balancing", "interrupts", _interrupts, "/{}", ""),
+    _crio("cpu-c-states", "wake_latency", _c_states, ""),
+    _crio("cpu-freq-governor", "governor", tuning.governor, ""),
+    _crio("cpu-shared", "plus_shared", lambda value: value == "enable" or None, "/{}"),
     _nri_plugins("cpu.preserve", "cpus", _flag(settings.UNTOUCHED)),
     _nri_plugins("prefer-reserved-cpus", "cpus", _flag(settings.RESERVED)),
     _nri_plugins("prefer-shared-cpus", "cpus", _flag(settings.SHARED)),
@@ -123,5 +158,4 @@ SPELLINGS = (
     _nri_plugins("hide-hyperthreads", "smt", _flag(False, True)),
     _nri_plugins("prefer-cpu-priority", "core_type", _priority),
     _nri_plugins("memory-type", "memory_type", _memory_types),
-    Spelling("plus_shared", ("cpu-shared.crio.io",), lambda value: value == "enable" or None, ("/{}",), True),
 )

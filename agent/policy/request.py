@@ -6,6 +6,7 @@ from typing import NamedTuple
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
 from agent.policy.settings import PACKED, PINNED, SHARED
+from agent.policy.tuning import NONE, Tuning
 from agent.topology.costs import Link, Site
 from agent.workload import Size
 
@@ -34,7 +35,7 @@ class Request(NamedTuple):
     numa: str = "best-effort"
     numa_scope: str = "container"
     bind_memory: bool = True
-    load_balancing: bool = True
+    tuning: Tuning = NONE  # as asked for; `tuned` is what applies
     rlimits: Mapping[str, Limit] = {}
     devices: tuple[Device, ...] = ()
     profile: str = ""
@@ -54,6 +55,8 @@ class Request(NamedTuple):
     links: tuple[Link, ...] = ()
     origins: Mapping[str, str] = {}  # the annotation or profile behind each setting that is not a default
     aimed: tuple[str, ...] = ()  # the settings that name this container rather than its pod
+    cgroup_keys: Mapping[str, str] = {}
+    left_to_runtime: Mapping[str, str] = {}  # the settings that CRI-O applies itself, with their values
 
     @property
     def whole_cpus(self) -> int:
@@ -73,8 +76,8 @@ class Request(NamedTuple):
         return SHARED if self.wants in PINNED and not self.pinned else self.wants
 
     @property
-    def unbalanced(self) -> bool:
-        return self.pinned and not self.load_balancing
+    def tuned(self) -> Tuning:
+        return self.tuning if self.pinned else NONE
 
     @property
     def pod_scoped(self) -> bool:

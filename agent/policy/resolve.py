@@ -2,19 +2,20 @@
 
 from typing import Protocol
 
-from agent.errors import Refusal
-from agent.policy import annotations, devices, nearby, peers, profiles, rlimits, settings
+from agent.errors import Refusal, quoted
+from agent.policy import annotations, devices, nearby, peers, permissions, profiles, rlimits, settings, tuning
 from agent.policy.config import Config, Profile
 from agent.policy.devices import Device
 from agent.policy.nearby import Locator
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
-from agent.workload import Container, Runtime, Size
+from agent.policy.values import matches
+from agent.workload import Container, Pod, Runtime, Size
 
 # Settings that become the request's field of the same name.
 _PLAIN = tuple(
-    name for name in settings.PARSERS if name not in ("cpus", "rlimits", "devices", "device_pools")
+    name for name in settings.PARSERS if name in Request._fields and name not in ("rlimits", "devices")
 )
 # Those of them that ask for nothing that a shared container could not have, at any value or at these.
 _HARMLESS = ("numa_scope", "prefer", "bind_memory")
@@ -45,7 +46,7 @@ def resolve(
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    for name in "rlimits", "devices", "device_pools":
+    for name in "rlimits", "devices", "device_pools", "cgroup":
         asked.pop(name, None)
     return _choose(container, asked, config, runtime)[0]
 
@@ -53,6 +54,19 @@ def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Reques
 def check_pinnable(request: Request) -> None:
     if request.insists and not request.pinned:
         raise Refusal(f"{request.insists} needs exclusive CPUs, but {request.why_not_pinned()}")
+
+
+def check_resizable(before: Request, after: Request) -> None:
+    """Refuses a resize that would leave behind what is only set at a container's start."""
+    check_pinnable(after)
+    remedy = "set the CPU's resizePolicy to RestartContainer, or make the pod anew"
+    if before.left_to_runtime and before.whole_cpus != after.whole_cpus:
+        name = tuning.spelt(next(iter(before.left_to_runtime)))
+        raise Refusal(f"CRI-O has set {name} for its CPUs, and does not follow a resize; {remedy}")
+    if before.tuned.realtime != after.tuned.realtime:
+        raise Refusal(
+            f"realtime goes with exclusive CPUs, and a running container cannot change that; {remedy}"
+        )
 
 
 def _choose(
@@ -63,20 +77,25 @@ def _choose(
     named = asked.pop("profile", None)
     name = profiles.named(named, namespace, config) if named else profiles.matching(container.pod, config)
     profile = config.profiles.get(name, _NO_PROFILE) if name else _NO_PROFILE
-    _permit(asked, profile, namespace, config)
+    permissions.check(asked, profile, namespace, config)
 
     aimed = bool(named and named.aimed)
     chosen = {
         key: Setting(value, f"profile {name}", aimed) for key, value in profile.settings.items()
     } | asked
     notes = _drop_futile(chosen, config, runtime, matched=not named and "cpus" not in asked)
+    if "cgroup" in asked:
+        keys = {**profile.settings.get("cgroup", {}), **asked["cgroup"].value}
+        chosen["cgroup"] = asked["cgroup"]._replace(value=keys)
+    notes += _drop_virtual(chosen, container.pod, profile, config)
+    left = _leave_to_crio(chosen, container) if runtime.is_crio else {}
     pools = chosen.get("device_pools")
     # Every other container of a Guaranteed pod has resources; an ephemeral one cannot.
     if pools and not pools.aimed and container.pod.guaranteed and container.size == Size():
         notes.append(f"the device pools of {pools.origin} were skipped: it looks like an ephemeral container")
         del chosen["device_pools"]
     request = _cpus(container, chosen, config)
-    request = request._replace(profile=name, notes=(*notes, *request.notes))
+    request = request._replace(profile=name, notes=(*notes, *request.notes), left_to_runtime=left)
     return request, profile, chosen.get("device_pools")
 
 
@@ -96,35 +115,39 @@ def _drop_futile(chosen: dict[str, Setting], config: Config, runtime: Runtime, m
     return notes
 
 
-def _permit(asked: dict[str, Setting], profile: Profile, namespace: str, config: Config) -> None:
-    """Whatever reaches beyond the pod's own CPU request needs leave, unless the profile gives it anyway."""
+def _drop_virtual(chosen: dict[str, Setting], pod: Pod, profile: Profile, config: Config) -> list[str]:
+    """The workload in a virtual machine or a sandboxed kernel is not in the cgroup that would be tuned."""
+    handler = pod.runtime_handler
+    if not matches(handler, config.tuning.virtual_handlers) or matches(handler, profile.virtual_handlers):
+        return []
+    why = f"runtime handler {quoted(handler)} is virtual; name it in a profile's virtual_handlers"
+    notes = []
+    for name in [name for name, it in chosen.items() if tuning.asks(name, it.value) or name == "cgroup"]:
+        if (setting := chosen.pop(name)).aimed:
+            raise Refusal(f"{setting.origin} cannot set {tuning.spelt(name)}, as {why}")
+        notes.append(f"{tuning.spelt(name)} ({setting.origin}) was skipped: {why}")
+    return notes
 
-    def needs(table: str, entry: str, origin: str) -> None:
-        section = getattr(config, table)
-        if entry not in section.allow:
-            raise Refusal(f'{origin} is not allowed on this node; add "{entry}" to {table}.allow')
-        profiles.check_namespace(origin, namespace, section.namespaces, table)
 
-    for name, (value, origin, _) in asked.items():
-        if value == profile.settings.get(name):
-            continue
-        if name == "cpus" and value not in (settings.EXCLUSIVE, settings.SHARED):
-            needs("cpu", settings.ISOLATED if value == peers.PREFER_ISOLATED else value, origin)
-        elif name == "plus_shared" and value:
-            needs("cpu", settings.PLUS_SHARED, origin)
-        elif name == "device_pools":
-            for pool in value.keys() & config.device_pools.keys():
-                namespaces = config.device_pools[pool].namespaces
-                profiles.check_namespace(f"device pool {pool}", namespace, namespaces, f"device_pools.{pool}")
-        elif name == "load_balancing" and not value:
-            needs("tuning", "load-balancing", origin)
-        elif name in ("rlimits", "devices") and value:
-            profiles.check_namespace(origin, namespace, getattr(config, name).namespaces, name)
+def _leave_to_crio(chosen: dict[str, Setting], container: Container) -> dict[str, str]:
+    """One writer to a kernel file. CRI-O tunes any whole-number request, so that must not be a shared one."""
+    if not Request(container.size, container.pod.guaranteed).whole_cpus:
+        return {}
+    left = annotations.left_to_crio(container.pod.annotations, container.name)
+    for name, setting in left.items():
+        chosen.pop(name, None)
+        chosen[settings.OPT_IN] = Setting(True, setting.origin, aimed=True)
+    if "load_balancing" in left:  # its partition does this too
+        chosen.pop("host_processes", None)
+    left.pop(settings.OPT_IN, None)
+    return {name: tuning.show(name, setting.value) for name, setting in left.items()}
 
 
 def _needs_pinning(name: str, value: object) -> bool:
     if name == "cpus":
         return value in settings.PINNED
+    if name == settings.OPT_IN or tuning.asks(name, value):
+        return True
     if name not in _PLAIN or name in _HARMLESS:
         return False
     return value != Request._field_defaults[name] and value not in _MILD.get(name, ())
@@ -147,6 +170,8 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         or_exclusive=wants == peers.PREFER_ISOLATED,
         origins={name: setting.origin for name, setting in chosen.items()},
         aimed=tuple(name for name, setting in chosen.items() if setting.aimed),
+        tuning=tuning.Tuning(**{name: it.value for name, it in chosen.items() if name in tuning.PARSERS}),
+        cgroup_keys=chosen["cgroup"].value if "cgroup" in chosen else {},
         **{name: chosen[name].value for name in _PLAIN if name in chosen},
     )
     if not needing:

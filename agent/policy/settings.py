@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from agent.policy import devices, rlimits
+from agent.policy import devices, rlimits, tuning
 from agent.policy.values import Parser, choice, switch, words
 from agent.topology.machine import MEMORY_TYPES
 
@@ -27,6 +27,9 @@ EFFICIENCY = "efficiency"
 
 PLUS_SHARED = "plus-shared"
 
+# Not a key of its own: what a peer's annotation means when all that it needs is exclusive CPUs.
+OPT_IN = "opt_in"
+
 
 def memory_types(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(choice(*MEMORY_TYPES), words(value) or [""])))
@@ -47,7 +50,8 @@ PARSERS: dict[str, Parser] = {
     "bind_memory": switch,
     "memory_type": memory_types,
     "memory_policy": choice("default", "bind", "interleave", "preferred"),
-    "load_balancing": switch,
+    **tuning.PARSERS,
+    "cgroup": tuning.cgroup_keys,
     "rlimits": rlimits.parse,
     "devices": devices.parse,
     "device_pools": devices.parse_counts,
@@ -57,6 +61,7 @@ PARSERS: dict[str, Parser] = {
 # Two settings, each with the values in question, and why those cannot be had together.
 _CLASHES: tuple[tuple[str, tuple[object, ...], str, tuple[object, ...], str], ...] = (
     ("plus_shared", (True,), "load_balancing", (False,), "a partition holds no shared CPUs"),
+    ("plus_shared", (True,), "host_processes", (False,), "a partition holds no shared CPUs"),
     ("numa_spread", ("all",), "numa", STRICT, "one wants every node and the other the fewest"),
     ("numa_spread", ("all",), "align", ("cache", "socket"), "one scatters CPUs and the other gathers them"),
     ("smt", (False,), "cores", (SPREAD,), "one holds a core's other threads and the other leaves them"),
@@ -70,6 +75,8 @@ def clash(chosen: Mapping[str, Any]) -> tuple[str, str, str] | None:
             return first, second, why
     if chosen.get("memory_type") and chosen.get("bind_memory") is False:
         return "memory_type", "bind_memory", "unbound memory can be of any type"
+    if chosen.get("plus_shared") and tuning.asks("realtime", chosen.get("realtime", tuning.NONE.realtime)):
+        return "plus_shared", "realtime", "a real-time thread would starve the shared pool"
     return None
 
 

@@ -31,6 +31,8 @@ class _Fixed(config_files.Source):
 class _Still(Surroundings):
     """Questions are answered from `root`. Changes go to `scratch`, where the engine finds no host."""
 
+    is_real = False
+
     def __init__(self, settled: Config, machine: Machine, root: str, scratch: str) -> None:
         self._still = machine
         self._assumed: dict[str, Device] = {}

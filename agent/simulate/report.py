@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from agent.engine.events import Engine
+from agent.policy import tuning
 from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, Played
 from agent.topology.cpulist import render
@@ -20,6 +21,7 @@ class Container:
     cpus: str = ""
     mems: str = ""
     load_balancing: bool = True
+    tuning: dict[str, str] = field(default_factory=dict)
     profile: str = ""
     rlimits: dict[str, str] = field(default_factory=dict)
     devices: list[str] = field(default_factory=list)
@@ -82,7 +84,9 @@ def _container(outcome: Outcome) -> Container:
         return shown
     request = grant.request
     shown.pool, shown.cpus, shown.mems = request.pool, render(outcome.cpus), render(grant.placement.mems)
-    shown.load_balancing, shown.profile = not request.unbalanced, request.profile
+    shown.load_balancing, shown.profile = request.tuned.load_balancing, request.profile
+    shown.tuning = {tuning.spelt(name): value for name, value in request.tuned.shown().items()}
+    shown.tuning |= request.cgroup_keys
     shown.rlimits = {kind: str(limit) for kind, limit in sorted(request.rlimits.items())}
     shown.devices = [device.path for device in grant.devices]
     shown.notes, shown.reasons = list(grant.notes), list(outcome.reasons)

@@ -49,7 +49,9 @@ def _rows(report: Report) -> Iterator[terminal.Row]:
 
 
 def _settings(each: Container) -> str:
-    return ", ".join(terminal.extras(each.profile, each.load_balancing, each.rlimits, each.devices))
+    words = [f"profile {each.profile}"] if each.profile else []
+    words += [f"{name} {value}" for name, value in each.tuning.items()]
+    return ", ".join([*words, *(f"{kind}={limit}" for kind, limit in each.rlimits.items()), *each.devices])
 
 
 def _remarks(report: Report) -> Iterator[tuple[str, str]]:

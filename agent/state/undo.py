@@ -16,9 +16,14 @@ log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
+    kind: str  # which part of the agent looks after it
     before: str  # what to put back
     value: str | None  # what bayplan wants there; None once it has been put back
-    settled: bool = True  # systemd, which would revert the file, has been told
+    was: str = ""  # what was there just before `value` was written
+    settled: bool = True  # systemd, which would revert the file or has to act on it, has been told
+    lingers: bool = (
+        False  # the kernel does not take `before` yet, so the file has something that means the same
+    )
 
 
 class Undo:
@@ -35,8 +40,13 @@ class Undo:
             except (ValueError, LookupError, TypeError, AttributeError):
                 log.error("%s is damaged; a reboot will put back what bayplan changed before now", self._path)
 
+    def of(self, kind: str) -> dict[str, Record]:
+        return {path: record for path, record in self.records.items() if record.kind == kind}
+
     def write(self, changes: dict[str, Record | None]) -> None:
         """None removes a record. Raises OSError, and then the host must be left as it is."""
+        if not changes:
+            return
         records = {path: record for path, record in (self.records | changes).items() if record}
         if records != self.records:
             files.replace(self._path, json.dumps({"boot": self._boot, "records": records}))

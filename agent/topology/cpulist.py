@@ -28,6 +28,17 @@ def render(mask: Mask) -> str:
     return ",".join(str(r.start()) if len(r[0]) == 1 else f"{r.start()}-{r.end() - 1}" for r in runs)
 
 
+def parse_hex(text: str) -> Mask:
+    """The kernel's other format: words of 32 bits, with commas between. Raises ValueError."""
+    return int("".join(word.strip().zfill(8) for word in text.split(",")), 16)
+
+
+def render_hex(mask: Mask) -> str:
+    """With no leading zero words, since the kernel refuses more words than it has CPUs for."""
+    shifts = range(0, max(mask.bit_length(), 1), 32)
+    return ",".join(f"{mask >> shift & 0xFFFFFFFF:08x}" for shift in reversed(shifts))
+
+
 def named(noun: str, mask: Mask) -> str:
     """For messages: "CPU 3", or "nodes 0-1"."""
     return f"{noun if mask.bit_count() == 1 else noun + 's'} {render(mask) or 'unknown'}"

@@ -128,7 +128,7 @@ def test_device_numbers_come_from_the_host():
 
 def test_a_profile_needs_no_other_permission_but_its_namespaces():
     got = request(asking(profile="dpdk"), DPDK, namespace="ran-1")
-    assert (got.numa, got.unbalanced, got.profile) == ("single-numa-node", True, "dpdk")
+    assert (got.numa, got.tuned.load_balancing, got.profile) == ("single-numa-node", False, "dpdk")
     assert (list(got.rlimits), got.devices[0].path) == (["memlock"], "/dev/fuse")
     with pytest.raises(Refusal, match=r"add it to profiles\.dpdk\.namespaces"):
         request(asking(profile="dpdk"), DPDK)
@@ -144,7 +144,7 @@ def test_annotations_override_a_profile_but_gain_no_leave_from_it():
 @pytest.mark.parametrize(("key", "value"), [("cpus.bayplan", "exclusive"), ("load-balancing.bayplan", "off")])
 def test_a_pod_wide_setting_skips_a_sidecar_and_an_aimed_one_fails_it(key, value):
     sidecar = request({key: value}, cpus=0.1)
-    assert (sidecar.pool, sidecar.unbalanced) == ("shared", False)
+    assert (sidecar.pool, sidecar.tuned.load_balancing) == ("shared", True)
     assert "was skipped" in sidecar.notes[0]
     with pytest.raises(Refusal, match="requests 100m; request a whole number"):
         request({f"{key}/container.app": value}, cpus=0.1)
@@ -175,9 +175,9 @@ def test_the_device_injectors_old_key_wins_in_a_narrower_scope():
 
 def test_crios_keys_are_left_to_crio_where_it_runs():
     keys = {"cpu-load-balancing.crio.io": "disable", "cpu-load-balancing.crio.io/side": "enable"}
-    assert request(keys).unbalanced
-    assert not request(keys, name="side").unbalanced
-    assert not Rig(toml=OPEN, runtime=Runtime("cri-o", "1.35.6")).request(keys).unbalanced
+    assert not request(keys).tuned.load_balancing
+    assert request(keys, name="side").tuned.load_balancing
+    assert Rig(toml=OPEN, runtime=Runtime("cri-o", "1.35.6")).request(keys).tuned.load_balancing
 
 
 def test_nri_plugins_keys():

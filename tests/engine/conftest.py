@@ -4,6 +4,7 @@ import pytest
 
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
+from tests.fakes.kernel import CgroupCluster, Kernel
 
 
 @pytest.fixture
@@ -24,3 +25,21 @@ def cluster(agent):
     cluster = Cluster(agent)
     cluster.synchronize()
     return cluster
+
+
+@pytest.fixture
+def tunable(host, monkeypatch):
+    """Makes a cluster on a host with cgroups, interrupts and cpufreq."""
+    made = []
+
+    def make(config="", runtime=("containerd", "2.1.0"), **kind):
+        kernel = Kernel(host, monkeypatch, **kind)
+        host.configure(config)
+        made.append(DirectRuntime(host, *runtime))
+        cluster = CgroupCluster(made[-1], kernel)
+        cluster.synchronize()
+        return cluster
+
+    yield make
+    for runtime in made:
+        runtime.close()

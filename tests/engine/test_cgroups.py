@@ -9,6 +9,8 @@ from agent.host import attributes
 from agent.state.undo import Undo
 from tests.fakes.machines import put
 
+QUOTAS = attributes.Kind("quotas", theirs=True)
+
 
 @pytest.mark.parametrize(
     ("name", "path", "guaranteed"),
@@ -41,15 +43,16 @@ def test_a_quota_is_put_back_to_the_kubelets_latest_by_whichever_agent_runs_next
     path = str(tmp_path / "pod.slice/cpu.max")
     for kubelets in "400000 100000", "600000 100000":
         put(tmp_path, path, kubelets)
-        attributes.converge(Undo(str(tmp_path), "boot"), {path: "max"}, thorough=True)
+        attributes.converge(Undo(str(tmp_path), "boot"), QUOTAS, {path: "max"}, thorough=True)
         assert files.read(path) == "max"
     assert Undo(str(tmp_path), "next boot").records == {}
 
     undo = Undo(str(tmp_path), "boot")
-    attributes.converge(undo, {}, thorough=False)
+    attributes.converge(undo, QUOTAS, {}, thorough=False)
     assert files.read(path) == "600000 100000"
     (record,) = attributes.unsettled(undo).values()
-    assert systemd.property_for(path, record.before) == ("pod.slice", "CPUQuotaPerSecUSec", "t", 6_000_000)
+    quota = "CPUQuotaPerSecUSec", ("t", 6_000_000)
+    assert systemd.call_for(path, record.before).body == ("pod.slice", True, [quota])
     attributes.settle(undo, path, record)
     assert Undo(str(tmp_path), "boot").records == {}
 
@@ -58,7 +61,9 @@ def test_nothing_is_changed_that_cannot_be_put_on_record(tmp_path):
     put(tmp_path, "pod/cpu.max", "400000 100000")
     put(tmp_path, "run", "a file where a folder should be")
     with pytest.raises(OSError, match="run"):
-        attributes.converge(Undo(f"{tmp_path}/run", ""), {f"{tmp_path}/pod/cpu.max": "max"}, thorough=False)
+        attributes.converge(
+            Undo(f"{tmp_path}/run", ""), QUOTAS, {f"{tmp_path}/pod/cpu.max": "max"}, thorough=False
+        )
     assert files.read(f"{tmp_path}/pod/cpu.max") == "400000 100000"
 
 
@@ -76,7 +81,8 @@ def test_a_partition_that_reads_back_wrong_is_dissolved_and_others_cpus_stay_lis
 
     monkeypatch.setattr(files, "set_attribute", kernel)
     undo = Undo(str(tmp_path), "")
-    failures = partitions.converge(Tree(str(tmp_path)), undo, {"/pods/main": 0b1100})
+    wanted = {"/pods/main": partitions.Partition(0b1100)}
+    failures, _ = partitions.converge(Tree(str(tmp_path)), undo, wanted, 0)
     assert "invalid (overlap)" in failures["/pods/main"]
     assert writes == [
         ("pods/exclusive", "2-3,8-9"),

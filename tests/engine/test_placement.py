@@ -106,10 +106,10 @@ def test_a_profile_matches_labels_and_the_relay_knows_it(host, cluster):
     ]
 
 
-def test_a_survey_repairs_and_the_next_reply_carries_it(host, cluster, agent):
+def test_reconciling_repairs_and_the_next_reply_carries_it(host, cluster, agent):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
     machines.set_online(host.root, "0-2,4-15")
-    agent.engine.survey()
+    agent.engine.reconcile()
     assert agent.engine.books.owes_orders
     agent.restart_agent()
     cluster.update(shared)

@@ -48,9 +48,12 @@ class Cluster:
     def synchronize(self, **options):
         self._apply(self.runtime.accept(self.pods.values(), self.containers.values(), **options).updates)
 
+    def parent_of(self, name, qos):
+        return SLICES[qos].format(f"uid_{name}".replace("-", "_"))
+
     def run_pod(self, name, qos="guaranteed", annotations=None, namespace="default", total=0, quietly=False):
         pod = nri.Pod(id=f"sandbox-{name}-{next(self._serial)}", name=name, uid=f"uid_{name}")
-        pod.namespace, pod.linux.cgroup_parent = namespace, SLICES[qos].format(pod.uid.replace("-", "_"))
+        pod.namespace, pod.linux.cgroup_parent = namespace, self.parent_of(name, qos)
         pod.annotations.update(annotations or {})
         pod.linux.totals.CopyFrom(resources(total))
         self.pods[pod.id] = pod
@@ -124,7 +127,7 @@ class Cluster:
         return self.runtime.send(event, self.pods[container.pod_id], container, wanted)
 
     def _apply(self, updates):
-        self.updated = [update.container_id for update in updates]
+        self.replied, self.updated = updates, [update.container_id for update in updates]
         assert len(set(self.updated)) == len(self.updated), "two updates of one container conflict"
         for update in updates:
             if container := self.containers.get(update.container_id):

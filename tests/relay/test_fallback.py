@@ -123,10 +123,10 @@ def test_a_foreign_cpuset_is_overridden(answer):
     assert (update.container_id, update.linux.resources.cpu.cpus) == ("id-app", "2-15")
 
 
-def test_only_the_start_of_an_unbalanced_container_is_refused(answer):
-    assert answer(channel.START, pod(), container(), unbalanced=["id-app"])[0] == channel.REFUSED
-    assert answer(channel.START, pod(), container("other"), unbalanced=["id-app"]) == UNCHANGED
-    assert answer(channel.STOP, pod(), container(), unbalanced=["id-app"]) == UNCHANGED
+def test_only_the_start_of_a_tuned_container_is_refused(answer):
+    assert answer(channel.START, pod(), container(), tuned={"id-app": []})[0] == channel.REFUSED
+    assert answer(channel.START, pod(), container("other"), tuned={"id-app": []}) == UNCHANGED
+    assert answer(channel.STOP, pod(), container(), tuned={"id-app": []}) == UNCHANGED
 
 
 def test_an_unreadable_event_is_refused(answer):

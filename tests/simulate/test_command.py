@@ -103,7 +103,7 @@ def test_the_terminal_gets_each_refusal_once_and_no_markup(simulate):
     result = simulate(big, FAST, {"kind": "Odd", "apiVersion": "[red].\x1b[2J/v1"}, config=DPDK, output=())
     assert result.status == 3
     assert "refused: default/big-0/app and 2 more: it asks for 20 exclusive CPUs" in result.out
-    assert "profile dpdk, load balancing off, memlock=unlimited" in result.out
+    assert "profile dpdk, load-balancing off, memlock=unlimited" in result.out
     assert "skipped: 1 Odd.[red].\\x1b[2J" in result.out
 
 

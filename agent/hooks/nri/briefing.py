@@ -9,7 +9,7 @@ from agent.engine.events import Engine
 from agent.gen import nri_pb2 as nri
 from agent.hooks.nri import translate
 from agent.placement.pools import Pools
-from agent.policy import annotations
+from agent.policy import annotations, tuning
 from agent.policy.config import Config
 from agent.topology import cpulist
 
@@ -37,14 +37,19 @@ class Briefing:
         if around.config is not self._config:
             self._config, self._rules = around.config, _rules(around.config)
             # This copy is for the next boot, when nothing is pinned.
-            after_reboot = {"shared": cpulist.render(pools.shared(0)), "pinned": [], "unbalanced": []}
+            after_reboot = {"shared": cpulist.render(pools.shared(0)), "pinned": []}
             _write(paths.state_dir, self._rules | after_reboot)
         if not synchronized:  # the checkpoint may have been lost, and then the file knows better
             return
+        tree, runtime = self._engine.effects.tree, self._engine.ledger.facts.runtime
         now = {
             "shared": cpulist.render(pools.shared(grants.held)),
             "pinned": list(grants.pinned),
-            "unbalanced": [grant.id for grant in grants.pinned.values() if grant.request.unbalanced],
+            "tuned": {
+                grant.id: tree.process_lists(grant.cgroup) if runtime.is_crio and tree.version else []
+                for grant in grants.pinned.values()
+                if grant.request.tuned != tuning.NONE
+            },
         }
         _write(paths.run_dir, self._rules | now)
 

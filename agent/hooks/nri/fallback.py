@@ -6,6 +6,7 @@ kubelet tries again, while a container that starts without its rlimits or device
 
 import _json
 
+from agent.halt import halt
 from agent.hooks import channel
 from agent.hooks.nri.globs import matches
 from agent.hooks.nri.wire import Message, field, nested
@@ -63,7 +64,8 @@ class Rules:
         self._keys = _names(content, "keys")
         self._suffix: str = _get(content, "suffix", "")
         self._pinned = _names(content, "pinned")
-        self._unbalanced = _names(content, "unbalanced")
+        tuned = _get(content, "tuned", {})
+        self._tuned = {container: _names(tuned, container) for container in tuned}
         self._adjust = bytes.fromhex(_get(content, "adjust", ""))
         self._matches = [_Match(match) for match in _get(content, "matches", [])]
 
@@ -75,8 +77,9 @@ class Rules:
             return self._create(pod, container)
         if kind == channel.UPDATE:
             return self._update(pod, container, event.child(3, 2))
-        if container.text(1) in self._unbalanced:
-            return _refuse(container, "needs load balancing turned off")
+        if (lists := self._tuned.get(container.text(1))) is not None:
+            error = halt(lists)
+            return _refuse(container, f"needs its CPUs tuned{error and f' and cannot be halted ({error})'}")
         return channel.OK, b""
 
     def _create(self, pod: Message, container: Message) -> tuple[int, bytes]:

@@ -95,7 +95,7 @@ def _mask(text: str) -> Mask:
 
 def create_reply(created: Created) -> bytes:
     reply, request = nri.CreateReply(), created.grant.request
-    if created.own.cpus:
+    if created.own.cpus or created.own.cgroup_keys:
         _set(reply.adjust.linux.resources, created.own)
     add_rlimits(reply.adjust, request.rlimits)
     if request.memory_policy != "default" and created.own.mems:
@@ -157,6 +157,7 @@ def _set(resources: nri.Resources, order: Order) -> None:
     resources.cpu.cpus = cpulist.render(order.cpus)
     if order.mems:
         resources.cpu.mems = cpulist.render(order.mems)
+    resources.unified.update(order.cgroup_keys)
     if order.unthrottle:
         # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
         resources.cpu.quota.value, resources.cpu.period.value = -1, 0

@@ -16,6 +16,7 @@ __all__ = (
     "ReconcileRequest",
     "Reconciled",
     "Refusal",
+    "Setting",
     "Status",
 )
 
@@ -103,6 +104,8 @@ class Container(betterproto2.Message):
     settings that were skipped, and why
     """
 
+    settings: "list[Setting]" = betterproto2.field(13, betterproto2.TYPE_MESSAGE, repeated=True)
+
 
 default_message_pool.register_message("bayplan.v1", "Container", Container)
 
@@ -172,6 +175,11 @@ default_message_pool.register_message("bayplan.v1", "Pools", Pools)
 class Reconciled(betterproto2.Message):
     problems: "list[str]" = betterproto2.field(1, betterproto2.TYPE_STRING, repeated=True)
 
+    repairs: "list[str]" = betterproto2.field(2, betterproto2.TYPE_STRING, repeated=True)
+    """
+    what others had changed
+    """
+
 
 default_message_pool.register_message("bayplan.v1", "Reconciled", Reconciled)
 
@@ -202,6 +210,26 @@ class Refusal(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.v1", "Refusal", Refusal)
+
+
+@dataclass(eq=False, repr=False)
+class Setting(betterproto2.Message):
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    cpus, memory-nodes, a tuning annotation's name, a cgroup file or an rlimit's type
+    """
+
+    requested: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    granted: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+    actual: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    read from the kernel; empty where it does not say, as before the start
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Setting", Setting)
 
 
 @dataclass(eq=False, repr=False)
@@ -275,7 +303,7 @@ class ControlStub(betterproto2_grpclib.ServiceStub):
         metadata: "MetadataLike | None" = None,
     ) -> "Reconciled":
         """
-        Reads the machine again, and repairs the containers and host settings that need it.
+        Reads the machine again, compares the kernel with the checkpoint, and repairs what differs.
         """
 
         if message is None:
@@ -305,7 +333,7 @@ class ControlBase(betterproto2_grpclib.ServiceBase):
 
     async def reconcile(self, message: "ReconcileRequest") -> "Reconciled":
         """
-        Reads the machine again, and repairs the containers and host settings that need it.
+        Reads the machine again, compares the kernel with the checkpoint, and repairs what differs.
         """
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)

@@ -1,0 +1,68 @@
+"""What a container has requested, what it was granted, and what the kernel says that it has."""
+
+import re
+from collections.abc import Iterator
+
+from agent import files
+from agent.cgroups import budgets
+from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.gen.rpc.bayplan.v1 import Setting
+from agent.host import interrupts, kernel, power, threads
+from agent.placement import lifecycle, quiet
+from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.placement.pools import Pools
+from agent.policy import tuning
+from agent.topology.cpulist import Mask, render
+
+
+def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[Setting]:
+    request = grant.request
+    layers = tree.layers(grant.cgroup) if grant.phase == STARTED else []
+    inner = layers[-1] if layers else ""
+    whole, fraction = divmod(request.size.millicpus, 1000)
+    yield Setting(
+        "cpus",
+        f"{request.size.millicpus}m" if fraction else str(whole),
+        render(lifecycle.cpuset(pools, ledger, grant)) or "any",
+        render(tree.effective(inner, CPUS)),
+    )
+    if mems := grant.placement.mems:
+        yield Setting("memory-nodes", request.numa, render(mems), render(tree.effective(inner, MEMS)))
+    for name, value in (request.tuning.shown() | dict(request.left_to_runtime)).items():
+        granted = "by CRI-O" if name in request.left_to_runtime else value if request.pinned else "skipped"
+        actual = _tuning(tree, pools, grant, name, inner) if inner and grant.cpus else ""
+        yield Setting(tuning.spelt(name), value, granted, actual)
+    for key, value in request.cgroup_keys.items():
+        yield Setting(key, value, value, (inner and files.read(tree.file(inner, key))) or "")
+    if request.rlimits:
+        first = tree.threads(inner)[:1] if inner else []
+        limits = kernel.rlimits(tree.host_root, first[0]) if first else {}
+        for kind, limit in sorted(request.rlimits.items()):
+            yield Setting(kind, str(limit), str(limit), limits.get(kind, ""))
+
+
+def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> str:
+    root, cpus = tree.host_root, quiet.running(pools, grant)
+    match name:
+        case "load_balancing":
+            balanced = kernel.balanced(root)
+            return "" if balanced is None else _off_unless(balanced & cpus)
+        case "host_processes":
+            status = files.read(f"{root.rstrip('/')}/proc/1/status") or ""
+            match = re.search(r"^Cpus_allowed:\s*(\S+)", status, re.MULTILINE)
+            return _off_unless(int(match[1].replace(",", ""), 16) & cpus) if match else ""
+        case "interrupts":
+            left = interrupts.reaching(root, quiet.free_of_interrupts(pools, grant))
+            state = tuning.HOUSEKEEPING if quiet.housekeeping(pools, grant) else tuning.OFF
+            return f"{left} left" if left else state
+        case "realtime":
+            return ", ".join(dict.fromkeys(filter(None, map(threads.scheduling, tree.threads(cgroup)))))
+        case "realtime_budget":
+            return "" if (budget := budgets.actual(tree, grant.cgroup)) is None else tuning.show(name, budget)
+        case "wake_latency" | "governor" | "frequency":
+            return power.actual(root, name, cpus)
+    return ""
+
+
+def _off_unless(cpus: Mask) -> str:
+    return f"on for {render(cpus)}" if cpus else tuning.OFF

@@ -1,0 +1,42 @@
+"""The cpusets of cgroup v1."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+
+from agent import files
+from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.host import attributes
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+FLAGS = attributes.Kind("balancing")
+_FLAG = "cpuset.sched_load_balance"
+MIGRATE = "cpuset.memory_migrate"
+
+
+def flags(tree: Tree, private: Mask, balanced: Collection[Mask]) -> dict[str, str]:
+    """Takes `private` out of the common scheduler domain. Each of `balanced` becomes a domain of its own.
+
+    Any cpuset with its flag set balances all its CPUs, and merges with all others that it overlaps: the
+    root, every pod's, and those that stopped containers have left. The root comes last, and so is the first
+    to be put back, which spares the kernel a rebuild of its domains for each of the others.
+    """
+    found = []
+    for cgroup in tree.walk("/") if private else ():
+        cpus = tree.mask(cgroup, CPUS)
+        if cpus & private and all(cpus & ~own for own in balanced):
+            found.append(tree.file(cgroup, _FLAG))
+    return dict.fromkeys(reversed(found), "0")
+
+
+def restore_hotplugged(tree: Tree, cgroups: Iterable[str]) -> None:
+    """A CPU or node that goes offline leaves every cpuset, and comes back only to the root.
+
+    A child may have nothing that its parent lacks, so `cgroups` must be in order from the top.
+    """
+    whole = {name: tree.mask("/", name) for name in (CPUS, MEMS)}
+    for cgroup in cgroups:
+        for name, mask in whole.items():
+            if tree.mask(cgroup, name) != mask:
+                with contextlib.suppress(OSError):  # the runtime will name the cpuset that it cannot set
+                    files.set_attribute(tree.file(cgroup, name), cpulist.render(mask))

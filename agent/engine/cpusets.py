@@ -1,0 +1,56 @@
+"""Containers' cpusets as the kernel has them. The runtime writes them; this checks and mends."""
+
+import contextlib
+import os
+
+from agent import files
+from agent.cgroups import legacy, paths
+from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.engine.orders import Order
+from agent.placement.ledger import Grant, Ledger
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+from agent.workload import Container
+
+
+def observed(tree: Tree, container: Container) -> Container:
+    """The container with the kernel's word for its cpuset. A runtime's can be out of date."""
+    cpus = tree.mask(container.cgroup, CPUS)
+    if not cpus or cpus == container.cpus:
+        return container
+    return container._replace(cpus=cpus, mems=tree.mask(container.cgroup, MEMS))
+
+
+def in_effect(tree: Tree, ledger: Ledger, container: Container) -> Container:
+    """Below a narrowed slice, a container runs on less than its cpuset lists."""
+    if container.cpus and os.path.dirname(container.pod.cgroup) in ledger.facts.slices:
+        return container._replace(cpus=tree.effective(container.cgroup, CPUS) or container.cpus)
+    return container
+
+
+def difference(tree: Tree, grant: Grant, order: Order) -> str:
+    """How a container's cgroups differ from its order, as the end of a sentence. Empty if they do not."""
+    layers = tree.layers(grant.cgroup)
+    for name, noun, wanted in (CPUS, "CPU", order.cpus), (MEMS, "memory node", order.mems):
+        texts = [files.read(tree.file(layer, name)) for layer in layers] if wanted else []
+        masks = [cpulist.parse(text) for text in texts if text is not None]
+        # A layer with an empty list goes by the one above it.
+        for mask in [mask for mask in masks if mask] or masks[:1]:
+            if mask != wanted:
+                has = cpulist.named(noun, mask) if mask else f"any {noun}"
+                return f"its cpuset has {has} in place of {cpulist.render(wanted)}"
+    return ""
+
+
+def confine(tree: Tree, grant: Grant, cpus: Mask) -> None:
+    """Moves a container at once. It lasts only until systemd or the runtime next writes the file."""
+    for layer in tree.layers(grant.cgroup) if cpus else ():
+        with contextlib.suppress(OSError):
+            files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
+
+
+def make_room(tree: Tree, pod_cgroups: set[str]) -> None:
+    """Lets the runtime give these pods' containers any CPU or node that is online."""
+    if tree.version == 1:
+        pods = [cgroup for cgroup in pod_cgroups if "kubepods" in cgroup]
+        legacy.restore_hotplugged(tree, sorted({step for pod in pods for step in paths.lineage(pod)}))

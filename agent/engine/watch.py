@@ -1,0 +1,80 @@
+"""Sees to it that the kernel has what the ledger says: when a container starts, and whenever asked."""
+
+import logging
+
+from agent.cgroups.tree import CPUS
+from agent.engine import cpusets, orders
+from agent.engine.books import Books
+from agent.halt import halt
+from agent.host import threads
+from agent.placement import lifecycle
+from agent.placement.ledger import STARTED, Grant
+from agent.topology.cpulist import Mask
+from agent.workload import Pod
+
+log = logging.getLogger(__name__)
+
+
+class Watch:
+    def __init__(self, books: Books) -> None:
+        self._books, self._ledger, self._tree = books, books.ledger, books.effects.tree
+
+    def mend(self, grant: Grant, reported: Mask = 0) -> str:
+        """Within an event. Returns what was wrong with the container's cpuset.
+
+        `reported` is the runtime's word for it, which counts where there is no cgroup to ask.
+        """
+        order = orders.for_one(self._books.around.pools, self._ledger, grant)
+        if difference := cpusets.difference(self._tree, grant, order):
+            cpusets.confine(self._tree, grant, order.cpus)
+            self._books.mark_astray(grant)
+        elif order.cpus and reported not in (0, order.cpus) and not self._tree.mask(grant.cgroup, CPUS):
+            self._books.mark_astray(grant)
+        return difference
+
+    def mend_all(self) -> None:
+        """Within an event."""
+        books, grants = self._books, self._ledger.grants
+        # In a resize, the runtime may be at work on the pod's cpusets this very moment.
+        resizing = {grant.sandbox for grant in grants.pinned.values() if grant.former}
+        moving = books.owes_orders
+        for grant in [g for g in grants.rows.values() if g.phase == STARTED and g.sandbox not in resizing]:
+            expected = grant.astray or (moving and lifecycle.follows_pool(grant))
+            if (difference := self.mend(grant)) and not expected:
+                books.effects.note_repair(f"{grant.label}: {difference}, and was set again")
+
+    def after_new_cgroup(self, pod: Pod, *, thorough: bool = False) -> None:
+        """On v2 a sidecar that overlaps a partition, however briefly, leaves it invalid. On v1 any new cpuset
+        balances its CPUs. And a slice that was made anew has lost its list.
+        """
+        grants = self._ledger.grants
+        sheltered = pod.cgroup.rpartition("/")[0] in self._ledger.facts.slices
+        if thorough or (sheltered and grants.held and self._tree.effective(pod.cgroup, CPUS) & grants.held):
+            self._books.apply(thorough=True)
+        elif any(
+            grant.request.tuned.private and (self._tree.version == 1 or grant.sandbox == pod.sandbox)
+            for grant in grants.pinned.values()
+        ):
+            self._books.apply()
+
+    def clear_for_start(self, grant: Grant) -> str:
+        """Returns why the container must not run, if it lacks any tuning that it asked for."""
+        asked, tree = grant.request.tuned, self._tree
+        needs_cgroup = (asked.private or asked.realtime.policy) and tree.exists(grant.pod_cgroup)
+        if needs_cgroup and not tree.exists(grant.cgroup):
+            return f"it has no cgroup at {grant.cgroup} to tune; use a runtime class that makes one"
+        failure = self._books.effects.failures.get(grant.id)
+        why = f"{failure}; look for another program that tunes its CPUs" if failure else self.schedule(grant)
+        # CRI-O only logs a refusal.
+        if why and self._ledger.facts.runtime.is_crio and (error := halt(tree.process_lists(grant.cgroup))):
+            log.error("%s: cannot keep it from running: %s", grant.label, error)
+        return why
+
+    def schedule(self, grant: Grant) -> str:
+        """The workload inherits the policy. Commands that are run in the container later do not."""
+        try:
+            if (realtime := grant.request.tuned.realtime).policy and self._tree.exists(grant.cgroup):
+                threads.schedule(self._tree.threads(grant.cgroup), realtime)
+        except OSError as error:
+            return f"realtime cannot be set: {error.strerror}; use a kernel without CONFIG_RT_GROUP_SCHED"
+        return ""

@@ -1,0 +1,23 @@
+"""Keeps a created container from running, for a runtime that ignores the refusal of a start.
+
+The relay uses this too, so it imports nothing that is written in Python.
+"""
+
+import posix
+
+_SIGKILL = 9
+
+
+def halt(lists: list[str]) -> str:
+    """`lists` are its cgroup.procs files. Returns what went wrong, if anything."""
+    for path in lists:
+        try:
+            with open(path, "rb") as file:
+                for pid in map(int, file.read().split()):
+                    if pid > 0:  # one in another namespace is listed as 0, which means "my whole group"
+                        posix.kill(pid, _SIGKILL)
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+        except (OSError, ValueError) as error:
+            return str(error)
+    return ""

@@ -1,0 +1,87 @@
+"""A CPU's idle states and frequency."""
+
+import os
+
+from agent import files
+from agent.host import attributes
+from agent.policy import tuning
+from agent.policy.tuning import Frequency, Tuning
+from agent.policy.values import listed
+from agent.topology import cpulist, sysfs
+from agent.topology.cpulist import Mask
+
+KIND = attributes.Kind("power", lasting=True)
+
+_LATENCY = "power/pm_qos_resume_latency_us"
+_GOVERNOR = "cpufreq/scaling_governor"
+# These read as what the driver has made of them: a step of its table, or less under a thermal limit.
+ENDS = ("cpufreq/scaling_min_freq", "cpufreq/scaling_max_freq")
+_LATENCY_WORDS = {0: "n/a", tuning.ANY_LATENCY: "0"}
+
+
+def _file(root: str, cpu: int, name: str) -> str:
+    return os.path.join(root, sysfs.CPU, f"cpu{cpu}", name)
+
+
+def wanted(root: str, asked: Tuning, running: Mask, held: Mask) -> dict[str, tuple[str, str]]:
+    """The setting and the value, by path. A sibling that is kept idle may sleep, but shares the clock."""
+    values = {}
+    if (latency := asked.wake_latency) is not None:
+        for cpu in cpulist.members(running):
+            values[_file(root, cpu, _LATENCY)] = "wake_latency", _LATENCY_WORDS.get(latency, str(latency))
+    for cpu in cpulist.members(held) if asked.governor or any(asked.frequency) else ():
+        # The CPUs of one policy share their files.
+        folder = os.path.realpath(_file(root, cpu, "cpufreq"))
+        if asked.governor:
+            values[f"{folder}/{os.path.basename(_GOVERNOR)}"] = "governor", asked.governor
+        for name, end in zip(ENDS, asked.frequency, strict=True):
+            if end:
+                values[f"{folder}/{os.path.basename(name)}"] = "frequency", str(end)
+    return values
+
+
+def obstacle(root: str, asked: Tuning, held: Mask) -> tuple[str, str] | None:
+    """The setting that these CPUs cannot have, and why."""
+    clocked = "governor" if asked.governor else "frequency" if any(asked.frequency) else ""
+    for cpu in cpulist.members(held):
+        if asked.wake_latency is not None and not os.path.exists(_file(root, cpu, _LATENCY)):
+            return "wake_latency", f"CPU {cpu} has no {_LATENCY}; drop the setting, or use another node"
+        if clocked and (found := _clock_obstacle(root, asked, cpu, held)):
+            return found[0] or clocked, found[1]
+    return None
+
+
+def _clock_obstacle(root: str, asked: Tuning, cpu: int, held: Mask) -> tuple[str, str] | None:
+    def words(name: str) -> list[str]:
+        return (files.read(_file(root, cpu, f"cpufreq/{name}")) or "").split()
+
+    if not (governors := words("scaling_available_governors")):
+        return "", f"CPU {cpu} has no cpufreq driver; drop the setting, or let the kernel control frequencies"
+    if others := cpulist.of(int(word) for word in words("affected_cpus") if word.isdecimal()) & ~held:
+        return "", (
+            f"CPU {cpu} shares its clock with {cpulist.named('CPU', others)}; request all CPUs of a clock, "
+            "with cores.bayplan: whole"
+        )
+    if asked.governor and asked.governor not in governors:
+        return "governor", f"CPU {cpu} has no such governor; use {listed(governors)}"
+    ends = [word for name in ("cpuinfo_min_freq", "cpuinfo_max_freq") for word in words(name)]
+    can = Frequency(*map(int, ends)) if len(ends) == 2 and all(map(str.isdecimal, ends)) else None
+    if can and not all(can.least <= end <= can.most for end in asked.frequency if end):
+        return "frequency", f"CPU {cpu} runs at {can}; stay within that"
+    return None
+
+
+def actual(root: str, name: str, cpus: Mask) -> str:
+    """A setting as the CPUs have it now. Where they differ, each value once."""
+    found: dict[str, None] = {}
+    for cpu in cpulist.members(cpus):
+        if name == "frequency":
+            ends = (files.read(_file(root, cpu, end)) or "" for end in ENDS)
+            text = str(Frequency(*(int(end) if end.isdecimal() else 0 for end in ends)))
+        elif name == "governor":
+            text = files.read(_file(root, cpu, _GOVERNOR)) or ""
+        else:
+            word = files.read(_file(root, cpu, _LATENCY)) or ""
+            text = word and tuning.show(name, {v: k for k, v in _LATENCY_WORDS.items()}.get(word, word))
+        found[text] = None
+    return ", ".join(found)

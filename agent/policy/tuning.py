@@ -1,0 +1,178 @@
+"""What a pinned container can ask of the host around its CPUs, as people write it."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent.errors import quoted
+from agent.policy.values import Parser, switch
+
+ON, OFF = "on", "off"
+HOUSEKEEPING = "housekeeping"  # interrupts stay on the container's first core only
+ANY_LATENCY = -1
+
+_KILOHERTZ = {"khz": 1, "mhz": 1000, "ghz": 1_000_000}
+_MICROSECONDS = {"": 1, "us": 1, "µs": 1, "ms": 1000}
+# These files hold what bayplan grants, and the shape of the tree.
+_OWN_FILES = re.compile(r"cpuset\..*|cgroup\..*|cpu\.max")
+
+
+class Frequency(NamedTuple):
+    """In kHz. Zero leaves that end as it is."""
+
+    least: int = 0
+    most: int = 0
+
+    def __str__(self) -> str:
+        return "-".join(f"{end / 1000:.10g}MHz" if end else "" for end in self)
+
+
+class Realtime(NamedTuple):
+    policy: str = ""
+    priority: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.policy}:{self.priority}"
+
+
+class Tuning(NamedTuple):
+    """Every default leaves the host alone."""
+
+    load_balancing: bool = True
+    host_processes: bool = True
+    interrupts: str = ON
+    wake_latency: int | None = None  # microseconds
+    governor: str = ""
+    frequency: Frequency = Frequency()
+    realtime: Realtime = Realtime()
+    realtime_budget: int = 0  # percent
+
+    @property
+    def private(self) -> bool:
+        """Without load balancing, a host process on these CPUs would be stuck there. So that implies this."""
+        return not (self.load_balancing and self.host_processes)
+
+    def shown(self) -> dict[str, str]:
+        """The settings that ask for something, as an annotation would spell them."""
+        return {name: show(name, value) for name, value in self._asdict().items() if asks(name, value)}
+
+
+NONE = Tuning()
+
+
+def asks(name: str, value: object) -> bool:
+    return name in Tuning._fields and value != getattr(NONE, name)
+
+
+def show(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return ON if value else OFF
+    if name == "wake_latency":
+        return "any" if value == ANY_LATENCY else f"{value}us"
+    return f"{value}%" if name == "realtime_budget" else str(value)
+
+
+def _word(value: object) -> str:
+    return "".join(str(value).lower().split())
+
+
+def _interrupts(value: object) -> str:
+    if _word(value) == HOUSEKEEPING:
+        return HOUSEKEEPING
+    try:
+        return ON if switch(value) else OFF
+    except ValueError:
+        raise ValueError(f"use on, off or {HOUSEKEEPING}") from None
+
+
+def wake_latency(value: object) -> int:
+    if _word(value) == "any":
+        return ANY_LATENCY
+    if match := re.fullmatch("([0-9]{1,6})(us|µs|ms|)", _word(value)):
+        return int(match[1]) * _MICROSECONDS[match[2]]
+    raise ValueError("use a time such as 10us or 1ms, 0 for no idle states, or any")
+
+
+def governor(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[a-z][a-z0-9_-]{0,30}", word := value.strip().lower()):
+        return word
+    raise ValueError("use a governor's name, such as performance")
+
+
+def _frequency(value: object) -> Frequency:
+    def kilohertz(text: str) -> int:
+        match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([kmg]hz)", text)
+        if text and not (match and float(match[1]) * _KILOHERTZ[match[2]] >= 1):
+            raise ValueError(
+                "use a frequency with its unit, or a range such as 2.4GHz-3GHz, 2GHz- or -800MHz"
+            )
+        return round(float(match[1]) * _KILOHERTZ[match[2]]) if match else 0
+
+    least, dash, most = _word(value).partition("-")
+    found = Frequency(kilohertz(least), kilohertz(most if dash else least))
+    if not any(found) or 0 < found.most < found.least:
+        raise ValueError("use a rising range, such as 2.4GHz-3GHz")
+    return found
+
+
+def _realtime(value: object) -> Realtime:
+    if _word(value) in (OFF, "false"):
+        return Realtime()
+    if (match := re.fullmatch("(?:sched_)?(fifo|rr)(?::([0-9]{1,2}))?", _word(value))) and int(match[2] or 1):
+        return Realtime(match[1], int(match[2] or 1))
+    raise ValueError("use fifo or rr with a priority from 1 to 99, such as fifo:10, or off")
+
+
+def _budget(value: object) -> int:
+    if (match := re.fullmatch("([0-9]{1,3})%", _word(value))) and 1 <= int(match[1]) <= 100:
+        return int(match[1])
+    raise ValueError('use a percentage from "1%" to "100%"')
+
+
+def cgroup_keys(value: object) -> dict[str, str]:
+    """A table, or `memory.high=1G;memory.swap.max=0`. Values have commas and spaces of their own."""
+    if isinstance(value, dict):
+        pairs = _flat(value)
+    else:
+        pairs = [
+            (key, text) for key, _, text in (part.partition("=") for part in re.split("[;\n]", str(value)))
+        ]
+    keys: dict[str, str] = {}
+    for key, text in ((key.strip(), text.strip()) for key, text in pairs if key.strip() or text):
+        if not re.fullmatch(r"[a-z]+(\.[A-Za-z0-9_]+)+", key) or not text or not text.isprintable():
+            raise ValueError("write FILE=VALUE with semicolons between, such as memory.high=1G;pids.max=99")
+        if _OWN_FILES.fullmatch(key):
+            raise ValueError(f"{key} is for bayplan and the runtime to set; remove it")
+        if keys.setdefault(key, text) != text:
+            raise ValueError(f"{key} is given twice; keep one")
+    return keys
+
+
+def _flat(table: Mapping[str, object], prefix: str = "") -> list[tuple[str, str]]:
+    """To TOML, an unquoted memory.high is a table within a table."""
+    pairs = []
+    for key, value in table.items():
+        if isinstance(value, dict):
+            pairs += _flat(value, f"{prefix}{key}.")
+        elif type(value) in (str, int):
+            pairs.append((prefix + key, str(value)))
+        else:
+            raise ValueError(f"{quoted(value)} is no value for {prefix}{key}; use text or a whole number")
+    return pairs
+
+
+PARSERS: dict[str, Parser] = {
+    "load_balancing": switch,
+    "host_processes": switch,
+    "interrupts": _interrupts,
+    "wake_latency": wake_latency,
+    "governor": governor,
+    "frequency": _frequency,
+    "realtime": _realtime,
+    "realtime_budget": _budget,
+}
+
+
+def spelt(name: str) -> str:
+    """As in annotations, messages and `tuning.allow`."""
+    return name.replace("_", "-")

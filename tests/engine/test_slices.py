@@ -1,0 +1,161 @@
+"""The shared pool at the QoS slices, and cpusets that change behind the agent's back."""
+
+import errno
+import shutil
+
+import pytest
+
+from agent.api import report
+from agent.cgroups import slices, systemd
+from agent.cgroups.tree import Tree
+from agent.host import attributes
+from tests.fakes.cluster import cpus
+from tests.fakes.kernel import QOS, cgroup_of
+from tests.fakes.machines import put, set_online
+
+POOL = set(range(2, 16))
+
+
+def shared(cluster):
+    return [cluster.run(f"{qos}{n}", 1, qos) for qos in ("burstable", "besteffort") for n in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("pod", "stem"),
+    [
+        ("/kubepods/pod1", "/kubepods/{}"),
+        ("/top/kubepods/besteffort/pod1", "/top/kubepods/{}"),
+        ("/k.slice/k-kubepods.slice/k-kubepods-pod1.slice", "/k.slice/k-kubepods.slice/k-kubepods-{}.slice"),
+        (f"{QOS[0]}/kubepods-burstable-pod1.slice", "/kubepods.slice/kubepods-{}.slice"),
+    ],
+)
+def test_the_slices_are_found_under_either_driver(tmp_path, pod, stem):
+    put(tmp_path, "sys/fs/cgroup/cgroup.controllers", "cpuset")
+    tree, expected = Tree(str(tmp_path)), [stem.format("burstable"), stem.format("besteffort")]
+    assert slices.of_qos(tree, pod) == []
+    for cgroup in expected:
+        put(tmp_path, tree.file(cgroup, "cpuset.cpus"), "")
+    assert slices.of_qos(tree, pod) == expected
+
+
+def test_pinning_updates_only_the_shared_containers_of_guaranteed_pods(tunable):
+    cluster = tunable()
+    others, sidecar = shared(cluster), cluster.run("app", 0.5)
+    pinned = cluster.run("db", 4)
+    assert cluster.updated == [sidecar.id]
+    for container in *others, sidecar:
+        assert cluster.kernel.runs_on(container) == POOL - cpus(pinned)
+    cluster.update(pinned, cpu=6)
+    assert set(cluster.updated) == {sidecar.id, pinned.id}
+    assert cluster.kernel.runs_on(cluster.run("late", 1, "burstable")) == POOL - cpus(pinned)
+    cluster.delete(pinned)
+    assert cluster.updated == [sidecar.id]
+    assert all(cluster.kernel.runs_on(container) == POOL for container in others)
+
+
+def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(tunable):
+    def told():
+        undo, calls = cluster.runtime.engine.effects.undo, {}
+        for path, record in attributes.unsettled(undo).items():
+            call = systemd.call_for(path, record.before if record.value is None else record.value)
+            calls[call.body[0]] = call.body[2][0] if len(call.body) == 3 else call.method
+            attributes.settle(undo, path, record)
+        return calls["kubepods-burstable.slice"], calls["bayplan-reconcile.timer"]
+
+    cluster = tunable()
+    pinned = cluster.run("db", 2)
+    assert told() == (("AllowedCPUs", ("ay", b"\xf3\xff")), "StartUnit")
+    cluster.delete(pinned)
+    assert told() == (("AllowedCPUs", ("ay", b"")), "StopUnit")
+    assert cluster.runtime.engine.effects.undo.records == {}
+
+
+def test_a_slice_with_processes_gets_every_cpu_until_it_can_be_emptied(tunable):
+    cluster = tunable()
+    web = cluster.run("web", 1, "burstable")
+    for name in "first", "second":
+        cluster.delete(cluster.run(name, 2))
+        assert [cluster.kernel.read(cgroup) for cgroup in QOS] == ["0-15", ""]
+        assert report.problems(cluster.runtime.engine) == []
+    cluster.delete(web)
+    cluster.runtime.engine.reconcile()
+    assert [cluster.kernel.read(cgroup) for cgroup in QOS] == ["", ""]
+
+
+def test_a_container_on_the_reserved_cpus_keeps_them_below_a_slice(tunable):
+    cluster = tunable('[profiles.infra]\ncpus = "reserved"')
+    infra = cluster.run("dns", 1, "burstable", {"profile.bayplan": "infra"})
+    cluster.run("db", 4)
+    assert cluster.kernel.runs_on(infra) == {0, 1}
+
+
+def test_the_setting_forces_updates_and_a_switch_never_opens_a_pinned_cpu(tunable, host):
+    cluster = tunable()
+    others, first = shared(cluster), cluster.run("first", 2)
+    host.configure('[cpu]\nshared_by = "updates"')
+    cluster.runtime.engine.reconcile()
+    assert not any(cluster.kernel.runs_on(container) & cpus(first) for container in others)
+    second = cluster.run("second", 2)
+    assert all(cpus(container) == POOL - cpus(first) - cpus(second) for container in others)
+    host.configure()
+    cluster.run("web", 1, "burstable")
+    assert all(cpus(container) == POOL for container in others)
+    assert cluster.kernel.runs_on(others[0]) == POOL - cpus(first) - cpus(second)
+
+
+def test_slices_that_cannot_be_written_are_replaced_by_updates_in_the_same_reply(tunable):
+    cluster = tunable()
+    others = shared(cluster)
+    cluster.kernel.refuses["besteffort.slice/cpuset.cpus"] = errno.EROFS
+    pinned = cluster.create(cluster.describe(cluster.run_pod("db"), cpu=4))
+    assert all(cpus(container) == POOL - cpus(pinned) for container in others)
+
+
+def test_when_only_pinned_cpus_are_left_of_the_pool_its_containers_move_to_the_reserved(tunable, host):
+    cluster = tunable()
+    web, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 12)
+    set_online(host.root, "0-1," + ",".join(map(str, cpus(pinned))))
+    cluster.update(pinned)
+    assert cluster.kernel.runs_on(web) == {0, 1}
+
+
+def test_a_slice_that_has_lost_its_list_is_narrowed_before_a_container_starts_in_it(tunable):
+    cluster = tunable()
+    pinned, pod = cluster.run("db", 2), cluster.run_pod("web", "burstable")
+    web = cluster.create(cluster.describe(pod))
+    put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "")
+    put(cluster.kernel.folder(cgroup_of(web)).parent, "cpuset.cpus.effective", "0-15")
+    assert cluster.kernel.runs_on(cluster.start(web)) == POOL - cpus(pinned)
+
+
+def test_a_mixed_container_is_adopted_beside_shared_ones_that_list_the_whole_pool(tunable, host):
+    cluster = tunable('[cpu]\nallow = ["plus-shared"]')
+    web = cluster.run("web", 1, "burstable")
+    cluster.run("mixed", 2, annotations={"plus-shared.bayplan": "on"})
+    held = cluster.runtime.engine.ledger.grants.held
+    put(cluster.kernel.folder(cgroup_of(web)), "cpuset.cpus.effective", "4-15")
+    cluster.runtime.close()
+    shutil.rmtree(host.state)
+    for path in host.run.glob("checkpoint.db*"):
+        path.unlink()
+    cluster.runtime.restart_agent()
+    cluster.synchronize()
+    assert cluster.runtime.engine.ledger.grants.held == held == 0b1100
+
+
+@pytest.mark.parametrize("layer", ["", "/container"])
+def test_a_changed_cpuset_is_reported_and_repaired(tunable, layer):
+    cluster = tunable()
+    pinned, engine = cluster.run("db", 2), cluster.runtime.engine
+    cluster.kernel.make(cgroup := cgroup_of(pinned) + layer)
+    assert report.status(engine).problems == []
+    put(cluster.kernel.folder(cgroup), "cpuset.cpus", "0-7")
+    put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "0-15")
+    (problem,) = report.status(engine).problems
+    assert "default/db/main: its cpuset has CPUs 0-7 in place of 2-3" in problem
+
+    engine.reconcile()
+    assert (cluster.kernel.read(cgroup), cluster.kernel.read(QOS[0])) == ("2-3", "0-1,4-15")
+    assert ["db/main" in engine.effects.repairs[0], "burstable" in engine.effects.repairs[1]] == [True, True]
+    cluster.run("web", 1, "burstable")
+    assert cluster.updated == [pinned.id], "the runtime is told too, or systemd would undo the repair"
