@@ -5,12 +5,14 @@ The second part is the same for any nodes, so it is minimised once for each way 
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, combinations, product
+from itertools import combinations
 from math import comb, prod
 from typing import NamedTuple
 
 from agent.errors import Refusal, counted
+from agent.placement import stock
 from agent.placement.ledger import Grant, Ledger
+from agent.placement.stock import Option
 from agent.policy.request import Member, Request
 from agent.topology import costs, cpulist
 from agent.topology.cpulist import Mask
@@ -48,44 +50,53 @@ class Devices:
         self._machine, self._request, self._own = machine, request, own
         self.sites = (*request.sites, *(member.site for member in own))
         self._draws = request.numa != "none"
-        free = {m.device.number: m for p in request.picks for m in p.members if m.device.number not in taken}
-        self._members = list(free.values())
-        places = {site.node for site in self.sites} | {member.site.node for member in self._members}
-        homes = {node: costs.home(machine, node) if self._draws else costs.UNKNOWN_NODE for node in places}
-        self._home = {node: 0 if home == costs.UNKNOWN_NODE else 1 << home for node, home in homes.items()}
-        self.homes = self._homes(site.node for site in self.sites)  # of the devices that are settled
-        index = {number: i for i, number in enumerate(free)}
+        self._stock = stock.of(machine, request.picks, self.sites, request.links)
+        numbers = self._stock.numbers
         self._pools = [
-            (pick.number, [index[m.device.number] for m in pick.members if m.device.number in index])
-            for pick in request.picks
+            (pick.number, [i for i in pool if numbers[i] not in taken])
+            for pick, pool in zip(request.picks, self._stock.pools, strict=True)
         ]
         self._check()
-        self._pairs: dict[tuple[int, int], int] = {}
-        self._to_settled = [
-            sum(costs.between(machine, member.site, site, request.links) for site in self.sites)
-            for member in self._members
-        ]
+        self._free = {i for _, free in self._pools for i in free}
+        self._settled_on = [site.node for site in self.sites]
+        self._free_on = {self._stock.nodes[i] for i in self._free}
         self._options = self._cheapest()
-        self.pooled = self._homes(member.site.node for member in self._members)
-        self.nearby = self.homes | self.pooled
+        self._wanted = len(self._options[0].chosen)
+
+    @property
+    def homes(self) -> Mask:
+        """Of the devices that are settled."""
+        return self._homes(self._settled_on)
+
+    @property
+    def pooled(self) -> Mask:
+        return self._homes(self._free_on)
+
+    @property
+    def nearby(self) -> Mask:
+        return self.homes | self.pooled
 
     def best(self, nodes: Mask, *, confined: bool = False) -> Picked | None:
         """`confined` takes only members on these nodes, and gives None if there are too few."""
-        ids = cpulist.members(nodes) if self._draws else []
-        cost_from = {node: costs.to_nodes(self._machine, node, ids) for node in self._home}.__getitem__
-        settled = sum([cost_from(site.node) for site in self.sites])
-        found = [
-            (cost + sum(map(cost_from, places)), chosen)
-            for places, homes, cost, chosen in self._options
-            if not (confined and homes & ~nodes)
-        ]
+        cost_from = costs.towards(self._machine, self._stock.places, nodes if self._draws else 0).__getitem__
+        least = self._wanted * min(map(cost_from, self._free_on)) if self._wanted else 0
+        found: tuple[int, tuple[int, ...]] | None = None
+        for cost, chosen, places in self._options:
+            if found and (cost + least, chosen) > found:
+                break  # the rest cost no less among themselves, and cannot be nearer than the nearest
+            if confined and self._homes(places) & ~nodes:
+                continue
+            option = cost + sum(map(cost_from, places)), chosen
+            if not found or option < found:
+                found = option
         if not found:
             return None
-        cost, chosen = min(found)
-        return Picked(settled + cost, (*self._own, *(self._members[i] for i in chosen)))
+        cost, chosen = found
+        members = map(self._stock.members.__getitem__, chosen)
+        return Picked(cost + sum(map(cost_from, self._settled_on)), (*self._own, *members))
 
     def _homes(self, nodes: Iterable[int]) -> Mask:
-        return cpulist.union(map(self._home.__getitem__, nodes))
+        return cpulist.union(map(self._stock.home.__getitem__, nodes)) if self._draws else 0
 
     def _check(self) -> None:
         for pick, (number, free) in zip(self._request.picks, self._pools, strict=True):
@@ -101,36 +112,30 @@ class Devices:
                     f"{len(pick.members)}; ask for fewer or move those pods off this node"
                 )
 
-    def _pair(self, a: int, b: int) -> int:
-        key = (a, b) if a < b else (b, a)
-        if (cost := self._pairs.get(key)) is None:
-            one, other = self._members[key[0]].site, self._members[key[1]].site
-            cost = self._pairs[key] = costs.between(self._machine, one, other, self._request.links)
-        return cost
-
-    def _cheapest(self) -> list[tuple[tuple[int, ...], Mask, int, tuple[int, ...]]]:
-        """For each way to spread: the devices' nodes, their homes, the lowest cost and its set."""
-        best: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {}
-        for chosen in self._sets():
-            cost = sum([self._to_settled[i] for i in chosen])
-            cost += sum([self._pair(a, b) for a, b in combinations(chosen, 2)])
-            places = tuple(sorted([self._members[i].site.node for i in chosen]))
-            if places not in best or (cost, chosen) < best[places]:
-                best[places] = cost, chosen
+    def _cheapest(self) -> list[Option]:
+        """The best set for each way to spread over nodes, the cheapest first."""
+        best: dict[tuple[int, ...], Option] = {}
+        for option in sorted(map(self._stock.option, self._sets())):
+            best.setdefault(option.places, option)
         if not best:
             pools = " and ".join(pick.pool for pick in self._request.picks)
             raise Refusal(f"pools {pools} share devices, and too few are free for all of them; ask for fewer")
-        return [(places, self._homes(places), *found) for places, found in best.items()]
+        return list(best.values())
 
-    def _sets(self) -> Iterator[tuple[int, ...]]:
-        if prod(comb(len(free), number) for number, free in self._pools) <= _LISTED:
-            for parts in product(*(combinations(free, number) for number, free in self._pools)):
-                if len(set(chosen := tuple(chain(*parts)))) == len(chosen):
-                    yield chosen
-            return
+    def _sets(self) -> Iterable[tuple[int, ...]]:
+        if prod(comb(len(free), number) for number, free in self._pools) > _LISTED:
+            return self._grown()
+        sets: list[tuple[int, ...]] = [()]
+        for number, free in self._pools:
+            sets = [chosen + more for chosen in sets for more in combinations(free, number)]
+        if sum(len(free) for _, free in self._pools) > len(self._free):  # the pools overlap
+            return [chosen for chosen in sets if len(set(chosen)) == len(chosen)]
+        return sets
+
+    def _grown(self) -> Iterator[tuple[int, ...]]:
         # The pool with the least to spare goes first, in case pools overlap.
         pools = sorted(self._pools, key=lambda pool: len(pool[1]) - pool[0])
-        by_node = {self._members[i].site.node: i for i in reversed(pools[0][1])}
+        by_node = {self._stock.nodes[i]: i for i in reversed(pools[0][1])}
         spaced = pools[0][1][:: -(-len(pools[0][1]) // _SEEDS)]
         for seed in sorted({*by_node.values(), *spaced}):
             for local in False, True:
@@ -139,9 +144,9 @@ class Devices:
 
     def _grow(self, pools: list[tuple[int, list[int]]], seed: int, local: bool) -> tuple[int, ...]:
         """Adds the cheapest member again and again. `local` uses up the seed's node first."""
-        node = self._members[seed].site.node
-        away = [local and member.site.node != node for member in self._members]
-        added = dict(enumerate(self._to_settled))
+        nodes = self._stock.nodes
+        away = [local and node != nodes[seed] for node in nodes]
+        added = {i: self._stock.to_settled(i) for i in self._free}
         chosen: list[int] = []
         for number, free in pools:
             for _ in range(number):
@@ -150,5 +155,5 @@ class Devices:
                 chosen.append(min(left)[-1] if chosen else seed)
                 del added[chosen[-1]]
                 for i in added:
-                    added[i] += self._pair(i, chosen[-1])
+                    added[i] += self._stock.between(i, chosen[-1])
         return tuple(chosen)
