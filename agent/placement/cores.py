@@ -8,20 +8,22 @@ from agent.topology.machine import Machine
 class FreeCores:
     def __init__(self, machine: Machine, free: Mask) -> None:
         self._machine = machine
-        self._whole: list[tuple[int, Mask]] = []  # a width, and the first threads of such free cores
+        # A width, the offsets of a shape's threads, and the first threads of such free cores.
+        self._whole: list[tuple[int, tuple[int, ...], Mask]] = []
         self.whole: Mask = 0
         for offsets, firsts in machine.core_shapes:
             for offset in offsets:
                 firsts &= free >> offset
             if firsts:
-                self._whole.append((len(offsets), firsts))
-                self.whole |= cpulist.union(firsts << offset for offset in offsets)
+                self._whole.append((len(offsets), offsets, firsts))
+                for offset in offsets:
+                    self.whole |= firsts << offset
         self._broken = free & ~self.whole
 
     def splits(self, region: Mask, count: int) -> int:
         """How many cores `take` would use only part of."""
         spare = False
-        for width, firsts in self._whole:
+        for width, _, firsts in self._whole:
             there = (firsts & region).bit_count()
             used = min(there, count // width)
             count -= used * width
@@ -39,14 +41,15 @@ class FreeCores:
     def take(self, region: Mask, count: int) -> Mask:
         """Whole cores, widest first, which is exact while widths divide each other. Then pieces."""
         taken, spare = 0, []
-        for width, firsts in self._whole:
-            firsts &= region
-            while firsts and count >= width:
-                taken |= self._machine.core_of[cpulist.lowest(firsts)]
-                firsts &= firsts - 1
+        for width, offsets, firsts in self._whole:
+            left = firsts = firsts & region
+            while left and count >= width:
+                left &= left - 1
                 count -= width
-            if firsts:
-                spare.append(self._machine.core_of[cpulist.lowest(firsts)])
+            for offset in offsets:
+                taken |= (firsts ^ left) << offset
+            if left and count:
+                spare.append(self._machine.core_of[cpulist.lowest(left)])
         # A core that is split already goes before a whole one.
         pieces = [*self._pieces(region), *reversed(spare)] if count else []
         while count:
@@ -68,8 +71,12 @@ def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:
         return sorted(filter(None, groups), key=int.bit_count, reverse=True)
 
     order: list[int] = []
-    for node in largest_first([node.cpus & cpus for node in machine.nodes.values()]):
-        for cached in largest_first([cache & node for cache in machine.caches]):
-            for core in largest_first(machine.cores_of(cached)):
-                order += cpulist.members(core)
+    parts = [(part, node.id) for node in machine.nodes.values() if (part := node.cpus & cpus)]
+    for part, node in sorted(parts, key=lambda each: -each[0].bit_count()):
+        for cached in largest_first([cache & part for cache in machine.caches_on[node]]):
+            by_core: dict[Mask, list[int]] = {}
+            for cpu in cpulist.members(cached):
+                by_core.setdefault(machine.core_of[cpu], []).append(cpu)
+            for threads in sorted(by_core.values(), key=len, reverse=True):
+                order += threads
     return (*order, *cpulist.members(cpus & ~machine.online))

@@ -21,8 +21,13 @@ class Layout(NamedTuple):
     over_cores: bool = False
 
 
+TIGHTEST = Layout()
+
+
 def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout:
     """Alignment allows as few groups as the request would need with the machine to itself."""
+    if request.align == request.numa_spread == "none" and request.cores != settings.SPREAD:
+        return TIGHTEST
     groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
     most = covers.fewest([(group & pinnable).bit_count() for group in groups], goal.cpus)
     layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
@@ -34,6 +39,8 @@ def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout
 
 
 def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:
+    if layout == TIGHTEST:
+        return search.best(machine, goal, free, keep)
     if not layout.groups:
         return _over_nodes(machine, goal, layout, free, keep)
     if layout.most_groups == 1:

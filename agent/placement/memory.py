@@ -1,9 +1,9 @@
 """Memory nodes for a set of CPUs, with the limits of bound containers charged to the nodes they use."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from agent.errors import Refusal
-from agent.placement.ledger import NOWHERE, Charges, Ledger, Placement
+from agent.placement.ledger import NOWHERE, Charges, Placement
 from agent.placement.pools import Pools
 from agent.policy.request import Request
 from agent.policy.values import listed
@@ -16,21 +16,6 @@ def amount(kind: str, size: int) -> str:
     return f"{size >> 20} MiB of {'memory' if kind == RAM else kind}"
 
 
-def promised(ledger: Ledger, uid: str) -> Charges:
-    """What the rooms of other pods hold for containers that are yet to come."""
-    found: dict[str, dict[int, int]] = {}
-    for other, charges in ledger.claims.charges.items():
-        used = ledger.grants.charged_to.get(other, {})
-        if charges == used or other == uid:
-            continue
-        for kind, sizes in charges.items():
-            for node, size in sizes.items():
-                if (left := size - used.get(kind, {}).get(node, 0)) > 0:
-                    total = found.setdefault(kind, {})
-                    total[node] = total.get(node, 0) + left
-    return found
-
-
 class FreeMemory:
     """What is left, on the nodes of the types that a request accepts, of the kinds that it needs."""
 
@@ -38,35 +23,47 @@ class FreeMemory:
         self,
         pools: Pools,
         request: Request,
-        charged: Iterable[Charges],
-        released: Iterable[Charges] = (),
+        charged: Sequence[Charges],
+        released: Sequence[Charges] = (),
         first: Mask = 0,
     ) -> None:
         """`released` is the part of `charged` that is being replaced. Widening starts with `first`."""
         machine = self._machine = pools.machine
         self._request, self._first = request, first
-        self._groups = [machine.memory_nodes]
-        if request.memory_type:
-            nodes = [node for node in machine.nodes.values() if node.memory]
-            groups = (cpulist.of(n.id for n in nodes if n.memory_type == t) for t in request.memory_type)
-            self._groups = list(filter(None, groups))
-        self.allowed = cpulist.union(self._groups)
+        self._groups, self.allowed = [machine.memory_nodes], machine.memory_nodes
         # The nodes whose CPUs have to use another's memory, unless a type is what they are after.
-        self.borrowing = 0 if request.memory_type else ~self.allowed
-        wanted = request.size.memory if request.bind_memory else {}
-        # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
-        self.needs = {kind: need for kind, need in wanted.items() if kind in pools.capacity}
-        self.capacity = {kind: pools.capacity[kind] for kind in self.needs}
+        self.borrowing = ~self.allowed
+        self.capacity = pools.capacity
         if request.memory_type:
-            for kind, sizes in self.capacity.items():
-                self.capacity[kind] = {n: size for n, size in sizes.items() if self.allowed >> n & 1}
-        self.free = {kind: dict(sizes) for kind, sizes in self.capacity.items()}
-        for sign, each in (1, released), (-1, charged):
-            for charges in each:
-                for kind, free in self.free.items():
-                    for node, size in charges.get(kind, {}).items():
-                        if node in free:
-                            free[node] = max(free[node] + sign * size, 0)
+            self._keep_to(request.memory_type)
+        self.needs: dict[str, int] = {}
+        self.free: dict[str, dict[int, int]] = {}
+        for kind, need in request.size.memory.items() if request.bind_memory else ():
+            # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
+            if kind in self.capacity:
+                self.needs[kind], self.free[kind] = need, self._left(kind, charged, released)
+
+    def _keep_to(self, types: tuple[str, ...]) -> None:
+        nodes = [node for node in self._machine.nodes.values() if node.memory]
+        groups = (cpulist.of(node.id for node in nodes if node.memory_type == each) for each in types)
+        self._groups = list(filter(None, groups))
+        self.allowed, self.borrowing = cpulist.union(self._groups), 0
+        self.capacity = {
+            kind: {node: size for node, size in sizes.items() if self.allowed >> node & 1}
+            for kind, sizes in self.capacity.items()
+        }
+
+    def _left(self, kind: str, charged: Sequence[Charges], released: Sequence[Charges]) -> dict[int, int]:
+        free = dict(self.capacity[kind])
+        for charges in released:
+            for node, size in charges.get(kind, {}).items():
+                if node in free:
+                    free[node] += size
+        for charges in charged:
+            for node, size in charges.get(kind, {}).items():
+                if node in free:
+                    free[node] = free[node] - size if size < free[node] else 0
+        return free
 
     def check_types(self) -> None:
         if not self._request.memory_type:
@@ -84,6 +81,8 @@ class FreeMemory:
 
     def home(self, nodes: Mask) -> list[int]:
         """For each type, the nodes themselves, or for one that has no such memory the nearest that has."""
+        if not (self._request.memory_type or nodes & self.borrowing):
+            return cpulist.members(nodes)
         own: list[int] = []
         for group in self._groups:
             own += cpulist.members(nodes & group)
@@ -105,10 +104,10 @@ class FreeMemory:
         chosen = self.home(nodes)
         for kind, need in self.needs.items():
             free = self.free[kind]
-            # Limits are ceilings, so if they cannot all be met, every node is better than a refusal.
-            hopeless = sum(free.values()) < need
-            need -= sum(map(free.__getitem__, chosen))
-            if need > 0:
+            missing = need - sum(map(free.__getitem__, chosen))
+            if missing > 0:
+                # Limits are ceilings, so if they cannot all be met, every node is better than a refusal.
+                hopeless = sum(free.values()) < need
                 rows = [self._machine.nodes[node].distances for node in cpulist.members(nodes)]
                 ranked = sorted(
                     (not self._first >> node & 1, min([row[node] for row in rows]), -size, node)
@@ -116,14 +115,17 @@ class FreeMemory:
                     if (size or hopeless) and node not in chosen
                 )
                 for *_, node in ranked:
-                    if need > 0:
+                    if missing > 0:
                         chosen.append(node)
-                        need -= free[node]
+                        missing -= free[node]
         return chosen
 
     def far(self, nodes: Mask) -> int:
         """How many nodes it takes besides those that it would choose itself."""
-        own = cpulist.of(self.home(nodes)) if self._request.memory_type else nodes
+        home = self.home(nodes)
+        if not (nodes & self.borrowing or self.lack(home)):
+            return 0
+        own = cpulist.of(home) if self._request.memory_type else nodes
         return (cpulist.of(self.widened(nodes)) & ~own).bit_count()
 
     def distance(self, nodes: Mask) -> int:
@@ -141,9 +143,12 @@ class FreeMemory:
 
     def short(self) -> Mask:
         """The nodes that could not meet the need alone."""
-        return cpulist.of(
-            [n for kind, need in self.needs.items() for n, size in self.free[kind].items() if size < need]
-        )
+        nodes = 0
+        for kind, need in self.needs.items():
+            for node, size in self.free[kind].items():
+                if size < need:
+                    nodes |= 1 << node
+        return nodes
 
     def bind(self, nodes: Mask, old: Placement = NOWHERE) -> Placement:
         """Only the fields that are about memory are set. `old` is what a running container has."""
@@ -157,8 +162,8 @@ class FreeMemory:
                     charges.setdefault(kind, {})[node] = size
                     need -= size
         # Huge pages may be pinned for DMA, and then stay where they are whatever the cpuset says.
-        if pages := {kind: dict(sizes) for kind, sizes in old.charges.items() if kind != RAM}:
-            charges |= pages
+        if pages := old.charges.keys() - {RAM}:
+            charges |= {kind: dict(sizes) for kind, sizes in old.charges.items() if kind in pages}
             chosen += cpulist.members(old.bound & self.allowed & ~cpulist.of(chosen))
         if self._request.memory_policy == "preferred":  # which means nothing unless the cpuset allows more
             return Placement(mems=self.allowed, charges=charges, preferred=cpulist.of(chosen))

@@ -1,17 +1,18 @@
 """(pools, ledger, request) -> a placed grant or a refusal. The ledger is only read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from agent.errors import Refusal, counted
-from agent.placement import cores, covers, layouts, memory, picks, search
+from agent.placement import cores, covers, layouts, picks, search, waiting
 from agent.placement.cores import FreeCores
 from agent.placement.layouts import Layout
-from agent.placement.ledger import CHOSEN, RESIZED, RETURNED, Charges, Claim, Grant, Ledger, Why
+from agent.placement.ledger import CHOSEN, RESIZED, RETURNED, Charges, Claim, Grant, Ledger, Why, seat
 from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
 from agent.placement.search import Choice, Goal, Limit
+from agent.placement.waiting import Waiting
 from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -25,6 +26,7 @@ class Scope(NamedTuple):
     room: Claim | None = None
     overflow: bool = False  # it may add nodes to the room
     whole_pod: bool = False  # the request stands for all of the pod's containers
+    waiting: Waiting | None = None  # if it has been looked up already
 
 
 class Offer(NamedTuple):
@@ -62,10 +64,13 @@ class Placer:
     def __init__(self, pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> None:
         self.pools, self.machine, self.ledger = pools, pools.machine, ledger
         self.grant, self.request, self.scope = grant, grant.request, scope
-        family = ledger.grants.of_pod(grant.uid)
-        self.pod_cpus = cpulist.union([member.cpus for member in family])
+        self.pod_cpus: Mask = 0
+        self.released: list[Charges] = []
+        for member in ledger.grants.of_pod(grant.uid):
+            self.pod_cpus |= member.cpus
+            if scope.whole_pod or member.id == grant.id:
+                self.released.append(member.placement.charges)
         self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus)
-        self.released = [g.placement.charges for g in family if scope.whole_pod or g.id == grant.id]
         claim = None if scope.whole_pod else ledger.claims.rows.get(grant.seat)
         self.claimed = claim.order if claim else ()
         self.count = self.request.whole_cpus
@@ -78,6 +83,8 @@ class Placer:
 
     def _kept(self) -> Mask:
         machine, order = self.machine, self.grant.placement.order
+        if not order:
+            return 0
         keep = cpulist.of([cpu for cpu in order if machine.online >> cpu & 1][: self.count])
         if self.whole and self.grant.cpus & ~machine.online:
             # No whole core can make up for half of one, so the half that is still online goes too.
@@ -97,22 +104,20 @@ class Placer:
                 offers.append(self._offer(pool, core_type))
             except Refusal as refusal:
                 offers.append(refusal)
-        ours, siblings, foreign = self._claims()
-        promised = memory.promised(self.ledger, self.grant.uid)
+        stopped, foreign, promised = self.scope.waiting or waiting.seen_by(self.ledger, self.grant.uid)
+        ours, siblings = self._claims(stopped)
         # What waits for other pods is taken only if the container could not start otherwise.
         for polite in (True, False) if foreign or promised else (True,):
             left = self._free_memory(promised) if polite and promised else self.memory
             for offer in offers:
                 if isinstance(offer, Refusal):
                     continue
-                goal = offer.goal._replace(memory=left)
+                goal = offer.goal if left is self.memory else offer.goal._replace(memory=left)
                 free = offer.free & (ours | siblings | ~foreign) if polite else offer.free
                 for attempts in self._attempts(offer, free, ours, siblings):
-                    found = [layouts.best(self.machine, goal, offer.layout, *each) for each in attempts]
-                    if choices := list(filter(None, found)):
-                        choice = min(choices, key=lambda choice: choice.cost.rank(goal.prefer))
-                        waiting = offer.free & foreign & ~ours & ~siblings
-                        return choice, left, self._why(choice, offer, offer is offers[0], waiting, left)
+                    if choice := self._best(goal, offer.layout, attempts):
+                        theirs = offer.free & foreign & ~ours & ~siblings
+                        return choice, left, self._why(choice, offer, offer is offers[0], theirs, left)
         if isinstance(last := offers[-1], Refusal):
             raise last
         from agent.placement import objections
@@ -121,32 +126,35 @@ class Placer:
 
     def _wishes(self) -> list[tuple[str, str]]:
         request = self.request
+        if not (request.or_exclusive or request.core_type.startswith("prefer-")):
+            return [(request.pool, request.core_type)]
         types = [request.core_type.removeprefix("prefer-")]
         if types[0] != request.core_type:
             types = [*types, "any"] if self.machine.efficient else ["any"]
         pools = [request.pool, *[settings.EXCLUSIVE] * request.or_exclusive]
         return [(pool, core_type) for pool in pools for core_type in types]
 
-    def _claims(self) -> tuple[Mask, Mask, Mask]:
-        """The CPUs that wait for this container or its whole pod, for its siblings, and for other pods."""
-        ours, siblings, foreign = 0, 0, 0
-        claims, uid = self.ledger.claims, self.grant.uid
-        for key, claim in claims.rows.items():
-            if claim.uid != uid:
-                foreign |= claims.cpus[key]
-            elif claim.name in ("", self.grant.name) or self.scope.whole_pod:
-                ours |= claims.cpus[key]
+    def _claims(self, stopped: Mapping[str, Mask]) -> tuple[Mask, Mask]:
+        """The CPUs that wait for this container or its whole pod, and those that wait for its siblings."""
+        ours, siblings = self.ledger.claims.cpus.get(seat(self.grant.uid, ""), 0), 0
+        for name, cpus in stopped.items():
+            if name == self.grant.name or self.scope.whole_pod:
+                ours |= cpus
             else:
-                siblings |= claims.cpus[key]
-        return ours, siblings, foreign
+                siblings |= cpus
+        return ours, siblings
 
     def _attempts(
         self, offer: Offer, free: Mask, ours: Mask, siblings: Mask
     ) -> Iterator[list[tuple[Mask, Mask]]]:
-        """Rounds of (free, keep). Within a round the best wins, and the earlier of equals."""
-        own = self.keep or cpulist.of([cpu for cpu in self.claimed if free >> cpu & 1][: self.count])
-        if offer.goal.whole and not self.keep:
-            own = FreeCores(self.machine, own).whole
+        """Rounds of (free, keep). The first round that has any choice decides."""
+        if not (self.keep or self.claimed or ours or siblings):
+            yield [(free, 0)]
+            return
+        own = self.keep
+        if self.claimed and not own:
+            own = cpulist.of([cpu for cpu in self.claimed if free >> cpu & 1][: self.count])
+            own = FreeCores(self.machine, own).whole if offer.goal.whole else own
         if own.bit_count() == self.count:
             yield [(0, own)]
         # NRI does not say which containers are init containers. If the pod's total has no room for a
@@ -157,11 +165,23 @@ class Placer:
         pairs = dict.fromkeys([(first & ours, own), (first, own), (free, own), (free, self.keep)])
         yield [pair for pair in pairs if (pair[0] | pair[1]).bit_count() >= self.count]
 
-    def _why(self, choice: Choice, offer: Offer, first: bool, waiting: Mask, left: FreeMemory) -> Why:
+    def _best(self, goal: Goal, layout: Layout, attempts: list[tuple[Mask, Mask]]) -> Choice | None:
+        """The best of a round, and the earlier of equals."""
+        plain = layout == layouts.TIGHTEST and not (self.keep or self.claimed)
+        best = None
+        for free, keep in attempts:
+            if best and plain and search.is_unbeatable(self.machine, goal, best, free):
+                continue
+            choice = layouts.best(self.machine, goal, layout, free, keep)
+            if choice and (not best or choice.cost.rank(goal.prefer) < best.cost.rank(goal.prefer)):
+                best = choice
+        return best
+
+    def _why(self, choice: Choice, offer: Offer, first: bool, theirs: Mask, left: FreeMemory) -> Why:
         returned = self.claimed and not choice.cpus & ~cpulist.of(self.claimed)
         basis = RESIZED if self.grant.placement.order else RETURNED if returned else CHOSEN
         notes = offer.notes if first else (*offer.notes, "the CPUs that it prefers could not be had")
-        return Why(basis, offer.free | self.keep, waiting, left.short(), choice.picked.cost, notes)
+        return Why(basis, offer.free | self.keep, theirs, left.short(), choice.picked.cost, notes)
 
     def _offer(self, pool: str, core_type: str) -> Offer:
         """Raises Refusal if counting alone rules it out."""
@@ -185,7 +205,7 @@ class Placer:
         goal = Goal(self.count, self.memory, self.devices, request.prefer, whole, None, anchors)
         # A container that keeps or sheds CPUs is where it is; refusing would not bring it any closer.
         if self._is_settled():
-            return Offer(asks, free, goal, Layout(), notes)
+            return Offer(asks, free, goal, layouts.TIGHTEST, notes)
         if request.numa in settings.STRICT:
             goal = goal._replace(limit=self._limit(goal, pinnable))
         layout = layouts.of(machine, request, goal, pinnable)

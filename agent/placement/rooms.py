@@ -8,7 +8,7 @@ strict.
 import contextlib
 
 from agent.errors import Refusal
-from agent.placement import picks, pin
+from agent.placement import picks, pin, waiting
 from agent.placement.ledger import CHOSEN, NOWHERE, Claim, Grant, Ledger, Placement, Why, seat
 from agent.placement.memory import FreeMemory
 from agent.placement.pin import Placer, Scope
@@ -34,15 +34,16 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
     strict = request.numa in settings.STRICT
     room = ledger.claims.rows.get(key)
     members = [g for g in ledger.grants.of_pod(grant.uid) if g.placement.order or g.placement.nodes]
+    scope = Scope(total, waiting=waiting.seen_by(ledger, grant.uid))
     # A native sidecar always comes first, and must not decide where its pod's devices have to be.
     movable = all(member.id != grant.id and _is_light(member) for member in members)
     brings_devices = (request.sites or request.picks) and grant.seat not in ledger.claims.rows
     if room and movable and not brings_devices:
         with contextlib.suppress(Refusal):
-            return _inside(pools, ledger, grant, total, room)
+            return _inside(pools, ledger, grant, scope, room)
     if not room or movable:
         try:
-            room = _plan(pools, ledger, grant, total)
+            room = _plan(pools, ledger, grant, scope)
         except Refusal:
             if not (room and members):
                 # A debugging container, or a sidecar beside running containers, is not to be held up.
@@ -52,14 +53,14 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
         ledger.claims.put(key, room)
         for member in members if movable else ():
             if member.placement.nodes != room.nodes:
-                moved = _inside(pools, ledger, member, total, room)
+                moved = _inside(pools, ledger, member, scope, room)
                 ledger.grants.put(member.id, moved._replace(astray=True))
     try:
-        return _inside(pools, ledger, grant, total, room)
+        return _inside(pools, ledger, grant, scope, room)
     except Refusal:
         if strict or not request.pinned:
             raise
-    grant = pin.place(pools, ledger, grant, Scope(total, room, overflow=True))
+    grant = pin.place(pools, ledger, grant, scope._replace(room=room, overflow=True))
     nodes = room.nodes | pools.machine.nodes_of(grant.cpus)
     ledger.claims.put(key, room._replace(nodes=nodes, mems=room.mems | grant.placement.bound))
     if nodes == room.nodes:
@@ -85,13 +86,13 @@ def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
     return grant._replace(placement=NOWHERE, why=Why())
 
 
-def _inside(pools: Pools, ledger: Ledger, grant: Grant, total: Size, room: Claim) -> Grant:
+def _inside(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope, room: Claim) -> Grant:
     request = grant.request
     if request.pinned:
-        return pin.place(pools, ledger, grant, Scope(total, room))
+        return pin.place(pools, ledger, grant, Scope(scope.total, room, waiting=scope.waiting))
     nodes = room.nodes & cpulist.of(pools.machine.nodes)
     if not nodes:  # they have been unplugged
-        return alone(pools, ledger, grant, total)
+        return alone(pools, ledger, grant, scope.total)
     strict, earlier = request.numa in settings.STRICT, ledger.grants.rows.get(grant.id)
     where = f"its pod's NUMA {cpulist.named('node', nodes)}"
     picked: picks.Picked | None = picks.Picked()
@@ -119,24 +120,19 @@ def _inside(pools: Pools, ledger: Ledger, grant: Grant, total: Size, room: Claim
     return grant._replace(placement=placement, why=Why(CHOSEN, device_cost=picked.cost))
 
 
-def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
+def _plan(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Claim:
     """Room for all of a pod's containers, so that a small first one cannot trap the rest on a full node."""
-    request, own = grant.request, grant.request.size
-    sizes = {
-        kind: max(own.memory.get(kind, 0), total.memory.get(kind, 0)) for kind in {*own.memory, *total.memory}
-    }
-    whole = request._replace(
-        wants=request.wants if request.wants in settings.PINNED else settings.EXCLUSIVE,
-        align="none" if request.align == "cache" else request.align,  # that is for each container alone
-        aimed=(),
-    )
+    request, own, total = grant.request, grant.request.size, scope.total
+    kinds = sorted({*own.memory, *total.memory})
+    sizes = {kind: max(own.memory.get(kind, 0), total.memory.get(kind, 0)) for kind in kinds}
+    wants = request.wants if request.wants in settings.PINNED else settings.EXCLUSIVE
+    align = "none" if request.align == "cache" else request.align  # that is for each container alone
+    scope = Scope(total, whole_pod=True, waiting=scope.waiting)
 
     def room_for(count: int) -> tuple[Claim, Mask]:
         """Also gives those of its CPUs that wait for other pods."""
-        stand_in = grant._replace(
-            request=whole._replace(size=Size(count * 1000, dict(sorted(sizes.items()))))
-        )
-        choice, memory, why = Placer(pools, ledger, stand_in, Scope(total, whole_pod=True)).choose()
+        whole = request._replace(size=Size(count * 1000, sizes), wants=wants, align=align, aimed=())
+        choice, memory, why = Placer(pools, ledger, grant._replace(request=whole), scope).choose()
         charged, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
         claim = Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since)
         claim = claim._replace(nodes=choice.nodes, mems=charged.bound, charges=charged.charges)
@@ -146,18 +142,18 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Claim:
     if request.numa not in settings.STRICT:
         # The total may be mostly shared containers', so it is no ground for a refusal.
         ours = cpulist.union(member.cpus for member in ledger.grants.of_pod(grant.uid))
-        pinnable = pools.pinnable(whole.wants) | (pools.ordinary if request.or_exclusive else 0)
+        pinnable = pools.pinnable(wants) | (pools.ordinary if request.or_exclusive else 0)
         count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
     try:
         room, _ = room_for(count)
     except Refusal:
-        if whole.wants != settings.ISOLATED or not 0 < request.whole_cpus < count:
+        if wants != settings.ISOLATED or not 0 < request.whole_cpus < count:
             raise
         room, _ = room_for(request.whole_cpus)  # the rest of the total need not be isolated
-    if fraction and whole.wants == settings.EXCLUSIVE:
+    if fraction and wants == settings.EXCLUSIVE:
         # One more leaves its shared containers a CPU on these nodes, but is not worth another node.
         with contextlib.suppress(Refusal):
-            wider, waiting = room_for(count + 1)
-            if wider.nodes.bit_count() <= room.nodes.bit_count() and not waiting:
+            wider, theirs = room_for(count + 1)
+            if wider.nodes.bit_count() <= room.nodes.bit_count() and not theirs:
                 return wider
     return room

@@ -5,7 +5,7 @@ within them. What is searched is which ones. Candidates are tried in order of pr
 that reaches the known floor wins. Their number is bounded, so large machines get a greedy answer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import combinations, count
 from typing import NamedTuple
 
@@ -60,10 +60,14 @@ class Choice(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    order: tuple[int, ...]
+    """They sort best first."""
+
+    first: int  # what the goal prefers
+    devices: int
+    distance: int
+    size: int
     nodes: Mask
     free: Mask
-    distance: int
     picked: Picked
 
 
@@ -79,6 +83,8 @@ def best(machine: Machine, goal: Goal, free: Mask, keep: Mask = 0) -> Choice | N
         free &= ~keep
     if goal.cpus > (free | keep).bit_count():
         return None
+    if 0 < goal.cpus == free.bit_count() and not (keep or goal.limit or goal.anchors):
+        return _all_of(machine, goal, free)
     choice = _Search(machine, goal, free, keep).run()
     if choice and (goal.limit or goal.anchors) and machine.nodes_of(choice.cpus).bit_count() > 1:
         # The set may be wider than the CPUs need, which is no reason to scatter them.
@@ -87,6 +93,42 @@ def best(machine: Machine, goal: Goal, free: Mask, keep: Mask = 0) -> Choice | N
             cost = choice.cost._replace(caches=tight.cost.caches, splits=tight.cost.splits)
             return choice._replace(cost=cost, cpus=tight.cpus)
     return choice
+
+
+def is_unbeatable(machine: Machine, goal: Goal, choice: Choice, free: Mask) -> bool:
+    """Whether it is plain, without a search, that nothing in `free` ranks higher. Neither keeps any CPUs."""
+    # A rival that needs all the same nodes can differ only in its caches and cores.
+    for node in cpulist.members(choice.nodes):
+        if (free & ~machine.nodes[node].cpus).bit_count() >= goal.cpus:
+            return False
+    if choice.cost.splits > min(goal.cpus % machine.core_unit, 1):
+        return False
+    if choice.cost.caches == 1:
+        return True
+    sizes = [cpus.bit_count() for cache in machine.caches if (cpus := cache & free)]
+    return choice.cost.caches <= covers.fewest(sizes, goal.cpus)
+
+
+def _all_of(machine: Machine, goal: Goal, cpus: Mask) -> Choice | None:
+    """With none to spare there is nothing to search for, only a cost to work out."""
+    splits = FreeCores(machine, cpus).splits(cpus, goal.cpus)
+    group = [node.id for node in machine.nodes.values() if node.cpus & cpus]
+    nodes = cpulist.of(group)
+    picked = goal.devices.best(nodes) if goal.devices else _NOTHING
+    if picked is None or (goal.whole and splits):
+        return None
+    caches = len({cache for node in group for cache in machine.caches_on[node] if cache & cpus})
+    distance = goal.memory.distance(nodes) + _spread(machine, group)
+    cost = Cost(len(group), goal.memory.far(nodes), caches, splits, picked.cost, distance)
+    return Choice(cost, nodes, cpus, picked)
+
+
+def _spread(machine: Machine, group: list[int]) -> int:
+    """The distances between each two of these nodes."""
+    distance = 0
+    for a, b in combinations(group, 2):
+        distance += machine.nodes[a].distances[b]
+    return distance
 
 
 class _Search:
@@ -126,44 +168,53 @@ class _Search:
                 return choice
         return None
 
-    def node_sets(self, anchors: Mask, others: dict[int, Mask], most: int) -> Iterator[list[_Candidate]]:
+    def node_sets(self, anchors: Mask, others: dict[int, Mask], most: int) -> Iterator[Iterable[_Candidate]]:
         """Those that have room, the smallest first. Larger ones are needed only under a constraint."""
-        nodes, goal = self.machine.nodes, self.goal
-        ids, sizes = list(others), [cpus.bit_count() for cpus in others.values()]
-        anchored, at_hand = cpulist.members(anchors), self.machine.cpus_of(anchors) & self.free
+        goal, at_hand = self.goal, self.machine.cpus_of(anchors) & self.free if anchors else 0
         need = self.need - at_hand.bit_count()
         # Where one cache would do, only nodes that have such a cache can be the best.
         roomy = self.free
         if self.fewest_caches == 1 and goal.prefer == "caches":
             roomy = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
-
-        def around_seeds() -> Iterator[list[int]]:
-            seeds = anchored[:1] or sorted(ids, key=lambda node: -others[node].bit_count())[:4]
-            for seed in {*seeds, *(cpulist.members(goal.devices.nearby)[:4] if goal.devices else ())}:
-                row = nodes[seed].distances
-                yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
-
-        for number in range(covers.fewest(sizes, need), most + 1):
+        for number in range(covers.fewest(map(int.bit_count, others.values()), need), most + 1):
             candidates = []
-            for picks in covers.of(sizes, need, number, around_seeds(), self.effort.listed):
-                group, mask, free = anchored.copy(), anchors, at_hand
-                for i in picks:
-                    group.append(ids[i])
-                    mask |= 1 << ids[i]
-                    free |= others[ids[i]]
+            for mask, cpus, distance in self.groups(anchors, others, need, number):
                 picked = goal.devices.best(mask, confined=bool(goal.limit)) if goal.devices else _NOTHING
                 if picked is None:
                     continue
-                distance = goal.memory.distance(mask)
-                for a, b in combinations(group, 2):
-                    distance += nodes[a].distances[b]
+                free = at_hand | cpus
+                distance += goal.memory.distance(mask)
                 first = distance if goal.prefer == "close-nodes" else not free & roomy
                 # The tightest of equals, which leaves whole nodes for those who need them.
-                order = first, picked.cost, distance, free.bit_count()
-                candidates.append(_Candidate(order, mask, free, distance, picked))
-            yield sorted(candidates)
+                candidates.append((first, picked.cost, distance, free.bit_count(), mask, free, picked))
+            yield map(_Candidate._make, sorted(candidates))
 
-    def by_memory(self, candidates: list[_Candidate]) -> Iterator[tuple[int, _Candidate]]:
+    def groups(
+        self, anchors: Mask, others: dict[int, Mask], need: int, number: int
+    ) -> list[tuple[Mask, Mask, int]]:
+        """The anchors and `number` others that hold `need`: the nodes, the others' CPUs, the distances."""
+        if number == 1 and not anchors:
+            return [(1 << node, cpus, 0) for node, cpus in others.items() if cpus.bit_count() >= need]
+        nodes, devices, anchored = self.machine.nodes, self.goal.devices, cpulist.members(anchors)
+        ids, sizes = list(others), [cpus.bit_count() for cpus in others.values()]
+
+        def around_seeds() -> Iterator[list[int]]:
+            seeds = anchored[:1] or sorted(ids, key=lambda node: -others[node].bit_count())[:4]
+            for seed in {*seeds, *(cpulist.members(devices.nearby)[:4] if devices else ())}:
+                row = nodes[seed].distances
+                yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
+
+        found = []
+        for picks in covers.of(sizes, need, number, around_seeds(), self.effort.listed):
+            group, mask, cpus = anchored.copy(), anchors, 0
+            for i in picks:
+                group.append(ids[i])
+                mask |= 1 << ids[i]
+                cpus |= others[ids[i]]
+            found.append((mask, cpus, _spread(self.machine, group)))
+        return found
+
+    def by_memory(self, candidates: Iterable[_Candidate]) -> Iterator[tuple[int, _Candidate]]:
         """Sets whose memory is elsewhere come last. Finding out where is the dear part, so it is lazy."""
         memory, most = self.goal.memory, self.goal.limit.memory_nodes if self.goal.limit else 0
         later = []
@@ -181,7 +232,7 @@ class _Search:
                 ranked = []
         yield from sorted(ranked)
 
-    def best_of(self, candidates: list[_Candidate]) -> Choice | None:
+    def best_of(self, candidates: Iterable[_Candidate]) -> Choice | None:
         found: list[tuple[Cost, _Candidate, Mask]] = []
         for far, candidate in self.by_memory(candidates):
             if found and far > found[0][0].far_memory:
@@ -189,7 +240,7 @@ class _Search:
             if (inside := self.within(candidate.free)) is None:
                 continue
             caches, splits, region = inside
-            nodes, devices = candidate.nodes.bit_count(), candidate.picked.cost
+            nodes, devices = candidate.nodes.bit_count(), candidate.devices
             cost = Cost(nodes, far, self.kept_caches + caches, splits, devices, candidate.distance)
             found.append((cost, candidate, region))
             if (caches, splits) == (self.fewest_caches, self.fewest_splits):
@@ -198,7 +249,9 @@ class _Search:
                 break
         if not found:
             return None
-        cost, candidate, region = min(found, key=lambda entry: entry[0].rank(self.goal.prefer))
+        if len(found) > 1:
+            found.sort(key=lambda entry: entry[0].rank(self.goal.prefer))
+        cost, candidate, region = found[0]
         return Choice(cost, candidate.nodes, self.keep | self.cores.take(region, self.need), candidate.picked)
 
     def within(self, region: Mask) -> tuple[int, int, Mask] | None:
@@ -208,23 +261,29 @@ class _Search:
             return None
         near = self.near & region
         caches = [cpus for cache in self.new_caches if (cpus := cache & region)]
-        sizes, need = [cache.bit_count() for cache in caches], self.need - near.bit_count()
+        need = self.need - near.bit_count()
+        for number in range(covers.fewest(map(int.bit_count, caches), need), len(caches) + 1):
+            found: tuple[int, int, Mask] | None = None
+            # The tightest first, which leaves whole caches for those who need them.
+            for cpus in sorted(self.cache_sets(caches, need, number), key=int.bit_count):
+                splits = self.cores.splits(near | cpus, self.need)
+                if splits == floor:
+                    return number, splits, near | cpus
+                if not found or splits < found[1]:
+                    found = number, splits, near | cpus
+            if not self.goal.whole:
+                return found
+        return None
+
+    def cache_sets(self, caches: list[Mask], need: int, number: int) -> list[Mask]:
+        """The CPUs of `number` caches that hold `need`."""
+        if number == 1:
+            return [cache for cache in caches if cache.bit_count() >= need]
+        sizes = [cache.bit_count() for cache in caches]
 
         def orders() -> Iterator[list[int]]:
             yield sorted(range(len(caches)), key=sizes.__getitem__)
             yield sorted(range(len(caches)), key=lambda i: -(caches[i] & self.cores.whole).bit_count())
 
-        for number in range(covers.fewest(sizes, need), len(caches) + 1):
-            sets = covers.of(sizes, need, number, orders(), self.effort.listed)
-            found: tuple[int, int, Mask] | None = None
-            # The tightest first, which leaves whole caches for those who need them.
-            for picks in sorted(sets, key=lambda picks: sum(map(sizes.__getitem__, picks))):
-                cpus = near | cpulist.union(map(caches.__getitem__, picks))
-                splits = self.cores.splits(cpus, self.need)
-                if splits == floor:
-                    return number, splits, cpus
-                if not found or splits < found[1]:
-                    found = number, splits, cpus
-            if not self.goal.whole:
-                return found
-        return None
+        sets = covers.of(sizes, need, number, orders(), self.effort.listed)
+        return [cpulist.union(map(caches.__getitem__, picks)) for picks in sets]

@@ -36,9 +36,10 @@ def named(noun: str, mask: Mask) -> str:
 def members(mask: Mask) -> list[int]:
     found = []
     while mask:
-        bit = mask & -mask
-        found.append(bit.bit_length() - 1)
-        mask ^= bit
+        highest = mask.bit_length() - 1
+        found.append(highest)
+        mask ^= 1 << highest
+    found.reverse()
     return found
 
 

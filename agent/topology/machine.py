@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from math import gcd
 from typing import Final, NamedTuple
 
 from agent.topology import cpulist
@@ -91,11 +92,29 @@ class Machine:
         ranked = sorted(firsts, key=lambda key: (-key[1].bit_count(), key[0]))
         return tuple(CoreShape(tuple(cpulist.members(key[1])), firsts[key]) for key in ranked)
 
+    @cached_property
+    def core_unit(self) -> int:
+        """Whole cores add up only to multiples of this."""
+        return gcd(*(len(shape.offsets) for shape in self.core_shapes))
+
+    @cached_property
+    def caches_on(self) -> Mapping[int, tuple[Mask, ...]]:
+        """By node, those that have any of its CPUs."""
+        return {node.id: tuple(c for c in self.caches if c & node.cpus) for node in self.nodes.values()}
+
     def nodes_of(self, cpus: Mask) -> Mask:
-        return cpulist.of([node.id for node in self.nodes.values() if node.cpus & cpus])
+        nodes = 0
+        for node in self.nodes.values():
+            if node.cpus & cpus:
+                nodes |= 1 << node.id
+        return nodes
 
     def cpus_of(self, nodes: Mask) -> Mask:
-        return cpulist.union([self.nodes[n].cpus for n in cpulist.members(nodes) if n in self.nodes])
+        cpus = 0
+        for node in cpulist.members(nodes):
+            if node in self.nodes:
+                cpus |= self.nodes[node].cpus
+        return cpus
 
     def cores_of(self, cpus: Mask) -> list[Mask]:
         """The online ones among `cpus`, grouped by core."""

@@ -7,6 +7,9 @@ from random import Random
 import pytest
 
 from agent.errors import Refusal
+from agent.placement import search
+from agent.placement.memory import FreeMemory
+from agent.policy.request import Request
 from agent.topology import costs, cpulist
 from agent.topology.machine import RAM
 from tests.core import randoms
@@ -141,3 +144,20 @@ def test_the_choice_is_the_best(settings, devices):
         assert case.outcome() == best, f"seed {seed}"
         placed += best is not None
     assert placed > 20
+
+
+def test_a_search_is_skipped_only_if_it_could_not_win():
+    skipped = 0
+    for seed in range(SEEDS):
+        random = Random(seed)
+        machine = randoms.machine(random, 13)
+        free = cpulist.of(cpu for cpu in cpulist.members(machine.online) if random.random() < 0.8)
+        count = random.randint(1, max(free.bit_count(), 1))
+        goal = search.Goal(count, FreeMemory(Rig(machine).pools, Request(), []))
+        best = search.best(machine, goal, free)
+        for cpus in subsets(free, count):
+            choice = search.best(machine, goal, cpus)
+            if search.is_unbeatable(machine, goal, choice, free):
+                assert choice.cost == best.cost, f"seed {seed}"
+                skipped += 1
+    assert skipped > 20
