@@ -5,6 +5,7 @@ import os
 import sys
 
 from testnode import host, image
+from testnode.flavours import DEFAULT, FLAVOURS
 from testnode.machine import Machine
 from testnode.node import Node
 
@@ -12,8 +13,10 @@ from testnode.node import Node
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m testnode", description=__doc__)
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("build", help="build whatever is not cached")
-    actions.add_parser("up", help="boot a node and leave it in the background")
+    build = actions.add_parser("build", help="build whatever is not cached")
+    up = actions.add_parser("up", help="boot a node and leave it in the background")
+    for action in build, up:
+        action.add_argument("flavour", nargs="?", choices=FLAVOURS, default=DEFAULT)
     actions.add_parser("sh", help="run a command in the guest as root, or open a shell")
     actions.add_parser("kubectl", help="run kubectl against the node")
     actions.add_parser("install", help="install the working tree").add_argument("how", choices=image.VENVS)
@@ -22,12 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _up() -> None:
+def _up(flavour: str) -> None:
     if machine := Machine.find():
         if "qemu" in machine.running():
             raise host.NodeError("a node is running already: stop it with `python -m testnode down`")
         machine.stop()
-    node = Node.start(detached=True)
+    node = Node.start(flavour, detached=True)
     host.say(f"ready; logs and kubeconfig are in {node.machine.folder}")
 
 
@@ -41,9 +44,9 @@ def main(words: list[str]) -> None:
     arguments = _parser().parse_args(words)
     match arguments.action:
         case "build":
-            image.build()
+            image.build(FLAVOURS[arguments.flavour].system)
         case "up":
-            _up()
+            _up(arguments.flavour)
         case "install":
             print(Node.attach().install(arguments.how), end="")
         case "push":

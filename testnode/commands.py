@@ -8,6 +8,7 @@ from pathlib import Path
 
 from testnode import host
 from testnode.credentials import API_IN_GUEST
+from testnode.flavours import Flavour
 from testnode.image import Parts
 
 SOCKETS = 2
@@ -117,7 +118,7 @@ def _far_devices() -> list[str]:
     ]
 
 
-def qemu(parts: Parts, ports: Ports) -> list[str]:
+def qemu(parts: Parts, ports: Ports, flavour: Flavour) -> list[str]:
     numa = []
     for socket in range(SOCKETS):
         numa += ["-object", f"memory-backend-ram,id=ram{socket},size={MEMORY_PER_SOCKET_MIB}M"]
@@ -131,11 +132,15 @@ def qemu(parts: Parts, ports: Ports) -> list[str]:
         f"hostfwd=tcp:127.0.0.1:{ports.kubelet}-:{ports.kubelet}",
         f"guestfwd=tcp:{API_IN_GUEST}:6443-cmd:{_option(to_api)}",
     ]
+    arguments = f"{KERNEL_ARGUMENTS} {flavour.kernel_arguments} systemd.setenv=KUBELET_PORT={ports.kubelet}"
     return [
         *_bare_qemu(parts),
         *_accelerator(parts),
         *("-smp", f"sockets={SOCKETS},cores=4,threads=2", "-m", str(SOCKETS * MEMORY_PER_SOCKET_MIB), *numa),
-        *("-append", f"{KERNEL_ARGUMENTS} systemd.setenv=KUBELET_PORT={ports.kubelet}"),
+        *(
+            "-append",
+            arguments,
+        ),
         *("-drive", f"id=disk,if=none,format=raw,snapshot=on,file={_option(parts.image / 'disk')}"),
         *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
         *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),

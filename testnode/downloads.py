@@ -9,16 +9,14 @@ from pathlib import Path
 
 from testnode import host
 from testnode.cache import cached
+from testnode.flavours import System
 
-SUITE = "trixie"
-GUEST_PYTHON = "3.13"
 GUEST_PACKAGES = [
     "busybox-static",
     "containerd",
     "containernetworking-plugins",
     "crun",
     "dbus",
-    "git",
     "iproute2",
     "kmod",
     "linux-image-cloud-amd64",  # has NVMe and ext4 built in, so it boots with no initrd
@@ -31,6 +29,11 @@ GUEST_PACKAGES = [
     "systemd-sysv",
     "tiny-initramfs",  # the cheapest way to meet the kernel package's dependency
     "udev",
+]
+# A tree that is interrupted is built anew, and nobody reads the guest's manuals.
+DPKG_OPTIONS = [
+    "force-unsafe-io",
+    *(f"path-exclude=/usr/share/{each}/*" for each in ("doc", "locale", "man")),
 ]
 CONDA_PACKAGES = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "etcd>=3.4"]
 CONDA_PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "kubelet"]
@@ -47,28 +50,29 @@ os._exit(0)  # rattler's threads can outlive the interpreter and crash its shutd
 """
 
 
-def _debian(name: str, variant: str, packages: list[str], mirror: str | None) -> Path:
+def _debian(name: str, suite: str, options: list[str], packages: list[str], mirror: str | None) -> Path:
     def fill(folder: Path) -> None:
         host.run(
             "mmdebstrap",
-            f"--variant={variant}",
+            *options,
             f"--include={','.join(packages)}",
             *(f"--aptopt={option}" for option in host.apt_options()),
-            SUITE,
+            suite,
             folder / "root",
             *([mirror] if mirror else []),
         )
 
-    return cached(name, (SUITE, variant, packages), fill) / "root"
+    return cached(name, (suite, options, packages), fill) / "root"
 
 
 def qemu(mirror: str | None) -> Path:
     # Not the machine's own QEMU: 7.2 crashes a guest with 16 emulated CPUs.
-    return _debian("qemu", "extract", ["qemu-system-x86"], mirror)
+    return _debian("qemu", "trixie", ["--variant=extract"], ["qemu-system-x86"], mirror)
 
 
-def debian(mirror: str | None) -> Path:
-    return _debian("debian", "apt", GUEST_PACKAGES, mirror)
+def debian(system: System, mirror: str | None) -> Path:
+    options = ["--variant=apt", *(f"--dpkgopt={option}" for option in DPKG_OPTIONS)]
+    return _debian(system.suite, system.suite, options, [*GUEST_PACKAGES, *system.packages], mirror)
 
 
 def kubernetes() -> Path:
@@ -99,11 +103,11 @@ def requirements() -> list[str]:
     return sorted(project["build-system"]["requires"] + project["project"]["dependencies"])
 
 
-def wheels() -> Path:
+def wheels(system: System) -> Path:
     platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 42))]
     arguments = [
         "--only-binary=:all:",
-        f"--python-version={GUEST_PYTHON}",
+        f"--python-version={system.python}",
         *(f"--platform={platform}" for platform in platforms),
         *requirements(),
     ]
@@ -111,4 +115,4 @@ def wheels() -> Path:
     def fill(folder: Path) -> None:
         host.run(sys.executable, "-m", "pip", "download", "--dest", folder, *arguments)
 
-    return cached("wheels", arguments, fill)
+    return cached(f"wheels-{system.suite}", arguments, fill)

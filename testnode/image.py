@@ -5,16 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from testnode import busybox, credentials, downloads, host
+from testnode import busybox, cgroups, credentials, downloads, host
 from testnode.cache import cached
+from testnode.flavours import TRIXIE, System
 
-OVERLAY = Path(__file__).with_name("guest")
+OVERLAYS = Path(__file__).with_name("guest")
 VENVS = {"make": "/opt/bayplan", "wheel": "/opt/from-wheel", "git": "/opt/from-git"}
 ENABLED = ["kubelet.service", "testnode-image.service", "testnode-network.service"]
 MASKED = [
     "apt-daily-upgrade.timer",
     "apt-daily.timer",
     "dpkg-db-backup.timer",
+    "e2scrub_all.timer",
+    "e2scrub_reap.service",
     "fstrim.timer",
     "getty.target",
     "ldconfig.service",
@@ -44,38 +47,61 @@ class Parts:
     image: Path
 
 
-def build() -> Parts:
+def build(*systems: System) -> list[Parts]:
+    """Build the systems side by side: one alone leaves a core idle for most of the time."""
     if reason := host.unsupported():
         raise host.NodeError(reason)
     host.install_packages()
     mirror = host.debian_mirror()
     with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda system: _build(system, mirror), systems))
+
+
+def _build(system: System, mirror: str | None) -> Parts:
+    with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(downloads.qemu, mirror),
-            pool.submit(downloads.debian, mirror),
+            pool.submit(downloads.debian, system, mirror),
+            pool.submit(downloads.debian, TRIXIE, mirror),
             pool.submit(downloads.kubernetes),
-            pool.submit(downloads.wheels),
+            pool.submit(downloads.wheels, system),
         ]
-    qemu, debian, kubernetes, wheels = (job.result() for job in jobs)
+    qemu, debian, trixie, kubernetes, wheels = (job.result() for job in jobs)
     sources = [Path(__file__), Path(busybox.__file__), Path(credentials.__file__)]
-    sources += sorted(path for path in OVERLAY.rglob("*") if path.is_file())
-    recipe = [(str(path.relative_to(OVERLAY.parent)), path.read_bytes()) for path in sources]
-    inputs = [debian.parent.name, kubernetes.name, wheels.name]
-    image = cached("image", (recipe, inputs), lambda folder: _assemble(folder, debian, kubernetes, wheels))
+    sources += sorted(path for overlay in _overlays(system) for path in overlay.rglob("*") if path.is_file())
+    files = [(str(path.relative_to(OVERLAYS.parent)), path.read_bytes()) for path in sources]
+    inputs = [debian.parent.name, trixie.parent.name, kubernetes.name, wheels.name]
+    image = cached(
+        f"image-{system.suite}",
+        (system, cgroups.configure(system.driver), files, inputs),
+        lambda folder: _assemble(folder, system, debian, trixie, kubernetes, wheels),
+    )
     return Parts(qemu, debian, kubernetes, wheels, image)
 
 
-def _assemble(folder: Path, debian: Path, kubernetes: Path, wheels: Path) -> None:
+def _overlays(system: System) -> list[Path]:
+    return [OVERLAYS / "common", OVERLAYS / system.suite]
+
+
+def _assemble(
+    folder: Path, system: System, debian: Path, trixie: Path, kubernetes: Path, wheels: Path
+) -> None:
     root = folder / "root"
     host.run("cp", "-a", "--reflink=auto", debian, root)
-    host.run("cp", "-r", "--no-preserve=mode", f"{OVERLAY}/.", root, umask=0o022)
+    for overlay in _overlays(system):
+        host.run("cp", "-r", "--no-preserve=mode", f"{overlay}/.", root, umask=0o022)
+    for script in (root / "usr/local/bin").iterdir():
+        script.chmod(0o755)
+    for program in system.borrowed:
+        host.run("install", "-D", trixie / "usr/bin" / program, root / "opt/trixie" / program)
     shutil.copy(kubernetes / "kubelet", root / "usr/local/bin")
     shutil.copytree(wheels, root / "opt/wheelhouse")
     busybox.write_archive(debian / "usr/bin/busybox", root / "opt/busybox.tar")
     _add_credentials(folder, root)
-    _configure_systemd(root)
+    _configure_systemd(root, system)
+    _inside(root, "sh", "-ec", cgroups.configure(system.driver))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda venv: _make_venv(root, venv), VENVS.values()))
+        list(pool.map(lambda how: _make_venv(root, VENVS[how]), system.installs))
     shutil.copy(next(root.glob("boot/vmlinuz-*")), folder / "vmlinuz")
     host.run("mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", "-d", root, folder / "disk", "8G")
     shutil.rmtree(root)
@@ -99,10 +125,12 @@ def _add_credentials(folder: Path, root: Path) -> None:
     (target / "kubelet.conf").write_text(credentials.kubeconfig(server, Path("/etc/kubernetes")))
 
 
-def _configure_systemd(root: Path) -> None:
+def _configure_systemd(root: Path, system: System) -> None:
     (root / "etc/resolv.conf").write_text("")
     _inside(root, "systemd-machine-id-setup")
     _inside(root, "systemctl", "enable", *ENABLED)
+    for unit in system.disabled:
+        _inside(root, "systemctl", "disable", unit)
     _inside(root, "systemctl", "mask", *MASKED)
     # None has work to do here, and they would all run again at each daemon-reload.
     generators = root / "etc/systemd/system-generators"

@@ -14,6 +14,7 @@ from typing import Self
 
 from testnode import cache, commands, credentials
 from testnode.commands import Ports
+from testnode.flavours import FLAVOURS
 from testnode.host import NodeError
 from testnode.image import Parts
 from testnode.wait import until
@@ -42,6 +43,7 @@ def _record() -> Path:
 
 @dataclasses.dataclass
 class Machine:
+    flavour: str
     parts: Parts
     ports: Ports
     folder: Path
@@ -50,17 +52,17 @@ class Machine:
     _children: list[subprocess.Popen[bytes]] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def start(cls, parts: Parts, detached: bool) -> Self:
+    def start(cls, flavour: str, parts: Parts, detached: bool) -> Self:
         """Start the processes. Unless `detached`, they end with this one, however it ends."""
-        machine = cls(parts, _free_ports(), Path(tempfile.mkdtemp(prefix="testnode-")), detached)
+        machine = cls(flavour, parts, _free_ports(), Path(tempfile.mkdtemp(prefix="testnode-")), detached)
         try:
             server = f"https://127.0.0.1:{machine.ports.api}"
             machine.kubeconfig.write_text(credentials.kubeconfig(server, parts.image))
-            machine._spawn("qemu", commands.qemu(parts, machine.ports))
+            machine._spawn("qemu", commands.qemu(parts, machine.ports, FLAVOURS[flavour]))
             machine._spawn("etcd", commands.etcd(parts, machine.ports))
             machine._spawn("kube-apiserver", commands.api_server(parts, machine.ports))
             if detached:
-                state = {key: getattr(machine, key) for key in ("folder", "processes")}
+                state = {key: getattr(machine, key) for key in ("flavour", "folder", "processes")}
                 state |= {"parts": vars(parts), "ports": vars(machine.ports)}
                 _record().write_text(json.dumps(state, default=str))
         except BaseException:
@@ -75,7 +77,8 @@ class Machine:
             return None
         state = json.loads(_record().read_text())
         parts = Parts(**{name: Path(path) for name, path in state["parts"].items()})
-        return cls(parts, Ports(**state["ports"]), Path(state["folder"]), True, state["processes"])
+        ports, folder = Ports(**state["ports"]), Path(state["folder"])
+        return cls(state["flavour"], parts, ports, folder, True, state["processes"])
 
     @property
     def kubeconfig(self) -> Path:

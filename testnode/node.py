@@ -5,8 +5,9 @@ import shlex
 from functools import cached_property
 from typing import Any, Self
 
-from testnode import host, image, product
+from testnode import cgroups, host, image, product
 from testnode.api import Api
+from testnode.flavours import DEFAULT, FLAVOURS
 from testnode.host import NodeError
 from testnode.machine import Machine
 from testnode.pods import NODE_NAME, Manifest
@@ -15,7 +16,6 @@ from testnode.wait import until
 
 BOOT_TIMEOUT = 600
 POD_TIMEOUT = 240
-POD_SLICES = "/sys/fs/cgroup/kubepods.slice/{,*.slice/}"
 BOOT_ID = "read id </proc/sys/kernel/random/boot_id; echo $id"
 # Returns only if every CPU's timer fires.
 TIMERS = "for cpu in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $cpu sleep 0.01; done"
@@ -27,15 +27,18 @@ class Node:
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.flavour = machine.flavour
+        self.system = FLAVOURS[machine.flavour].system
         self.api = Api(machine.ports.api, machine.parts.image)
         self.ssh = Ssh(machine.ports.ssh, machine.parts.image / "ssh", machine.folder / "ssh")
 
     @classmethod
-    def start(cls, detached: bool = False) -> Self:
+    def start(cls, flavour: str = DEFAULT, detached: bool = False) -> Self:
         """Build what is not cached, boot, and return once the node can run pods."""
-        machine = Machine.start(image.build(), detached)
+        (parts,) = image.build(FLAVOURS[flavour].system)
+        machine = Machine.start(flavour, parts, detached)
         try:
-            host.say("booting")
+            host.say(f"booting {flavour}")
             node = cls(machine)
             node._wait_for_boot()
             crun = {"metadata": {"name": "crun"}, "handler": "crun"}
@@ -109,6 +112,13 @@ class Node:
         self.ssh.disconnect()
         self._wait_for_boot(before)
 
+    def use_driver(self, driver: str) -> None:
+        """Give the kubelet and containerd the cgroup driver "cgroupfs" or "systemd". No pod may exist."""
+        script = cgroups.switch(driver)
+        if pods := [pod["metadata"]["name"] for pod in self.api.request("GET", "/api/v1/pods")["items"]]:
+            raise NodeError(f"delete these pods before changing the cgroup driver: {', '.join(pods)}")
+        self.sh(script, timeout=BOOT_TIMEOUT)
+
     def sh(
         self, script: str, check: bool = True, timeout: float = 180, input: str | bytes | None = None
     ) -> str:
@@ -121,10 +131,10 @@ class Node:
 
     def install(self, how: str) -> str:
         """Install the working tree by "make", "wheel" or "git", and return what that printed."""
-        return product.install(self.ssh, self.machine.parts, how)
+        return product.install(self.ssh, self.system, self.machine.parts, how)
 
     def push(self) -> None:
-        product.push(self.ssh, self.machine.parts)
+        product.push(self.ssh, self.system, self.machine.parts)
 
     @cached_property
     def endpoint(self) -> str:
@@ -139,7 +149,7 @@ class Node:
         listeners = self.sh(f'ss -Hxlp src {path} or src "$(realpath {path})"')
         if not (pid := re.search(r"pid=(\d+)", listeners)):
             raise NodeError(f"nothing listens on {self.endpoint}")
-        return self.sh(f"cat /proc/{pid[1]}/cgroup").strip().rpartition("/")[2]
+        return self.sh(f"grep -om1 '[^/]*[.]service$' /proc/{pid[1]}/cgroup").strip()
 
     def journal(self, lines: int = 60) -> str:
         """Return the last lines from bayplan, the runtime and the kubelet. Never raises for a broken node."""
@@ -201,8 +211,8 @@ class Node:
         for path in paths:
             self.api.request("DELETE", path)
         until(lambda: not any(map(self.api.find, paths)), f"{', '.join(names)} to go", POD_TIMEOUT)
-        slices = " ".join(f"{POD_SLICES}*pod{pod['metadata']['uid'].replace('-', '_')}.slice" for pod in pods)
-        script = f"shopt -s nullglob; echo {slices}"
+        globs = " ".join(cgroups.pod_glob(pod["metadata"]["uid"]) for pod in pods)
+        script = f"shopt -s nullglob; echo {globs}"
         until(lambda: not self.sh(script).strip(), f"the cgroups of {', '.join(names)} to go", POD_TIMEOUT)
 
     def resize(self, name: str, container: str, cpu: float | str, wait: bool = True) -> None:
@@ -248,8 +258,7 @@ class Node:
     def pid(self, name: str, container: str) -> int:
         """Return the guest's pid of a container's first process."""
         identifier = _status(self.get(name)["status"], container).get("containerID", "").partition("://")[2]
-        # crun keeps the processes one level below the container's scope.
-        procs = f"{POD_SLICES}*pod*.slice/*-{identifier}.scope/{{,*/}}cgroup.procs"
+        procs = cgroups.processes_glob(identifier or "none")
         script = f"""
             for pid in $(cat {procs} 2>/dev/null); do files+=(/proc/$pid/status); done
             grep -hs ^NSpid: /dev/null "${{files[@]}}" || true

@@ -11,8 +11,8 @@ class Seen(NamedTuple):
     cpus: set[int]
     mems: set[int]
     memlock: str
-    cgroup: str  # the container's own folder
-    quota: str
+    cgroup: str  # the container's own folder; on cgroup v1, in the cpuset hierarchy
+    quota: str  # "max" if there is none, on cgroup v1 too
     pod_quota: str
 
 
@@ -25,15 +25,22 @@ def container(node: Node, pod: str, name: str) -> Seen:
     pid = node.pid(pod, name)
     text = node.sh(f"""
         echo "$(</proc/{pid}/status)"; echo "$(</proc/{pid}/limits)"
-        own=$(</proc/{pid}/cgroup); own=/sys/fs/cgroup${{own#0::}}; own=${{own%/container}}
-        echo "cgroup: $own"; echo "quota: $(<$own/cpu.max)"; echo "pod: $(<$own/../cpu.max)"
+        if test -d /sys/fs/cgroup/cpuset; then
+            own=$(</proc/{pid}/cpuset); own=${{own%/container}}
+            cpuset=/sys/fs/cgroup/cpuset$own cpu=/sys/fs/cgroup/cpu$own file=cpu.cfs_quota_us
+        else
+            own=$(</proc/{pid}/cgroup); own=/sys/fs/cgroup${{own#0::}}
+            cpuset=${{own%/container}} cpu=$cpuset file=cpu.max
+        fi
+        echo "cgroup: $cpuset"; echo "quota: $(<$cpu/$file)"; echo "pod: $(<$cpu/../$file)"
     """)
 
     def field(label: str) -> str:
         return re.findall(rf"^{label}\s+(\S+)", text, re.MULTILINE)[0]
 
     cpus, mems = numbers(field("Cpus_allowed_list:")), numbers(field("Mems_allowed_list:"))
-    return Seen(pid, cpus, mems, field("Max locked memory"), field("cgroup:"), field("quota:"), field("pod:"))
+    quota, pod_quota = (field(label).replace("-1", "max") for label in ("quota:", "pod:"))
+    return Seen(pid, cpus, mems, field("Max locked memory"), field("cgroup:"), quota, pod_quota)
 
 
 def unbalanced(node: Node) -> set[int]:
@@ -44,7 +51,7 @@ def unbalanced(node: Node) -> set[int]:
 
 def exclusive_lists(node: Node) -> str:
     """Every cpuset.cpus.exclusive that is not empty."""
-    return node.sh("grep -rs . /sys/fs/cgroup/kubepods.slice --include cpuset.cpus.exclusive", check=False)
+    return node.sh("grep -rs . /sys/fs/cgroup/kubepods* --include cpuset.cpus.exclusive", check=False)
 
 
 def agent_pid(node: Node) -> int:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from testnode import host
-from testnode.downloads import GUEST_PYTHON
+from testnode.flavours import System
 from testnode.image import VENVS, Parts
 from testnode.ssh import Ssh
 
@@ -43,9 +43,9 @@ def _run_in_copy(ssh: Ssh, folder: Path, script: str) -> str:
     return ssh.run(f"{prepare}\n{script}", True, TIMEOUT, buffer.getvalue())
 
 
-def install(ssh: Ssh, parts: Parts, how: str) -> str:
-    if how not in VENVS:
-        raise ValueError(f"cannot install by {how!r}: choose from {', '.join(VENVS)}")
+def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
+    if how not in system.installs:
+        raise host.NodeError(f"cannot install by {how!r} on {system.suite}: use {', '.join(system.installs)}")
     programs = f"{VENVS[how]}/bin"
     with tempfile.TemporaryDirectory() as scratch:
         tree = _copy_working_tree(Path(scratch, "tree"))
@@ -66,15 +66,15 @@ def install(ssh: Ssh, parts: Parts, how: str) -> str:
     return output + ssh.run(f"{programs}/bayplan install", True, TIMEOUT, None)
 
 
-def push(ssh: Ssh, parts: Parts) -> None:
+def push(ssh: Ssh, system: System, parts: Parts) -> None:
     """Replace the package that `make install` left, without pip, and restart nothing."""
-    packages = f"{VENVS['make']}/lib/python{GUEST_PYTHON}/site-packages"
+    packages = f"{VENVS['make']}/lib/python{system.python}/site-packages"
     with tempfile.TemporaryDirectory() as scratch:
         tree, sent = _copy_working_tree(Path(scratch, "tree")), Path(scratch, "sent")
         shutil.copytree(tree / "agent", sent / "agent")
         shutil.copytree(tree / "systemd", sent / "agent/install/units", dirs_exist_ok=True)
         # The guest's own interpreter, run on the host, writes the guest's bytecode at full speed.
-        python = host.foreign(parts.debian, f"usr/bin/python{GUEST_PYTHON}")
+        python = host.foreign(parts.debian, f"usr/bin/python{system.python}")
         environment = {"PYTHONHOME": str(parts.debian / "usr")}
         host.run(*python, "-m", "compileall", "-q", "-s", sent, "-p", packages, sent, env=environment)
         _run_in_copy(ssh, sent, f"rm -rf {packages}/agent; mv agent {packages}/")
