@@ -1,4 +1,4 @@
-"""One virtual node for all the tests in this folder."""
+"""One virtual node at a time, for all the tests of its flavour."""
 
 import os
 from collections.abc import Generator, Iterator
@@ -6,17 +6,44 @@ from pathlib import Path
 
 import pytest
 
-from testnode import host
+from testnode import host, image
+from testnode.flavours import DEFAULT, FLAVOURS
+from testnode.machine import Machine
 from testnode.node import Node
 
 pytest.register_assert_rewrite("tests.node.scene")
 
+ATTACH = os.environ.get("BAYPLAN_NODE") == "attach"
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    for item in items:
-        if item.path.is_relative_to(Path(__file__).parent):
-            item.add_marker(pytest.mark.node)
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    # pytest tears a fixture down before it sets it up with another parameter.
+    if marker := metafunc.definition.get_closest_marker("flavour"):
+        if not marker.args or not set(marker.args) <= FLAVOURS.keys():
+            pytest.fail(f"{marker.args} are not flavours: choose from {', '.join(FLAVOURS)}", pytrace=False)
+        metafunc.parametrize("node", marker.args, indirect=True, scope="session")
+
+
+def _flavours(items: list[pytest.Item]) -> dict[pytest.Item, str]:
+    """The node tests among the items, each with its flavour."""
+    return {
+        item: item.callspec.params.get("node", DEFAULT) if hasattr(item, "callspec") else DEFAULT
+        for item in items
+        if item.path.is_relative_to(Path(__file__).parent)
+    }
+
+
+@pytest.hookimpl(wrapper=True)  # to mark before -m selects, and to sort after pytest has
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    flavours = _flavours(items)
+    for item in flavours:
+        item.add_marker(pytest.mark.node)
+    yield
+    items.sort(key=lambda item: list(FLAVOURS).index(flavours.get(item, DEFAULT)))
+    if ATTACH and (machine := Machine.find()):
+        others = [item for item in items if flavours.get(item, machine.flavour) != machine.flavour]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -35,13 +62,15 @@ RUNNING = pytest.StashKey[Node]()
 
 
 @pytest.fixture(scope="session")
-def node(pytestconfig: pytest.Config) -> Iterator[Node]:
+def node(request: pytest.FixtureRequest, pytestconfig: pytest.Config) -> Iterator[Node]:
     if reason := host.unsupported():
         pytest.skip(reason)
-    attach = os.environ.get("BAYPLAN_NODE") == "attach"
-    node = pytestconfig.stash[RUNNING] = Node.attach() if attach else Node.start()
+    if not ATTACH:
+        image.build(*{FLAVOURS[name].system for name in _flavours(request.session.items).values()})
+    flavour = getattr(request, "param", DEFAULT)
+    node = pytestconfig.stash[RUNNING] = Node.attach() if ATTACH else Node.start(flavour)
     try:
-        if not attach:
+        if not ATTACH:
             try:
                 node.install("make")
             except (host.NodeError, TimeoutError) as error:
@@ -50,5 +79,5 @@ def node(pytestconfig: pytest.Config) -> Iterator[Node]:
         yield node
     finally:
         del pytestconfig.stash[RUNNING]
-        if not attach:
+        if not ATTACH:
             node.stop()
