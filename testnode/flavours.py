@@ -27,7 +27,7 @@ TRIXIE = System(
     python="3.13",
     driver="systemd",
     installs=("make", "wheel", "git"),
-    packages=("git", "irqbalance"),
+    packages=("git", "irqbalance", "podman"),
     disabled=("irqbalance.service",),
 )
 BOOKWORM = System(

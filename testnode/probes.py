@@ -57,3 +57,58 @@ def exclusive_lists(node: Node) -> str:
 def agent_pid(node: Node) -> int:
     """Zero if no agent process exists."""
     return int(node.sh("pgrep -f 'agent[.]daemon' || echo 0").split()[0])
+
+
+def domains(node: Node) -> dict[int, set[int]]:
+    """For each CPU, those that the scheduler balances it with."""
+    found = {}
+    for block in re.split(r"^cpu", node.sh("cat /proc/schedstat"), flags=re.MULTILINE)[1:]:
+        spans = [
+            int(mask, 16) for mask in re.findall(r"^domain\d+ (?:[A-Z]+ )?([0-9a-f]+) ", block, re.MULTILINE)
+        ]
+        found[int(block.split()[0])] = {cpu for span in spans for cpu in range(64) if span >> cpu & 1}
+    return found
+
+
+def movable_interrupts(node: Node) -> set[int]:
+    """Where new interrupts go, and those that exist and that the kernel lets anyone move."""
+    default, *lists = node.sh("""
+        cat /proc/irq/default_smp_affinity
+        for file in /proc/irq/*/smp_affinity_list; do
+            read cpus <$file
+            if { echo $cpus >$file; } 2>/dev/null; then echo $cpus; fi
+        done
+    """).split()
+    assert lists, "the guest has no interrupt that can be moved"
+    return numbers(",".join(lists)) | {cpu for cpu in range(64) if int(default, 16) >> cpu & 1}
+
+
+def affinity(node: Node, unit: str) -> set[int]:
+    pid = f"$(systemctl show --value -p MainPID {unit})"
+    return numbers(node.sh(f"grep Cpus_allowed_list /proc/{pid}/status").split()[1])
+
+
+def host_affinities(node: Node) -> set[int]:
+    """Where process 1, the kubelet, the runtime and this very shell may run."""
+    script = f"""
+        for pid in 1 $$ $(systemctl show --value -p MainPID kubelet {node.runtime}); do
+            grep -hs Cpus_allowed_list /proc/$pid/task/*/status || true
+        done
+    """
+    return numbers(",".join(node.sh(script).split()[1::2]))
+
+
+def host_settings(node: Node) -> list[str]:
+    """Every file and unit that outlasts a pod and that tuning could change."""
+    return node.sh("""
+        shopt -s nullglob; cd /sys/fs/cgroup
+        files=(/proc/irq/{default_smp_affinity,*/smp_affinity_list} /proc/sys/kernel/sched_rt_runtime_us)
+        files+=(/sys/devices/system/cpu/cpu*/power/pm_qos_resume_latency_us)
+        for folder in {./,cpuset/}{,*.slice/,kubepods/,kubepods*/*{burstable,besteffort}*/}; do
+            files+=($folder/cpuset.{cpus,cpus.exclusive,sched_load_balance})
+        done
+        grep -s '' "${files[@]}" || true
+        echo cpuset/*/; grep -h Cpus_allowed: /proc/{1,$$}/status
+        systemctl show -p AllowedCPUs kubepods-{burstable,besteffort}.slice
+        systemctl show -p ActiveState bayplan-reconcile.timer
+    """).splitlines()

@@ -18,10 +18,11 @@ ATTACH = os.environ.get("BAYPLAN_NODE") == "attach"
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # pytest tears a fixture down before it sets it up with another parameter.
-    if marker := metafunc.definition.get_closest_marker("flavour"):
-        if not marker.args or not set(marker.args) <= FLAVOURS.keys():
-            pytest.fail(f"{marker.args} are not flavours: choose from {', '.join(FLAVOURS)}", pytrace=False)
-        metafunc.parametrize("node", marker.args, indirect=True, scope="session")
+    names = marker.args if (marker := metafunc.definition.get_closest_marker("flavour")) else (DEFAULT,)
+    if not names or not set(names) <= FLAVOURS.keys():
+        pytest.fail(f"{names} are not flavours: choose from {', '.join(FLAVOURS)}", pytrace=False)
+    if "node" in metafunc.fixturenames:
+        metafunc.parametrize("node", names, indirect=True, scope="session")
 
 
 def _flavours(items: list[pytest.Item]) -> dict[pytest.Item, str]:
@@ -38,8 +39,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     flavours = _flavours(items)
     for item in flavours:
         item.add_marker(pytest.mark.node)
+    written = {item: place for place, item in enumerate(items)}
     yield
-    items.sort(key=lambda item: list(FLAVOURS).index(flavours.get(item, DEFAULT)))
+    items.sort(
+        key=lambda item: (item in flavours, list(FLAVOURS).index(flavours.get(item, DEFAULT)), written[item])
+    )
     if ATTACH and (machine := Machine.find()):
         others = [item for item in items if flavours.get(item, machine.flavour) != machine.flavour]
         config.hook.pytest_deselected(items=others)

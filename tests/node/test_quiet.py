@@ -1,0 +1,148 @@
+"""Tuned CPUs on both cgroup versions. The tests run in order, and later ones look at earlier ones' pods."""
+
+import pytest
+
+from testnode import probes
+from testnode.pods import container, pod
+from testnode.wait import until
+from tests.node import scene
+
+pytestmark = pytest.mark.flavour("trixie", "bookworm")
+
+CONFIG = """
+[profiles.quiet]
+load_balancing = false
+interrupts = false
+wake_latency = "7us"
+realtime = "fifo:3"
+realtime_budget = "100%"
+devices = ["/dev/fuse"]
+"""
+QUIET = {"profile.bayplan": "quiet"}
+RUNTIMES = {"runc": None, "crun": "crun"}
+OTHERS = ["exits", "killed", "broken"]
+EVERY = set(range(16))
+
+
+def tuned(name, command=None, sidecars=False, **options):
+    main = container("main", 2 if sidecars else 1, command=command, user=1000)
+    around = [container("before", "100m"), main, container("after", "100m")] if sidecars else [main]
+    return pod(name, *around, annotations=QUIET, restart="Never", **options)
+
+
+@pytest.fixture(scope="module")
+def first(node):
+    """The host as it was, with a process that has chosen its own CPUs."""
+    scene.configure(node, CONFIG)
+    node.sh("systemd-run -q -u choosy -p CPUAffinity=1,2,15 sleep infinity")
+    yield probes.host_settings(node)
+    node.sh("systemctl stop choosy; systemctl start bayplan-relay bayplan.socket bayplan-control.socket")
+    node.delete(*RUNTIMES, *OTHERS, "neighbour")
+
+
+def check_quiet(node, *names):
+    """Returns the tuned CPUs."""
+    mains = [probes.container(node, name, "main") for name in names]
+    cpus = set().union(*(main.cpus for main in mains))
+    assert len(cpus) == sum(len(main.cpus) for main in mains)
+    assert probes.domains(node) == {cpu: set() if cpu in cpus else EVERY - cpus for cpu in EVERY}
+    assert not probes.movable_interrupts(node) & cpus
+    latencies = node.sh("cat /sys/devices/system/cpu/cpu{0..15}/power/pm_qos_resume_latency_us").split()
+    assert latencies == ["7" if cpu in cpus else "0" for cpu in range(16)]
+    assert not probes.host_affinities(node) & cpus
+    assert {(main.quota, main.pod_quota) for main in mains} == {("max", "max")}
+    return cpus
+
+
+def test_tuned_cpus_are_quiet_under_runc_and_crun_and_the_rest_stay_balanced(node, first):
+    for name, runtime_class in RUNTIMES.items():
+        node.apply(tuned(name, sidecars=True, runtime_class=runtime_class))
+    for name in RUNTIMES:
+        node.wait_running(name)
+    cpus = check_quiet(node, *RUNTIMES)
+    for name in RUNTIMES:
+        main, after = (probes.container(node, name, each) for each in ("main", "after"))
+        assert after.cpus == probes.container(node, name, "before").cpus == scene.ORDINARY - cpus
+        policies = node.sh(f"ps -o cls=,rtprio= -p {main.pid}; ps -o cls= -p {after.pid}").split()
+        assert policies == ["FF", "3", "TS"]
+        assert node.exec(name, "main", "test -c /dev/fuse && exec 3<>/dev/fuse && echo opens") == "opens\n"
+    assert probes.affinity(node, "choosy") == {1, 2, 15} - cpus
+
+    shown = next(each for each in scene.status(node)["containers"] if each["pool"] == "exclusive")
+    actual = {it["name"]: it["actual"] for it in shown["settings"] if it["granted"] == it["actual"]}
+    assert actual.keys() >= {"cpus", "memory-nodes", "load-balancing", "wake-latency", "realtime"}
+    until(
+        lambda: node.sh("systemctl is-active bayplan-reconcile.timer", check=False) == "active\n",
+        "a timer",
+        60,
+    )
+
+
+def test_a_new_pod_and_resizes_in_both_directions_leave_them_so(node, first):
+    node.apply(scene.neighbour())
+    node.resize("crun", "main", 6)
+    node.wait_running("neighbour")
+
+    def check(count):
+        cpus = check_quiet(node, *RUNTIMES)
+        assert len(cpus) == count
+        for other in ("crun", "before"), ("crun", "after"), ("neighbour", "main"):
+            assert probes.container(node, *other).cpus == scene.ORDINARY - cpus
+
+    scene.eventually(lambda: check(8), "the growth")
+    grown = probes.container(node, "crun", "main")
+    if node.flavour == "bookworm":
+        assert node.sh(f"cat {grown.cgroup}/cpuset.memory_migrate") == "1\n"
+    node.resize("crun", "main", 2)
+    scene.eventually(lambda: check(4), "the shrinking")
+
+
+def test_what_is_changed_behind_the_agents_back_is_reported_and_repaired(node, first):
+    main, sidecar = (probes.container(node, "runc", name) for name in ("main", "after"))
+    cpus = check_quiet(node, *RUNTIMES)
+    until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    latency = f"/sys/devices/system/cpu/cpu{min(main.cpus)}/power/pm_qos_resume_latency_us"
+    node.sh(f"echo 0-14 >{sidecar.cgroup}/cpuset.cpus; echo 0 >{latency}")
+    (problem,) = scene.status(node)["problems"]
+    assert "default/runc/after: its cpuset has CPUs 0-14" in problem
+    node.sh(f"echo 0-14 >{sidecar.cgroup}/cpuset.cpus; systemctl start bayplan-reconcile.service")
+    said = node.sh("journalctl -q -o cat -u bayplan-reconcile -u bayplan")
+    assert f"repaired: {latency}" in said
+    assert "repaired: default/runc/after" in said
+    node.sh("systemctl daemon-reload")
+    assert probes.container(node, "runc", "after") == sidecar
+    assert check_quiet(node, *RUNTIMES) == cpus
+
+
+def test_however_they_end_every_file_gets_its_first_value_back(node, first):
+    def phase(name):
+        return node.get(name)["status"]["phase"]
+
+    node.apply(tuned("exits", "exit 0"))
+    node.apply(tuned("killed", runtime_class="crun"))
+    node.apply(tuned("broken", ["/no/such/program"]))
+    node.api.request("DELETE", "/api/v1/namespaces/default/pods/neighbour")
+    node.wait_running("killed")
+    node.sh(f"kill -9 {node.pid('killed', 'main')} {node.pid('crun', 'main')}")
+    ends = {"exits": "Succeeded", "killed": "Failed", "broken": "Failed"}
+    until(lambda: {name: phase(name) for name in ends} == ends, "the pods to end", scene.PATIENCE)
+    scene.eventually(lambda: check_quiet(node, "runc"), "the others' CPUs to return")
+
+    main = probes.container(node, "runc", "main")
+    node.sh(f"""
+        systemctl stop bayplan-relay bayplan.socket bayplan-control.socket
+        kill -9 {main.pid}
+    """)
+    statuses = lambda: node.get("runc")["status"]["containerStatuses"]  # noqa: E731
+    until(lambda: any("terminated" in each["state"] for each in statuses()), "its end", scene.PATIENCE)
+    assert probes.host_settings(node) != first
+    node.delete("neighbour")
+    node.sh("systemctl start bayplan.socket bayplan-control.socket bayplan-relay")
+
+    def restored():
+        assert probes.host_settings(node) == first
+
+    scene.eventually(restored, "the host to be put back")
+    assert probes.domains(node) == dict.fromkeys(EVERY, EVERY)
+    assert probes.affinity(node, "choosy") >= {1, 15}
+    node.delete(*RUNTIMES, *OTHERS)

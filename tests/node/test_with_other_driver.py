@@ -1,0 +1,37 @@
+"""Each node with the cgroup driver that it does not boot with. It keeps that, so these tests come last."""
+
+import pytest
+
+from testnode import probes
+from testnode.pods import container, pod
+from tests.node import scene
+
+
+@pytest.mark.flavour("trixie", "bookworm")
+def test_it_does_the_same_under_the_other_driver(node):
+    node.use_driver({"systemd": "cgroupfs", "cgroupfs": "systemd"}[node.system.driver])
+    scene.configure(node)
+    try:
+        node.apply(scene.neighbour())
+        node.apply(scene.tuned(runtime_class="crun" if node.flavour == "trixie" else None))
+        node.wait_running("neighbour")
+        node.wait_running("tuned")
+        node.wait_for_exec("tuned", "main")
+        main = scene.check(node)
+        node.sh("systemctl daemon-reload")
+        assert scene.check(node) == main
+        node.delete("tuned")
+        scene.eventually(lambda: scene.check_released(node), "the CPUs to return")
+    finally:
+        node.delete("tuned", "neighbour")
+
+
+@pytest.mark.flavour("bookworm")
+def test_on_cgroup_v1_a_cpu_that_was_offline_can_be_pinned_again(node):
+    node.sh("echo 0 >/sys/devices/system/cpu/cpu2/online; echo 1 >/sys/devices/system/cpu/cpu2/online")
+    try:
+        node.apply(pod("again", container("main", 6)))
+        node.wait_running("again")
+        assert probes.container(node, "again", "main").cpus == set(range(2, 8))
+    finally:
+        node.delete("again")
