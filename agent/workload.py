@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from agent.topology.cpulist import Mask
 
+# The namespace of containers outside Kubernetes, such as Podman's. No real one can have this name.
+OUTSIDE = "_host"
+
 
 class Size(NamedTuple):
     millicpus: int = 0
@@ -30,6 +33,11 @@ class Pod(NamedTuple):
     runtime_handler: str = ""
     netns: str = ""  # the path of its network namespace; empty for a pod on the host's network
 
+    @property
+    def outside(self) -> bool:
+        """Such a pod stands for one container, and has no cgroup."""
+        return self.namespace == OUTSIDE
+
 
 class DeviceNode(NamedTuple):
     path: str
@@ -52,6 +60,11 @@ class Container(NamedTuple):
     devices: tuple[DeviceNode, ...] = ()  # those in its spec already, such as a device plugin's
     told_devices: tuple[str, ...] = ()  # the paths of those that bayplan said it had added
     hides_huge_pages: bool = False  # containerd leaves them out of the spec unless told otherwise
+    # Outside Kubernetes, what its user has given as --cpuset-cpus and --cpuset-mems.
+    named_cpus: Mask = 0
+    named_mems: Mask = 0
+    runtime: "Runtime | None" = None  # if it is not the one that NRI has met
+    oci: bool = False  # it comes through the OCI door
 
 
 class Runtime(NamedTuple):

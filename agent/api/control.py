@@ -11,13 +11,15 @@ from agent.api import report
 from agent.engine.events import Engine
 from agent.errors import quoted
 from agent.gen.rpc.bayplan import v1
+from agent.hooks.doors import Doors
 
 
 class _Control(v1.ControlBase):
-    def __init__(self, engine: Engine, on_call: Callable[[], None]) -> None:
-        self._engine, self._on_call = engine, on_call
+    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+        self._engine, self._doors, self._on_call = engine, doors, on_call
 
     async def get_status(self, message: v1.GetStatusRequest) -> v1.Status:
+        self._doors.catch_up()
         self._on_call()
         self._engine.around.refresh()
         return report.status(self._engine)
@@ -32,14 +34,14 @@ class _Control(v1.ControlBase):
         raise GRPCError(Status.NOT_FOUND, why)
 
     async def reconcile(self, message: v1.ReconcileRequest) -> v1.Reconciled:
-        self._engine.reconcile()
+        self._doors.reconcile()
         self._on_call()
         repairs, self._engine.effects.repairs = self._engine.effects.repairs, []
         return v1.Reconciled(report.problems(self._engine), repairs)
 
 
-async def serve(listener: socket.socket, engine: Engine, on_call: Callable[[], None]) -> None:
-    server = Server([_Control(engine, on_call)])
+async def serve(listener: socket.socket, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+    server = Server([_Control(engine, doors, on_call)])
     await server.start(sock=listener)
     try:
         await anyio.sleep_forever()

@@ -80,7 +80,9 @@ def _drifted(engine: Engine) -> Iterator[str]:
 def problems(engine: Engine) -> list[str]:
     found = [engine.around.source.problem, *engine.books.checkpoint.problems]
     if not engine.ledger.facts.synchronized:
-        found.append("no runtime has connected yet; check that NRI is on and bayplan-relay.service runs")
+        found.append(
+            "no runtime has connected yet; with NRI, check that it is on and bayplan-relay.service runs"
+        )
     found += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
     found += repair.problems(engine.around.pools, engine.ledger)
     return [*filter(None, found), *engine.around.pools.machine.warnings]

@@ -1,15 +1,27 @@
-"""A pod's huge pages, which only its cgroup tells: the kubelet leaves them out of a sandbox's totals."""
+"""Limits on huge pages, which cgroups and specs name by sizes such as 2MB."""
 
+import re
 from collections.abc import Iterable
 
 from agent import files
 from agent.cgroups.tree import Tree
+from agent.topology import machine
 
 _UNLIMITED = 1 << 62  # cgroup v1 spells "max" as a number
+_SHIFTS = {"K": 10, "M": 20, "G": 30}
+
+
+def by_kind(sizes: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """The kubelet lists every size that the machine has, most of them with a limit of zero."""
+    return {
+        machine.huge_pages(int(match[1]) << _SHIFTS[match[2]]): int(limit)
+        for size, limit in sizes
+        if limit and (match := re.fullmatch(r"([0-9]{1,9})([KMG])I?B", size.upper()))
+    }
 
 
 def limits(tree: Tree, cgroup: str, kinds: Iterable[str]) -> dict[str, int]:
-    """Bytes by kind of memory."""
+    """A pod's, in bytes by kind of memory. The kubelet leaves them out of a sandbox's totals."""
     found = {}
     for kind in kinds if tree.version and cgroup else ():
         size = kind.removeprefix("hugepages-").replace("i", "B")

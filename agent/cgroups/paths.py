@@ -23,6 +23,11 @@ def is_guaranteed(pod_cgroup: str) -> bool:
     return bool(re.search(r"[/-]kubepods[/-]pod[^/]*$", pod_cgroup))
 
 
+def pod_uid(pod_cgroup: str) -> str:
+    found = re.search(r"[/-]pod([0-9a-f_-]+)(\.slice)?$", pod_cgroup)
+    return found[1].replace("_", "-") if found else ""
+
+
 def lineage(path: str) -> list[str]:
     """From the root's child down to the cgroup itself."""
     parts = path.split("/")

@@ -11,6 +11,8 @@ _INFINITY = 2**64 - 1
 _TIMEOUT = 30
 _BUS = "/run/dbus/system_bus_socket"
 _PRIVATE = "/run/systemd/private"  # for root, on hosts without a bus
+_MASKS = {"cpuset.cpus": "AllowedCPUs", "cpuset.mems": "AllowedMemoryNodes"}
+_DEVICES = {"c": "char", "b": "block"}
 _NO_UNIT = "org.freedesktop.systemd1.NoSuchUnit"
 
 # Files in the run directory. The first is read by irqbalance's unit; the second stands for the timer.
@@ -32,9 +34,15 @@ def call_for(path: str, text: str) -> Call | None:
         return Call("StartUnit" if text else "StopUnit", "ss", ("bayplan-reconcile.timer", "replace"))
     if (unit := paths.unit(folder)) is None:
         return None
-    if name == "cpuset.cpus":
+    if name in _MASKS:
         mask = cpulist.parse(text)
-        return _setting(unit, "AllowedCPUs", "ay", mask.to_bytes(-(-mask.bit_length() // 8), "little"))
+        return _setting(unit, _MASKS[name], "ay", mask.to_bytes(-(-mask.bit_length() // 8), "little"))
+    if name == "devices.allow":  # these are added to the unit's list
+        rules = [
+            (f"/dev/{_DEVICES[kind]}/{number}", access)
+            for kind, number, access in map(str.split, text.splitlines())
+        ]
+        return _setting(unit, "DeviceAllow", "a(ss)", rules)
     if name in ("cpu.max", "cpu.cfs_quota_us"):
         quota, _, period = text.partition(" ")
         if quota in ("max", "-1"):

@@ -19,6 +19,7 @@ class Tree:
             self.version = 2
         elif os.path.exists(f"{self._mount}/cpuset/{CPUS}"):
             self.version = 1
+        self.quota_file = "cpu.cfs_quota_us" if self.version == 1 else "cpu.max"
 
     def folder(self, cgroup: str, controller: str = "cpuset") -> str:
         return f"{self._mount}{f'/{controller}' if self.version == 1 else ''}{cgroup.rstrip('/')}"
@@ -57,6 +58,8 @@ class Tree:
             yield from self.walk(child)
 
     def threads(self, cgroup: str, *, below: bool = True) -> list[int]:
+        if not (self.version and cgroup):
+            return []
         name = "tasks" if self.version == 1 else "cgroup.threads"
         texts = (
             files.read(f"{self.folder(each)}/{name}") for each in (self.walk(cgroup) if below else [cgroup])

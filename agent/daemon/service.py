@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from agent.daemon.upkeep import Upkeep
 from agent.engine.events import Engine
 from agent.hooks import channel
-from agent.hooks.nri.handlers import Handlers
+from agent.hooks.doors import Doors
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, engine: Engine, events: socket.socket | None, control: socket.socket | None) -> None:
         self._engine, self._events, self._control = engine, events, control
-        self._handlers = Handlers(engine)
-        self._upkeep = Upkeep(engine)
+        self._doors = Doors(engine)
+        self._upkeep = Upkeep(engine, self._doors)
         self._last_busy = 0.0
         self._sending = 0
         self._leaving = False
@@ -84,14 +84,14 @@ class Service:
                         await self._send(connection, channel.frame(*self._handle(kind, body)))
                     self._touch()
                     self._upkeep.consider()
-            except ConnectionError:
-                pass
+            except ConnectionError:  # a client need not wait for its reply
+                self._upkeep.consider()
             except channel.ProtocolError as error:
                 log.error("closing a connection: %s", error)
 
     def _handle(self, kind: int, body: bytes) -> tuple[int, bytes]:
         try:
-            return self._handlers.handle(kind, body)
+            return self._doors.handle(kind, body)
         except Exception:
             log.exception("a request of kind %d has met a bug; please report this", kind & channel.KIND)
             if kind & (channel.LET_THROUGH | channel.TURNED_AWAY):
@@ -130,9 +130,9 @@ class Service:
         from agent.api import control  # gRPC is slow to import, and containers have no need of it
 
         self._touch()
-        await control.serve(listener, self._engine, self._after_command)
+        await control.serve(listener, self._engine, self._doors, self._after_command)
 
     def _after_command(self) -> None:
         self._touch()
-        self._handlers.briefing.refresh()
+        self._doors.brief()
         self._upkeep.consider()

@@ -8,8 +8,9 @@ from agent.cgroups import systemd
 from agent.daemon.chore import Chore
 from agent.engine.events import Engine
 from agent.errors import SetupError
+from agent.hooks.doors import Doors
 from agent.host import attributes
-from agent.placement.ledger import STARTED
+from agent.placement.ledger import OCI, STARTED
 
 # Nothing says when the runtime has carried out a reply's orders, or the kubelet has reset a pod's quota.
 _AFTER_RESIZE = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Upkeep:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._effects = engine, engine.effects
+    def __init__(self, engine: Engine, doors: Doors) -> None:
+        self._engine, self._doors, self._effects = engine, doors, engine.effects
         self._real = engine.around.root == "/"  # else the running system is left alone
         self._disturbances = engine.books.disturbances
         self._failed = ""  # the container of the last nudge that did not work
@@ -66,18 +67,26 @@ class Upkeep:
                 self._engine.books.apply(thorough=True)
 
     def _needs_nudge(self) -> bool:
-        return self._real and self._engine.books.owes_orders and self._target() is not None
+        books = self._engine.books
+        return books.owes_orders and (
+            (self._real and self._target() is not None) or OCI in books.ledger.facts.doors
+        )
 
     def _target(self) -> str | None:
-        running = [grant for grant in self._engine.ledger.grants.rows.values() if grant.phase == STARTED]
+        running = [
+            grant
+            for grant in self._engine.ledger.grants.rows.values()
+            if grant.phase == STARTED and not grant.outside
+        ]
         running = [grant for grant in running if grant.id != self._failed] or running
         return min(running, key=lambda grant: (bool(grant.cpus), grant.since)).id if running else None
 
     async def _nudge(self) -> None:
         """Orders can only ride on a reply, so this provokes a request."""
-        from agent.api import cri
+        target = self._target()
+        if not self._doors.deliver_without_nri(nri_can=bool(target)) and target and self._real:
+            from agent.api import cri
 
-        if target := self._target():
             path = cri.socket_path(self._engine.around.config.paths, self._engine.ledger.facts.runtime)
             try:
                 await cri.update_nothing(path, target)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from agent.cgroups import slices
-from agent.engine import orders
+from agent.engine import cpusets, orders
 from agent.engine.bulletins import Bulletins
 from agent.engine.effects import Effects
 from agent.engine.orders import Order
@@ -33,6 +33,7 @@ class Books:
         self._told_of, self._narrowed = around.pools, self.ledger.facts.slices
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
+        self._unwritten: list[Order] = []  # for containers that no reply to a runtime reaches
         self.revision = 0  # rises whenever a pinned grant changes
         self.disturbances = 0  # rises when others are about to write a pinned pod's cgroups, and tell nobody
         if self.ledger.facts.boot != boot:
@@ -52,9 +53,12 @@ class Books:
                 self.ledger.note(slices=())
             yield now
             self._commit()
+            self.write(self._unwritten)
         except BaseException:
             self.ledger.roll_back()
             raise
+        finally:
+            self._unwritten.clear()
 
     @contextlib.contextmanager
     def refusable(self, container: Container, event: str) -> Iterator[None]:
@@ -167,7 +171,19 @@ class Books:
         if (summary := orders.summary(pools, ledger)) != ledger.facts.told or force:
             due += orders.for_pools(pools, ledger, singles | {own})
             ledger.note(told=summary)
-        return [order for order in due if order.cpus]
+        return self.for_reply(order for order in due if order.cpus)
+
+    def for_reply(self, due: Iterable[Order]) -> list[Order]:
+        """Keeps back the orders for containers outside Kubernetes, to be written after the commit."""
+        carried: list[Order] = []
+        for order in due:
+            (self._unwritten if self.ledger.grants.rows[order.ids[0]].outside else carried).append(order)
+        return carried
+
+    def write(self, due: Iterable[Order]) -> None:
+        rows = self.ledger.grants.rows
+        if pairs := [(rows[each], order) for order in due for each in order.ids if each in rows]:
+            cpusets.write(self.effects.tree, self.effects.undo, pairs)
 
     def delivered(self) -> None:
         """A container's event has gone through. With no creation still open, so have all earlier replies."""

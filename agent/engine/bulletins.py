@@ -15,6 +15,7 @@ from agent.topology.cpulist import render
 
 # At the top, since a mount below one of the pod's read-only volumes would fail the start.
 MOUNT = "/.bayplan"
+OPTIONS = ("bind", "ro", "nosuid", "nodev", "noexec")
 FILE = "placement.json"
 
 log = logging.getLogger(__name__)

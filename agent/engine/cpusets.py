@@ -1,16 +1,21 @@
-"""Containers' cpusets as the kernel has them. The runtime writes them; this checks and mends."""
+"""Containers' cpusets as the kernel has them. Under NRI, the runtime is the first to write them."""
 
 import contextlib
+import logging
 import os
+from collections.abc import Iterable
 
 from agent import files
 from agent.cgroups import legacy, paths
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.engine.orders import Order
+from agent.host import attributes
 from agent.placement.ledger import Grant, Ledger
+from agent.state.undo import Undo
 from agent.topology import cpulist
-from agent.topology.cpulist import Mask
 from agent.workload import Container
+
+log = logging.getLogger(__name__)
 
 
 def observed(tree: Tree, container: Container) -> Container:
@@ -42,11 +47,24 @@ def difference(tree: Tree, grant: Grant, order: Order) -> str:
     return ""
 
 
-def confine(tree: Tree, grant: Grant, cpus: Mask) -> None:
-    """Moves a container at once. It lasts only until systemd or the runtime next writes the file."""
-    for layer in tree.layers(grant.cgroup) if cpus else ():
-        with contextlib.suppress(OSError):
-            files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
+def write(tree: Tree, undo: Undo, due: Iterable[tuple[Grant, Order]]) -> None:
+    """Moves containers at once, without their runtime."""
+    values = {
+        tree.file(layer, name): cpulist.render(mask)
+        for grant, order in due
+        for layer in tree.layers(grant.cgroup)
+        for name, mask in ((CPUS, order.cpus), (MEMS, order.mems))
+        if mask and mask != tree.mask(layer, name)
+    }
+    if tree.version == 2:  # on v1, systemd leaves cpusets alone
+        with contextlib.suppress(OSError):  # better moved until a reload than not at all
+            attributes.announce(undo, values)
+    for path, value in values.items():
+        try:
+            files.set_attribute(path, value)
+        except OSError as error:
+            if os.path.exists(path):
+                log.error("cannot write %s to %s: %s", value, path, error.strerror)
 
 
 def make_room(tree: Tree, pod_cgroups: set[str]) -> None:

@@ -103,10 +103,13 @@ class Effects:
 
     def _lift_quotas(self, ledger: Ledger) -> None:
         pinned, file = ledger.grants.pinned.values(), self.tree.file
-        quota, lifted = ("cpu.max", "max") if self.tree.version == 2 else ("cpu.cfs_quota_us", "-1")
+        quota, lifted = self.tree.quota_file, "max" if self.tree.version == 2 else "-1"
         pods = {file(grant.pod_cgroup, quota): lifted for grant in pinned if grant.pod_cgroup}
-        # An update cannot lift a quota that crun has set on the container's scope.
-        own = {file(g.cgroup, quota): lifted for g in pinned if g.cgroup and g.phase == STARTED}
+        # Neither a hook nor, under crun, an update can have the runtime lift a container's own.
+        layers = (
+            layer for grant in pinned if grant.phase == STARTED for layer in self.tree.layers(grant.cgroup)
+        )
+        own = {file(layer, quota): lifted for layer in layers}
         if self.tree.version == 1:  # where pages follow a change of memory nodes only if told to
             placed = (grant for grants in ledger.grants.placed.values() for grant in grants.values())
             own |= {file(g.cgroup, legacy.MIGRATE): "1" for g in placed if g.cgroup and g.phase == STARTED}

@@ -1,7 +1,7 @@
 """What each event does, whichever door it came through. A Refusal leaves everything as it was."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from agent.cgroups import hugetlb
@@ -13,7 +13,7 @@ from agent.engine.surroundings import Surroundings
 from agent.engine.watch import Watch
 from agent.errors import Refusal
 from agent.placement import adoption, lifecycle, repair
-from agent.placement.ledger import CREATED, STARTED, Grant
+from agent.placement.ledger import CREATED, NRI, STARTED, Grant
 from agent.policy import settings, tuning
 from agent.policy.request import Request
 from agent.topology import cpulist
@@ -53,15 +53,23 @@ class Engine:
             self._watch.mend_all()
         self.books.check_host()
 
-    def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[Order]:
-        """These are all that exist. Returns orders for those that are not where they belong."""
+    def synchronize(
+        self, pods: Sequence[Pod], containers: Sequence[Container], door: str = NRI
+    ) -> list[Order]:
+        """Returns orders for the containers that are not where they belong.
+
+        NRI lists all that Kubernetes has, as they are now. The OCI door lists some, as they were created.
+        """
         ledger, rows = self.ledger, self.ledger.grants.rows
         with self.books.event() as now:
-            intake.prune(ledger, pods, containers, now)
+            if door == NRI:
+                intake.prune(ledger, pods, containers, now)
             unstarted = [grant.id for grant in ledger.grants.pinned.values() if grant.phase != STARTED]
-            for container in containers:
-                if grant := rows.get(container.id):
+            for container, grant in [(each, rows[each.id]) for each in containers if each.id in rows]:
+                if door == NRI:
                     intake.catch_up(self.around, ledger, grant, container)
+                elif container.oci:
+                    lifecycle.advance(ledger, grant._replace(oci=True), STARTED)
             self.books.find_slices(pod.cgroup for pod in pods)
             cpusets.make_room(self._tree, {container.pod.cgroup for container in containers})
             observed = [cpusets.observed(self._tree, container) for container in containers]
@@ -74,11 +82,15 @@ class Engine:
             for container in observed:
                 grant = rows[container.id]
                 order = orders.for_one(self.around.pools, ledger, grant, unbind=grant.astray)
-                if not orders.is_met(order, container):
+                if not orders.is_met(order, container) and (door == NRI or not grant.former):
                     due.append(order)
-                if grant.astray or grant.former:
+                if door == NRI and (grant.astray or grant.former):
                     lifecycle.confirm(ledger, grant)
-            ledger.note(synchronized=True, told=orders.summary(self.around.pools, ledger), carried=())
+            ledger.note(synchronized=True, doors=tuple(sorted({door, *ledger.facts.doors})))
+            if door == NRI:
+                outside = [grant for grant in ledger.grants.in_slice.get("", {}).values() if grant.outside]
+                self.books.for_reply(orders.for_one(self.around.pools, ledger, grant) for grant in outside)
+                ledger.note(told=orders.summary(self.around.pools, ledger), carried=())
         self.books.disturbances += bool(due and ledger.grants.pinned)
         self.books.check_host()
         for grant in (rows[each] for each in unstarted):
@@ -86,7 +98,10 @@ class Engine:
                 log.error("%s: %s", grant.label, why)
         return due
 
-    def create(self, container: Container) -> Created:
+    def create(
+        self, container: Container, *, vet: Callable[[Grant], None] | None = None, tell: bool = True
+    ) -> Created:
+        """`vet` may refuse what the door cannot carry out. `tell` is false where it cannot edit the spec."""
         container = self._with_pod_huge_pages(container)
         huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
         with self.books.refusable(container, "create"), self.books.event(memory=huge) as now:
@@ -96,12 +111,14 @@ class Engine:
                 self._forget_ended_pods()
             grant = lifecycle.create(pools, self.ledger, container, request, now)
             self._check(grant)
+            if vet:
+                vet(grant)
             self.books.find_slices([grant.pod_cgroup])
             # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
             others = self.books.orders_due(grant.id, force=request.pinned)
         others = self._unless_outdated(others, grant)
         _report(grant)
-        tell = self.around.config.agent.tell_containers
+        tell = tell and self.around.config.agent.tell_containers
         notice = self.books.bulletins.open(pools, self.ledger, grant) if tell else None
         own = orders.for_one(pools, self.ledger, grant)._replace(cgroup_keys=request.cgroup_keys)
         return Created(grant, own, others, notice)
@@ -138,8 +155,9 @@ class Engine:
             if (before := self._known(container, now)) is None:
                 return self.books.orders_due()
             pools, grant = self.around.pools, before
-            if (size := before.request.size.updated(wanted.size)) != before.request.size:
-                grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total)
+            size, named = before.request.size.updated(wanted.size), wanted.named_cpus
+            if size != before.request.size or named not in (0, before.request.named_cpus):
+                grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total, named)
                 self._check(grant)
             sheltered = grant.slice in self.ledger.facts.slices
             moved = grant.astray or (
@@ -162,6 +180,9 @@ class Engine:
         with self.books.event():
             if grant := self.ledger.grants.rows.get(container.id):
                 lifecycle.confirm(self.ledger, grant)
+                # containerd sends its whole record with each update, which lacks what was written directly.
+                if grant.oci:
+                    self._watch.mend(self.ledger.grants.rows[grant.id])
             self.books.delivered()
         if self.books.pinned_in(container.pod.sandbox) or self.effects.failures:
             self.books.apply(thorough=True)
@@ -193,6 +214,8 @@ class Engine:
 
     def missed_create(self, container: Container, *, exists: bool) -> None:
         """A door has answered for the agent, so whatever was granted to this container has not reached it."""
+        if (known := self.ledger.grants.rows.get(container.id)) and known.oci:
+            return  # the other door has seen to it
         with self.books.event() as now:
             lifecycle.stop(self.ledger, container.id, now, seen=False)
             if exists:
@@ -207,6 +230,25 @@ class Engine:
             grant = self.ledger.grants.rows.get(container.id)
             if grant and grant.request.size.updated(wanted.size) == grant.request.size != container.size:
                 lifecycle.call_off_resize(self.ledger, grant)
+
+    def call_off(self, container_id: str) -> None:
+        """The runtime has failed at an update, and may have carried out part of it."""
+        with self.books.event():
+            if (grant := self.ledger.grants.rows.get(container_id)) and grant.former:
+                lifecycle.call_off_resize(self.ledger, grant)
+
+    def owed(self) -> list[Order]:
+        with self.books.event():
+            return self.books.orders_due()
+
+    def deliver(self, due: Sequence[Order], *, also_by_nri: bool = False) -> None:
+        """For a door with no reply to carry orders. Under NRI the runtime's own record has to follow."""
+        self.books.write(due)
+        if due and also_by_nri:
+            with self.books.event():
+                for grant in filter(None, map(self.ledger.grants.rows.get, (i for o in due for i in o.ids))):
+                    if not grant.outside:
+                        self.books.mark_astray(grant)
 
     def lost(self, due: Sequence[Order]) -> None:
         """These orders, and perhaps an earlier agent's, have not reached the runtime."""

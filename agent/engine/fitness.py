@@ -33,8 +33,8 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
 
 
 def _for_tuning(effects: Effects, pools: Pools, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
-    tree, asked, pod = effects.tree, grant.request.tuning, grant.pod_cgroup
-    if not asked.load_balancing and tree.version == 2 and not partitions.available(tree, pod):
+    tree, asked = effects.tree, grant.request.tuning
+    if not asked.load_balancing and tree.version == 2 and not partitions.available(tree, grant.cgroup):
         why = f"this kernel has no {partitions.EXCLUSIVE}; use Linux 6.7 or later, cgroup v1, or isolcpus="
         if quiet.running(pools, grant) & ~pools.machine.isolated:
             return "load_balancing", why

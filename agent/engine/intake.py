@@ -32,8 +32,10 @@ def _request(around: Surroundings, ledger: Ledger, container: Container) -> Requ
     except Refusal as refusal:
         note = f"it will be refused when it restarts: {refusal}"
     with contextlib.suppress(Refusal):
-        return resolve.cpus_alone(container, around.config, ledger.facts.runtime)._replace(notes=(note,))
-    wants = settings.EXCLUSIVE if around.config.cpu.pin == "guaranteed" else settings.SHARED
+        runtime = container.runtime or ledger.facts.runtime
+        return resolve.cpus_alone(container, around.config, runtime)._replace(notes=(note,))
+    unasked = around.config.cpu.pin == "guaranteed" and not container.pod.outside
+    wants = settings.EXCLUSIVE if unasked else settings.SHARED
     return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
 
 
@@ -59,7 +61,8 @@ def assume_huge_pages(ledger: Ledger, container: Container, request: Request) ->
 
 def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
     for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
-        lifecycle.stop(ledger, gone, now, seen=False)
+        if not ledger.grants.rows[gone].outside:
+            lifecycle.stop(ledger, gone, now, seen=False)
     listed = {pod.uid for pod in pods}
     # After a reboot containerd lists the sandboxes of the boot before. Only a container proves one alive.
     alive = {container.pod.uid: container.pod.sandbox for container in containers}
@@ -81,4 +84,6 @@ def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Cont
     if resized and (container.throttled or not capped) and current:
         with contextlib.suppress(Refusal):
             grant = lifecycle.resize(around.pools, ledger, grant, size, container.pod.total)
+    if container.throttled and not grant.had_quota:
+        ledger.grants.put(grant.id, grant := grant._replace(had_quota=True))
     lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)

@@ -19,6 +19,8 @@ class Order(NamedTuple):
     mems: Mask = 0
     unthrottle: bool = False
     cgroup_keys: Mapping[str, str] = {}
+    # What stands for no quota. Zero cannot replace one, but crun before 1.9 fails at -1 on cgroup v1.
+    no_quota: int = 0
 
 
 def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
@@ -42,8 +44,8 @@ def for_one(pools: Pools, ledger: Ledger, grant: Grant, *, unbind: bool = False)
     cpus = cpuset(pools, ledger, grant)
     # To a runtime an empty list means "no change", so every node has to be named.
     every = pools.machine.memory_nodes
-    mems = grant.placement.mems & every or (every if unbind and cpus else 0)
-    return Order((grant.id,), cpus, mems, unthrottle=bool(grant.placement.order))
+    mems = grant.placement.mems & every or grant.request.named_mems or (every if unbind and cpus else 0)
+    return Order((grant.id,), cpus, mems, bool(grant.placement.order), no_quota=-1 if grant.had_quota else 0)
 
 
 def is_met(order: Order, container: Container) -> bool:
@@ -76,5 +78,6 @@ def for_pools(pools: Pools, ledger: Ledger, skip: Collection[str]) -> list[Order
         for grant in () if sheltered and settled else grants.values():
             if grant.id not in skip and lifecycle.follows_pool(grant):
                 special = grant.placement.order or grant.placement.nodes
-                alike.setdefault(grant.id if special else (grant.request.pool, sheltered), []).append(grant)
+                kind = grant.request.pool, sheltered, grant.outside
+                alike.setdefault(grant.id if special else kind, []).append(grant)
     return [Order([grant.id for grant in group], cpuset(pools, ledger, group[0])) for group in alike.values()]

@@ -48,7 +48,9 @@ class Surroundings:
         return [huge_pages(int(match[1]) << 10) for match in found]
 
     def request(self, container: Container, runtime: Runtime) -> Request:
-        return resolve.resolve(container, self.config, runtime, self, locator=self.locator)
+        return resolve.resolve(
+            container, self.config, container.runtime or runtime, self, locator=self.locator
+        )
 
     def device(self, path: str) -> Device | None:
         return device_nodes.lookup(self.root, path)

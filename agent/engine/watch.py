@@ -26,7 +26,7 @@ class Watch:
         """
         order = orders.for_one(self._books.around.pools, self._ledger, grant)
         if difference := cpusets.difference(self._tree, grant, order):
-            cpusets.confine(self._tree, grant, order.cpus)
+            self._books.write([order])
             self._books.mark_astray(grant)
         elif order.cpus and reported not in (0, order.cpus) and not self._tree.mask(grant.cgroup, CPUS):
             self._books.mark_astray(grant)

@@ -21,6 +21,7 @@ STOP = 10
 REMOVE = 11
 CONFIGURE = 16  # NRI's request; the first frame on every connection from the relay
 SYNCHRONIZE = 17  # NRI's request, with its pieces joined
+OCI = 18  # a question from a hook or the wrapper; it and its answer are dicts in marshal's format
 KIND = 0x1F
 
 # Flags on a request's kind.

@@ -109,6 +109,12 @@ def _kept(record: Record | None) -> Record | None:
     return record if record and (record.value is not None or record.lingers or not record.settled) else None
 
 
+def announce(undo: Undo, values: Mapping[str, str]) -> None:
+    """For writes to a container's own cgroup: there is nothing to put back, but systemd must be told."""
+    told = (path for path, value in values.items() if systemd.call_for(path, value))
+    undo.write({path: Record("announced", values[path], None, settled=False) for path in told})
+
+
 def unsettled(undo: Undo) -> dict[str, Record]:
     return {path: record for path, record in undo.records.items() if not record.settled}
 

@@ -8,7 +8,7 @@ from agent import files
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
-_SETTINGS = ("usr/etc/default/irqbalance.env", "etc/default/irqbalance", "etc/sysconfig/irqbalance")
+_SETTINGS = ("usr/lib/irqbalance/defaults.env", "etc/default/irqbalance", "etc/sysconfig/irqbalance")
 _MASK, _LIST = "IRQBALANCE_BANNED_CPUS", "IRQBALANCE_BANNED_CPULIST"
 
 

@@ -7,12 +7,16 @@ from agent.policy.devices import Device
 from agent.policy.request import Member, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-from agent.workload import Runtime, Size
+from agent.workload import OUTSIDE, Container, Pod, Runtime, Size
 
 # A grant's phases. CRI-O tells nobody when a creation fails, so a grant is provisional at first.
 PROVISIONAL = "provisional"
 CREATED = "created"
 STARTED = "started"
+
+# The doors.
+NRI = "nri"
+OCI = "oci"
 
 # How a grant came by its CPUs.
 CHOSEN = "chosen"
@@ -87,6 +91,8 @@ class Grant(NamedTuple):
     astray: bool = False  # the runtime may not have put it where the ledger says
     former: Former | None = None
     why: Why = Why()
+    oci: bool = False  # it came through the OCI door, where its end may go unreported
+    had_quota: bool = False  # the runtime has had one on record for it
 
     @property
     def cpus(self) -> Mask:
@@ -100,6 +106,16 @@ class Grant(NamedTuple):
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.request.notes, *self.why.notes)
+
+    @property
+    def outside(self) -> bool:
+        return self.namespace == OUTSIDE
+
+    @property
+    def container(self) -> Container:
+        """For an event that names only its id."""
+        pod = Pod(self.sandbox, self.uid, self.namespace, self.pod, cgroup=self.pod_cgroup)
+        return Container(self.id, self.name, pod, self.request.size, self.cgroup)
 
     @property
     def slice(self) -> str:
@@ -158,6 +174,7 @@ class Refused(NamedTuple):
 class Facts(NamedTuple):
     boot: str = ""
     synchronized: bool = False  # the grants have been compared with the runtime's containers in this boot
+    doors: tuple[str, ...] = ()  # those through which that has happened
     runtime: Runtime = Runtime()
     told: str = ""  # the pools as last sent to the containers in them; empty if some may have missed it
     carried: tuple[str, ...] = ()  # containers whose orders rode on a reply that may have been thrown away
@@ -196,6 +213,7 @@ class Grants(Table[Grant]):
         self.provisional: dict[str, Grant] = {}
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
         self.in_slice: dict[str, dict[str, Grant]] = {}
+        self.named: dict[str, Grant] = {}  # those that share CPUs of their user's choice
         self.wounded: set[str] = set()  # those that have lost CPUs
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
@@ -209,6 +227,7 @@ class Grants(Table[Grant]):
                 del self.seated[old.seat]
             self.provisional.pop(key, None)
             del self.in_slice[old.slice][key]
+            self.named.pop(key, None)
             self.wounded.discard(key)
             if self.pinned.pop(key, None):
                 del self._cpus[key]
@@ -225,6 +244,8 @@ class Grants(Table[Grant]):
             if row.placement.order:
                 self.pinned[key], self._cpus[key] = row, row.cpus
                 self.held |= self._cpus[key]
+            elif row.request.named_cpus:
+                self.named[key] = row
             if row.placement.lost:
                 self.wounded.add(key)
             if row.placement != NOWHERE:

@@ -12,6 +12,7 @@ from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, L
 from agent.placement.pools import Pools
 from agent.policy import resolve, settings
 from agent.policy.request import Pick, Request
+from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Size
 
@@ -36,6 +37,8 @@ def new_grant(container: Container, request: Request, now: float) -> Grant:
         pod_cgroup=pod.cgroup,
         request=request,
         since=now,
+        oci=container.oci,
+        had_quota=not request.pinned,
     )
 
 
@@ -46,11 +49,14 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
     return _place(pools, ledger, grant, container.pod.total)
 
 
-def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size) -> Grant:
-    request = grant.request._replace(size=size)
+def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size, named: Mask = 0) -> Grant:
+    request = resolve.with_named(grant.request._replace(size=size), named)
     resolve.check_resizable(grant.request, request)
+    had_quota = grant.had_quota or not request.pinned
     former = Former(grant.request.size, grant.placement, grant.why)
-    return _place(pools, ledger, grant._replace(request=request, former=former), pod_total)
+    return _place(
+        pools, ledger, grant._replace(request=request, former=former, had_quota=had_quota), pod_total
+    )
 
 
 def call_off_resize(ledger: Ledger, grant: Grant) -> None:
@@ -105,6 +111,12 @@ def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
     if grant.request.pool == settings.RESERVED and not pools.reserved:
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
+    if clash := grant.request.named_cpus & ledger.grants.held & ~grant.cpus:
+        holder = next(other for other in ledger.grants.pinned.values() if other.cpus & clash)
+        raise Refusal(
+            f"its --cpuset-cpus name {cpulist.named('CPU', clash)}, which {holder.label} has to itself; "
+            f"choose among {cpulist.render(pools.shared(ledger.grants.held))}"
+        )
     before, grant = grant.cpus, placed(pools, ledger, grant, pod_total)
     ledger.refusals.put(grant.seat, None)
     return record(ledger, grant._replace(astray=True) if before & ~grant.cpus else grant)
@@ -177,7 +189,7 @@ def reboot(ledger: Ledger, boot: str, now: float) -> None:
         stop(ledger, container_id, now, seen=False)
     for key, claim in list(ledger.claims.rows.items()):
         ledger.claims.put(key, claim._replace(sandbox="", since=now))
-    ledger.note(boot=boot, synchronized=False, told="", slices=())
+    ledger.note(boot=boot, synchronized=False, doors=(), told="", slices=())
 
 
 def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:

@@ -85,7 +85,8 @@ class Placer:
         machine, order = self.machine, self.grant.placement.order
         if not order:
             return 0
-        keep = cpulist.of([cpu for cpu in order if machine.online >> cpu & 1][: self.count])
+        usable = machine.online & (self.request.named_cpus or -1)
+        keep = cpulist.of([cpu for cpu in order if usable >> cpu & 1][: self.count])
         if self.whole and self.grant.cpus & ~machine.online:
             # No whole core can make up for half of one, so the half that is still online goes too.
             width = len(machine.core_shapes[0].offsets)
@@ -196,6 +197,8 @@ class Placer:
             if not pinnable:
                 raise Refusal(f"{asks}, but this node has none to pin; use core-type=prefer-{core_type}")
         free = pinnable & ~self.taken & ~self.keep
+        if request.named_cpus or self.ledger.grants.named:
+            free = self._respecting_names(asks, free)
         if room and not self.scope.overflow:
             free &= machine.cpus_of(room.nodes)
         whole, notes = self._wholeness(asks, pinnable)
@@ -210,6 +213,23 @@ class Placer:
             goal = goal._replace(limit=self._limit(goal, pinnable))
         layout = layouts.of(machine, request, goal, pinnable)
         return Offer(asks, free, goal, layout, notes)
+
+    def _respecting_names(self, asks: str, free: Mask) -> Mask:
+        """Outside Kubernetes a container may name its CPUs. It is never moved, nor another pinned there."""
+        needed, own = self.count - self.keep.bit_count(), self.request.named_cpus
+        if odd := own & ~free & ~self.keep:
+            raise Refusal(
+                f"{asks}, but {cpulist.named('CPU', odd)} of its --cpuset-cpus cannot be pinned; "
+                f"choose among {cpulist.render(free | self.keep)}"
+            )
+        free &= own or -1
+        for other in self.ledger.grants.named.values():
+            if other.id != self.grant.id and (free := free & ~other.request.named_cpus).bit_count() < needed:
+                raise Refusal(
+                    f"{asks}, but too few are left beside the --cpuset-cpus of {other.label} "
+                    f"({cpulist.render(other.request.named_cpus)}); narrow those, or request fewer"
+                )
+        return free
 
     def _check_room(self, asks: str, pool: str, pinnable: Mask) -> None:
         free = (pinnable & ~self.taken & ~self.keep).bit_count()

@@ -34,6 +34,11 @@ class Device(NamedTuple):
     gid: int = 0
 
     @property
+    def access(self) -> str:
+        """As a runtime gives it to a device from NRI."""
+        return "rwm" if self.type == "b" else "rw"
+
+    @property
     def number(self) -> tuple[str, int, int]:
         """What identifies it under any path."""
         return self.type, self.major, self.minor

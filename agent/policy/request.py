@@ -8,6 +8,7 @@ from agent.policy.rlimits import Limit
 from agent.policy.settings import PACKED, PINNED, SHARED
 from agent.policy.tuning import NONE, Tuning
 from agent.topology.costs import Link, Site
+from agent.topology.cpulist import Mask
 from agent.workload import Size
 
 
@@ -57,6 +58,8 @@ class Request(NamedTuple):
     aimed: tuple[str, ...] = ()  # the settings that name this container rather than its pod
     cgroup_keys: Mapping[str, str] = {}
     left_to_runtime: Mapping[str, str] = {}  # the settings that CRI-O applies itself, with their values
+    named_cpus: Mask = 0
+    named_mems: Mask = 0
 
     @property
     def whole_cpus(self) -> int:

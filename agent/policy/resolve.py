@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from agent.errors import Refusal, quoted
+from agent.errors import Refusal, counted, quoted
 from agent.policy import annotations, devices, nearby, peers, permissions, profiles, rlimits, settings, tuning
 from agent.policy.config import Config, Profile
 from agent.policy.devices import Device
@@ -11,6 +11,7 @@ from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
 from agent.policy.values import matches
+from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Runtime, Size
 
 # Settings that become the request's field of the same name.
@@ -56,6 +57,26 @@ def check_pinnable(request: Request) -> None:
         raise Refusal(f"{request.insists} needs exclusive CPUs, but {request.why_not_pinned()}")
 
 
+def with_named(request: Request, cpus: Mask) -> Request:
+    """For a container whose user has chosen its CPUs: it is pinned to just those, or else left alone."""
+    if not cpus:
+        cpus = request.named_cpus
+    elif request.wants in settings.PINNED and request.size.millicpus in (
+        0,
+        1000 * request.named_cpus.bit_count(),
+    ):
+        request = request._replace(size=request.size._replace(millicpus=1000 * cpus.bit_count()))
+    if not cpus:
+        return request
+    if request.wants not in settings.PINNED:
+        return request._replace(named_cpus=cpus, wants=settings.UNTOUCHED)
+    if request.size.millicpus != 1000 * cpus.bit_count():
+        raise Refusal(
+            f"its --cpuset-cpus name {counted(cpus.bit_count(), 'CPU')}; give --cpus the same number"
+        )
+    return request._replace(named_cpus=cpus)
+
+
 def check_resizable(before: Request, after: Request) -> None:
     """Refuses a resize that would leave behind what is only set at a container's start."""
     check_pinnable(after)
@@ -74,6 +95,8 @@ def _choose(
 ) -> tuple[Request, Profile, Setting | None]:
     """The request without any rlimits or devices, the profile, and the device pools that are asked for."""
     namespace = container.pod.namespace
+    if container.pod.outside:  # where there is no other container that an annotation could be meant for
+        asked = {name: setting._replace(aimed=True) for name, setting in asked.items()}
     named = asked.pop("profile", None)
     name = profiles.named(named, namespace, config) if named else profiles.matching(container.pod, config)
     profile = config.profiles.get(name, _NO_PROFILE) if name else _NO_PROFILE
@@ -110,7 +133,7 @@ def _drop_futile(chosen: dict[str, Setting], config: Config, runtime: Runtime, m
     if policy and policy.value != "default" and not runtime.takes_memory_policy:
         notes.append(
             f"the memory policy of {chosen.pop('memory_policy').origin} was skipped: "
-            "it needs containerd 2.3 or CRI-O 1.37 or later"
+            "it needs containerd 2.3 or CRI-O 1.37 or later, and the NRI door"
         )
     return notes
 
@@ -162,7 +185,8 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         wants = chosen["cpus"].value
     else:
         # A setting that only makes sense for pinned CPUs is an opt-in too.
-        wants = settings.EXCLUSIVE if config.cpu.pin == "guaranteed" or needing else settings.SHARED
+        unasked = config.cpu.pin == "guaranteed" and not container.pod.outside
+        wants = settings.EXCLUSIVE if unasked or needing else settings.SHARED
     request = Request(
         size=container.size,
         guaranteed=container.pod.guaranteed,
@@ -174,6 +198,9 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         cgroup_keys=chosen["cgroup"].value if "cgroup" in chosen else {},
         **{name: chosen[name].value for name in _PLAIN if name in chosen},
     )
+    if container.named_mems:
+        request = request._replace(named_mems=container.named_mems, bind_memory=False)
+    request = with_named(request, container.named_cpus)
     if not needing:
         return request
     if request.pod_scoped:  # the policy is the pod's, and covers its shared containers too

@@ -14,7 +14,7 @@ def test_a_pinned_container_takes_its_cpus_from_the_shared_ones_and_gives_them_b
     shared = cluster.run("web", 0.5, "burstable")
     assert (cpus(shared), mems(shared), quota(shared)) == (POOL, "", 50_000)
     pinned = cluster.run("db", 4)
-    assert (cpus(pinned), mems(pinned), quota(pinned)) == ({2, 3, 4, 5}, "0", -1)
+    assert (cpus(pinned), mems(pinned), quota(pinned)) == ({2, 3, 4, 5}, "0", 0)
     assert cpus(shared) == POOL - cpus(pinned)
     cluster.stop(pinned)
     assert cpus(shared) == POOL
@@ -61,7 +61,7 @@ def test_growing_keeps_the_cpus_and_shrinking_returns_the_newest(cluster):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 4)
     first = cpus(pinned)
     cluster.update(pinned, cpu=6)
-    assert (cpus(pinned) > first, len(cpus(pinned)), quota(pinned)) == (True, 6, -1)
+    assert (cpus(pinned) > first, len(cpus(pinned)), quota(pinned)) == (True, 6, 0)
     assert cpus(shared) == POOL - cpus(pinned)
     cluster.update(pinned, cpu=4)
     assert (cpus(pinned), quota(pinned), cpus(shared)) == (first, -1, POOL - first)

@@ -7,7 +7,7 @@ from agent.engine.events import Engine
 from agent.engine.surroundings import Surroundings
 from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
-from agent.hooks.nri.handlers import Handlers
+from agent.hooks.doors import Doors
 from agent.policy.config_files import Source
 from tests.fakes import machines
 from tests.fakes.runtime import Refused
@@ -50,7 +50,7 @@ class DirectRuntime:
     def restart_agent(self):
         self.close()
         self.engine = Engine(Surroundings(Source(str(self.host.config))))
-        self.handlers = Handlers(self.engine)
+        self.handlers = Doors(self.engine)
         self.call(channel.CONFIGURE, self.greeting)
 
     def close(self):

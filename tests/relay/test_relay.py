@@ -220,4 +220,9 @@ def test_the_relay_imports_only_modules_written_in_c(home):
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()
-    assert {name for name in loaded if name.partition(".")[0] != "agent"} <= {"_json", "_socket", "select"}
+    assert {name for name in loaded if name.partition(".")[0] != "agent"} <= {
+        "_json",
+        "_socket",
+        "fcntl",
+        "select",
+    }

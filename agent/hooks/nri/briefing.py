@@ -72,6 +72,8 @@ def _rules(config: Config) -> dict[str, object]:
             for profile in config.profiles.values()
             if profile.match
         ],
+        "host_root": config.paths.host_root,
+        "rlimits": config.rlimits.default,
         "adjust": adjust.SerializeToString().hex(),
     }
 

@@ -34,10 +34,10 @@ class _Syntax:
 class _Match:
     """The pods that a profile applies to unasked."""
 
-    def __init__(self, table: object) -> None:
+    def __init__(self, table: object, blind: bool) -> None:
         self._namespaces = [_names(table, key, "*") for key in ("namespaces", "open_to")]
-        self._handlers = _names(table, "handlers", "*")
-        self._labels = {key: str(value) for key, value in _get(table, "labels", {}).items()}
+        self._handlers = ["*"] if blind else _names(table, "handlers", "*")
+        self._labels = {} if blind else {key: str(value) for key, value in _get(table, "labels", {}).items()}
 
     def fits(self, pod: Message) -> bool:
         labels = pod.mapping(5)
@@ -49,9 +49,12 @@ class _Match:
 
 
 class Rules:
-    """The file's content. Raises ValueError if it is damaged."""
+    """The file's content. Raises ValueError if it is damaged.
 
-    def __init__(self, text: str) -> None:
+    A door that is `blind` to a pod's labels and runtime handler has to take it that they match.
+    """
+
+    def __init__(self, text: str, blind: bool = False) -> None:
         syntax: Any = _Syntax
         try:
             content = _json.make_scanner(syntax)(text.lstrip(), 0)[0]
@@ -67,7 +70,9 @@ class Rules:
         tuned = _get(content, "tuned", {})
         self._tuned = {container: _names(tuned, container) for container in tuned}
         self._adjust = bytes.fromhex(_get(content, "adjust", ""))
-        self._matches = [_Match(match) for match in _get(content, "matches", [])]
+        self._matches = [_Match(match, blind) for match in _get(content, "matches", [])]
+        self.host_root: str = _get(content, "host_root", "/")
+        self.rlimits: dict[str, tuple[int, int]] = _get(content, "rlimits", {})
 
     def answer(self, kind: int, body: bytes) -> tuple[int, bytes]:
         """The reply to a Create, Update or Start, as the agent would frame it."""
@@ -124,17 +129,17 @@ class Fallback:
         self._log = log
 
     def answer(self, kind: int, body: bytes) -> tuple[int, bytes]:
-        rules = self._load() if kind in (channel.CREATE, channel.UPDATE, channel.START) else None
+        rules = self.rules() if kind in (channel.CREATE, channel.UPDATE, channel.START) else None
         try:
             return rules.answer(kind, body) if rules else (channel.OK, b"")
         except channel.ProtocolError as error:
             return channel.REFUSED, f"the runtime's request is unreadable ({error}); {_REMEDY}".encode()
 
-    def _load(self) -> Rules | None:
+    def rules(self, blind: bool = False) -> Rules | None:
         for path in self._paths:
             try:
                 with open(path, "rb") as file:
-                    return Rules(file.read().decode())
+                    return Rules(file.read().decode(), blind)
             except FileNotFoundError:
                 pass
             except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
 from agent.hooks.nri import translate
 from agent.hooks.nri.briefing import Briefing
+from agent.placement.ledger import NRI
 from agent.workload import Container, Runtime
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class Handlers:
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         kind, flags = flagged & channel.KIND, flagged & ~channel.KIND
-        if not self._engine.ledger.facts.synchronized and kind not in (
+        if NRI not in self._engine.ledger.facts.doors and kind not in (
             channel.CONFIGURE,
             channel.SYNCHRONIZE,
         ):

@@ -10,7 +10,7 @@ import select
 import time
 
 from agent.errors import SetupError
-from agent.hooks import channel
+from agent.hooks import channel, presence
 from agent.hooks.nri.backoff import NEVER
 from agent.hooks.nri.child import Child
 from agent.hooks.nri.fallback import Fallback
@@ -56,6 +56,8 @@ class Relay:
         self._runtimes: dict[Session, _socket.socket] = {}
         self._agent: _socket.socket | None = None
         self._ready = False
+        self._run_dir = run_dir
+        self._presence: int | None = None
 
     def run(self, signals: int) -> None:
         """Returns when the number of a signal to stop arrives on the descriptor."""
@@ -93,6 +95,15 @@ class Relay:
             elif session.synchronized and not session.output and not self._ready:
                 self._ready = True
                 _notify_ready()
+        self._show_presence(any(session.synchronized for session in self._runtimes))
+
+    def _show_presence(self, connected: bool) -> None:
+        """While it is connected, the OCI door leaves Kubernetes' containers to it."""
+        if connected and self._presence is None:
+            self._presence = presence.show(self._run_dir)
+        elif not connected and self._presence is not None:
+            posix.close(self._presence)
+            self._presence = None
 
     def _wait(self, signals: int) -> set[int]:
         poller, now = select.poll(), time.monotonic()

@@ -1,9 +1,8 @@
 """NRI's messages to the engine's terms, and back. No I/O."""
 
-import re
 from collections.abc import Iterable, Mapping
 
-from agent.cgroups import paths, shares
+from agent.cgroups import hugetlb, paths, shares
 from agent.engine import bulletins
 from agent.engine.events import Created
 from agent.engine.orders import Order
@@ -14,8 +13,6 @@ from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
 from agent.workload import Container, DeviceNode, Pod, Size
-
-_PAGE_SHIFTS = {"K": 10, "M": 20, "G": 30}
 
 
 def pod(message: nri.Pod) -> Pod:
@@ -79,10 +76,7 @@ def size(resources: nri.Resources) -> Size:
     cpu, memory = resources.cpu, {}
     if (limit := resources.memory.limit.value) > 0:
         memory[machine.RAM] = limit
-    for pages in resources.huge_pages:
-        # The kubelet lists every size that the machine has, most of them with a limit of zero.
-        if pages.limit and (match := re.fullmatch(r"([0-9]{1,9})([KMG])i?B", pages.page_size.upper())):
-            memory[machine.huge_pages(int(match[1]) << _PAGE_SHIFTS[match[2]])] = pages.limit
+    memory |= hugetlb.by_kind((pages.page_size, pages.limit) for pages in resources.huge_pages)
     return Size(shares.millicpus(cpu.shares.value, cpu.quota.value, cpu.period.value), memory)
 
 
@@ -115,8 +109,9 @@ def _add_notice(adjustment: nri.Adjustment, notice: bulletins.Notice) -> None:
     for name, value in notice.variables.items():
         adjustment.variables.add(name=name, value=value)
     if notice.folder:
-        options = ["bind", "ro", "nosuid", "nodev", "noexec"]
-        adjustment.mounts.add(destination=bulletins.MOUNT, type="bind", source=notice.folder, options=options)
+        adjustment.mounts.add(
+            destination=bulletins.MOUNT, type="bind", source=notice.folder, options=bulletins.OPTIONS
+        )
 
 
 def _set_policy(policy: nri.MemoryPolicy, name: str, placement: Placement) -> None:
@@ -160,4 +155,4 @@ def _set(resources: nri.Resources, order: Order) -> None:
     resources.unified.update(order.cgroup_keys)
     if order.unthrottle:
         # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
-        resources.cpu.quota.value, resources.cpu.period.value = -1, 0
+        resources.cpu.quota.value, resources.cpu.period.value = order.no_quota, 0

@@ -3,7 +3,15 @@
 # plugin: python-betterproto2
 # This file has been @generated
 
-__all__ = ("Nothing", "RuntimeServiceBase", "RuntimeServiceStub", "Update")
+__all__ = (
+    "Nothing",
+    "RuntimeServiceBase",
+    "RuntimeServiceStub",
+    "Sandbox",
+    "SandboxReply",
+    "Update",
+    "Which",
+)
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -32,6 +40,34 @@ default_message_pool.register_message("runtime.v1", "Nothing", Nothing)
 
 
 @dataclass(eq=False, repr=False)
+class Sandbox(betterproto2.Message):
+    labels: "dict[str, str]" = betterproto2.field(
+        7,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    annotations: "dict[str, str]" = betterproto2.field(
+        8,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    runtime_handler: "str" = betterproto2.field(9, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "Sandbox", Sandbox)
+
+
+@dataclass(eq=False, repr=False)
+class SandboxReply(betterproto2.Message):
+    sandbox: "Sandbox | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+
+default_message_pool.register_message("runtime.v1", "SandboxReply", SandboxReply)
+
+
+@dataclass(eq=False, repr=False)
 class Update(betterproto2.Message):
     container_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
 
@@ -42,6 +78,14 @@ class Update(betterproto2.Message):
 
 
 default_message_pool.register_message("runtime.v1", "Update", Update)
+
+
+@dataclass(eq=False, repr=False)
+class Which(betterproto2.Message):
+    sandbox_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "Which", Which)
 
 
 class RuntimeServiceStub(betterproto2_grpclib.ServiceStub):
@@ -63,9 +107,31 @@ class RuntimeServiceStub(betterproto2_grpclib.ServiceStub):
             metadata=metadata,
         )
 
+    async def pod_sandbox_status(
+        self,
+        message: "Which",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "SandboxReply":
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/PodSandboxStatus",
+            message,
+            SandboxReply,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
 
 class RuntimeServiceBase(betterproto2_grpclib.ServiceBase):
     async def update_container_resources(self, message: "Update") -> "Nothing":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def pod_sandbox_status(self, message: "Which") -> "SandboxReply":
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
 
@@ -77,6 +143,12 @@ class RuntimeServiceBase(betterproto2_grpclib.ServiceBase):
         response = await self.update_container_resources(request)
         await stream.send_message(response)
 
+    async def __rpc_pod_sandbox_status(self, stream: "grpclib.server.Stream[Which, SandboxReply]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.pod_sandbox_status(request)
+        await stream.send_message(response)
+
     def __mapping__(self) -> "dict[str, grpclib.const.Handler]":
         return {
             "/runtime.v1.RuntimeService/UpdateContainerResources": grpclib.const.Handler(
@@ -84,5 +156,11 @@ class RuntimeServiceBase(betterproto2_grpclib.ServiceBase):
                 grpclib.const.Cardinality.UNARY_UNARY,
                 Update,
                 Nothing,
+            ),
+            "/runtime.v1.RuntimeService/PodSandboxStatus": grpclib.const.Handler(
+                self.__rpc_pod_sandbox_status,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                Which,
+                SandboxReply,
             ),
         }

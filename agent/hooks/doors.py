@@ -1,0 +1,40 @@
+"""Both doors, as the agent's service sees them."""
+
+from agent.engine.events import Engine
+from agent.hooks import channel
+from agent.hooks.nri import handlers as nri
+from agent.hooks.oci import handlers as oci
+
+
+class Doors:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._nri, self._oci = engine, nri.Handlers(engine), oci.Handlers(engine)
+        self._survey = self._oci.survey
+
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        self._survey.catch_up()
+        if flagged & channel.KIND != channel.OCI:
+            return self._nri.handle(flagged, body)
+        try:
+            return self._oci.handle(flagged, body)
+        finally:
+            self.brief()
+
+    def brief(self) -> None:
+        self._nri.briefing.refresh()
+
+    def catch_up(self) -> None:
+        self._survey.catch_up()
+
+    def reconcile(self) -> None:
+        if self._survey.in_use:
+            self._survey.sweep(everything=True)
+        self._engine.reconcile()
+        if self._survey.in_use:
+            self._survey.look()
+
+    def deliver_without_nri(self, *, nri_can: bool) -> bool:
+        """Writes the orders that are owed to the cgroups, if no NRI reply can be had to carry them."""
+        if direct := self._survey.in_use and not (nri_can and self._survey.nri_is_up):
+            self._oci.deliver_owed()
+        return direct

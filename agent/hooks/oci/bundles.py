@@ -1,0 +1,41 @@
+"""Finds the containers that exist. Nobody lists them for this door, so it reads runc's and crun's state."""
+
+import contextlib
+import glob
+import os
+
+from agent import files
+from agent.errors import Refusal
+from agent.hooks.oci import documents
+
+# In the run directory. The first says that this door is in use; the second lists what a client let through.
+IN_USE, MISSED = "oci", "oci-missed"
+_ROOTS = ("run/containerd/runc/*", "run/runc", "run/crun")
+
+
+def known_to_runtimes(host_root: str, identifier: str = "*") -> dict[str, str]:
+    """Bundles by container id."""
+    found = {}
+    for folder in (f for root in _ROOTS for f in glob.glob(f"{glob.escape(host_root)}/{root}/{identifier}")):
+        with contextlib.suppress(Refusal, KeyError), documents.well_formed(folder):
+            if os.path.exists(f"{folder}/status"):
+                found[os.path.basename(folder)] = documents.read(f"{folder}/status")["bundle"]
+            else:
+                labels = documents.read(f"{folder}/state.json")["config"]["labels"]
+                found[os.path.basename(folder)] = dict(each.partition("=")[::2] for each in labels)["bundle"]
+    return found
+
+
+def note_missed(run_dir: str, identifier: str, bundle: str) -> None:
+    with contextlib.suppress(OSError), open(os.path.join(run_dir, MISSED), "a") as file:
+        print(identifier, bundle, file=file)
+
+
+def take_missed(run_dir: str) -> dict[str, str]:
+    """Bundles by container id. A client that comes later starts a new list."""
+    path = os.path.join(run_dir, MISSED)
+    try:
+        os.replace(path, f"{path}.taken")
+    except OSError:
+        return {}
+    return dict(line.partition(" ")[::2] for line in (files.read(f"{path}.taken") or "").splitlines())

@@ -1,0 +1,53 @@
+"""One question to the agent. This runs for every container, so it imports only what is written in C."""
+
+import _socket
+import marshal
+import time
+
+from agent.errors import Refusal
+from agent.hooks import channel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# The runtimes wait for minutes, but for a delete containerd gives ten seconds in all.
+PATIENCE, SHORT_PATIENCE = 30.0, 2.0
+
+
+class Unreachable(Exception):
+    """The agent has given no answer. It may still act on the question."""
+
+
+def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) -> "dict[str, Any]":
+    """Raises Refusal or Unreachable. An agent that dies is asked once more, as the relay does."""
+    deadline = time.monotonic() + patience
+    body, flags = marshal.dumps({"step": step, "deadline": deadline, **facts}), 0
+    while True:
+        try:
+            kind, reply = _exchange(f"{run_dir}/{channel.SOCKET}", channel.OCI | flags, body, deadline)
+        except (OSError, channel.ProtocolError) as error:
+            died = isinstance(error, ConnectionResetError | BrokenPipeError)
+            if flags or not died:
+                raise Unreachable(error) from None
+            flags = channel.REPLAYED
+            continue
+        if kind == channel.REFUSED:
+            raise Refusal(reply.decode(errors="replace"))
+        if kind != channel.BYE:
+            answer: dict[str, Any] = marshal.loads(reply)
+            return answer
+
+
+def _exchange(path: str, kind: int, body: bytes, deadline: float) -> tuple[int, bytes]:
+    connection, reader = _socket.socket(_socket.AF_UNIX), channel.Reader()
+    try:
+        connection.settimeout(max(deadline - time.monotonic(), 0.001))
+        connection.connect(path)
+        connection.sendall(channel.frame(kind, body))
+        while data := connection.recv(1 << 16):
+            if frames := reader.feed(data):
+                return frames[0]
+        raise ConnectionResetError("the agent hung up")
+    finally:
+        connection.close()

@@ -1,0 +1,81 @@
+"""The engine's decisions as changes to an OCI spec. Each can be made twice without harm. No I/O."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from agent.hooks.oci.documents import Table, look, reach
+from agent.hooks.oci.translate import ORIGINAL
+from agent.policy.devices import Device
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+if TYPE_CHECKING:  # a client that stands in for a broken agent must not need the engine
+    from agent.engine.orders import Order
+
+
+def mark(spec: Table, *, trusted: bool) -> None:
+    """Keeps the `cpu` table as it was first found. A pod's annotations are not `trusted` to hold that."""
+    notes = reach(spec, "annotations")
+    if trusted and ORIGINAL in notes:
+        reach(spec, "linux", "resources")["cpu"] = json.loads(notes[ORIGINAL])
+    notes[ORIGINAL] = json.dumps(look(spec, "linux", "resources", "cpu"))
+
+
+def set_cpus(resources: Table, cpus: Mask) -> None:
+    if cpus:
+        reach(resources, "cpu")["cpus"] = cpulist.render(cpus)
+
+
+def carry_out(resources: Table, order: "Order") -> None:
+    set_cpus(resources, order.cpus)
+    if order.mems:
+        reach(resources, "cpu")["mems"] = cpulist.render(order.mems)
+    if order.unthrottle:
+        # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
+        cpu = reach(resources, "cpu")
+        cpu.pop("period", None)
+        cpu["quota"] = order.no_quota
+    if order.cgroup_keys:
+        reach(resources, "unified").update(order.cgroup_keys)
+
+
+def set_rlimits(spec: Table, limits: Mapping[str, tuple[int, int]]) -> None:
+    entries = [
+        {"type": rlimit_name(kind), "soft": soft, "hard": hard} for kind, (soft, hard) in limits.items()
+    ]
+    _merge(spec, ("process",), "rlimits", entries, "type")
+
+
+def rlimit_name(kind: str) -> str:
+    return f"RLIMIT_{kind.upper()}"
+
+
+def add_devices(spec: Table, devices: Iterable[Device]) -> None:
+    for device in devices:
+        number = {"type": device.type, "major": device.major, "minor": device.minor}
+        node = {"path": device.path, **number, "fileMode": device.mode, "uid": device.uid, "gid": device.gid}
+        _merge(spec, ("linux",), "devices", [node], "path")
+        # The last rule that fits a device decides.
+        rule, resources = (
+            {"allow": True, **number, "access": device.access},
+            reach(spec, "linux", "resources"),
+        )
+        resources["devices"] = [*(each for each in resources.get("devices") or () if each != rule), rule]
+
+
+def set_variables(spec: Table, variables: Mapping[str, str]) -> None:
+    process = reach(spec, "process")
+    kept = [each for each in process.get("env") or () if each.partition("=")[0] not in variables]
+    process["env"] = [*kept, *(f"{name}={value}" for name, value in variables.items())]
+
+
+def bind(spec: Table, source: str, destination: str, options: Iterable[str]) -> None:
+    mount = {"destination": destination, "type": "bind", "source": source, "options": list(options)}
+    _merge(spec, (), "mounts", [mount], "destination")
+
+
+def _merge(spec: Table, at: tuple[str, ...], name: str, entries: list[Table], key: str) -> None:
+    if entries:
+        table, replaced = reach(spec, *at), {entry[key] for entry in entries}
+        table[name] = [*(each for each in table.get(name) or () if each.get(key) not in replaced), *entries]

@@ -1,0 +1,171 @@
+"""The agent's side of the OCI door: a client's question in, its answer out."""
+
+import logging
+import marshal
+import os
+import time
+from functools import partial
+from typing import Any
+
+from agent.engine import bulletins, cpusets
+from agent.engine.events import Created, Engine
+from agent.errors import Refusal, SetupError
+from agent.hooks import channel
+from agent.hooks.oci import documents, edits, pods, translate
+from agent.hooks.oci.documents import Table
+from agent.hooks.oci.survey import Survey
+from agent.host import device_rules
+from agent.placement.ledger import OCI, STARTED, Grant
+from agent.policy import annotations
+from agent.workload import Container
+
+Answer = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+class Handlers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._grants, self._tree = engine, engine.ledger.grants, engine.effects.tree
+        self.survey = Survey(engine)
+
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        asked = marshal.loads(body)
+        step, replayed = asked["step"], bool(flagged & channel.REPLAYED)
+        if step in ("create", "hook", "update") and time.monotonic() > asked["deadline"]:
+            return channel.REFUSED, b"the agent came too late"  # the client has gone by the fallback
+        try:
+            if OCI not in self._engine.ledger.facts.doors:
+                self.survey.look()
+            if replayed:  # the agent before may have died between its commit and its writes
+                self._engine.lost(())
+            self.survey.sweep()
+            return channel.OK, marshal.dumps(self._dispatch(step, asked, replayed) or {})
+        except (Refusal, SetupError) as error:
+            log.warning(
+                "%s is refused: %s", f"container {asked['id'][:12]!r}" if "id" in asked else "a hook", error
+            )
+            return channel.REFUSED, str(error).encode(errors="replace")
+        finally:
+            if not self.survey.nri_is_up:
+                self.deliver_owed()
+
+    def deliver_owed(self) -> None:
+        if self._engine.books.owes_orders:
+            self._engine.deliver(self._engine.owed())
+
+    def _dispatch(self, step: str, asked: dict[str, Any], replayed: bool) -> Answer | None:
+        if step == "hook":
+            return self._hook(translate.state(asked["state"]), replayed)
+        if step in ("create", "created"):
+            spec = documents.load(asked["spec"], f"{asked['bundle']}/config.json")
+            found = translate.container(asked["id"], spec)._replace(oci=True)
+            if translate.is_sandbox(spec, found):
+                self._engine.run_pod(found.pod)
+                return {"follow": self._tree.version == 1}  # where its new cpuset turns balancing back on
+            if step == "create":
+                return self._create(found, asked["bundle"], spec)
+            self._engine.start(found)
+            return None
+        grant = self._grants.rows.get(
+            translate.state(asked["state"]).id if step == "poststop" else asked["id"]
+        )
+        if not grant:
+            return None
+        if step in ("failed", "deleted", "poststop"):
+            # A delete may have failed, and a late poststop may find a new container under the same id.
+            if (grant.oci or not self.survey.nri_is_up) and (
+                step == "failed" or not self._tree.threads(grant.cgroup)
+            ):
+                self.survey.release(grant)
+        elif grant.outside or not self.survey.nri_is_up:
+            return self._update(step, grant, asked)
+        return None
+
+    def _is_others(self, found: Container) -> bool:
+        """Whether NRI has handled it, or it has no cgroup that bayplan could find."""
+        if not found.cgroup and found.pod.outside:
+            if annotations.read(found.pod.annotations, found.name, translate.OTHER):
+                raise Refusal(
+                    "it has settings but no cgroup of its own; give its spec an absolute cgroupsPath"
+                )
+            return True
+        return found.id in self._grants.rows and not self._grants.rows[found.id].oci
+
+    def _admit(self, found: Container, bundle: str, **options: Any) -> Created:
+        created = self._engine.create(pods.completed(found, bundle, self._engine.around.config), **options)
+        self._engine.deliver(created.others, also_by_nri=self.survey.nri_is_up)
+        return created
+
+    def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
+        if self._is_others(found):
+            return None
+        grant, own, _, notice = self._admit(found, bundle)
+        with documents.well_formed("its config.json"):
+            edits.mark(spec, trusted=found.pod.outside)
+            resources = documents.reach(spec, "linux", "resources")
+            edits.carry_out(resources, own)
+            edits.set_rlimits(spec, grant.request.rlimits)
+            edits.add_devices(spec, grant.devices)
+            if notice:
+                edits.set_variables(spec, notice.variables)
+            if notice and notice.folder:
+                edits.bind(spec, notice.folder, bulletins.MOUNT, bulletins.OPTIONS)
+        return {"spec": documents.dump(spec), "follow": True}
+
+    def _update(self, step: str, grant: Grant, asked: dict[str, Any]) -> Answer | None:
+        engine, current = self._engine, grant.container
+        if step == "not updated":
+            engine.call_off(grant.id)
+        if step != "update":
+            engine.updated(current)
+            return None
+        resources = documents.load(asked["resources"], "the update's resources")
+        due = engine.update(current, translate.wanted(resources, current))
+        for own in (order for order in due if grant.id in order.ids):
+            edits.carry_out(resources, own)
+        engine.deliver(
+            [order for order in due if grant.id not in order.ids], also_by_nri=self.survey.nri_is_up
+        )
+        return {"resources": documents.dump(resources), "follow": True}
+
+    def _hook(self, state: translate.State, replayed: bool) -> Answer | None:
+        spec = documents.read(os.path.join(state.bundle, "config.json"))
+        found, known = translate.container(state.id, spec)._replace(oci=True), self._grants.rows.get(state.id)
+        by_wrapper = known and known.phase != STARTED and translate.ORIGINAL in found.pod.annotations
+        if translate.is_sandbox(spec, found) or self._is_others(found) or by_wrapper:
+            return None
+        with documents.well_formed("its config.json"):
+            listed = {each["type"] for each in documents.look(spec, "process").get("rlimits") or ()}
+            rootfs = os.path.join(state.bundle, documents.look(spec, "root").get("path") or "rootfs")
+        # runc sets the spec's limits after the hooks, and Go puts back the one on open files.
+        fleeting = set() if state.by_crun else listed | {edits.rlimit_name("nofile")}
+        try:
+            grant, own, _, _ = self._admit(found, state.bundle, vet=partial(self._vet, fleeting), tell=False)
+            self._engine.deliver([own])
+            if difference := cpusets.difference(self._tree, grant, own):
+                raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
+            device_rules.allow(self._tree, self._engine.effects.undo, grant, tell_systemd=not state.by_crun)
+            self._engine.start(found._replace(cpus=0))
+        except Refusal:
+            if held := self._grants.rows.get(state.id):
+                self.survey.release(held)
+            raise
+        limits = {kind: tuple(limit) for kind, limit in grant.request.rlimits.items()}
+        return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}
+
+    def _vet(self, fleeting: set[str], grant: Grant) -> None:
+        """Refuses what a hook cannot do, or not lastingly."""
+        defaults = self._engine.around.config.rlimits.default
+        for kind, limit in grant.request.rlimits.items():
+            if edits.rlimit_name(kind) in fleeting and limit != defaults.get(kind):
+                raise Refusal(f"runc would undo a hook's rlimit {kind}; {_USE_WRAPPER}")
+        if grant.devices and self._tree.version != 1:
+            raise Refusal(f"on cgroup v2 a hook cannot give device {grant.devices[0].path}; {_USE_WRAPPER}")
+        if keys := grant.request.cgroup_keys:
+            raise Refusal(f"systemd would undo a hook's {next(iter(keys))}; {_USE_WRAPPER}")
+        if grant.cpus and self._tree.version and not self._tree.exists(grant.cgroup):
+            raise Refusal(f"it has no cgroup at {grant.cgroup} for a hook to pin; {_USE_WRAPPER}")
+
+
+_USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"

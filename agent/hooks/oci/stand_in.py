@@ -1,0 +1,106 @@
+"""The clients' answers when the agent gives none. The rule is the relay's, so they ask as NRI would."""
+
+import contextlib
+import glob
+from typing import Any
+
+from agent import files
+from agent.cgroups.tree import CPUS, Tree
+from agent.errors import Refusal
+from agent.hooks import channel
+from agent.hooks.nri.fallback import Fallback
+from agent.hooks.nri.wire import Message, field, nested
+from agent.hooks.oci import bundles, documents, edits, translate
+from agent.hooks.oci.documents import Table
+from agent.topology import cpulist
+from agent.workload import Container
+
+
+class StandIn:
+    def __init__(self, run_dir: str, state_dir: str, identifier: str, why: str) -> None:
+        self._run_dir, self._id, self._why = run_dir, identifier, why
+        self._rules = Fallback([run_dir, state_dir], lambda _: None).rules(blind=True)
+
+    def create(self, bundle: str, content: bytes) -> dict[str, Any]:
+        spec = documents.load(content, f"{bundle}/config.json")
+        if not (found := self._container(spec)):
+            return {}
+        answer: dict[str, Any] = {"follow": True, "missed": self._why}
+        if not self._rules:
+            return answer
+        cpus, limits = self._admit(found)
+        with documents.well_formed("its config.json"):
+            edits.mark(spec, trusted=found.pod.outside)
+            edits.set_cpus(documents.reach(spec, "linux", "resources"), cpus)
+            edits.set_rlimits(spec, limits)
+        return answer | {"spec": documents.dump(spec)}
+
+    def created(self, bundle: str, content: bytes) -> None:
+        if found := self._container(documents.load(content, f"{bundle}/config.json")):
+            self._answer(channel.START, found)
+            bundles.note_missed(self._run_dir, self._id, bundle)
+
+    def update(self, content: bytes) -> dict[str, Any]:
+        resources = documents.load(content, "the update's resources")
+        if not self._rules:
+            return {}
+        found = translate.container(self._id, {})
+        for bundle in bundles.known_to_runtimes(self._rules.host_root, glob.escape(self._id)).values():
+            with contextlib.suppress(Refusal):
+                found = translate.container(self._id, documents.read(f"{bundle}/config.json"))
+        wanted = translate.wanted(resources, found)
+        cpus = cpulist.parse(self._answer(channel.UPDATE, found, wanted).child(1, 2, 1, 2).text(6))
+        edits.set_cpus(resources, self._unless_named(wanted, cpus))
+        return {"resources": documents.dump(resources)}
+
+    def hook(self, content: bytes) -> dict[str, Any]:
+        state = translate.state(content)
+        self._id, spec = state.id, documents.read(f"{state.bundle}/config.json")
+        found = self._container(spec)
+        # The wrapper or NRI has been here first.
+        if not found or (found.cpus and not found.named_cpus):
+            return {}
+        limits: dict[str, tuple[int, int]] = {}
+        if self._rules:
+            (cpus, limits), tree = self._admit(found), Tree(self._rules.host_root)
+            for layer in tree.layers(found.cgroup) if cpus else ():
+                with contextlib.suppress(OSError):  # as with no fallback file
+                    files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
+        bundles.note_missed(self._run_dir, state.id, state.bundle)
+        return {"pid": state.pid, "rlimits": limits}
+
+    def _container(self, spec: Table) -> Container | None:
+        found = translate.container(self._id, spec)
+        return None if translate.is_sandbox(spec, found) else found
+
+    def _admit(self, found: Container) -> tuple[int, dict[str, tuple[int, int]]]:
+        reply = self._answer(channel.CREATE, found)
+        assert self._rules
+        cpus = cpulist.parse(reply.child(1, 6, 2, 2).text(6))
+        return self._unless_named(found, cpus), self._rules.rlimits
+
+    def _unless_named(self, found: Container, shared: int) -> int:
+        if shared and found.named_cpus & ~shared:
+            raise Refusal(
+                f"its --cpuset-cpus reach beyond the shared pool, but the node's agent is not answering "
+                f"({self._why}); `journalctl -u 'bayplan*'` shows what is wrong"
+            )
+        return 0 if found.named_cpus else shared
+
+    def _answer(self, kind: int, found: Container, wanted: Container | None = None) -> Message:
+        if not self._rules:
+            return Message(b"")
+        pod = found.pod
+        notes = (field(6, field(1, key) + field(2, text)) for key, text in pod.annotations.items())
+        event = field(1, field(4, pod.namespace) + b"".join(notes) + nested((8, 3), pod.cgroup))
+        event += field(2, field(1, found.id) + field(3, found.name) + nested((11, 3), _resources(found)))
+        status, body = self._rules.answer(kind, event + field(3, _resources(wanted) if wanted else b""))
+        if status != channel.OK:
+            raise Refusal(f"{body.decode()} ({self._why})")
+        return Message(body)
+
+
+def _resources(found: Container) -> bytes:
+    return field(
+        2, nested((1, 1), found.size.millicpus * 1024 // 1000) + field(6, cpulist.render(found.cpus))
+    )

@@ -1,0 +1,93 @@
+"""Makes up for what this door is never told: which containers exist, and that one has ended."""
+
+import contextlib
+import os
+
+from agent import files
+from agent.engine.events import Engine
+from agent.errors import Refusal
+from agent.hooks import presence
+from agent.hooks.oci import bundles, documents, pods, translate
+from agent.hooks.oci.documents import Table
+from agent.placement.ledger import OCI, STARTED, Grant
+from agent.workload import Container
+
+
+class Survey:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._tree = engine, engine.effects.tree
+        self._run_dir = engine.around.source.paths.run_dir
+        self._swept = False
+
+    @property
+    def in_use(self) -> bool:
+        return self._has(bundles.IN_USE) or self._has(bundles.MISSED)
+
+    @property
+    def nri_is_up(self) -> bool:
+        return presence.is_shown(self._run_dir)
+
+    def catch_up(self) -> None:
+        """Before any event, through either door."""
+        if self._has(bundles.MISSED) or (OCI not in self._engine.ledger.facts.doors and self.in_use):
+            self.look()
+
+    def look(self) -> None:
+        """Releases what has ended, and takes in what runs unknown."""
+        engine = self._engine
+        if not self._has(bundles.IN_USE):
+            with contextlib.suppress(OSError):
+                files.replace(os.path.join(self._run_dir, bundles.IN_USE), "")
+        self.sweep(everything=True)
+        missed, by_nri = bundles.take_missed(self._run_dir), self.nri_is_up
+        found = []
+        for identifier, bundle in (bundles.known_to_runtimes(engine.around.root) | missed).items():
+            known = engine.ledger.grants.rows.get(identifier)
+            if known and known.oci and known.phase != STARTED and identifier not in missed:
+                continue  # the wrapper is still at work on it
+            with contextlib.suppress(Refusal):
+                spec = documents.read(f"{bundle}/config.json")
+                each = translate.container(identifier, spec)
+                if each.pod.outside:
+                    ours = identifier in missed or _came_by_us(spec)
+                else:
+                    ours = not (by_nri and engine.ledger.facts.synchronized) and not translate.is_sandbox(
+                        spec, each
+                    )
+                if ours and self._tree.threads(each.cgroup):
+                    found.append(self._as_it_runs(each, bundle, by_nri))
+        engine.deliver(engine.synchronize([each.pod for each in found], found, OCI), also_by_nri=by_nri)
+
+    def sweep(self, *, everything: bool = False) -> None:
+        """CRI-O deletes a container long after its end, and a poststop hook may never run."""
+        grants = self._engine.ledger.grants
+        among = grants.rows if everything or not self._swept else grants.pinned
+        self._swept = True
+        for grant in [grant for grant in among.values() if grant.oci and grant.phase == STARTED]:
+            if self._tree.version and not self._tree.threads(grant.cgroup):
+                self.release(grant)
+
+    def release(self, grant: Grant) -> None:
+        if grant.outside:  # there is no pod to keep its CPUs for
+            self._engine.remove_pod(grant.container.pod)
+        else:
+            self._engine.remove(grant.id)
+        if self._engine.books.owes_orders and self.nri_is_up:
+            self._engine.deliver(self._engine.owed(), also_by_nri=True)
+
+    def _as_it_runs(self, found: Container, bundle: str, by_nri: bool) -> Container:
+        if found.id not in self._engine.ledger.grants.rows:
+            found = pods.completed(found, bundle, self._engine.around.config, thorough=True)
+        quota = files.read(self._tree.file(found.cgroup, self._tree.quota_file)) or ""
+        return found._replace(
+            running=True, throttled=quota[:1].isdigit(), oci=found.pod.outside or not by_nri
+        )
+
+    def _has(self, name: str) -> bool:
+        return os.path.exists(f"{self._run_dir}/{name}")
+
+
+def _came_by_us(spec: Table) -> bool:
+    """Others that run outside Kubernetes, such as Docker's, are not bayplan's to move."""
+    hooks = documents.look(spec, "hooks").get("createRuntime") or ()
+    return translate.ORIGINAL in documents.look(spec, "annotations") or "bayplan-hook" in str(hooks)

@@ -1,0 +1,170 @@
+"""OCI specs to the engine's terms. No I/O."""
+
+import json
+import posixpath
+from typing import NamedTuple
+
+from agent.cgroups import hugetlb, paths, shares
+from agent.errors import Refusal
+from agent.hooks.oci.documents import Table, load, look, well_formed
+from agent.topology import cpulist, machine
+from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
+
+# The wrapper keeps here the `cpu` table that it found, which is all that tells a user's cpuset from its own.
+ORIGINAL = "bayplan.original-cpu"
+
+CONTAINERD, CRIO, OTHER = Runtime("containerd"), Runtime("cri-o"), Runtime("podman")
+
+
+class _Keys(NamedTuple):
+    kind: str
+    sandbox: str
+    uid: str
+    namespace: str
+    pod: str
+    name: str
+
+
+_CRI, _POD = "io.kubernetes.cri.", "io.kubernetes.pod."
+_KEYS = {
+    CONTAINERD: _Keys(
+        f"{_CRI}container-type",
+        f"{_CRI}sandbox-id",
+        f"{_CRI}sandbox-uid",
+        f"{_CRI}sandbox-namespace",
+        f"{_CRI}sandbox-name",
+        f"{_CRI}container-name",
+    ),
+    CRIO: _Keys(
+        "io.kubernetes.cri-o.ContainerType",
+        "io.kubernetes.cri-o.SandboxID",
+        f"{_POD}uid",
+        f"{_POD}namespace",
+        f"{_POD}name",
+        "io.kubernetes.container.name",
+    ),
+}
+
+
+class State(NamedTuple):
+    """What a hook is told."""
+
+    id: str
+    bundle: str
+    pid: int
+    by_crun: bool
+
+
+def state(content: bytes) -> State:
+    given = load(content, what := "the state on the hook's standard input")
+    with well_formed(what):
+        return State(given["id"] + "", given["bundle"] + "", int(given.get("pid") or 0), "root" in given)
+
+
+def _cgroup(spec: Table) -> str:
+    """Empty if the runtime will choose one below its caller's."""
+    name = look(spec, "linux").get("cgroupsPath") or ""
+    return paths.expand(name) if name.startswith("/") or name.count(":") == 2 else ""
+
+
+def _runtime(spec: Table, cgroup: str) -> Runtime:
+    """By the cgroup first: CRI-O passes on any annotation, so a pod could pose as containerd's."""
+    name = posixpath.basename(cgroup)
+    if name.startswith("crio-"):
+        return CRIO
+    return (
+        CONTAINERD
+        if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in look(spec, "annotations")
+        else OTHER
+    )
+
+
+def is_sandbox(spec: Table, found: Container) -> bool:
+    keys = _KEYS.get(found.runtime or OTHER)
+    return bool(keys and look(spec, "annotations").get(keys.kind) == "sandbox")
+
+
+def container(identifier: str, spec: Table) -> Container:
+    with well_formed("its config.json"):
+        notes = {key: text + "" for key, text in look(spec, "annotations").items()}
+        cgroup, resources = _cgroup(spec), look(spec, "linux", "resources")
+        cpu, runtime = look(resources, "cpu"), _runtime(spec, cgroup)
+        devices = look(spec, "linux").get("devices") or ()
+        prefix = "BAYPLAN_DEVICES="
+        told = [each for each in look(spec, "process").get("env") or () if each.startswith(prefix)]
+        found = Container(
+            id=identifier,
+            name="main",
+            pod=Pod(identifier, identifier, OUTSIDE, identifier[:12], notes, "", True, netns=_netns(spec)),
+            cgroup=cgroup,
+            throttled=(cpu.get("quota") or 0) > 0,
+            devices=tuple(
+                DeviceNode(d["path"], d["type"], d.get("major", 0), d.get("minor", 0)) for d in devices
+            ),
+            told_devices=tuple(told[0].removeprefix(prefix).split(",")) if told else (),
+            hides_huge_pages=not resources.get("hugepageLimits"),
+            runtime=runtime,
+        )
+        if runtime == OTHER:
+            asked = resources | {"cpu": json.loads(notes[ORIGINAL])} if ORIGINAL in notes else resources
+            return wanted(asked, found)._replace(cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems"))
+        keys, parent = _KEYS[runtime], posixpath.dirname(cgroup)
+        sandbox, uid, namespace, pod, name = (notes.get(key, "") for key in keys[1:])
+        # containerd 1.6 names no uid, but the kubelet has put it in the cgroup.
+        uid = uid or paths.pod_uid(parent) or sandbox
+        owner = Pod(sandbox or identifier, uid, namespace, pod, notes, parent, paths.is_guaranteed(parent))
+        return wanted(resources, found._replace(name=name or identifier, pod=owner))
+
+
+def wanted(resources: Table, current: Container) -> Container:
+    """The container with what a `linux.resources` table asks for."""
+    with well_formed("its table of resources"):
+        cpu, memory = look(resources, "cpu"), {}
+        if (limit := look(resources, "memory").get("limit") or 0) > 0:
+            memory[machine.RAM] = int(limit)
+        memory |= hugetlb.by_kind(
+            (it["pageSize"], it["limit"]) for it in resources.get("hugepageLimits") or ()
+        )
+        weight, quota, period = (int(cpu.get(key) or 0) for key in ("shares", "quota", "period"))
+        cpus, mems = _mask(cpu, "cpus"), _mask(cpu, "mems")
+    if not current.pod.outside:
+        return current._replace(
+            size=Size(shares.millicpus(weight, quota, period), memory), cpus=cpus, mems=mems
+        )
+    # Outside Kubernetes, --cpus sets a quota and no shares.
+    size = Size(max(round(quota * 1000 / (period or 100_000)), 0), memory)
+    return current._replace(size=size, cpus=cpus, mems=mems, named_cpus=cpus, named_mems=mems)
+
+
+def with_sandbox(pod: Pod, spec: Table) -> Pod:
+    """Adds what only the spec of the pod's sandbox says."""
+    with well_formed("its sandbox's config.json"):
+        notes = look(spec, "annotations")
+        if text := notes.get("pod-linux-resources.crio.io") or notes.get(
+            "io.kubernetes.cri-o.PodLinuxResources"
+        ):
+            given = json.loads(text) or {}
+            figures = [
+                given.get(key) for key in ("cpu_shares", "cpu_quota", "cpu_period", "memory_limit_in_bytes")
+            ]
+        else:
+            figures = [
+                notes.get(f"{_CRI}sandbox-{key}")
+                for key in ("cpu-shares", "cpu-quota", "cpu-period", "memory")
+            ]
+        *cpu, memory = (int(figure or 0) for figure in figures)
+        total = Size(shares.millicpus(*cpu), {machine.RAM: memory} if memory > 0 else {})
+        handler = notes.get("io.kubernetes.cri-o.RuntimeHandler", "")
+        return pod._replace(total=total, netns=_netns(spec), runtime_handler=handler)
+
+
+def _netns(spec: Table) -> str:
+    spaces = look(spec, "linux").get("namespaces") or ()
+    return next((each.get("path") or "" for each in spaces if each.get("type") == "network"), "")
+
+
+def _mask(cpu: Table, key: str) -> int:
+    try:
+        return cpulist.parse(cpu.get(key) or "")
+    except ValueError as error:
+        raise Refusal(f"its cpuset cannot have {key} {cpu[key][:80]!r}: {error}") from None

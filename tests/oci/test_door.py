@@ -1,0 +1,207 @@
+"""Hooks, containers outside Kubernetes, what the door is never told, and both doors at once."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+
+import pytest
+
+from agent.hooks import presence
+from agent.hooks.oci import translate
+from tests.fakes.cluster import cpus
+from tests.fakes.kernel import cgroup_of
+from tests.oci.kit import by_podman, cpu, in_pod
+
+POOL = set(range(2, 16))
+EXCLUSIVE = {"cpus.bayplan": "exclusive"}
+
+
+@pytest.fixture
+def process():
+    with subprocess.Popen(["sleep", "60"]) as running:
+        yield running
+        running.kill()
+
+
+@pytest.fixture
+def relay(door):
+    descriptor = presence.show(door.host.run)
+    yield door.cluster
+    os.close(descriptor)
+
+
+def test_hooks_alone_pin_limit_and_isolate_and_poststop_releases(open_door, process):
+    door = open_door()
+    door.host.configure('[rlimits.max]\nmsgqueue = 4096\n[tuning]\nallow = ["load-balancing"]')
+    asks = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
+    assert door.hook("createRuntime", *in_pod("app", 0.5)) == (0, "")
+    assert door.hook("createRuntime", *in_pod("db", annotations=asks), pid=process.pid) == (0, "")
+    assert (door.cpus("db"), door.cpus("app")) == ({2, 3}, POOL - {2, 3})
+    names = "cpuset.mems", "cpu.max", "cpuset.cpus.partition"
+    assert [door.kernel.read(door.cgroups["db"], name) for name in names] == ["0", "max", "isolated"]
+    assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == (99, 99)
+    assert any(path.endswith("db.scope/cpuset.cpus") for path in door.agent.engine.effects.undo.records)
+
+    assert door.hook("poststop", "db") == (0, "")
+    assert "db" in door.grants, "a container of that id runs, so this poststop is a late one"
+    door.end("db")
+    assert door.hook("poststop", "db") == (0, "")
+    assert door.cpus("app") == POOL
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("devices.bayplan", "/dev/null", "on cgroup v2 a hook cannot"),
+        ("rlimits.bayplan", "nproc=50", "runc would undo"),
+        ("cgroup.bayplan", "memory.high=1G", "systemd would undo"),
+    ],
+)
+def test_what_a_hook_cannot_do_lastingly_is_refused_with_a_pointer_to_the_wrapper(door, key, value, words):
+    status, said = door.hook("createRuntime", *in_pod("db", annotations={key: value}))
+    assert (status, said.count("\n"), door.grants) == (1, 1, {})
+    assert words in said
+    assert "bayplan-runtime" in said
+
+
+def test_on_cgroup_v1_a_hook_follows_no_link_to_make_a_device_node(v1_door, process):
+    name, spec = in_pod("db", annotations={"devices.bayplan": "/dev/null:/dev/sub/sink"})
+    rootfs, elsewhere = v1_door.bundle(name, spec) / "rootfs", v1_door.host.folder / "elsewhere"
+    (rootfs / "dev").mkdir(parents=True)
+    elsewhere.mkdir()
+    (rootfs / "dev/sub").symlink_to(elsewhere)
+    status, said = v1_door.hook("createRuntime", name, spec, pid=process.pid)
+    assert (status, list(elsewhere.iterdir()), "Not a directory" in said) == (1, [], True)
+    assert v1_door.kernel.read(v1_door.cgroups[name], "devices.allow") == "c 1:3 rw"
+
+
+@pytest.mark.parametrize("state", [b"", b"{}", b'{"id": "x", "bundle": "/no/such"}'])
+def test_a_wrong_state_is_one_line(door, state):
+    status, said = door.client("hook", "createRuntime", input=state)
+    assert (status, said.count("\n"), said.startswith("bayplan: ")) == (1, 1, True)
+
+
+def test_a_hook_without_the_agent_goes_by_the_relays_rule(door, process):
+    door.create(*in_pod("db"))
+    door.lose_agent()
+    assert door.hook("createRuntime", *in_pod("more"))[0] == 1
+    assert door.hook("createRuntime", *in_pod("web", 1, "burstable"), pid=process.pid) == (0, "")
+    assert (door.cpus("web"), resource.prlimit(process.pid, resource.RLIMIT_CORE)) == (POOL - {2, 3}, (7, 7))
+    assert door.hook("poststop", "db") == (0, "")
+
+
+def test_outside_kubernetes_only_an_annotation_pins(door):
+    plain = door.create(*by_podman("plain", 2))
+    assert door.cpus(door.create(*by_podman("box", 2, EXCLUSIVE))) == {2, 3}
+    assert (door.cpus(plain), door.spec(plain)["linux"]["resources"]["cpu"]["quota"]) == (
+        POOL - {2, 3},
+        200_000,
+    )
+    assert "whole number" in door.try_create(*by_podman("half", 1.5, EXCLUSIVE))[1]
+    door.delete("box")
+    assert (door.cpus(plain), door.agent.engine.ledger.claims.rows) == (POOL, {})
+
+
+def test_a_users_cpuset_is_respected_and_nobody_is_pinned_on_it(door):
+    for name in "one", "two":
+        door.create(*by_podman(name, cpus="2-5", mems="1"))
+    assert door.cpus(door.create(*in_pod("db"))) == {6, 7}
+    assert (door.cpus("one"), door.kernel.read(door.cgroups["one"], "cpuset.mems")) == ({2, 3, 4, 5}, "1")
+    assert "CPU 7, which default/db/main has" in door.try_create(*by_podman("late", cpus="7-9"))[1]
+    assert "beside the --cpuset-cpus of _host/one" in door.try_create(*in_pod("big", 9))[1]
+    assert door.update("one", {"cpu": {"cpus": "6"}})[0] == 1
+    assert door.update("one", {"cpu": {"cpus": "8-9"}}) == (0, "")
+    assert door.cpus(door.create(*in_pod("next"))) == {10, 11}
+
+
+def test_a_users_cpuset_can_be_its_own(door):
+    shared = door.create(*by_podman("plain"))
+    name = door.create(*by_podman("box", 0, EXCLUSIVE, cpus="5,9"))
+    assert (door.cpus(name), door.cpus(shared)) == ({5, 9}, POOL - {5, 9})
+    assert door.update(name, {"cpu": {"cpus": "9-11"}}) == (0, "")
+    assert (door.cpus(name), door.cpus(shared)) == ({9, 10, 11}, POOL - {9, 10, 11})
+    assert "CPU 1 of its --cpuset-cpus" in door.try_create(*by_podman("low", 0, EXCLUSIVE, cpus="1-2"))[1]
+    assert "the same number" in door.try_create(*by_podman("odd", 3, EXCLUSIVE, cpus="2-3"))[1]
+
+
+def test_containers_whose_end_is_never_reported_are_found(door):
+    shared, pinned = door.create(*by_podman("plain")), door.create(*by_podman("box", 12, EXCLUSIVE))
+    door.end(pinned)
+    assert len(door.cpus(door.create(*in_pod("db", 12)))) == 12
+    door.end(shared)
+    door.end("db")
+    door.agent.handlers.reconcile()
+    assert door.grants == {}
+
+
+def test_without_a_checkpoint_running_containers_are_adopted_as_they_stand(door):
+    door.create(*by_podman("hole", 2, EXCLUSIVE))
+    made = [
+        in_pod("db", 4),
+        by_podman("box", 2, EXCLUSIVE),
+        by_podman("plain", 2),
+        by_podman("named", cpus="15"),
+    ]
+    before = {name: door.grants[door.create(name, spec)].cpus for name, spec in made}
+    door.delete("hole")
+    door.bundle(*by_podman("dockers"))
+    door.materialize("dockers")
+    door.agent.close()
+    shutil.rmtree(door.host.state)
+    for path in door.host.run.glob("checkpoint.db*"):
+        path.unlink()
+    door.agent.restart_agent()
+    assert {name: grant.cpus for name, grant in door.grants.items()} == before
+    assert [door.grants[name].request.pool for name in ("plain", "named")] == ["shared", "untouched"]
+
+
+def test_a_container_that_nri_has_handled_passes_the_wrapper_and_the_hooks(door, relay):
+    created = relay.create(relay.describe(relay.run_pod("db"), cpu=2))
+    _, spec = in_pod("db", annotations={"rlimits.bayplan": "nproc=50"})
+    before = dict(door.grants)
+    assert door.spec(door.create(created.id, spec)) == spec
+    assert door.hook("createRuntime", created.id) == (0, "")
+    assert (door.update(created.id, {"cpu": cpu(4)}), door.resources()) == ((0, ""), {"cpu": cpu(4)})
+    door.delete(created.id)
+    assert door.grants == before
+
+
+def test_a_container_that_the_wrapper_has_handled_passes_the_hook(door):
+    name, spec = in_pod("db", annotations={"devices.bayplan": "/dev/null"})
+    door.agent.handlers._oci._create(translate.container(name, spec)._replace(oci=True), "/", spec)
+    assert door.hook("createRuntime", name, spec) == (0, "")
+    assert door.grants[name].devices
+
+
+def test_each_doors_containers_follow_what_the_other_pins(door, relay):
+    sidecar, plain = relay.run("app", 0.5), door.create(*by_podman("plain"))
+    pinned = relay.run("db", 2)
+    assert (door.cpus(plain), plain in relay.updated) == (POOL - cpus(pinned), False)
+    box = door.create(*by_podman("box", 2, EXCLUSIVE))
+    assert door.kernel.read(cgroup_of(sidecar)) == "6-15", "at once"
+    relay.update(pinned)
+    assert cpus(sidecar) == POOL - cpus(pinned) - door.cpus(box), "and then in the runtime's record"
+    relay.synchronize()
+    assert door.grants.keys() == {sidecar.id, pinned.id, plain, box}
+
+
+def test_a_pod_under_crio_cannot_pose_as_another_namespace():
+    _, spec = in_pod("db", namespace="kube-system", annotations={"io.kubernetes.pod.namespace": "shop"})
+    spec["linux"]["cgroupsPath"] = "kubepods-pod1_2.slice:crio:7f"
+    pod = translate.container("7f", spec).pod
+    assert (pod.namespace, pod.uid, pod.guaranteed) == ("shop", "1-2", True)
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"io.kubernetes.cri.sandbox-cpu-shares": "7168"},
+        {"io.kubernetes.cri-o.PodLinuxResources": json.dumps({"cpu_shares": 7168})},
+    ],
+)
+def test_a_pods_total_comes_from_its_sandboxs_spec(door, notes):
+    door.bundle("sandbox-db", {"annotations": notes})
+    name = door.create(*in_pod("db", 1, annotations={"numa-scope.bayplan": "pod"}))
+    assert door.cpus(name) <= set(range(8, 16))
