@@ -7,18 +7,22 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-# Without site, nothing finds the package. Its directory goes last, so as not to hide the standard library.
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from agent.hooks.nri.relay import main; sys.exit(main(sys.argv[2:]))"
-)
+ROOT = str(Path(__file__).parents[3])
+
+
+def lean(module: str, python: str = sys.executable, root: str = ROOT) -> list[str]:
+    """The command that passes whatever follows it to the module's `main`."""
+    # Without site, nothing finds the package. Its folder goes last, so as not to hide the standard library.
+    bootstrap = (
+        f"import sys; sys.path.append(sys.argv[1]); from {module} import main; sys.exit(main(sys.argv[2:]))"
+    )
+    return [python, "-I", "-S", "-c", bootstrap, root]
 
 
 def command(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> list[str]:
-    root = str(Path(__file__).parents[3])
     # The relay cannot search PATH without the os module.
     agent = [shutil.which(agent_command[0]) or agent_command[0], *agent_command[1:]] if agent_command else []
-    return [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, root, nri_socket, run_dir, state_dir, *agent]
+    return [*lean("agent.hooks.nri.relay"), nri_socket, run_dir, state_dir, *agent]
 
 
 def exec_relay(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> NoReturn:
