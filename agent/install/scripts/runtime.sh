@@ -1,0 +1,26 @@
+#!/bin/sh
+# Wraps: @WRAPS@
+# Written by `bayplan install`, which replaces it.
+# It sets no variable and never forks, so the runtime inherits what the caller gave.
+
+# Looks for the subcommand behind runc's and crun's global options.
+concerns_bayplan() {
+    while [ $# -gt 1 ]; do
+        case $1 in
+        --root | --rootless | --log | --log-format | --log-level | --cgroup-manager | --criu) shift 2 ;;
+        -root | -rootless | -log | -log-format | -criu) shift 2 ;;
+        --help | -help | -h | '-?' | --usage | --version | -version | -v | -V) return 1 ;;
+        --) shift; break ;;
+        -?*) shift ;;
+        *) break ;;
+        esac
+    done
+    case ${1-} in create | update | delete) return 0 ;; esac
+    return 1
+}
+
+# A rootless runtime cannot enter the agent's folder, and its containers are not bayplan's.
+if concerns_bayplan "$@" && [ -x @PYTHON@ ] && [ -r @MODULE@ ] && { [ -x @RUN_DIR@ ] || [ ! -e @RUN_DIR@ ]; }; then
+    exec @CLIENT@ @RUNTIME@ "$@"
+fi
+exec @RUNTIME@ "$@"
