@@ -32,7 +32,14 @@ def _parser() -> argparse.ArgumentParser:
     simulate.declare(command("simulate", "show what the pods in some manifests would get, changing nothing"))
     command("serve", "run the NRI door in the foreground, without systemd")
     command("relay", "hold the NRI connection; this is what bayplan-relay.service runs")
-    command("install", "install the units, turn NRI on in the runtime and start bayplan")
+    install = command("install", "install the units and programs, set the runtimes up and start bayplan")
+    install.add_argument(
+        "--door",
+        action="extend",
+        type=lambda text: text.split(","),
+        metavar="nri|wrapper|hooks",
+        help="how events reach bayplan; several with commas. Default: as before, at first nri",
+    )
     return parser
 
 

@@ -1,1 +1,1 @@
-"""Setting a node up: systemd units and the runtime's NRI switch."""
+"""Setting a node up: systemd units, the OCI programs and the runtimes' configuration."""

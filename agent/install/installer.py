@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent import files
-from agent.errors import SetupError
-from agent.install import runtimes, systemctl, templates
+from agent.install import containerd, crio, doors, edits, hooks, podman, runtimes, systemctl, templates
+from agent.install.doors import NRI, Doors
+from agent.install.edits import Edit
+from agent.install.programs import Programs
 from agent.policy import config_files
 
 UNITS = Path("/etc/systemd/system")
@@ -15,39 +17,78 @@ UDEV = Path("/etc/udev/rules.d")
 COMMAND = Path("/usr/local/bin/bayplan")
 SOCKETS = ("bayplan.socket", "bayplan-control.socket")
 AGENT, RELAY = "bayplan.service", "bayplan-relay.service"
+MISSED = "oci-missed"  # in the run folder: has the agent look for containers that it has not heard of
 
 Say = Callable[[str], None]
 
 
-def install(config: str, say: Say) -> None:
+def install(config: str, chosen: Doors, say: Say) -> None:
     paths = config_files.load(config).paths
     units = templates.units(config, paths)
-    edits = {unit: runtimes.edit_for(unit) for unit in runtimes.running()}
+    programs, runtime = Programs(paths), runtimes.running()
+    with_restart, without = _plan(runtime, chosen, programs)
+    scripts = programs.edits()
 
     Path(config).parent.joinpath("conf.d").mkdir(parents=True, exist_ok=True)
     os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
+    edits.apply(scripts)
+    _install_units(units)
+    say(f"Installed {', '.join([*units, *(script.path.name for script in scripts)])}.")
+
+    if runtime and with_restart:
+        edits.apply_and_restart(runtime, with_restart)
+        say(f"Changed {_listed(with_restart)} and restarted {runtime}. Containers kept running.")
+    if without:
+        edits.apply(without)
+        say(f"Changed {_listed(without)}.")
+    edits.apply([doors.record(chosen)])
+
+    # The relay goes last, so that it serves until the other doors are open.
+    if NRI in chosen:
+        _start_relay(runtime, say)
+    else:
+        systemctl.run("disable", "--now", RELAY)
+    if others := sorted(chosen - {NRI}):
+        files.replace(os.path.join(paths.run_dir, MISSED), "")
+        if runtime or podman.installed():
+            say(f"bayplan is set up for the {' and the '.join(others)}. `bayplan status` shows its work.")
+        else:
+            say("Found no Podman and no running containerd or CRI-O. Install again once there is one.")
+
+
+def _plan(runtime: str | None, chosen: Doors, programs: Programs) -> tuple[list[Edit], list[Edit]]:
+    """The edits for which the runtime has to restart, and the others."""
+    with_restart: list[Edit] = []
+    # Hooks that no reader claims below are left from an earlier choice.
+    without = hooks.drop_ins(None, None, "")
+    if runtime == runtimes.CONTAINERD:
+        with_restart = containerd.plan(runtimes.command(runtime), chosen, programs)
+    elif runtime:
+        with_restart, watched = crio.plan(runtimes.command(runtime), chosen, programs)
+        without += watched
+    without += podman.plan(chosen, programs)
+    return edits.needed(with_restart), edits.needed({edit.path: edit for edit in without}.values())
+
+
+def _install_units(units: dict[str, str]) -> None:
     moved = any(files.read(str(UNITS / name)) not in (None, units[name].strip()) for name in SOCKETS)
-    for name, text in units.items():
-        (UNITS / name).parent.mkdir(exist_ok=True)
-        files.replace(str(UNITS / name), text, 0o644, durable=True)
-    UDEV.mkdir(parents=True, exist_ok=True)  # udev notices a new file by itself
-    files.replace(str(UDEV / templates.RULES.name), templates.RULES.read_text(), 0o644, durable=True)
+    edits.apply(Edit(UNITS / name, text, 0o644) for name, text in units.items())
+    # udev notices a new file by itself.
+    edits.apply([Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644)])
     _link_command()
-    systemctl.run("enable", *SOCKETS, RELAY)  # which reloads systemd too
+    systemctl.run("enable", *SOCKETS)  # which reloads systemd too
     systemctl.run("stop", AGENT)  # the next event starts the new one
     systemctl.run("restart" if moved else "start", *SOCKETS)
-    say(f"Installed {', '.join(units)}.")
 
-    if not edits:
+
+def _start_relay(runtime: str | None, say: Say) -> None:
+    systemctl.run("enable", RELAY)
+    if runtime:
+        systemctl.run("restart", RELAY)
+        say("bayplan is connected to the runtime. `bayplan status` shows what it has decided.")
+    else:
         systemctl.run("restart", "--no-block", RELAY)
         say("Neither containerd nor CRI-O is running. bayplan will connect once one runs with NRI on.")
-        return
-    for unit, edit in edits.items():
-        if edit:
-            _reconfigure(unit, edit)
-            say(f"Turned NRI on in {edit.path} and restarted {unit}. Containers kept running.")
-    systemctl.run("restart", RELAY)
-    say("bayplan is connected to the runtime. `bayplan status` shows what it has decided.")
 
 
 def _link_command() -> None:
@@ -57,17 +98,5 @@ def _link_command() -> None:
         COMMAND.symlink_to(script)
 
 
-def _reconfigure(unit: str, edit: runtimes.Edit) -> None:
-    path = edit.path.resolve()
-    before = path.read_bytes().decode() if path.exists() else None
-    mode = 0o644 if before is None else path.stat().st_mode & 0o777
-    files.replace(str(path), edit.text, mode, durable=True)
-    try:
-        systemctl.run("restart", unit)
-    except SetupError as error:
-        if before is None:
-            path.unlink()
-        else:
-            files.replace(str(path), before, mode, durable=True)
-        systemctl.run("restart", unit)
-        raise SetupError(f"{unit} does not start with NRI on, so {path} is as it was. {error}") from None
+def _listed(changed: list[Edit]) -> str:
+    return ", ".join(str(edit.path) for edit in changed)

@@ -1,4 +1,4 @@
-"""Turning NRI on in containerd and CRI-O."""
+"""Finding the running container runtime, and asking it about itself."""
 
 import itertools
 import re
@@ -6,81 +6,59 @@ import shlex
 import subprocess
 import tomllib
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
+from typing import Any
 
 from agent.errors import SetupError
 from agent.install import systemctl
 
 CONTAINERD, CRIO = "containerd.service", "crio.service"
-_PLUGIN = "io.containerd.nri.v1.nri"
+
+Table = dict[str, Any]
 
 
-class Edit(NamedTuple):
-    path: Path
-    text: str
+def running() -> str | None:
+    """CRI-O if both run, for then containerd is Docker's."""
+    return next((unit for unit in (CRIO, CONTAINERD) if systemctl.is_active(unit)), None)
 
 
-def running() -> list[str]:
-    """CRI-O alone if both run, for then containerd is Docker's."""
-    return [unit for unit in (CRIO, CONTAINERD) if systemctl.is_active(unit)][:1]
-
-
-def edit_for(unit: str) -> Edit | None:
-    """What has to change for NRI to be on. None if it is on by the runtime's configuration."""
-    command = _command(unit)
-    if unit == CRIO:
-        if _dump(command[0], "status", "config").get("crio", {}).get("nri", {}).get("enable_nri"):
-            return None
-        folder = Path(_option(command, "-d", "--config-dir") or "/etc/crio/crio.conf.d")
-        return Edit(folder / "90-bayplan.conf", "[crio.nri]\nenable_nri = true\n")
-    path = Path(_option(command, "-c", "--config") or "/etc/containerd/config.toml")
-    chosen = ("--config", str(path)) if path.exists() else ()
-    section = _dump(command[0], *chosen, "config", "dump").get("plugins", {}).get(_PLUGIN)
-    if section is None:
-        raise SetupError("this containerd has no NRI; upgrade it to 1.7 or later")
-    if not section.get("disable"):
-        return None
-    try:
-        return Edit(path, enable_nri(path.read_bytes().decode() if path.exists() else "version = 2\n"))
-    except (ValueError, TOMLKitError) as error:
-        raise SetupError(f'{path}: {error}; set disable = false in [plugins."{_PLUGIN}"] yourself') from None
-
-
-def enable_nri(text: str) -> str:
-    """containerd's configuration with NRI on, and all else as it was."""
-    document: Any = tomlkit.parse(text)
-    # A file of version 1 names a plugin by the last part alone.
-    name = _PLUGIN if document.get("version", 1) > 1 else "nri"
-    if name not in document.get("plugins", {}):
-        text += f'\n[plugins."{name}"]\n  disable = false\n'
-        tomllib.loads(text)
-        return text
-    document["plugins"][name]["disable"] = False
-    return tomlkit.dumps(document)
-
-
-def _command(unit: str) -> list[str]:
+def command(unit: str) -> list[str]:
     found = re.search(r"path=(\S+) ; argv\[\]=(.*?) ;", systemctl.show(unit, "ExecStart"))
     if found is None:
-        raise SetupError(f"cannot tell what {unit} runs; turn NRI on in it yourself")
+        raise SetupError(f"cannot tell what {unit} runs; give it an ExecStart that names the runtime")
     return [found[1], *shlex.split(found[2])[1:]]
 
 
-def _option(command: list[str], *names: str) -> str | None:
+def option(command: list[str], *names: str) -> str | None:
     words = [part for word in command for part in word.split("=", 1)]
     return next((value for name, value in itertools.pairwise(words) if name in names), None)
 
 
-def _dump(*command: str) -> dict[str, Any]:
+def output(*command: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SetupError(
+            f"`{' '.join(command)}` failed: {done.stderr.strip()}; correct the runtime's configuration"
+        )
+    return done.stdout
+
+
+def dump(*command: str) -> Table:
+    return _parse(output(*command), f"what `{' '.join(command)}` prints")
+
+
+def load(path: Path) -> Table:
+    return _parse(path.read_text(errors="replace"), str(path)) if path.is_file() else {}
+
+
+def below(table: Table, *keys: str) -> Table:
+    """The table at these keys, or an empty one."""
+    for key in keys:
+        table = table.get(key, {})
+    return table
+
+
+def _parse(text: str, origin: str) -> Table:
     try:
-        if done.returncode == 0:
-            return tomllib.loads(done.stdout)
-    except ValueError:
-        pass
-    raise SetupError(
-        f"`{' '.join(command)}` failed: {done.stderr.strip()}; correct the runtime's configuration"
-    )
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise SetupError(f"{origin} is not TOML: {error}; correct the runtime's configuration") from None

@@ -4,7 +4,7 @@ import tomllib
 import pytest
 
 from agent.errors import SetupError
-from agent.install import runtimes, templates
+from agent.install import containerd_text, templates
 from agent.policy.config import Paths
 
 NRI = "io.containerd.nri.v1.nri"
@@ -20,10 +20,17 @@ NRI = "io.containerd.nri.v1.nri"
     ],
 )
 def test_nri_is_turned_on_and_all_else_stays(text):
-    edited, expected = runtimes.enable_nri(text), tomllib.loads(text)
+    edited, expected = containerd_text.enable_nri(text), tomllib.loads(text)
     expected.setdefault("plugins", {}).setdefault(NRI, {})["disable"] = False
     assert tomllib.loads(edited) == expected
     assert "# mine" in edited
+    expected["plugins"][NRI]["disable"] = True
+    assert tomllib.loads(containerd_text.restore_nri(edited)) == expected
+
+
+def test_nri_that_the_operator_turned_on_stays_on():
+    text = f'version = 2\n[plugins."{NRI}"]\ndisable = false # mine\n'
+    assert containerd_text.restore_nri(text) == text
 
 
 def test_units_are_filled_in():

@@ -1,0 +1,94 @@
+"""The doors in containerd's config.toml. Text in, text out."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent.install import toml_text
+from agent.install.runtimes import Table, below
+from agent.policy.annotations import KEYS, SUFFIX
+
+NRI = "io.containerd.nri.v1.nri"
+CRI = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
+SHIM = "io.containerd.runc.v2"
+
+# By the suffix, so that a misspelt key arrives and is refused. A * does not cross the / before a scope.
+GLOBS = [
+    key + scope
+    for key in (f"*{SUFFIX}", *sorted(key for key in KEYS if not key.endswith(SUFFIX)))
+    for scope in ("", "/*")
+]
+_MARK = " # set by bayplan"
+
+
+class Handler(NamedTuple):
+    """What the doors change in a runtime's table. Empty stands for unset."""
+
+    binary: str
+    base_spec: str
+    annotations: list[str]
+
+    @classmethod
+    def of(cls, table: Table) -> "Handler":
+        binary = below(table, "options").get("BinaryName", "")
+        return cls(binary, table.get("base_runtime_spec", ""), table.get("pod_annotations", []))
+
+
+def all_handlers(dump: Table) -> dict[str, Table]:
+    """The runtimes in `containerd config dump`, whose version can be later than the file's."""
+    found = (below(dump, "plugins", CRI[version], "containerd", "runtimes") for version in (3, 2))
+    return next(filter(None, found), {})
+
+
+def handlers(dump: Table) -> dict[str, Table]:
+    """Those that call runc or its like. None if CRI is off, as it is for Docker."""
+    if set(CRI.values()) & set(dump.get("disabled_plugins", ())):
+        return {}
+    return {name: table for name, table in all_handlers(dump).items() if table.get("runtime_type") == SHIM}
+
+
+def annotations(globs: list[str], wanted: bool) -> list[str]:
+    """The list with or without bayplan's globs. Those before the first of them are the operator's."""
+    start = globs.index(GLOBS[0]) if GLOBS[0] in globs else len(globs)
+    if wanted and set(GLOBS) <= set(globs[start:]):
+        return globs
+    theirs = globs[:start] + [glob for glob in globs[start:] if glob not in GLOBS]
+    return theirs + GLOBS if wanted else theirs
+
+
+def set_handlers(text: str, present: Mapping[str, Table], wanted: Mapping[str, Handler]) -> str:
+    """`present` is what containerd makes of the text, its defaults included."""
+    document = tomllib.loads(text)
+    runtimes = ("plugins", CRI[min(document.get("version", 1), 3)], "containerd", "runtimes")
+    for name, handler in wanted.items():
+        table, options = (*runtimes, name), (*runtimes, name, "options")
+        old = Handler.of(present[name])
+        if old == handler:
+            continue
+        # Before 2.0, a runtime that the file names starts from nothing instead of from its defaults.
+        text = toml_text.put(text, table, "runtime_type", SHIM)
+        if not below(document, *table):
+            for key, value in below(present[name], "options").items():
+                if value:
+                    text = toml_text.put(text, options, key, value)
+        if handler.annotations != old.annotations:
+            text = toml_text.put(text, table, "pod_annotations", handler.annotations or None)
+        if handler.base_spec != old.base_spec:
+            text = toml_text.put(text, table, "base_runtime_spec", handler.base_spec or None)
+        if handler.binary != old.binary:
+            text = toml_text.put(text, options, "BinaryName", handler.binary or None)
+    return text
+
+
+def enable_nri(text: str) -> str:
+    """Marks the line, since NRI that someone else turned on is not bayplan's to turn off."""
+    # A file of version 1 names a plugin by the last part alone.
+    name = NRI if tomllib.loads(text).get("version", 1) > 1 else "nri"
+    # Other tables have a `disable` too, and a value that none can have tells this one from them.
+    text = toml_text.put(text, ("plugins", name), "disable", _MARK)
+    return re.sub(f'"{_MARK}"([^\r\n]*)', rf"false\1{_MARK}", text)
+
+
+def restore_nri(text: str) -> str:
+    return re.sub(rf"(\bdisable\s*=\s*)false([^\r\n]*){_MARK}", r"\1true\2", text)

@@ -1,0 +1,66 @@
+"""What has to change in Podman for a choice of doors. It has no daemon, so nothing restarts."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import tomlkit
+
+from agent.install import hooks, programs, runtimes
+from agent.install.doors import HOOKS, WRAPPER, Doors
+from agent.install.edits import Edit
+from agent.install.runtimes import Table, below
+
+CONFIGS = (Path("/usr/share/containers/containers.conf"), Path("/etc/containers/containers.conf"))
+DROP_IN = Path("/etc/containers/containers.conf.d/zz-bayplan.conf")  # the last file to name a runtime wins
+SEARCH = ("/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")  # Podman's order is not PATH's
+_VIRTUAL = ("kata", "krun")  # their containers' threads are not the host's
+_NOTE = "# Written by `bayplan install`. Change a runtime in its own file, then install again.\n\n"
+
+
+def installed() -> bool:
+    return bool(shutil.which("podman", path=programs.SEARCH))
+
+
+def plan(doors: Doors, made: programs.Programs) -> list[Edit]:
+    if not installed():
+        return [Edit(DROP_IN, None)]
+    paths = (*CONFIGS, *sorted(DROP_IN.parent.glob("*.conf")))
+    engines = [below(runtimes.load(path), "engine") for path in paths if path != DROP_IN]
+    folders = None
+    for engine in engines:
+        if (listed := engine.get("hooks_dir")) is not None:
+            # An entry {append = true} adds the list to the one before.
+            appends = any(isinstance(entry, dict) and entry.get("append") for entry in listed)
+            earlier: list[str] = (folders or [str(hooks.FOLDER)]) if appends else []
+            folders = earlier + _paths(listed)
+    return [
+        Edit(DROP_IN, drop_in(engines, made.wrap) if WRAPPER in doors else None),
+        *hooks.drop_ins(made.hook if HOOKS in doors else None, folders or None, "Podman"),
+    ]
+
+
+def drop_in(engines: Sequence[Table], wrap: Callable[[str], str | None]) -> str | None:
+    """Keeps the runtimes' names, by which Podman knows what each can do and finds a container's again."""
+    known = {name: [f"{folder}/{name}" for folder in SEARCH] for name in ("crun", "runc")}
+    default = ""
+    for engine in engines:
+        known |= below(engine, "runtimes")
+        default = engine.get("runtime", default)
+    ours: Table = {}
+    if os.path.isabs(default) and not _is_virtual(default) and (wrapper := wrap(default)):
+        ours["runtime"] = wrapper
+    for name, paths in sorted(known.items()):
+        if not _is_virtual(name) and (wrapper := next(filter(None, map(wrap, [*paths, name])), None)):
+            # Podman takes the first that exists, so it works on if the wrapper is deleted.
+            ours.setdefault("runtimes", {})[name] = [wrapper, *(it for it in paths if it != wrapper)]
+    return _NOTE + tomlkit.dumps({"engine": ours}) if ours else None
+
+
+def _is_virtual(runtime: str) -> bool:
+    return os.path.basename(runtime).startswith(_VIRTUAL)
+
+
+def _paths(entries: Sequence[object]) -> list[str]:
+    return [entry for entry in entries if isinstance(entry, str)]
