@@ -110,11 +110,11 @@ def test_environment_descriptors_and_signal_state_are_as_without_it(it, folder):
 
 
 def test_a_signal_reaches_the_runtime(it, folder):
-    script(folder / "bin/runc", "echo up; read line")
-    with subprocess.Popen([it.wrapper, "events"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    script(folder / "bin/runc", "trap 'exit 7' TERM; echo up; for n in $(seq 999); do sleep 0.01; done")
+    with subprocess.Popen([it.wrapper, "events"], stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"up\n"
         process.terminate()
-        assert process.wait(60) == -signal.SIGTERM
+        assert process.wait(60) == 7
 
 
 def test_the_hook_gets_its_stage_and_state(it):
