@@ -22,7 +22,10 @@ def numbers(listed: str) -> set[int]:
 
 
 def container(node: Node, pod: str, name: str) -> Seen:
-    pid = node.pid(pod, name)
+    return process(node, node.pid(pod, name))
+
+
+def process(node: Node, pid: int) -> Seen:
     text = node.sh(f"""
         echo "$(</proc/{pid}/status)"; echo "$(</proc/{pid}/limits)"
         if test -d /sys/fs/cgroup/cpuset; then

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent import files
+from agent.hooks.oci import bundles
 from agent.install import containerd, crio, doors, edits, hooks, podman, runtimes, systemctl, templates
 from agent.install.doors import NRI, Doors
 from agent.install.edits import Edit
@@ -17,7 +18,6 @@ UDEV = Path("/etc/udev/rules.d")
 COMMAND = Path("/usr/local/bin/bayplan")
 SOCKETS = ("bayplan.socket", "bayplan-control.socket")
 AGENT, RELAY = "bayplan.service", "bayplan-relay.service"
-MISSED = "oci-missed"  # in the run folder: has the agent look for containers that it has not heard of
 
 Say = Callable[[str], None]
 
@@ -49,7 +49,7 @@ def install(config: str, chosen: Doors, say: Say) -> None:
     else:
         systemctl.run("disable", "--now", RELAY)
     if others := sorted(chosen - {NRI}):
-        files.replace(os.path.join(paths.run_dir, MISSED), "")
+        files.replace(os.path.join(paths.run_dir, bundles.MISSED), "")
         if runtime or podman.installed():
             say(f"bayplan is set up for the {' and the '.join(others)}. `bayplan status` shows its work.")
         else:

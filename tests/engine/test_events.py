@@ -64,7 +64,7 @@ def test_growing_keeps_the_cpus_and_shrinking_returns_the_newest(cluster):
     assert (cpus(pinned) > first, len(cpus(pinned)), quota(pinned)) == (True, 6, 0)
     assert cpus(shared) == POOL - cpus(pinned)
     cluster.update(pinned, cpu=4)
-    assert (cpus(pinned), quota(pinned), cpus(shared)) == (first, -1, POOL - first)
+    assert (cpus(pinned), quota(pinned), cpus(shared)) == (first, 0, POOL - first)
 
 
 def test_a_resize_to_a_fraction_unpins_and_a_whole_number_pins_again(cluster):

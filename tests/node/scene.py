@@ -89,3 +89,8 @@ def check_released(node):
     assert probes.unbalanced(node) == set()
     assert probes.container(node, "neighbour", "main").cpus == ORDINARY
     assert probes.exclusive_lists(node) == ""
+
+
+def lasting(settings):
+    """The kernel lets no cgroup with processes have an empty cpuset again, and every CPU means the same."""
+    return [line.replace("cpuset.cpus:0-15", "cpuset.cpus:") for line in settings]

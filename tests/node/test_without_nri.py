@@ -1,0 +1,153 @@
+"""The OCI door, under containerd with NRI off and under Podman. NRI stays off, so these tests come last."""
+
+import pytest
+
+from testnode import probes
+from testnode.busybox import IMAGE
+from testnode.pods import container, pod
+from testnode.wait import until
+from tests.node import scene
+
+both = pytest.mark.flavour("trixie", "bookworm")
+ASKS = "cpus.bayplan=exclusive", "rlimits.bayplan=memlock=unlimited", "load-balancing.bayplan=off"
+FUSE = "devices.bayplan=/dev/fuse"
+
+
+def install(node, door):
+    node.sh(f"bayplan install --door {door}", timeout=600)
+    assert node.sh("systemctl is-active bayplan-relay", check=False) == "inactive\n"
+
+
+def no_process_is_left(node):
+    until(
+        lambda: not node.sh("pgrep -f 'agent[.]|bayplan[-/]'", check=False),
+        "bayplan to leave",
+        scene.PATIENCE,
+    )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def first(node):
+    node.use_driver("systemd")
+    scene.configure(node)
+    if node.flavour == "bookworm":
+        node.sh("""
+            rm -f /etc/systemd/system/containerd.service.d/nri.conf
+            systemctl daemon-reload; systemctl restart containerd
+            ctr version | grep -A1 Server | grep -q 'Version: *1[.]6[.]'
+        """)
+    else:
+        node.sh("podman load -qi /opt/busybox.tar")
+    install(node, "wrapper")
+    assert "bayplan-runtime" in node.sh("cat /etc/containerd/config.toml")
+    node.sh("! ss -Hxl | grep -q nri.sock")
+    node.apply(scene.neighbour())
+    node.wait_running("neighbour")
+    yield probes.host_settings(node)
+    node.delete("neighbour", "tuned", "denied")
+
+
+def check_undone(node, first):
+    def undone():
+        scene.check_released(node)
+        assert scene.lasting(probes.host_settings(node)) == scene.lasting(first)
+
+    scene.eventually(undone, "the host to be put back")
+
+
+def podman_run(node, name, *annotations, options="--cpus 2"):
+    notes = " ".join(f"--annotation {each}" for each in annotations)
+    node.sh(f"podman run -d --name {name} --network none --user 1000 {options} {notes} {IMAGE}")
+    return probes.process(node, int(node.sh(f"podman inspect -f '{{{{.State.Pid}}}}' {name}")))
+
+
+@both
+def test_the_wrapper_gives_all_five_settings_follows_a_resize_and_undoes_it_all(node, first):
+    node.apply(scene.tuned())
+    node.wait_running("tuned")
+    node.wait_for_exec("tuned", "main")
+    main = scene.check(node)
+    node.resize("tuned", "main", 6)
+    grown = scene.eventually(lambda: scene.check(node, count=6), "the growth")
+    assert (grown.pid, grown.cpus > main.cpus) == (main.pid, True)
+    no_process_is_left(node)
+    node.sh("systemctl daemon-reload")
+    assert scene.check(node, count=6) == grown
+    node.delete("tuned")
+    check_undone(node, first)
+
+
+def test_podman_gets_the_same_from_the_wrapper(node, first):
+    try:
+        named = podman_run(node, "named", options="--cpuset-cpus 2-3")
+        plain = podman_run(node, "plain")
+        box = podman_run(node, "box", *ASKS, FUSE)
+        assert (named.cpus, box.cpus, box.mems, box.memlock, box.quota) == (
+            {2, 3},
+            {4, 5},
+            {0},
+            "unlimited",
+            "max",
+        )
+        assert probes.unbalanced(node) == box.cpus
+        assert (
+            node.sh("podman exec box sh -c 'test -c /dev/fuse && exec 3<>/dev/fuse && ulimit -l'")
+            == "unlimited\n"
+        )
+
+        node.sh("podman update --cpus 4 box; systemctl daemon-reload")
+        box = probes.process(node, box.pid)
+        assert (box.cpus, box.quota, probes.unbalanced(node)) == ({4, 5, 6, 7}, "max", box.cpus)
+        for other in probes.process(node, plain.pid), probes.container(node, "neighbour", "main"):
+            assert other.cpus == scene.ORDINARY - box.cpus
+        refusal = node.sh(f"podman run --rm --network none --cpuset-cpus 5 {IMAGE} true 2>&1", check=False)
+        assert "bayplan: its --cpuset-cpus name CPU 5" in refusal
+
+        node.sh("podman rm -f box")
+        assert probes.process(node, plain.pid).cpus == scene.ORDINARY
+    finally:
+        node.sh("podman rm -af", check=False)
+    check_undone(node, first)
+
+
+@both
+def test_hooks_alone_give_what_they_lastingly_can(node, first):
+    install(node, "hooks")
+    manifest = scene.tuned()
+    if v2 := node.flavour == "trixie":
+        del manifest["metadata"]["annotations"]["devices.bayplan/container.main"]
+        node.apply(pod("denied", container("main", "100m"), annotations={"devices.bayplan": "/dev/fuse"}))
+    node.apply(manifest)
+    node.wait_running("tuned")
+    node.wait_for_exec("tuned", "main")
+    if v2:
+        until(
+            lambda: any("bayplan-runtime" in e for e in node.events("denied")), "the refusal", scene.PATIENCE
+        )
+        node.delete("denied")
+    no_process_is_left(node)
+    node.sh("systemctl daemon-reload")
+    main = probes.container(node, "tuned", "main")
+    assert (len(main.cpus), len(main.mems), main.memlock) == (4, 1, "unlimited")
+    assert (main.quota, main.pod_quota, probes.unbalanced(node)) == ("max", "max", main.cpus)
+    for other in ("tuned", "before"), ("tuned", "after"), ("neighbour", "main"):
+        assert probes.container(node, *other).cpus == scene.ORDINARY - main.cpus
+    assert (
+        v2 or node.exec("tuned", "main", "test -c /dev/fuse && exec 3<>/dev/fuse && echo opens") == "opens\n"
+    )
+    node.delete("tuned")
+    check_undone(node, first)
+
+
+def test_podman_runs_the_hooks_too(node, first):
+    try:
+        box = podman_run(node, "box", *ASKS)
+        assert (len(box.cpus), box.memlock, box.quota, probes.unbalanced(node)) == (
+            2,
+            "unlimited",
+            "max",
+            box.cpus,
+        )
+    finally:
+        node.sh("podman rm -af", check=False)
+    check_undone(node, first)
