@@ -110,7 +110,7 @@ def host_settings(node: Node) -> list[str]:
         for folder in {./,cpuset/}{,*.slice/,kubepods/,kubepods*/*{burstable,besteffort}*/}; do
             files+=($folder/cpuset.{cpus,cpus.exclusive,sched_load_balance})
         done
-        grep -s '' "${files[@]}" || true
+        grep -s . "${files[@]}" || true  # systemd removes a cpuset's files when it needs none
         echo cpuset/*/; grep -h Cpus_allowed: /proc/{1,$$}/status
         systemctl show -p AllowedCPUs kubepods-{burstable,besteffort}.slice
         systemctl show -p ActiveState bayplan-reconcile.timer

@@ -19,7 +19,7 @@ class Order(NamedTuple):
     mems: Mask = 0
     unthrottle: bool = False
     cgroup_keys: Mapping[str, str] = {}
-    # What stands for no quota. Zero cannot replace one, but crun before 1.9 fails at -1 on cgroup v1.
+    # What stands for no quota. Zero cannot replace one, but crun before 1.8.4 fails at -1 on cgroup v1.
     no_quota: int = 0
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent.errors import quoted
+from agent.policy import values
 from agent.policy.values import Parser, switch
 
 ON, OFF = "on", "off"
@@ -143,6 +144,11 @@ def cgroup_keys(value: object) -> dict[str, str]:
             raise ValueError("write FILE=VALUE with semicolons between, such as memory.high=1G;pids.max=99")
         if _OWN_FILES.fullmatch(key):
             raise ValueError(f"{key} is for bayplan and the runtime to set; remove it")
+        # The kernel takes a unit, but runc does not.
+        if key.startswith(("memory.", "hugetlb.")) and (
+            size := re.fullmatch("([0-9]+)([kmgt])(ib?)?", _word(text))
+        ):
+            text = str(values.size(f"{size[1]}{size[2]}i"))
         if keys.setdefault(key, text) != text:
             raise ValueError(f"{key} is given twice; keep one")
     return keys

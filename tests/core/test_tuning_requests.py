@@ -81,7 +81,7 @@ def test_wrong_values_are_refused_with_the_remedy(key, text, words):
 
 def test_cgroup_keys_add_to_the_profiles_and_crios_may_be_in_base64():
     keys = {"profile.bayplan": "ran", "unified-cgroup.crio.io/app": "memory.low=1000;io.max=ODowIHJicHM9MQ=="}
-    expected = {"pids.max": "64", "memory.high": "1G", "memory.low": "1000", "io.max": "8:0 rbps=1"}
+    expected = {"pids.max": "64", "memory.high": str(1 << 30), "memory.low": "1000", "io.max": "8:0 rbps=1"}
     assert request(keys).cgroup_keys == expected
 
 

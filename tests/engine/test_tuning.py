@@ -233,9 +233,9 @@ def test_a_kernel_without_remote_partitions_keeps_the_host_off_but_cannot_stop_b
 def test_cgroup_keys_go_in_the_spec_and_outlast_the_kubelets_resize(tunable):
     cluster = tunable(CONFIG)
     web = cluster.run("web", 1, "burstable", asking(cgroup="memory.high=32M"))
-    assert dict(cluster.adjustments[web.id].linux.resources.unified) == {"memory.high": "32M"}
+    assert dict(cluster.adjustments[web.id].linux.resources.unified) == {"memory.high": str(32 << 20)}
     cluster.update(web, cpu=2)
-    assert dict(cluster.replied[0].linux.resources.unified) == {"memory.high": "32M"}
+    assert dict(cluster.replied[0].linux.resources.unified) == {"memory.high": str(32 << 20)}
 
 
 def test_cgroup_v1_budgets_are_summed_up_the_tree_and_bounded_by_the_roots(tunable):

@@ -93,4 +93,4 @@ def check_released(node):
 
 def lasting(settings):
     """The kernel lets no cgroup with processes have an empty cpuset again, and every CPU means the same."""
-    return [line.replace("cpuset.cpus:0-15", "cpuset.cpus:") for line in settings]
+    return [line for line in settings if not line.endswith("burstable.slice//cpuset.cpus:0-15")]

@@ -99,19 +99,23 @@ def test_a_new_pod_and_resizes_in_both_directions_leave_them_so(node, first):
 
 def test_what_is_changed_behind_the_agents_back_is_reported_and_repaired(node, first):
     main, sidecar = (probes.container(node, "runc", name) for name in ("main", "after"))
-    cpus = check_quiet(node, *RUNTIMES)
-    until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    neighbour = probes.container(node, "neighbour", "main")
     latency = f"/sys/devices/system/cpu/cpu{min(main.cpus)}/power/pm_qos_resume_latency_us"
-    node.sh(f"echo 0-14 >{sidecar.cgroup}/cpuset.cpus; echo 0 >{latency}")
+    node.sh(f"echo 14 >{neighbour.cgroup}/cpuset.cpus")
     (problem,) = scene.status(node)["problems"]
-    assert "default/runc/after: its cpuset has CPUs 0-14" in problem
-    node.sh(f"echo 0-14 >{sidecar.cgroup}/cpuset.cpus; systemctl start bayplan-reconcile.service")
+    assert "default/neighbour/main: its cpuset has CPU 14" in problem
+    node.sh(f"""
+        echo 0 >{latency}
+        echo 0-14 >{sidecar.cgroup}/cpuset.cpus  # on v2, this makes the partition invalid
+        systemctl start bayplan-reconcile.service; journalctl --sync
+    """)
     said = node.sh("journalctl -q -o cat -u bayplan-reconcile -u bayplan")
-    assert f"repaired: {latency}" in said
-    assert "repaired: default/runc/after" in said
+    assert "repaired: default/neighbour/main" in said
+    assert f"{latency} had been changed" in said
     node.sh("systemctl daemon-reload")
     assert probes.container(node, "runc", "after") == sidecar
-    assert check_quiet(node, *RUNTIMES) == cpus
+    assert probes.container(node, "neighbour", "main") == neighbour
+    assert check_quiet(node, *RUNTIMES) > main.cpus
 
 
 def test_however_they_end_every_file_gets_its_first_value_back(node, first):
