@@ -155,8 +155,9 @@ class Engine:
             if (before := self._known(container, now)) is None:
                 return self.books.orders_due()
             pools, grant = self.around.pools, before
-            size, named = before.request.size.updated(wanted.size), wanted.named_cpus
-            if size != before.request.size or named not in (0, before.request.named_cpus):
+            had, named = before.request, (wanted.named_cpus, wanted.named_mems)
+            renamed = named[0] not in (0, had.named_cpus) or named[1] not in (0, had.named_mems)
+            if (size := had.size.updated(wanted.size)) != had.size or renamed:
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total, named)
                 self._check(grant)
             sheltered = grant.slice in self.ledger.facts.slices
@@ -222,7 +223,7 @@ class Engine:
                 note = "it started while the agent was away; restart it to apply its settings"
                 request = Request(container.size, container.pod.guaranteed, settings.SHARED, notes=(note,))
                 grant = lifecycle.create(self.around.pools, self.ledger, container, request, now)
-                self.books.mark_astray(grant._replace(phase=CREATED))
+                self.books.mark_astray(grant._replace(phase=CREATED, unserved=True))
 
     def missed_update(self, container: Container, wanted: Container) -> None:
         """A door has refused this update for the agent, which may have granted it too late."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tomlkit.exceptions import TOMLKitError
 
+from agent import files
 from agent.errors import SetupError
 from agent.install import containerd_text, edits, hooks, runtimes
 from agent.install.containerd_text import Handler
@@ -17,6 +18,7 @@ from agent.install.programs import Programs
 from agent.install.runtimes import Table
 
 CONFIG = "/etc/containerd/config.toml"
+BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
 _SPEC = "bayplan-spec-{}.json"  # beside the configuration, since CRI does not start without it
 
 
@@ -53,6 +55,15 @@ def plan(command: list[str], doors: Doors, programs: Programs) -> list[Edit]:
         *([Edit(path.resolve(), text)] if text != before else []),
         *(Edit(made, None) for made in _unused(path, specs, dump, wanted)),
     ]
+
+
+def unwrapped_pods() -> int:
+    """How many sandboxes predate the wrapper. Their containers go on using the sandbox's binary."""
+    return sum(
+        "bayplan-runtime" not in (files.read(str(bundle / "runtime")) or "")
+        for bundle in BUNDLES.glob("*")
+        if '"io.kubernetes.cri.container-type":"sandbox"' in (files.read(str(bundle / "config.json")) or "")
+    )
 
 
 def _dump(containerd: str, path: Path) -> Table:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent import files
+from agent.errors import counted
 from agent.hooks.oci import bundles
 from agent.install import containerd, crio, doors, edits, hooks, podman, runtimes, systemctl, templates
-from agent.install.doors import NRI, Doors
+from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
 from agent.policy import config_files
@@ -26,7 +27,7 @@ def install(config: str, chosen: Doors, say: Say) -> None:
     paths = config_files.load(config).paths
     units = templates.units(config, paths)
     programs, runtime = Programs(paths), runtimes.running()
-    with_restart, without = _plan(runtime, chosen, programs)
+    with_restart, without = _plan(runtime, chosen, programs, say)
     scripts = programs.edits()
 
     Path(config).parent.joinpath("conf.d").mkdir(parents=True, exist_ok=True)
@@ -56,13 +57,17 @@ def install(config: str, chosen: Doors, say: Say) -> None:
             say("Found no Podman and no running containerd or CRI-O. Install again once there is one.")
 
 
-def _plan(runtime: str | None, chosen: Doors, programs: Programs) -> tuple[list[Edit], list[Edit]]:
+def _plan(runtime: str | None, chosen: Doors, programs: Programs, say: Say) -> tuple[list[Edit], list[Edit]]:
     """The edits for which the runtime has to restart, and the others."""
     with_restart: list[Edit] = []
     # Hooks that no reader claims below are left from an earlier choice.
     without = hooks.drop_ins(None, None, "")
     if runtime == runtimes.CONTAINERD:
-        with_restart = containerd.plan(runtimes.command(runtime), chosen, programs)
+        needed = chosen
+        if chosen == {WRAPPER} and (older := containerd.unwrapped_pods()):
+            needed |= {HOOKS}
+            say(f"Hooks will serve {counted(older, 'pod')} from before the wrapper. Install again later.")
+        with_restart = containerd.plan(runtimes.command(runtime), needed, programs)
     elif runtime:
         with_restart, watched = crio.plan(runtimes.command(runtime), chosen, programs)
         without += watched

@@ -34,7 +34,11 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
         found, key=lambda f: (not f[0].running, f[0].throttled, not _is_exact(*f))
     ):
         grant = lifecycle.new_grant(container, request, now)
-        grant = grant._replace(phase=STARTED if container.running else CREATED, had_quota=container.throttled)
+        grant = grant._replace(
+            phase=STARTED if container.running else CREATED,
+            had_quota=container.throttled,
+            unserved=not container.running,
+        )
         if _looks_pinned(pools, ledger, container, request, sharing):
             grant = _pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.pinned:

@@ -71,6 +71,7 @@ class Former(NamedTuple):
     size: Size
     placement: Placement
     why: Why = Why()
+    request: Request | None = None  # where more than its size changes
 
 
 class Grant(NamedTuple):
@@ -92,6 +93,7 @@ class Grant(NamedTuple):
     former: Former | None = None
     why: Why = Why()
     oci: bool = False  # it came through the OCI door, where its end may go unreported
+    unserved: bool = False  # no door has seen its creation, so one that still can may give it its settings
     had_quota: bool = False  # the runtime has had one on record for it
 
     @property

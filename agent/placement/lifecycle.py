@@ -49,11 +49,14 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
     return _place(pools, ledger, grant, container.pod.total)
 
 
-def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size, named: Mask = 0) -> Grant:
-    request = resolve.with_named(grant.request._replace(size=size), named)
+def resize(
+    pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size, named: tuple[Mask, Mask] = (0, 0)
+) -> Grant:
+    """`named` are the CPUs and memory nodes that its user has chosen anew."""
+    request = resolve.with_named(grant.request._replace(size=size), *named)
     resolve.check_resizable(grant.request, request)
     had_quota = grant.had_quota or not request.pinned
-    former = Former(grant.request.size, grant.placement, grant.why)
+    former = Former(grant.request.size, grant.placement, grant.why, grant.request if any(named) else None)
     return _place(
         pools, ledger, grant._replace(request=request, former=former, had_quota=had_quota), pod_total
     )
@@ -62,7 +65,7 @@ def resize(pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Si
 def call_off_resize(ledger: Ledger, grant: Grant) -> None:
     """Unless another container has been given the CPUs since. Then the resize has to stand."""
     if grant.former:
-        request = grant.request._replace(size=grant.former.size)
+        request = grant.former.request or grant.request._replace(size=grant.former.size)
         back = grant._replace(
             request=request, placement=grant.former.placement, why=grant.former.why, former=None
         )

@@ -57,8 +57,10 @@ def check_pinnable(request: Request) -> None:
         raise Refusal(f"{request.insists} needs exclusive CPUs, but {request.why_not_pinned()}")
 
 
-def with_named(request: Request, cpus: Mask) -> Request:
+def with_named(request: Request, cpus: Mask, mems: Mask) -> Request:
     """For a container whose user has chosen its CPUs: it is pinned to just those, or else left alone."""
+    if mems:
+        request = request._replace(named_mems=mems, bind_memory=False)
     if not cpus:
         cpus = request.named_cpus
     elif request.wants in settings.PINNED and request.size.millicpus in (
@@ -198,9 +200,7 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         cgroup_keys=chosen["cgroup"].value if "cgroup" in chosen else {},
         **{name: chosen[name].value for name in _PLAIN if name in chosen},
     )
-    if container.named_mems:
-        request = request._replace(named_mems=container.named_mems, bind_memory=False)
-    request = with_named(request, container.named_cpus)
+    request = with_named(request, container.named_cpus, container.named_mems)
     if not needing:
         return request
     if request.pod_scoped:  # the policy is the pod's, and covers its shared containers too

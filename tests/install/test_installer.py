@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from agent.errors import SetupError
-from agent.install import containerd_text, doors, hooks, installer, podman, systemctl
+from agent.install import containerd, containerd_text, doors, hooks, installer, podman, systemctl
 from agent.install.containerd_text import CRI, SHIM, Handler
 from tests.install.kit import script
 
@@ -20,6 +20,7 @@ class Node:
         self.folder, self.calls, self.running, self.breaks = folder, [], {}, lambda: False
         for module, name in (installer, "UNITS"), (installer, "UDEV"), (installer, "COMMAND"):
             monkeypatch.setattr(module, name, folder / name)
+        monkeypatch.setattr(containerd, "BUNDLES", folder / "bundles")
         monkeypatch.setattr(doors, "RECORD", folder / "doors")
         monkeypatch.setattr(hooks, "FOLDER", folder / "hooks.d")
         monkeypatch.setattr(podman, "CONFIGS", ())
@@ -148,3 +149,13 @@ def test_podman_alone_will_do(node, folder):
 def test_an_unknown_door_is_named(node):
     with pytest.raises(SetupError, match="'hook' is no door"):
         node.install("nri", "hook")
+
+
+def test_pods_from_before_the_wrapper_get_the_hooks_until_they_are_gone(node, folder):
+    path, bundle = node.containerd(), folder / "bundles/7f"
+    bundle.mkdir(parents=True)
+    (bundle / "config.json").write_text('{"annotations":{"io.kubernetes.cri.container-type":"sandbox"}}')
+    for binary, hooked in ("", True), (f"{folder}/local/bayplan-runtime", False):
+        (bundle / "runtime").write_text(binary)
+        node.install("wrapper")
+        assert bool(handlers(path)["runc"].base_spec) == hooked

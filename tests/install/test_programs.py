@@ -162,3 +162,12 @@ def test_a_wrapper_never_wraps_itself(it, folder):
     shutil.copy(it.wrapper, it.runc)
     with pytest.raises(SetupError, match="name the real one"):
         it.programs().wrap(it.wrapper)
+
+
+def test_an_exec_inherits_the_rlimits_that_the_wrapper_kept_for_its_container(it, folder):
+    script(folder / "bin/runc", 'echo "$(ulimit -n) $*"')
+    (folder / "run").mkdir()
+    (folder / "run/limits.mine").write_text("--nofile=77:77\n")
+    assert run(it.wrapper, "exec", "--process", "p", "mine").stdout == "77 exec --process p mine\n"
+    assert not run(it.wrapper, "exec", "other").stdout.startswith("77 ")
+    assert not (folder / "started").exists()

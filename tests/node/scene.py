@@ -8,7 +8,7 @@ from testnode.wait import until
 
 CONFIG = """
 [agent]
-idle_seconds = 20
+idle_seconds = 8
 [rlimits.max]
 memlock = "unlimited"
 [devices]

@@ -39,12 +39,18 @@ def first(node):
     else:
         node.sh("podman load -qi /opt/busybox.tar")
     install(node, "wrapper")
-    assert "bayplan-runtime" in node.sh("cat /etc/containerd/config.toml")
+    assert "bayplan-spec" not in node.sh("cat /etc/containerd/config.toml"), "no hooks help it"
     node.sh("! ss -Hxl | grep -q nri.sock")
     node.apply(scene.neighbour())
     node.wait_running("neighbour")
     yield probes.host_settings(node)
-    node.delete("neighbour", "tuned", "denied")
+    node.delete("neighbour")
+
+
+@pytest.fixture(autouse=True)
+def tidy(node):
+    yield
+    node.delete("tuned", "denied")
 
 
 def check_undone(node, first):

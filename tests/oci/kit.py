@@ -79,7 +79,7 @@ class Door:
         path = self.host.folder / "calls"
         return path.read_text().splitlines() if path.exists() else []
 
-    def client(self, module, *arguments, input=b"", **options):
+    def client(self, module, *arguments, input=b"", prefix=(), **options):
         code = f"import sys; sys.path.append({str(ROOT)!r}); from agent.hooks.oci.{module} import main; "
         command = [
             sys.executable,
@@ -91,7 +91,7 @@ class Door:
             self.host.state,
         ]
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen([*command, *arguments], **pipes, **options) as process:
+        with subprocess.Popen([*prefix, *command, *arguments], **pipes, **options) as process:
             process.stdin.write(input)
             process.stdin.close()
             while process.poll() is None:

@@ -146,7 +146,7 @@ def test_without_a_checkpoint_running_containers_are_adopted_as_they_stand(door)
     ]
     before = {name: door.grants[door.create(name, spec)].cpus for name, spec in made}
     door.delete("hole")
-    door.bundle(*by_podman("dockers"))
+    door.bundle("dockers", {"linux": {"cgroupsPath": "system.slice:docker:1", "resources": {}}})
     door.materialize("dockers")
     door.agent.close()
     shutil.rmtree(door.host.state)
@@ -205,3 +205,49 @@ def test_a_pods_total_comes_from_its_sandboxs_spec(door, notes):
     door.bundle("sandbox-db", {"annotations": notes})
     name = door.create(*in_pod("db", 1, annotations={"numa-scope.bayplan": "pod"}))
     assert door.cpus(name) <= set(range(8, 16))
+
+
+def test_a_failed_update_of_a_users_cpuset_leaves_the_old_one_spoken_for(door):
+    name = door.create(*by_podman("named", cpus="2-5"))
+    (door.host.folder / "fail-update").write_text("exit 1")
+    assert door.update(name, {"cpu": {"cpus": "8-15"}})[0] == 1
+    assert door.cpus(door.create(*in_pod("db"))) == {6, 7}
+
+
+def test_a_users_memory_nodes_can_be_updated(door):
+    name = door.create(*by_podman("named", mems="0"))
+    assert door.update(name, {"cpu": {"mems": "1"}}) == (0, "")
+    door.agent.handlers.reconcile()
+    assert door.kernel.read(door.cgroups[name], "cpuset.mems") == "1"
+
+
+def test_podmans_older_containers_are_taken_in_on_the_cpus_that_they_have_now(door):
+    door.bundle(*by_podman("old", cpus="8-9"))
+    door.materialize("old")
+    (door.kernel.folder(door.cgroups["old"]) / "cpuset.cpus").write_text("2-3")
+    assert (door.cpus(door.create(*in_pod("db"))), door.cpus("old")) == ({4, 5}, {2, 3})
+
+
+def test_an_image_cannot_pose_as_the_wrappers_note(door):
+    name = door.create(*by_podman("box", 2, {translate.ORIGINAL: "{}"}))
+    assert door.spec(name)["linux"]["resources"]["cpu"]["quota"] == 200_000
+
+
+def test_creating_an_id_that_is_in_use_costs_its_container_nothing(door):
+    name = door.create(*by_podman("box", 2, EXCLUSIVE))
+    (door.host.folder / "fail-create").write_text("exit 1")
+    assert (door.try_create(*by_podman(name))[0], door.grants[name].cpus) == (1, 0b1100)
+
+
+def test_the_wrapper_serves_a_container_that_the_relay_found_only_after_its_creation(door, relay):
+    missed = relay.plant("db", 2)
+    missed.state = missed.CREATED
+    relay.synchronize()
+    assert door.cpus(door.create(missed.id, in_pod("db")[1])) == {2, 3}
+
+
+def test_without_the_agent_the_wrapper_leaves_what_nri_has_placed(door):
+    door.lose_agent()
+    name, spec = in_pod("db")
+    spec["linux"]["resources"]["cpu"]["cpus"] = "4-5"
+    assert door.spec(door.create(name, spec)) == spec

@@ -58,7 +58,11 @@ def test_a_container_gets_all_five_settings_and_its_removal_undoes_them(door):
     assert door.kernel.read(door.cgroups[name], "cpuset.cpus.partition") == "isolated"
     assert door.cpus(sidecar) == POOL - {2, 3}
 
+    kept = door.host.run / "limits.db"
+    assert kept.read_text() == f"--core=7:7 --memlock={2**64 - 1}:{2**64 - 1}\n"
+
     door.delete(name)
+    assert not kept.exists()
     assert (door.cpus(sidecar), list(door.grants)) == (POOL, [sidecar])
     assert {path: text for path, text in door.kernel.snapshot().items() if "/run/" not in path} == first
 
@@ -119,12 +123,16 @@ def test_the_runtime_gets_its_descriptors_and_environment(door):
     )
     read, write = os.pipe()
     name, spec = in_pod("db")
+    addressed = "sh", "-c", 'LISTEN_PID=$$ exec "$@"', "sh"
     environment = {"KEPT": str(write), "PATH": os.defpath}
     door.before["created"] = lambda: door.materialize(name)
-    door.wrap("create", "-b", door.bundle(name, spec), name, pass_fds=[write], env=environment)
+    door.wrap(
+        "create", "-b", door.bundle(name, spec), name, pass_fds=[write], env=environment, prefix=addressed
+    )
     os.close(write)
     with open(read) as pipe:
-        _, locale, _, ignored = pipe.read().split()
+        addressee, own, locale, _, ignored = pipe.read().split()
+    assert addressee == own
     assert (locale, int(ignored, 16) >> signal.SIGPIPE - 1 & 1) == ("none", 0)
 
 

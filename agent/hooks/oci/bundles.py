@@ -10,6 +10,7 @@ from agent.hooks.oci import documents
 
 # In the run directory. The first says that this door is in use; the second lists what a client let through.
 IN_USE, MISSED = "oci", "oci-missed"
+TAKEN = f"{MISSED}.taken"
 _ROOTS = ("run/containerd/runc/*", "run/runc", "run/crun")
 
 
@@ -31,11 +32,15 @@ def note_missed(run_dir: str, identifier: str, bundle: str) -> None:
         print(identifier, bundle, file=file)
 
 
-def take_missed(run_dir: str) -> dict[str, str]:
-    """Bundles by container id. A client that comes later starts a new list."""
-    path = os.path.join(run_dir, MISSED)
-    try:
-        os.replace(path, f"{path}.taken")
-    except OSError:
-        return {}
-    return dict(line.partition(" ")[::2] for line in (files.read(f"{path}.taken") or "").splitlines())
+def missed(run_dir: str) -> dict[str, str]:
+    """Bundles by container id. The list is set aside until `forget_missed`, and clients start a new one."""
+    taken = os.path.join(run_dir, TAKEN)
+    if not os.path.exists(taken):  # else an agent has died over it
+        with contextlib.suppress(OSError):
+            os.replace(os.path.join(run_dir, MISSED), taken)
+    return dict(line.partition(" ")[::2] for line in (files.read(taken) or "").splitlines())
+
+
+def forget_missed(run_dir: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(os.path.join(run_dir, TAKEN))

@@ -1,11 +1,10 @@
 """The engine's decisions as changes to an OCI spec. Each can be made twice without harm. No I/O."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from agent.hooks.oci.documents import Table, look, reach
-from agent.hooks.oci.translate import ORIGINAL
+from agent.hooks.oci.documents import Table, dump, reach
+from agent.hooks.oci.translate import ORIGINAL, original_cpu
 from agent.policy.devices import Device
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -14,12 +13,10 @@ if TYPE_CHECKING:  # a client that stands in for a broken agent must not need th
     from agent.engine.orders import Order
 
 
-def mark(spec: Table, *, trusted: bool) -> None:
-    """Keeps the `cpu` table as it was first found. A pod's annotations are not `trusted` to hold that."""
-    notes = reach(spec, "annotations")
-    if trusted and ORIGINAL in notes:
-        reach(spec, "linux", "resources")["cpu"] = json.loads(notes[ORIGINAL])
-    notes[ORIGINAL] = json.dumps(look(spec, "linux", "resources", "cpu"))
+def mark(identifier: str, spec: Table) -> None:
+    """Keeps the `cpu` table as it was first found, and starts from that."""
+    cpu = reach(spec, "linux", "resources")["cpu"] = original_cpu(identifier, spec)
+    reach(spec, "annotations")[ORIGINAL] = f"{identifier} {dump(cpu).decode()}"
 
 
 def set_cpus(resources: Table, cpus: Mask) -> None:

@@ -21,6 +21,8 @@ from agent.workload import Container
 
 Answer = dict[str, Any]
 
+_USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"
+
 log = logging.getLogger(__name__)
 
 
@@ -40,7 +42,7 @@ class Handlers:
             if replayed:  # the agent before may have died between its commit and its writes
                 self._engine.lost(())
             self.survey.sweep()
-            return channel.OK, marshal.dumps(self._dispatch(step, asked, replayed) or {})
+            return channel.OK, marshal.dumps(self._dispatch(step, asked) or {})
         except (Refusal, SetupError) as error:
             log.warning(
                 "%s is refused: %s", f"container {asked['id'][:12]!r}" if "id" in asked else "a hook", error
@@ -54,9 +56,9 @@ class Handlers:
         if self._engine.books.owes_orders:
             self._engine.deliver(self._engine.owed())
 
-    def _dispatch(self, step: str, asked: dict[str, Any], replayed: bool) -> Answer | None:
+    def _dispatch(self, step: str, asked: dict[str, Any]) -> Answer | None:
         if step == "hook":
-            return self._hook(translate.state(asked["state"]), replayed)
+            return self._hook(translate.state(asked["state"]))
         if step in ("create", "created"):
             spec = documents.load(asked["spec"], f"{asked['bundle']}/config.json")
             found = translate.container(asked["id"], spec)._replace(oci=True)
@@ -78,7 +80,7 @@ class Handlers:
                 step == "failed" or not self._tree.threads(grant.cgroup)
             ):
                 self.survey.release(grant)
-        elif grant.outside or not self.survey.nri_is_up:
+        elif step != "missed" and (grant.outside or not self.survey.nri_is_up):
             return self._update(step, grant, asked)
         return None
 
@@ -90,7 +92,8 @@ class Handlers:
                     "it has settings but no cgroup of its own; give its spec an absolute cgroupsPath"
                 )
             return True
-        return found.id in self._grants.rows and not self._grants.rows[found.id].oci
+        known = self._grants.rows.get(found.id)
+        return bool(known and not known.oci and not known.unserved)
 
     def _admit(self, found: Container, bundle: str, **options: Any) -> Created:
         created = self._engine.create(pods.completed(found, bundle, self._engine.around.config), **options)
@@ -98,11 +101,13 @@ class Handlers:
         return created
 
     def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
-        if self._is_others(found):
+        known = self._grants.rows.get(found.id)
+        # The runtime will refuse an id that is in use, which must not cost its container anything.
+        if self._is_others(found) or (known and self._tree.threads(known.cgroup)):
             return None
         grant, own, _, notice = self._admit(found, bundle)
         with documents.well_formed("its config.json"):
-            edits.mark(spec, trusted=found.pod.outside)
+            edits.mark(found.id, spec)
             resources = documents.reach(spec, "linux", "resources")
             edits.carry_out(resources, own)
             edits.set_rlimits(spec, grant.request.rlimits)
@@ -111,7 +116,7 @@ class Handlers:
                 edits.set_variables(spec, notice.variables)
             if notice and notice.folder:
                 edits.bind(spec, notice.folder, bulletins.MOUNT, bulletins.OPTIONS)
-        return {"spec": documents.dump(spec), "follow": True}
+        return {"spec": documents.dump(spec), "follow": True, "rlimits": _plain_rlimits(grant)}
 
     def _update(self, step: str, grant: Grant, asked: dict[str, Any]) -> Answer | None:
         engine, current = self._engine, grant.container
@@ -129,10 +134,10 @@ class Handlers:
         )
         return {"resources": documents.dump(resources), "follow": True}
 
-    def _hook(self, state: translate.State, replayed: bool) -> Answer | None:
+    def _hook(self, state: translate.State) -> Answer | None:
         spec = documents.read(os.path.join(state.bundle, "config.json"))
         found, known = translate.container(state.id, spec)._replace(oci=True), self._grants.rows.get(state.id)
-        by_wrapper = known and known.phase != STARTED and translate.ORIGINAL in found.pod.annotations
+        by_wrapper = known and known.phase != STARTED and translate.is_marked(state.id, spec)
         if translate.is_sandbox(spec, found) or self._is_others(found) or by_wrapper:
             return None
         with documents.well_formed("its config.json"):
@@ -151,7 +156,7 @@ class Handlers:
             if held := self._grants.rows.get(state.id):
                 self.survey.release(held)
             raise
-        limits = {kind: tuple(limit) for kind, limit in grant.request.rlimits.items()}
+        limits = _plain_rlimits(grant)
         return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}
 
     def _vet(self, fleeting: set[str], grant: Grant) -> None:
@@ -168,4 +173,5 @@ class Handlers:
             raise Refusal(f"it has no cgroup at {grant.cgroup} for a hook to pin; {_USE_WRAPPER}")
 
 
-_USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"
+def _plain_rlimits(grant: Grant) -> dict[str, tuple[int, ...]]:
+    return {kind: tuple(limit) for kind, limit in grant.request.rlimits.items()}

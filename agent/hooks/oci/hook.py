@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def main(arguments: list[str]) -> "NoReturn":
-    run_dir, state_dir, stage = arguments
+    run_dir, state_dir, stage = *arguments[:2], " ".join(arguments[2:])
     with open(0, "rb", closefd=False) as file:
         state = file.read()
     try:

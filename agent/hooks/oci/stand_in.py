@@ -23,17 +23,19 @@ class StandIn:
 
     def create(self, bundle: str, content: bytes) -> dict[str, Any]:
         spec = documents.load(content, f"{bundle}/config.json")
-        if not (found := self._container(spec)):
+        if not (found := self._container(spec)) or (
+            found.cpus and not found.pod.outside
+        ):  # NRI has placed it
             return {}
         answer: dict[str, Any] = {"follow": True, "missed": self._why}
         if not self._rules:
             return answer
         cpus, limits = self._admit(found)
         with documents.well_formed("its config.json"):
-            edits.mark(spec, trusted=found.pod.outside)
+            edits.mark(self._id, spec)
             edits.set_cpus(documents.reach(spec, "linux", "resources"), cpus)
             edits.set_rlimits(spec, limits)
-        return answer | {"spec": documents.dump(spec)}
+        return answer | {"spec": documents.dump(spec), "rlimits": limits}
 
     def created(self, bundle: str, content: bytes) -> None:
         if found := self._container(documents.load(content, f"{bundle}/config.json")):
@@ -49,6 +51,8 @@ class StandIn:
             with contextlib.suppress(Refusal):
                 found = translate.container(self._id, documents.read(f"{bundle}/config.json"))
         wanted = translate.wanted(resources, found)
+        if wanted.named_cpus not in (0, found.named_cpus):
+            raise self._refusal("new --cpuset-cpus have to be put on record")
         cpus = cpulist.parse(self._answer(channel.UPDATE, found, wanted).child(1, 2, 1, 2).text(6))
         edits.set_cpus(resources, self._unless_named(wanted, cpus))
         return {"resources": documents.dump(resources)}
@@ -81,11 +85,12 @@ class StandIn:
 
     def _unless_named(self, found: Container, shared: int) -> int:
         if shared and found.named_cpus & ~shared:
-            raise Refusal(
-                f"its --cpuset-cpus reach beyond the shared pool, but the node's agent is not answering "
-                f"({self._why}); `journalctl -u 'bayplan*'` shows what is wrong"
-            )
+            raise self._refusal("its --cpuset-cpus reach beyond the shared pool")
         return 0 if found.named_cpus else shared
+
+    def _refusal(self, what: str) -> Refusal:
+        remedy = "`journalctl -u 'bayplan*'` shows what is wrong"
+        return Refusal(f"{what}, but the node's agent is not answering ({self._why}); {remedy}")
 
     def _answer(self, kind: int, found: Container, wanted: Container | None = None) -> Message:
         if not self._rules:

@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from agent import files
+from agent.cgroups.tree import CPUS, MEMS
 from agent.engine.events import Engine
 from agent.errors import Refusal
 from agent.hooks import presence
@@ -29,7 +30,8 @@ class Survey:
 
     def catch_up(self) -> None:
         """Before any event, through either door."""
-        if self._has(bundles.MISSED) or (OCI not in self._engine.ledger.facts.doors and self.in_use):
+        missed = self._has(bundles.MISSED) or self._has(bundles.TAKEN)
+        if missed or (OCI not in self._engine.ledger.facts.doors and self.in_use):
             self.look()
 
     def look(self) -> None:
@@ -39,7 +41,7 @@ class Survey:
             with contextlib.suppress(OSError):
                 files.replace(os.path.join(self._run_dir, bundles.IN_USE), "")
         self.sweep(everything=True)
-        missed, by_nri = bundles.take_missed(self._run_dir), self.nri_is_up
+        missed, by_nri = bundles.missed(self._run_dir), self.nri_is_up
         found = []
         for identifier, bundle in (bundles.known_to_runtimes(engine.around.root) | missed).items():
             known = engine.ledger.grants.rows.get(identifier)
@@ -49,7 +51,7 @@ class Survey:
                 spec = documents.read(f"{bundle}/config.json")
                 each = translate.container(identifier, spec)
                 if each.pod.outside:
-                    ours = identifier in missed or _came_by_us(spec)
+                    ours = identifier in missed or _is_ours(each, spec)
                 else:
                     ours = not (by_nri and engine.ledger.facts.synchronized) and not translate.is_sandbox(
                         spec, each
@@ -57,6 +59,7 @@ class Survey:
                 if ours and self._tree.threads(each.cgroup):
                     found.append(self._as_it_runs(each, bundle, by_nri))
         engine.deliver(engine.synchronize([each.pod for each in found], found, OCI), also_by_nri=by_nri)
+        bundles.forget_missed(self._run_dir)
 
     def sweep(self, *, everything: bool = False) -> None:
         """CRI-O deletes a container long after its end, and a poststop hook may never run."""
@@ -78,6 +81,9 @@ class Survey:
     def _as_it_runs(self, found: Container, bundle: str, by_nri: bool) -> Container:
         if found.id not in self._engine.ledger.grants.rows:
             found = pods.completed(found, bundle, self._engine.around.config, thorough=True)
+            # An update may have changed what its user first named.
+            cpus, mems = (self._tree.mask(found.cgroup, name) for name in (CPUS, MEMS))
+            found = found._replace(named_cpus=found.named_cpus and cpus, named_mems=found.named_mems and mems)
         quota = files.read(self._tree.file(found.cgroup, self._tree.quota_file)) or ""
         return found._replace(
             running=True, throttled=quota[:1].isdigit(), oci=found.pod.outside or not by_nri
@@ -87,7 +93,7 @@ class Survey:
         return os.path.exists(f"{self._run_dir}/{name}")
 
 
-def _came_by_us(spec: Table) -> bool:
-    """Others that run outside Kubernetes, such as Docker's, are not bayplan's to move."""
+def _is_ours(found: Container, spec: Table) -> bool:
+    """Podman's, and any that came through this door. Docker's are not bayplan's to move."""
     hooks = documents.look(spec, "hooks").get("createRuntime") or ()
-    return translate.ORIGINAL in documents.look(spec, "annotations") or "bayplan-hook" in str(hooks)
+    return "/libpod-" in found.cgroup or translate.is_marked(found.id, spec) or "bayplan-hook" in str(hooks)

@@ -79,6 +79,17 @@ def _runtime(spec: Table, cgroup: str) -> Runtime:
     )
 
 
+def is_marked(identifier: str, spec: Table) -> bool:
+    """The id is what an image or a pod, which can bring annotations too, cannot know."""
+    return str(look(spec, "annotations").get(ORIGINAL)).startswith(f"{identifier} ")
+
+
+def original_cpu(identifier: str, spec: Table) -> Table:
+    if is_marked(identifier, spec):
+        return load(spec["annotations"][ORIGINAL].removeprefix(identifier).encode(), ORIGINAL)
+    return look(spec, "linux", "resources", "cpu")
+
+
 def is_sandbox(spec: Table, found: Container) -> bool:
     keys = _KEYS.get(found.runtime or OTHER)
     return bool(keys and look(spec, "annotations").get(keys.kind) == "sandbox")
@@ -106,8 +117,9 @@ def container(identifier: str, spec: Table) -> Container:
             runtime=runtime,
         )
         if runtime == OTHER:
-            asked = resources | {"cpu": json.loads(notes[ORIGINAL])} if ORIGINAL in notes else resources
-            return wanted(asked, found)._replace(cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems"))
+            return wanted(resources | {"cpu": original_cpu(identifier, spec)}, found)._replace(
+                cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems")
+            )
         keys, parent = _KEYS[runtime], posixpath.dirname(cgroup)
         sandbox, uid, namespace, pod, name = (notes.get(key, "") for key in keys[1:])
         # containerd 1.6 names no uid, but the kubelet has put it in the cgroup.

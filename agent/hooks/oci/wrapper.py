@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
     from agent.hooks.oci.stand_in import StandIn
 
+# The runtime has to run under these to pass them on. A limit on memory, threads or time could end it.
+_INHERITABLE = ("core", "locks", "memlock", "msgqueue", "nice", "nofile", "rtprio", "rttime", "sigpending")
+
 
 def main(arguments: list[str]) -> "NoReturn":
     run_dir, state_dir, real, *words = arguments
@@ -56,11 +59,25 @@ class _Wrapper:
                 self._ask("created", bundle=bundle, spec=spec)
             except client.Unreachable as why:
                 self._stand_in(why).created(bundle, spec)
+                self._tell("missed")  # in case the agent is back by now
         except Refusal:
             runtime.run(self._real, [*call.before, "delete", "--force", call.id])
             self._tell("failed")
             raise
+        self._keep_for_exec(answer.get("rlimits", {}))
         return 0
+
+    def _keep_for_exec(self, limits: dict[str, tuple[int, int]]) -> None:
+        """containerd and CRI-O build an exec from their own copy of the spec. The script reads this file."""
+        words = [f"--{kind}={soft}:{hard}" for kind, (soft, hard) in limits.items() if kind in _INHERITABLE]
+        path = f"{self._run_dir}/limits.{self._call.id}"
+        try:
+            if not words:
+                return posix.unlink(path)
+            with open(path, "w") as file:
+                print(*words, file=file)
+        except OSError:
+            return None
 
     def update(self) -> int:
         call, words = self._call, self._call.words
@@ -86,6 +103,8 @@ class _Wrapper:
 
     def delete(self) -> int:
         status = runtime.run(self._real, self._call.words)
+        if not status:
+            self._keep_for_exec({})
         self._tell("deleted")
         return status
 

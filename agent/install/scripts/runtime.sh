@@ -1,7 +1,7 @@
 #!/bin/sh
 # Wraps: @WRAPS@
 # Written by `bayplan install`, which replaces it.
-# It sets no variable and never forks, so the runtime inherits what the caller gave.
+# It exports nothing and never forks, so the runtime inherits what the caller gave.
 
 # Looks for the subcommand behind runc's and crun's global options.
 concerns_bayplan() {
@@ -15,12 +15,20 @@ concerns_bayplan() {
         *) break ;;
         esac
     done
-    case ${1-} in create | update | delete) return 0 ;; esac
+    case ${1-} in
+    create | update | delete) return 0 ;;
+    exec) shift $(($# - 1)); [ ! -r @RUN_DIR@/limits."$1" ] || read -r bayplan_limits <@RUN_DIR@/limits."$1" ;;
+    esac
     return 1
 }
+unset bayplan_limits
 
 # A rootless runtime cannot enter the agent's folder, and its containers are not bayplan's.
 if concerns_bayplan "$@" && [ -x @PYTHON@ ] && [ -r @MODULE@ ] && { [ -x @RUN_DIR@ ] || [ ! -e @RUN_DIR@ ]; }; then
     exec @CLIENT@ @RUNTIME@ "$@"
+fi
+# A command in a container inherits the rlimits that bayplan gave the container.
+if [ -n "${bayplan_limits-}" ] && command -v prlimit >/dev/null; then
+    exec prlimit $bayplan_limits @RUNTIME@ "$@"
 fi
 exec @RUNTIME@ "$@"
