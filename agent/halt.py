@@ -13,11 +13,16 @@ def halt(lists: list[str]) -> str:
     for path in lists:
         try:
             with open(path, "rb") as file:
-                for pid in map(int, file.read().split()):
-                    if pid > 0:  # one in another namespace is listed as 0, which means "my whole group"
-                        posix.kill(pid, _SIGKILL)
-        except (FileNotFoundError, ProcessLookupError):
+                pids = [int(word) for word in file.read().split()]
+        except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
             return str(error)
+        for pid in filter(None, pids):  # one in another namespace is listed as 0, which means "my group"
+            try:
+                posix.kill(pid, _SIGKILL)
+            except ProcessLookupError:
+                continue
+            except OSError as error:
+                return str(error)
     return ""

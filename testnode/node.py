@@ -133,6 +133,9 @@ class Node:
         """Install the working tree by "make", "wheel" or "git", and return what that printed."""
         return product.install(self.ssh, self.system, self.machine.parts, how)
 
+    def install_by_copy(self) -> None:
+        product.install_by_copy(self.ssh, self.system, self.machine.parts)
+
     def push(self) -> None:
         product.push(self.ssh, self.system, self.machine.parts)
 

@@ -66,6 +66,15 @@ def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
     return output + ssh.run(f"{programs}/bayplan install", True, TIMEOUT, None)
 
 
+def install_by_copy(ssh: Ssh, system: System, parts: Parts) -> None:
+    """To the same end as `make install`, without the minute that pip takes in the guest."""
+    push(ssh, system, parts)
+    programs = f"{VENVS['make']}/bin"
+    script = f"#!{programs}/python\nfrom agent.cli.main import main\nraise SystemExit(main())\n"
+    command = f"{programs}/bayplan"
+    ssh.run(f"cat >{command}; chmod +x {command}; {command} install", True, TIMEOUT, script)
+
+
 def push(ssh: Ssh, system: System, parts: Parts) -> None:
     """Replace the package that `make install` left, without pip, and restart nothing."""
     packages = f"{VENVS['make']}/lib/python{system.python}/site-packages"

@@ -1,7 +1,7 @@
 """The cpusets of cgroup v1."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
@@ -29,14 +29,15 @@ def flags(tree: Tree, private: Mask, balanced: Collection[Mask]) -> dict[str, st
     return dict.fromkeys(reversed(found), "0")
 
 
-def restore_hotplugged(tree: Tree, cgroups: Iterable[str]) -> None:
+def widen(tree: Tree, cgroups: Iterable[str], cpus: Mask) -> Iterator[str]:
     """A CPU or node that goes offline leaves every cpuset, and comes back only to the root.
 
-    A child may have nothing that its parent lacks, so `cgroups` must be in order from the top.
+    A child may have nothing that its parent lacks, so `cgroups` start at the top. Yields what it writes.
     """
-    whole = {name: tree.mask("/", name) for name in (CPUS, MEMS)}
+    needed = {CPUS: cpus & tree.mask("/", CPUS), MEMS: tree.mask("/", MEMS)}
     for cgroup in cgroups:
-        for name, mask in whole.items():
-            if tree.mask(cgroup, name) != mask:
+        for name, mask in needed.items():
+            if mask & ~(had := tree.mask(cgroup, name)):
                 with contextlib.suppress(OSError):  # the runtime will name the cpuset that it cannot set
-                    files.set_attribute(tree.file(cgroup, name), cpulist.render(mask))
+                    files.set_attribute(path := tree.file(cgroup, name), cpulist.render(had | mask))
+                    yield path

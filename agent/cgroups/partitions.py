@@ -13,7 +13,7 @@ from typing import NamedTuple
 from agent import files
 from agent.cgroups import paths
 from agent.cgroups.tree import CPUS, Tree, read_mask
-from agent.host.attributes import Outcome
+from agent.host.attributes import Outcome, announce
 from agent.state.undo import Record, Undo
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -22,6 +22,7 @@ EXCLUSIVE = "cpuset.cpus.exclusive"
 PARTITION = "cpuset.cpus.partition"
 MEMBER, ROOT, ISOLATED = "member", "root", "isolated"
 _KIND = "partitions"
+UNAVAILABLE = f"this kernel has no {EXCLUSIVE}; use Linux 6.7 or later, cgroup v1, or isolcpus="
 
 
 class Partition(NamedTuple):
@@ -68,7 +69,9 @@ def _arrange(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Ma
     for path, cpus in lists.items():
         records[path] = Record(_KIND, "", cpulist.render(cpus | _ours(undo, path)))
     undo.write(records)
-    return {cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, cgroup, it, refuge))}
+    return {
+        cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, undo, cgroup, it, refuge))
+    }
 
 
 def _ours(undo: Undo, path: str) -> Mask:
@@ -94,10 +97,10 @@ def _withdraw(undo: Undo, lists: Mapping[str, Mask], leaves: set[str]) -> None:
     undo.write(done)
 
 
-def _establish(tree: Tree, cgroup: str, wanted: Partition, refuge: Mask) -> str:
+def _establish(tree: Tree, undo: Undo, cgroup: str, wanted: Partition, refuge: Mask) -> str:
     file, cpus = tree.file(cgroup, PARTITION), wanted.cpus
     if files.read(file) != wanted.state or tree.mask(cgroup, EXCLUSIVE) != cpus:
-        _clear_siblings(tree, cgroup, cpus, refuge)
+        _clear_siblings(tree, undo, cgroup, cpus, refuge)
     try:
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
@@ -117,9 +120,11 @@ def _establish(tree: Tree, cgroup: str, wanted: Partition, refuge: Mask) -> str:
     return ""
 
 
-def _clear_siblings(tree: Tree, cgroup: str, cpus: Mask, refuge: Mask) -> None:
+def _clear_siblings(tree: Tree, undo: Undo, cgroup: str, cpus: Mask, refuge: Mask) -> None:
     """A sidecar that has missed its update would block a partition, as would a stopped one's cgroup."""
     for sibling in tree.children(os.path.dirname(cgroup)):
         if sibling != cgroup and (had := tree.mask(sibling, CPUS)) & cpus:
             with contextlib.suppress(OSError):  # the partition's read-back tells
-                files.set_attribute(tree.file(sibling, CPUS), cpulist.render(had & ~cpus or refuge))
+                path, value = tree.file(sibling, CPUS), cpulist.render(had & ~cpus or refuge)
+                announce(undo, {path: value})
+                files.set_attribute(path, value)

@@ -1,8 +1,8 @@
-"""Keeps the host's own processes off some CPUs, on kernels that cannot do it with a partition."""
+"""Keeps the host's own processes off some CPUs, where no partition does it."""
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from agent import files
 from agent.cgroups import slices
@@ -13,21 +13,23 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 COVER = "/bayplan-host"
-_COVER, _INIT = "cover", "init"
+_COVER, _INIT, _CHOICES = "cover", "init", "affinities"
 _ROUNDS = 5  # threads are born while others are being moved
 
 
 def narrow(
     tree: Tree, undo: Undo, kind: attributes.Kind, online: Mask, private: Mask, spared: Collection[str]
 ) -> attributes.Outcome:
-    """On cgroup v2: takes the CPUs from each cgroup at the top but `spared`, which hold the containers."""
+    """Takes the CPUs from each cgroup at the top but `spared`, which hold the containers."""
     if not (private or undo.of(kind.name)):
         return attributes.Outcome({}, [])
-    tops = [top for top in tree.children("/") if top not in spared and not top.endswith(".mount")]
-    wanted = slices.wanted(undo, kind, (tree.file(top, CPUS) for top in tops), online, private)
-    had = attributes.in_force(undo, kind)
-    taken = cpulist.union(online & ~cpulist.parse(value) for value in had.values())
-    with threads.affinities_kept((t for top in tops for t in tree.threads(top)), taken & ~private):
+    tops = [top for top in tree.children("/") if top not in (*spared, COVER) and not top.endswith(".mount")]
+    # On v1 a cpuset cannot lose a CPU that a child has.
+    cgroups = tops if tree.version == 2 else [each for top in tops for each in tree.walk(top)][::-1]
+    if tree.version == 1:
+        cgroups = [c for c in cgroups if tree.mask(c, CPUS) & private or tree.file(c, CPUS) in undo.records]
+    wanted = slices.wanted(undo, kind, (tree.file(cgroup, CPUS) for cgroup in cgroups), online, private)
+    with _affinities_kept(undo, kind.name, (t for top in tops for t in tree.threads(top)), private):
         return attributes.converge(undo, kind, wanted, thorough=True)
 
 
@@ -42,37 +44,57 @@ def cover(tree: Tree, undo: Undo, online: Mask, private: Mask) -> None:
     undo.write({folder: Record(_COVER, "", cpulist.render(online & ~private))})
     _free_init(tree, undo)
     os.makedirs(folder, exist_ok=True)
-    had = tree.mask(COVER, CPUS) or online
-    with threads.affinities_kept(tree.threads(COVER), online & ~had):
+    with _affinities_kept(undo, _COVER, tree.threads(COVER), private):
         for name, mask in (MEMS, tree.mask("/", MEMS)), (CPUS, online & ~private):
             if tree.mask(COVER, name) != mask:
                 files.set_attribute(tree.file(COVER, name), cpulist.render(mask))
-    if private:
-        _move(tree, "/", COVER, private)
-        _bind_init(tree, undo, private)
+    seen = {1}
+    for _ in range(_ROUNDS):
+        fresh = set(tree.threads("/", below=False)) - seen
+        seen |= fresh
+        if movers := [thread for thread in fresh if threads.affinity(thread) & private]:
+            with _affinities_kept(undo, _COVER, movers, private):
+                _move(tree, COVER, movers)
+    _bind_init(tree, undo, private)
 
 
 def uncover(tree: Tree, undo: Undo) -> None:
     """Raises OSError."""
     if (folder := tree.folder(COVER)) in undo.records:
-        _move(tree, COVER, "/", -1)
+        for _ in range(_ROUNDS):
+            with _affinities_kept(undo, _COVER, movers := tree.threads(COVER), 0):
+                _move(tree, "/", movers)
         with contextlib.suppress(FileNotFoundError):
             os.rmdir(folder)
         undo.write({folder: None})
 
 
-def _move(tree: Tree, source: str, target: str, cpus: Mask) -> None:
-    """Moves the threads that may run on any of `cpus`."""
-    seen = {1}
-    for _ in range(_ROUNDS):
-        fresh = set(tree.threads(source, below=False)) - seen
-        seen |= fresh
-        if not (movers := [thread for thread in fresh if threads.affinity(thread) & cpus]):
-            return
-        with threads.affinities_kept(movers, 0):
-            for thread in movers:
-                with contextlib.suppress(OSError):  # it has ended, or is one of the kernel's for a single CPU
-                    files.set_attribute(f"{tree.folder(target)}/tasks", str(thread))
+def _move(tree: Tree, target: str, movers: Iterable[int]) -> None:
+    for thread in movers:
+        with contextlib.suppress(OSError):  # it has ended, or is one of the kernel's for a single CPU
+            files.set_attribute(f"{tree.folder(target)}/tasks", str(thread))
+
+
+@contextlib.contextmanager
+def _affinities_kept(undo: Undo, group: str, members: Iterable[int], taken: Mask) -> Iterator[None]:
+    """Before Linux 6.2, a change of cpuset frees its threads to run anywhere in it, whatever they had chosen.
+
+    Threads come and go, so the record holds the few distinct choices, and a thread is known by what is left.
+    """
+    key = f"{_CHOICES} of {group}"
+    record = undo.records.get(key) or Record(_CHOICES, "", "")
+    known = sorted(map(cpulist.parse, record.before.split()), key=int.bit_count, reverse=True)
+    first = {choice & ~cpulist.parse(record.value or ""): choice for choice in known}
+    chosen = {thread: first.get(now := threads.affinity(thread), now) for thread in members}
+    choices = " ".join(map(cpulist.render, sorted({*known, *chosen.values()})))
+    undo.write({key: record._replace(before=choices)} if taken else {})
+    try:
+        yield
+    finally:
+        for thread, choice in chosen.items():
+            if choice & ~taken and threads.affinity(thread) != choice & ~taken:
+                threads.set_affinity(thread, choice & ~taken)
+        undo.write({key: Record(_CHOICES, choices, cpulist.render(taken)) if taken else None})
 
 
 def _bind_init(tree: Tree, undo: Undo, private: Mask) -> None:

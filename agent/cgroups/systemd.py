@@ -13,7 +13,7 @@ _BUS = "/run/dbus/system_bus_socket"
 _PRIVATE = "/run/systemd/private"  # for root, on hosts without a bus
 _MASKS = {"cpuset.cpus": "AllowedCPUs", "cpuset.mems": "AllowedMemoryNodes"}
 _DEVICES = {"c": "char", "b": "block"}
-_NO_UNIT = "org.freedesktop.systemd1.NoSuchUnit"
+_NO_MATTER = (None, "org.freedesktop.systemd1.NoSuchUnit", "org.freedesktop.systemd1.UnitMasked")
 
 # Files in the run directory. The first is read by irqbalance's unit; the second stands for the timer.
 IRQBALANCE_FILE, TIMER_FILE = "irqbalance.env", "timer"
@@ -77,7 +77,7 @@ def send(wanted: Call) -> None:
             for reply in parser.feed(data):
                 if reply.header.fields.get(HeaderFields.reply_serial) != 2:
                     continue
-                if reply.header.fields.get(HeaderFields.error_name, _NO_UNIT) != _NO_UNIT:
+                if reply.header.fields.get(HeaderFields.error_name) not in _NO_MATTER:
                     raise OSError(f"systemd refuses {wanted.method} for {wanted.body[0]}: {reply.body}")
                 return
     raise OSError("systemd hung up")

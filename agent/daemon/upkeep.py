@@ -56,15 +56,19 @@ class Upkeep:
         return self._real and bool(attributes.unsettled(self._effects.undo))
 
     async def _settle(self) -> None:
-        for path, record in attributes.unsettled(self._effects.undo).items():
+        for path in attributes.unsettled(self._effects.undo):
+            # An event may have changed it during the wait for another.
+            if (record := self._effects.undo.records.get(path)) is None or record.settled:
+                continue
             try:
                 await anyio.to_thread.run_sync(attributes.tell_systemd, path, record, abandon_on_cancel=True)
                 attributes.settle(self._effects.undo, path, record)
             except OSError as error:
                 log.warning("systemd has not been told of %s: %s", path, error)
                 continue
-            if path.endswith(systemd.IRQBALANCE_FILE):  # until its restart, it may have moved interrupts back
-                self._engine.books.apply(thorough=True)
+            # Until it has restarted, irqbalance may move interrupts back.
+            if path.endswith(systemd.IRQBALANCE_FILE) and record.value:
+                self._follow_up.consider()
 
     def _needs_nudge(self) -> bool:
         books = self._engine.books

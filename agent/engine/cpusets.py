@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterable
 
 from agent import files
-from agent.cgroups import legacy, paths
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.engine.orders import Order
 from agent.host import attributes
+from agent.placement import quiet
 from agent.placement.ledger import Grant, Ledger
+from agent.placement.pools import Pools
 from agent.state.undo import Undo
 from agent.topology import cpulist
 from agent.workload import Container
@@ -67,8 +68,12 @@ def write(tree: Tree, undo: Undo, due: Iterable[tuple[Grant, Order]]) -> None:
                 log.error("cannot write %s to %s: %s", value, path, error.strerror)
 
 
-def make_room(tree: Tree, pod_cgroups: set[str]) -> None:
-    """Lets the runtime give these pods' containers any CPU or node that is online."""
-    if tree.version == 1:
-        pods = [cgroup for cgroup in pod_cgroups if "kubepods" in cgroup]
-        legacy.restore_hotplugged(tree, sorted({step for pod in pods for step in paths.lineage(pod)}))
+def shortfall(tree: Tree, pools: Pools, grant: Grant) -> str:
+    """The kernel takes a cpuset that the cgroups above cannot grant, and runs the container elsewhere."""
+    effective = tree.effective(grant.cgroup, CPUS) if grant.placement.order else 0
+    if effective and (missing := quiet.running(pools, grant) & ~effective):
+        return (
+            f"the kernel does not let it onto its {cpulist.named('CPU', missing)}; look for a cpuset above "
+            f"{grant.cgroup} that lacks them, or a partition that has them"
+        )
+    return ""

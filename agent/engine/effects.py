@@ -49,7 +49,7 @@ class Effects:
         if self.tree.version:
             self._narrow_slices(pools, ledger)
             self._lift_quotas(ledger)
-            self._separate(pools, [grant for grant in started if grant.request.tuning.private])
+            self._separate(pools, ledger, [grant for grant in started if grant.request.tuning.private])
             self._allot_budgets([grant for grant in started if grant.request.tuning.realtime_budget])
         self._steer_interrupts(pools, ledger)
         self._set_power(pools, tuned)
@@ -68,13 +68,12 @@ class Effects:
     ) -> bool:
         """A failure keeps no other change from being made. `own` has the files that serve one container."""
         try:
-            failures, repaired = change() or Outcome({}, [])
+            failures, repaired, unrestored = change() or Outcome({}, [])
         except OSError as error:
-            failures, repaired = (
-                {str(error.filename): f"bayplan cannot write {error.filename}: {error.strerror}"},
-                [],
-            )
+            why = f"bayplan cannot write {error.filename}: {error.strerror}"
+            failures, repaired, unrestored = Outcome({str(error.filename): why}, [])
             stakes = [*stakes, *own.values()]
+        self._failing |= unrestored
         for key, why in failures.items():
             if not (hit := [own[key]] if key in own else stakes):
                 self._failing[key] = why
@@ -83,7 +82,7 @@ class Effects:
         for path in repaired:
             if not path.endswith(tuple(map(os.path.basename, power.ENDS))):
                 self.note_repair(f"{path} had been changed, and was set again")
-        return not failures
+        return not (failures or unrestored)
 
     def _keep(self, kind: Kind, wanted: Mapping[str, str]) -> Callable[[], Outcome]:
         return lambda: attributes.converge(self.undo, kind, wanted, thorough=self._thorough)
@@ -116,40 +115,52 @@ class Effects:
         self._attempt(self._keep(_POD_QUOTAS, pods), ())
         self._attempt(self._keep(_OWN_FILES, own), ())
 
-    def _separate(self, pools: Pools, grants: list[Grant]) -> None:
+    def _separate(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
         """Takes CPUs from the host's processes and from the scheduler's common domain."""
         tree, undo, online = self.tree, self.undo, pools.machine.online
         wanted, stakes = {}, {}
+        taken = 0  # by other means than a partition
         for grant in grants:
+            if not (cpus := quiet.running(pools, grant)):
+                continue
             # In a resize the runtime moves the container and its sidecars after the reply. A partition must
             # not overlap a sidecar's cpuset, so it shrinks before that and grows afterwards.
-            if cpus := quiet.running(pools, grant):
-                balanced = grant.request.tuning.load_balancing
-                # The kernel lets boot-isolated CPUs join no other kind of partition.
-                state = partitions.ROOT if balanced and not cpus & pools.isolated else partitions.ISOLATED
-                wanted[grant.cgroup] = Partition(cpus & tree.mask(grant.cgroup, CPUS) or cpus, state)
-                stakes[grant.cgroup] = grant, "host_processes" if balanced else "load_balancing"
-        private = cpulist.union(partition.cpus for partition in wanted.values())
+            cpus, balanced = cpus & tree.mask(grant.cgroup, CPUS) or cpus, grant.request.tuning.load_balancing
+            stakes[grant.cgroup] = grant, "host_processes" if balanced else "load_balancing"
+            taken |= grant.placement.hidden & online  # a partition's workload would run on all its CPUs
+            # The kernel lets boot-isolated CPUs join no other kind of partition.
+            state = partitions.ROOT if balanced and not cpus & pools.isolated else partitions.ISOLATED
+            if tree.version == 1 or partitions.available(tree, grant.cgroup):
+                wanted[grant.cgroup] = Partition(cpus, state)
+            elif not balanced and cpus & ~pools.isolated:
+                self._failing[grant.id] = f"load-balancing cannot be set: {partitions.UNAVAILABLE}"
+            if not partitions.available(tree, grant.cgroup):
+                taken |= cpus
         if tree.version == 1:
-            own_domains = [it.cpus for it in wanted.values() if it.state == partitions.ROOT]
-            # The cover must be there whenever the root's flag is clear, or nothing would be balanced.
-            if (
-                self._attempt(lambda: shield.cover(tree, undo, online, private), stakes.values())
-                or not private
-            ):
-                flags = self._keep(legacy.FLAGS, legacy.flags(tree, private, own_domains))
-                if self._attempt(flags, stakes.values()) and not private:
-                    self._attempt(lambda: shield.uncover(tree, undo), ())
-            return
-        plain = {
-            cgroup: wanted.pop(cgroup) for cgroup in list(wanted) if not partitions.available(tree, cgroup)
-        }
-        self._attempt(lambda: partitions.converge(tree, undo, wanted, pools.shared(private)), (), stakes)
-        kind, tops = self._cpusets("shield"), {paths.lineage(cgroup)[0] for cgroup in plain}
-        self._attempt(
-            lambda: shield.narrow(tree, undo, kind, online, private if plain else 0, tops),
-            [stakes[cgroup] for cgroup in plain],
-        )
+            theirs = (
+                g.cpus for g in ledger.grants.pinned.values() if "load_balancing" in g.request.left_to_runtime
+            )
+            taken |= cpulist.union(theirs) if taken else 0
+            self._clear_flags(
+                online, taken, [it.cpus for it in wanted.values() if it.state == partitions.ROOT], stakes
+            )
+        else:
+            refuge = pools.shared(ledger.grants.held)
+            self._attempt(lambda: partitions.converge(tree, undo, wanted, refuge), (), stakes)
+        kind = self._cpusets("shield")
+        pinned = ledger.grants.pinned.values()
+        spared = {"/kubepods", "/kubepods.slice", *(paths.lineage(g.cgroup)[0] for g in pinned if g.cgroup)}
+        self._attempt(lambda: shield.narrow(tree, undo, kind, online, taken, spared), stakes.values())
+
+    def _clear_flags(
+        self, online: Mask, taken: Mask, own_domains: list[Mask], stakes: Mapping[str, Stake]
+    ) -> None:
+        """The cover must be there whenever the root's flag is clear, or nothing would be balanced."""
+        tree, undo = self.tree, self.undo
+        if self._attempt(lambda: shield.cover(tree, undo, online, taken), stakes.values()) or not taken:
+            flags = self._keep(legacy.FLAGS, legacy.flags(tree, taken, own_domains))
+            if self._attempt(flags, stakes.values()) and not taken:
+                self._attempt(lambda: shield.uncover(tree, undo), ())
 
     def _allot_budgets(self, grants: list[Grant]) -> None:
         shares = {grant.cgroup: grant.request.tuning.realtime_budget for grant in grants}

@@ -46,9 +46,9 @@ class Engine:
         with self.books.event(memory=True):
             if not self.ledger.facts.synchronized:
                 return
-            pods = {grant.pod_cgroup for grant in self.ledger.grants.rows.values()}
-            self.books.find_slices(pods)
-            cpusets.make_room(self._tree, pods)
+            grants = self.ledger.grants.rows.values()
+            self.books.find_slices(grant.pod_cgroup for grant in grants)
+            self._watch.make_room(grants)
         with self.books.event():
             self._watch.mend_all()
         self.books.check_host()
@@ -71,13 +71,13 @@ class Engine:
                 elif container.oci:
                     lifecycle.advance(ledger, grant._replace(oci=True), STARTED)
             self.books.find_slices(pod.cgroup for pod in pods)
-            cpusets.make_room(self._tree, {container.pod.cgroup for container in containers})
             observed = [cpusets.observed(self._tree, container) for container in containers]
             if any(container.id not in rows for container in observed):
                 actual = [cpusets.in_effect(self._tree, ledger, container) for container in observed]
                 sharing = {c.cpus for c in actual if c.id in rows and not rows[c.id].placement.order}
                 intake.adopt(self.around, ledger, [c for c in actual if c.id not in rows], sharing, now)
             repair.run(self.around.pools, ledger)
+            self._watch.make_room(rows.values())
             due = []
             for container in observed:
                 grant = rows[container.id]
@@ -160,6 +160,7 @@ class Engine:
             if (size := had.size.updated(wanted.size)) != had.size or renamed:
                 grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total, named)
                 self._check(grant)
+                self._watch.note_resize(grant)
             sheltered = grant.slice in self.ledger.facts.slices
             moved = grant.astray or (
                 orders.slices_moved(pools, self.ledger) if sheltered else self.books.pools_moved
@@ -274,7 +275,7 @@ class Engine:
     def _check(self, grant: Grant) -> None:
         if self.around.is_real:
             fitness.check(self.effects, self.around.pools, self.ledger, grant)
-        cpusets.make_room(self._tree, {grant.pod_cgroup})
+        self._watch.make_room([grant])
 
     def _unless_outdated(self, others: list[Order], own: Grant) -> list[Order]:
         """The commit may have found that the slices cannot be narrowed."""

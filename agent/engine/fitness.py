@@ -34,10 +34,9 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
 
 def _for_tuning(effects: Effects, pools: Pools, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
     tree, asked = effects.tree, grant.request.tuning
-    if not asked.load_balancing and tree.version == 2 and not partitions.available(tree, grant.cgroup):
-        why = f"this kernel has no {partitions.EXCLUSIVE}; use Linux 6.7 or later, cgroup v1, or isolcpus="
-        if quiet.running(pools, grant) & ~pools.machine.isolated:
-            return "load_balancing", why
+    unbalanced = 0 if asked.load_balancing else quiet.running(pools, grant) & ~pools.machine.isolated
+    if unbalanced and tree.version == 2 and not partitions.available(tree, grant.cgroup):
+        return "load_balancing", partitions.UNAVAILABLE
     if asked.interrupts != tuning.ON and not os.path.exists(path := interrupts.default_file(tree.host_root)):
         return "interrupts", f"this node has no {path}; drop the setting"
     if asked.interrupts == tuning.HOUSEKEEPING and not quiet.free_of_interrupts(pools, grant):

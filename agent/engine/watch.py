@@ -1,7 +1,10 @@
 """Sees to it that the kernel has what the ledger says: when a container starts, and whenever asked."""
 
 import logging
+import time
+from collections.abc import Iterable
 
+from agent.cgroups import legacy, paths
 from agent.cgroups.tree import CPUS
 from agent.engine import cpusets, orders
 from agent.engine.books import Books
@@ -12,12 +15,16 @@ from agent.placement.ledger import STARTED, Grant
 from agent.topology.cpulist import Mask
 from agent.workload import Pod
 
+# The kubelet gives up on a call to the runtime after two minutes.
+_RESIZE_SECONDS = 130
+
 log = logging.getLogger(__name__)
 
 
 class Watch:
     def __init__(self, books: Books) -> None:
         self._books, self._ledger, self._tree = books, books.ledger, books.effects.tree
+        self._resized: dict[str, float] = {}  # when, by sandbox
 
     def mend(self, grant: Grant, reported: Mask = 0) -> str:
         """Within an event. Returns what was wrong with the container's cpuset.
@@ -32,11 +39,31 @@ class Watch:
             self._books.mark_astray(grant)
         return difference
 
+    def note_resize(self, grant: Grant) -> None:
+        pinned = {each.sandbox for each in self._ledger.grants.pinned.values()}
+        self._resized = {key: when for key, when in self._resized.items() if key in pinned}
+        self._resized[grant.sandbox] = time.monotonic()
+
+    def make_room(self, grants: Iterable[Grant]) -> None:
+        """On cgroup v1, lets the runtime give these containers the CPUs that are theirs or may become so."""
+        if self._tree.version == 1:
+            pools, pods, cpus = self._books.around.pools, set(), self._books.around.pools.ordinary
+            for grant in (grant for grant in grants if "kubepods" in grant.pod_cgroup):
+                pods.update(paths.lineage(grant.pod_cgroup))
+                cpus |= lifecycle.cpuset(pools, self._ledger, grant)
+            for path in legacy.widen(self._tree, sorted(pods), cpus):
+                self._books.effects.note_repair(f"{path} lacked what its containers need, and was widened")
+
     def mend_all(self) -> None:
         """Within an event."""
         books, grants = self._books, self._ledger.grants
         # In a resize, the runtime may be at work on the pod's cpusets this very moment.
-        resizing = {grant.sandbox for grant in grants.pinned.values() if grant.former}
+        pending = [grant for grant in grants.pinned.values() if grant.former]
+        recent = {key for key, when in self._resized.items() if when > time.monotonic() - _RESIZE_SECONDS}
+        resizing = {grant.sandbox for grant in pending} & recent
+        for grant in pending:
+            if grant.sandbox not in resizing:  # the runtime has failed at it, and the kubelet still wants it
+                lifecycle.confirm(self._ledger, grant)
         moving = books.owes_orders
         for grant in [g for g in grants.rows.values() if g.phase == STARTED and g.sandbox not in resizing]:
             expected = grant.astray or (moving and lifecycle.follows_pool(grant))
@@ -64,7 +91,8 @@ class Watch:
         if needs_cgroup and not tree.exists(grant.cgroup):
             return f"it has no cgroup at {grant.cgroup} to tune; use a runtime class that makes one"
         failure = self._books.effects.failures.get(grant.id)
-        why = f"{failure}; look for another program that tunes its CPUs" if failure else self.schedule(grant)
+        why = f"{failure}; look for another program that tunes its CPUs" if failure else ""
+        why = why or cpusets.shortfall(tree, self._books.around.pools, grant) or self.schedule(grant)
         # CRI-O only logs a refusal.
         if why and self._ledger.facts.runtime.is_crio and (error := halt(tree.process_lists(grant.cgroup))):
             log.error("%s: cannot keep it from running: %s", grant.label, error)

@@ -33,6 +33,7 @@ class Kind(NamedTuple):
 class Outcome(NamedTuple):
     failures: dict[str, str]  # by path
     repaired: list[str]  # the paths that somebody else had changed
+    unrestored: Mapping[str, str] = {}  # the failures to put a file back, which cost no container anything
 
 
 def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: bool) -> Outcome:
@@ -58,7 +59,7 @@ def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: boo
     undo.write(records)
     failures = _write(kind, writes)
     repaired = [path for path in drifted if path not in failures and not kind.theirs]
-    return Outcome(_described(failures | _put_back(undo, kind, wanted)), repaired)
+    return Outcome(_described(failures), repaired, _described(_put_back(undo, kind, wanted)))
 
 
 def original(undo: Undo, kind: Kind, path: str) -> str | None:
@@ -72,7 +73,11 @@ def in_force(undo: Undo, kind: Kind) -> dict[str, str]:
 
 
 def _original(kind: Kind, path: str, record: Record | None, now: str) -> str:
-    if record is None or (kind.theirs and not is_ours(path, record, now)):
+    if (
+        record is None
+        or (kind.theirs and not is_ours(path, record, now))
+        or (record.lingers and now != kind.blank)
+    ):
         return now
     return record.before
 
@@ -90,7 +95,7 @@ def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OS
             continue
         if (now := files.read(path)) is None:
             records[path] = record if kind.lasting else None
-        elif kind.one_way or (kind.theirs and (now == record.before or not is_ours(path, record, now))):
+        elif _is_superseded(kind, path, record, now):
             records[path] = None
         else:
             writes |= {} if now == record.before else {path: record.before}
@@ -103,6 +108,13 @@ def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OS
             del failures[path]
     undo.write({path: _kept(record) for path, record in records.items() if path not in failures})
     return failures
+
+
+def _is_superseded(kind: Kind, path: str, record: Record, now: str) -> bool:
+    """Whether what the file holds now is somebody else's, and is to stay."""
+    if record.lingers:
+        return record.settled and now != kind.blank
+    return kind.one_way or (kind.theirs and (now == record.before or not is_ours(path, record, now)))
 
 
 def _kept(record: Record | None) -> Record | None:

@@ -68,6 +68,13 @@ def _clock_obstacle(root: str, asked: Tuning, cpu: int, held: Mask) -> tuple[str
     can = Frequency(*map(int, ends)) if len(ends) == 2 and all(map(str.isdecimal, ends)) else None
     if can and not all(can.least <= end <= can.most for end in asked.frequency if end):
         return "frequency", f"CPU {cpu} runs at {can}; stay within that"
+    # The kernel takes an end that crosses the other, and then ignores it.
+    least, most = (
+        given or int(next(iter(words(os.path.basename(end))), 0))
+        for given, end in zip(asked.frequency, ENDS, strict=True)
+    )
+    if least > most > 0:
+        return "frequency", f"on CPU {cpu} that would be {Frequency(least, most)}; give both ends"
     return None
 
 

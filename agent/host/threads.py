@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from agent.policy.tuning import OFF, Realtime
 from agent.topology import cpulist
@@ -21,21 +21,6 @@ def affinity(thread: int) -> Mask:
 def set_affinity(thread: int, cpus: Mask) -> None:
     with contextlib.suppress(OSError):  # the kernel keeps its own threads where they are
         os.sched_setaffinity(thread, cpulist.members(cpus))
-
-
-@contextlib.contextmanager
-def affinities_kept(threads: Iterable[int], returned: Mask) -> Iterator[None]:
-    """Before Linux 6.2, a change of cpuset frees its threads to run anywhere in it, whatever they had chosen.
-
-    `returned` are the CPUs that the change adds, and that threads with no choice of their own are to gain.
-    """
-    before = {thread: affinity(thread) for thread in threads}
-    try:
-        yield
-    finally:
-        for thread, chosen in before.items():
-            if (now := affinity(thread)) & ~chosen & ~returned and now & chosen:
-                set_affinity(thread, now & chosen)
 
 
 def schedule(threads: Iterable[int], realtime: Realtime) -> None:

@@ -165,6 +165,8 @@ def _leave_to_crio(chosen: dict[str, Setting], container: Container) -> dict[str
     if "load_balancing" in left:  # its partition does this too
         chosen.pop("host_processes", None)
     left.pop(settings.OPT_IN, None)
+    if "plus_shared" in left:
+        _check_clashes(chosen | {"plus_shared": left["plus_shared"]})
     return {name: tuning.show(name, setting.value) for name, setting in left.items()}
 
 
@@ -178,10 +180,14 @@ def _needs_pinning(name: str, value: object) -> bool:
     return value != Request._field_defaults[name] and value not in _MILD.get(name, ())
 
 
-def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> Request:
+def _check_clashes(chosen: dict[str, Setting]) -> None:
     if clash := settings.clash({name: setting.value for name, setting in chosen.items()}):
         first, second = (f"{name} ({chosen[name].origin})" for name in clash[:2])
         raise Refusal(f"{first} and {second} cannot be combined, as {clash[2]}; drop one")
+
+
+def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> Request:
+    _check_clashes(chosen)
     needing = {name: setting for name, setting in chosen.items() if _needs_pinning(name, setting.value)}
     if "cpus" in chosen:
         wants = chosen["cpus"].value

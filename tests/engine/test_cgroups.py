@@ -82,7 +82,7 @@ def test_a_partition_that_reads_back_wrong_is_dissolved_and_others_cpus_stay_lis
     monkeypatch.setattr(files, "set_attribute", kernel)
     undo = Undo(str(tmp_path), "")
     wanted = {"/pods/main": partitions.Partition(0b1100)}
-    failures, _ = partitions.converge(Tree(str(tmp_path)), undo, wanted, 0)
+    failures, _, _ = partitions.converge(Tree(str(tmp_path)), undo, wanted, 0)
     assert "invalid (overlap)" in failures["/pods/main"]
     assert writes == [
         ("pods/exclusive", "2-3,8-9"),

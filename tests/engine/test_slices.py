@@ -8,10 +8,12 @@ import pytest
 from agent.api import report
 from agent.cgroups import slices, systemd
 from agent.cgroups.tree import Tree
+from agent.hooks import channel
 from agent.host import attributes
-from tests.fakes.cluster import cpus
+from tests.fakes.cluster import cpus, resources
 from tests.fakes.kernel import QOS, cgroup_of
 from tests.fakes.machines import put, set_online
+from tests.fakes.runtime import Refused
 
 POOL = set(range(2, 16))
 
@@ -94,6 +96,7 @@ def test_the_setting_forces_updates_and_a_switch_never_opens_a_pinned_cpu(tunabl
     others, first = shared(cluster), cluster.run("first", 2)
     host.configure('[cpu]\nshared_by = "updates"')
     cluster.runtime.engine.reconcile()
+    assert cluster.kernel.read(QOS[0]) == "0-1,4-15"
     assert not any(cluster.kernel.runs_on(container) & cpus(first) for container in others)
     second = cluster.run("second", 2)
     assert all(cpus(container) == POOL - cpus(first) - cpus(second) for container in others)
@@ -116,7 +119,7 @@ def test_when_only_pinned_cpus_are_left_of_the_pool_its_containers_move_to_the_r
     web, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 12)
     set_online(host.root, "0-1," + ",".join(map(str, cpus(pinned))))
     cluster.update(pinned)
-    assert cluster.kernel.runs_on(web) == {0, 1}
+    assert cpus(web) == cluster.kernel.runs_on(web) == {0, 1}
 
 
 def test_a_slice_that_has_lost_its_list_is_narrowed_before_a_container_starts_in_it(tunable):
@@ -159,3 +162,37 @@ def test_a_changed_cpuset_is_reported_and_repaired(tunable, layer):
     assert ["db/main" in engine.effects.repairs[0], "burstable" in engine.effects.repairs[1]] == [True, True]
     cluster.run("web", 1, "burstable")
     assert cluster.updated == [pinned.id], "the runtime is told too, or systemd would undo the repair"
+
+
+def test_a_resize_that_the_runtime_never_finished_does_not_end_drift_repair(tunable):
+    cluster = tunable()
+    pinned = cluster.run("db", 2)
+    cluster.runtime.send(channel.UPDATE, cluster.pods[pinned.pod_id], pinned, resources(4))
+    cluster.runtime.engine.reconcile()
+    assert cluster.kernel.read(cgroup_of(pinned)) == "2-3", "it may still be under way"
+    cluster.runtime.restart_agent()
+    cluster.runtime.engine.reconcile()
+    assert cluster.kernel.read(cgroup_of(pinned)) == "2-5"
+
+
+def test_a_container_that_the_cgroups_above_keep_from_its_cpus_is_a_problem_and_does_not_start(tunable):
+    cluster = tunable()
+    running, late = cluster.run("db", 2), cluster.create(cluster.describe(cluster.run_pod("late"), cpu=2))
+    for container in running, late:
+        put(cluster.kernel.folder(cgroup_of(container)), "cpuset.cpus.effective", "8-9")
+    assert (
+        "db/main: the kernel does not let it onto its CPUs 2-3" in report.problems(cluster.runtime.engine)[0]
+    )
+    with pytest.raises(Refused, match="CPUs 4-5"):
+        cluster.start(late)
+
+
+def test_what_an_operator_sets_on_a_slice_between_pins_is_kept(tunable):
+    cluster = tunable()
+    cluster.run("web", 1, "burstable")
+    cluster.delete(cluster.run("first", 2))
+    put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "3-11")
+    second = cluster.run("second", 2)
+    assert cluster.kernel.read(QOS[0]) == "4-11"
+    cluster.delete(second)
+    assert cluster.kernel.read(QOS[0]) == "3-11"

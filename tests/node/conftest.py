@@ -76,7 +76,10 @@ def node(request: pytest.FixtureRequest, pytestconfig: pytest.Config) -> Iterato
     try:
         if not ATTACH:
             try:
-                node.install("make")
+                if flavour == DEFAULT:
+                    node.install("make")
+                else:
+                    node.install_by_copy()
             except (host.NodeError, TimeoutError) as error:
                 error.add_note(node.journal())
                 raise

@@ -128,7 +128,6 @@ def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(nod
 
 
 def test_a_container_whose_partition_cannot_be_made_never_runs(node):
-    node.sh("mkdir /sys/fs/cgroup/rival; echo 2-14 >/sys/fs/cgroup/rival/cpuset.cpus.exclusive")
     manifest = pod("denied", container("main", 2, command="touch /host/ran; sleep 999"), restart="Never")
     manifest["metadata"]["annotations"] = {"cpu-load-balancing.crio.io": "disable"}
     if node.runtime != "containerd.service":
@@ -136,6 +135,10 @@ def test_a_container_whose_partition_cannot_be_made_never_runs(node):
     manifest["spec"]["volumes"] = [{"name": "host", "hostPath": {"path": "/run"}}]
     manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "host", "mountPath": "/host"}]
     try:
+        node.sh("""
+            cd /sys/fs/cgroup; echo +cpuset >cgroup.subtree_control
+            mkdir rival; echo 2-14 >rival/cpuset.cpus.exclusive
+        """)
         node.apply(manifest)
         until(lambda: node.get("denied")["status"]["phase"] == "Failed", "the refusal", scene.PATIENCE)
         assert "load-balancing cannot be set" in node.sh("bayplan explain denied")

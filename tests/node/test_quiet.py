@@ -148,5 +148,5 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
 
     scene.eventually(restored, "the host to be put back")
     assert probes.domains(node) == dict.fromkeys(EVERY, EVERY)
-    assert probes.affinity(node, "choosy") >= {1, 15}
+    assert probes.affinity(node, "choosy") == {1, 2, 15}
     node.delete(*RUNTIMES, *OTHERS)
