@@ -1,5 +1,7 @@
 """Chooses threads within a region so that as few cores as possible are split."""
 
+from collections.abc import Iterable
+
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
@@ -66,17 +68,16 @@ class FreeCores:
 
 def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:
     """Listed so that giving CPUs back from the end empties nodes, caches and cores one at a time."""
-
-    def largest_first(groups: list[Mask]) -> list[Mask]:
-        return sorted(filter(None, groups), key=int.bit_count, reverse=True)
-
     order: list[int] = []
-    parts = [(part, node.id) for node in machine.nodes.values() if (part := node.cpus & cpus)]
-    for part, node in sorted(parts, key=lambda each: -each[0].bit_count()):
-        for cached in largest_first([cache & part for cache in machine.caches_on[node]]):
-            by_core: dict[Mask, list[int]] = {}
-            for cpu in cpulist.members(cached):
-                by_core.setdefault(machine.core_of[cpu], []).append(cpu)
-            for threads in sorted(by_core.values(), key=len, reverse=True):
-                order += threads
+    for part, node in _largest_first({node.cpus & cpus: node.id for node in machine.nodes.values()}):
+        for cached, _ in _largest_first({cache & part: 0 for cache in machine.caches_on[node]}):
+            for core in sorted(machine.cores_of(cached), key=int.bit_count, reverse=True):
+                order += machine.threads.get(core) or cpulist.members(core)
     return (*order, *cpulist.members(cpus & ~machine.online))
+
+
+def _largest_first(groups: dict[Mask, int]) -> Iterable[tuple[Mask, int]]:
+    groups.pop(0, None)
+    return (
+        groups.items() if len(groups) < 2 else sorted(groups.items(), key=lambda each: -each[0].bit_count())
+    )

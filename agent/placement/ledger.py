@@ -263,6 +263,9 @@ class Grants(Table[Grant]):
                     if not charged[node]:
                         del charged[node]
 
+    def cpus(self, key: str) -> Mask:
+        return self._cpus.get(key, 0)
+
     def of_pod(self, uid: str) -> list[Grant]:
         """Those that have a placement."""
         return list(self.placed.get(uid, {}).values())

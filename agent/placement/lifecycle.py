@@ -114,22 +114,23 @@ def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
     if grant.request.pool == settings.RESERVED and not pools.reserved:
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
-    if clash := grant.request.named_cpus & ledger.grants.held & ~grant.cpus:
+    before = grant.cpus
+    if clash := grant.request.named_cpus & ledger.grants.held & ~before:
         holder = next(other for other in ledger.grants.pinned.values() if other.cpus & clash)
         raise Refusal(
             f"its --cpuset-cpus name {cpulist.named('CPU', clash)}, which {holder.label} has to itself; "
             f"choose among {cpulist.render(pools.shared(ledger.grants.held))}"
         )
-    before, grant = grant.cpus, placed(pools, ledger, grant, pod_total)
+    grant = placed(pools, ledger, grant, pod_total)
     ledger.refusals.put(grant.seat, None)
-    return record(ledger, grant._replace(astray=True) if before & ~grant.cpus else grant)
+    return record(ledger, grant._replace(astray=True) if before and before & ~grant.cpus else grant)
 
 
 def record(ledger: Ledger, grant: Grant) -> Grant:
     """Enters a grant. Other pods lose their claims on its CPUs; the pod's own containers may take turns."""
     ledger.grants.put(grant.id, grant)
     ledger.claims.put(grant.seat, None)
-    if cpus := grant.cpus:
+    if cpus := ledger.grants.cpus(grant.id):
         for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
             if (claim := ledger.claims.rows[key]).uid != grant.uid:
                 order = tuple(cpu for cpu in claim.order if not cpus >> cpu & 1)

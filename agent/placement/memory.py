@@ -59,7 +59,7 @@ class FreeMemory:
             for node, size in charges.get(kind, {}).items():
                 if node in free:
                     free[node] += size
-        for charges in charged:
+        for charges in filter(None, charged):
             for node, size in charges.get(kind, {}).items():
                 if node in free:
                     free[node] = free[node] - size if size < free[node] else 0

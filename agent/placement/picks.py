@@ -14,7 +14,7 @@ from agent.placement import stock
 from agent.placement.ledger import Grant, Ledger
 from agent.placement.stock import Option
 from agent.policy.request import Member, Request
-from agent.topology import costs, cpulist
+from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
@@ -78,7 +78,7 @@ class Devices:
 
     def best(self, nodes: Mask, *, confined: bool = False) -> Picked | None:
         """`confined` takes only members on these nodes, and gives None if there are too few."""
-        cost_from = costs.towards(self._machine, self._stock.places, nodes if self._draws else 0).__getitem__
+        cost_from = self._stock.towards(nodes if self._draws else 0)
         least = self._wanted * min(map(cost_from, self._free_on)) if self._wanted else 0
         found: tuple[int, tuple[int, ...]] | None = None
         for cost, chosen, places in self._options:
@@ -92,25 +92,27 @@ class Devices:
         if not found:
             return None
         cost, chosen = found
-        members = map(self._stock.members.__getitem__, chosen)
-        return Picked(cost + sum(map(cost_from, self._settled_on)), (*self._own, *members))
+        if self._settled_on:
+            cost += sum(map(cost_from, self._settled_on))
+        return Picked(cost, self._own + self._stock.named(chosen))
 
     def _homes(self, nodes: Iterable[int]) -> Mask:
         return cpulist.union(map(self._stock.home.__getitem__, nodes)) if self._draws else 0
 
     def _check(self) -> None:
         for pick, (number, free) in zip(self._request.picks, self._pools, strict=True):
+            if len(free) >= number:
+                continue
             asks = f"it asks for {counted(number, 'device')} of pool {pick.pool}"
             if len(pick.members) < number:
                 raise Refusal(
                     f"{asks}, but this node has {len(pick.members)}; ask for fewer, load their driver "
                     f"or correct device_pools.{pick.pool}.devices"
                 )
-            if len(free) < number:
-                raise Refusal(
-                    f"{asks}, but other containers hold {len(pick.members) - len(free)} of its "
-                    f"{len(pick.members)}; ask for fewer or move those pods off this node"
-                )
+            raise Refusal(
+                f"{asks}, but other containers hold {len(pick.members) - len(free)} of its "
+                f"{len(pick.members)}; ask for fewer or move those pods off this node"
+            )
 
     def _cheapest(self) -> list[Option]:
         """The best set for each way to spread over nodes, the cheapest first."""

@@ -1,6 +1,7 @@
 """(pools, ledger, request) -> a placed grant or a refusal. The ledger is only read."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -45,19 +46,25 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
     placer = Placer(pools, ledger, grant, scope)
     choice, free_memory, why = placer.choose()
     earlier = grant.placement.order or placer.claimed
-    kept = tuple(cpu for cpu in earlier if choice.cpus >> cpu & 1)
-    added = choice.cpus & ~cpulist.of(kept)
+    kept = tuple(cpu for cpu in earlier if choice.cpus >> cpu & 1) if earlier else ()
+    added = choice.cpus & ~cpulist.of(kept) if kept else choice.cpus
     if request.numa_spread == "none":
         order = cores.in_order(machine, added)
     else:  # a core from each node in turn, so that shrinking keeps the balance
         turns = zip_longest(*(machine.cores_of(n.cpus & added) for n in machine.nodes.values()), fillvalue=0)
         order = tuple(cpu for core in chain(*turns) for cpu in cpulist.members(core))
     hidden = 0 if request.smt else cpulist.union(core & core - 1 for core in machine.cores_of(choice.cpus))
-    nodes = choice.nodes if request.numa in settings.STRICT else machine.nodes_of(choice.cpus)
+    exact = request.numa in settings.STRICT or choice.nodes.bit_count() == 1
+    nodes = choice.nodes if exact else machine.nodes_of(choice.cpus)
     placement = free_memory.bind(nodes, grant.placement)._replace(
         order=kept + order, hidden=hidden, devices=choice.picked.members
     )
     return grant._replace(placement=placement, why=why)
+
+
+@lru_cache(maxsize=256)
+def _asks(whole_pod: bool, count: int, pool: str) -> str:
+    return f"{'the pod' if whole_pod else 'it'} asks for {counted(count, f'{pool} CPU')}"
 
 
 class Placer:
@@ -179,6 +186,8 @@ class Placer:
         return best
 
     def _why(self, choice: Choice, offer: Offer, first: bool, theirs: Mask, left: FreeMemory) -> Why:
+        if self.scope.whole_pod:  # its containers will each give their own account
+            return Why(waiting=theirs)
         returned = self.claimed and not choice.cpus & ~cpulist.of(self.claimed)
         basis = RESIZED if self.grant.placement.order else RETURNED if returned else CHOSEN
         notes = offer.notes if first else (*offer.notes, "the CPUs that it prefers could not be had")
@@ -187,8 +196,7 @@ class Placer:
     def _offer(self, pool: str, core_type: str) -> Offer:
         """Raises Refusal if counting alone rules it out."""
         machine, request, room = self.machine, self.request, self.scope.room
-        asks = "the pod" if self.scope.whole_pod else "it"
-        asks += f" asks for {counted(self.count, f'{pool} CPU')}"
+        asks = _asks(self.scope.whole_pod, self.count, pool)
         pinnable = self.pools.pinnable(pool)
         self._check_room(asks, pool, pinnable)
         if core_type != "any":

@@ -123,8 +123,8 @@ def _inside(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope, room: Clai
 def _plan(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Claim:
     """Room for all of a pod's containers, so that a small first one cannot trap the rest on a full node."""
     request, own, total = grant.request, grant.request.size, scope.total
-    kinds = sorted({*own.memory, *total.memory})
-    sizes = {kind: max(own.memory.get(kind, 0), total.memory.get(kind, 0)) for kind in kinds}
+    # In rising order, so the larger of a kind's two sizes stays.
+    sizes = dict(sorted([*own.memory.items(), *total.memory.items()]))
     wants = request.wants if request.wants in settings.PINNED else settings.EXCLUSIVE
     align = "none" if request.align == "cache" else request.align  # that is for each container alone
     scope = Scope(total, whole_pod=True, waiting=scope.waiting)
@@ -134,14 +134,16 @@ def _plan(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Claim:
         whole = request._replace(size=Size(count * 1000, sizes), wants=wants, align=align, aimed=())
         choice, memory, why = Placer(pools, ledger, grant._replace(request=whole), scope).choose()
         charged, order = memory.bind(choice.nodes), tuple(cpulist.members(choice.cpus))
-        claim = Claim(grant.uid, "", grant.sandbox, grant.pod_cgroup, order, grant.since)
-        claim = claim._replace(nodes=choice.nodes, mems=charged.bound, charges=charged.charges)
+        owner = grant.uid, "", grant.sandbox, grant.pod_cgroup
+        claim = Claim(
+            *owner, order, grant.since, nodes=choice.nodes, mems=charged.bound, charges=charged.charges
+        )
         return claim, choice.cpus & why.waiting
 
     count, fraction = divmod(max(total.millicpus, own.millicpus, 1000), 1000)
     if request.numa not in settings.STRICT:
         # The total may be mostly shared containers', so it is no ground for a refusal.
-        ours = cpulist.union(member.cpus for member in ledger.grants.of_pod(grant.uid))
+        ours = cpulist.union(map(ledger.grants.cpus, ledger.grants.placed.get(grant.uid, ())))
         pinnable = pools.pinnable(wants) | (pools.ordinary if request.or_exclusive else 0)
         count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
     try:

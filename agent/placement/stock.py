@@ -4,13 +4,15 @@ Containers ask for the same few pools again and again, so the tables are kept. T
 read, since a pool may have hundreds of members.
 """
 
+from collections.abc import Callable
 from functools import cache, lru_cache
 from itertools import combinations, starmap
 from typing import NamedTuple
 
-from agent.policy.request import Pick
-from agent.topology import costs
+from agent.policy.request import Member, Pick
+from agent.topology import costs, cpulist
 from agent.topology.costs import Link, Site
+from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
 
@@ -38,7 +40,16 @@ class Stock:
         homes = {node: costs.home(machine, node) for node in self.places}
         self.home = {node: 0 if home == costs.UNKNOWN_NODE else 1 << home for node, home in homes.items()}
         self.to_settled, self.between = cache(self._to_settled), cache(self._between)
-        self.option = lru_cache(maxsize=1024)(self._option)
+        self.option, self.named = lru_cache(1024)(self._option), lru_cache(1024)(self._named)
+        self.towards = lru_cache(1024)(self._towards)
+
+    def _named(self, chosen: tuple[int, ...]) -> tuple[Member, ...]:
+        return tuple(self.members[i] for i in chosen)
+
+    def _towards(self, nodes: Mask) -> Callable[[int], int]:
+        """From a device's node to the nearest of these."""
+        ids = cpulist.members(nodes)
+        return {place: costs.to_nodes(self._machine, place, ids) for place in self.places}.__getitem__
 
     def _to_settled(self, i: int) -> int:
         ours = self.members[i].site

@@ -1,11 +1,8 @@
 """One graph of costs over devices and NUMA nodes: a PCIe link costs 1, and crossing nodes their distance."""
 
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from agent.topology import cpulist
-from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
 UNKNOWN_NODE = -1
@@ -33,13 +30,6 @@ def to_nodes(machine: Machine, node: int, nodes: list[int]) -> int:
         return _LOCAL
     row = machine.nodes[node].distances
     return min([row.get(other, _LOCAL) for other in nodes])
-
-
-@lru_cache(maxsize=256)
-def towards(machine: Machine, places: frozenset[int], nodes: Mask) -> Mapping[int, int]:
-    """From a device on each of `places` to the nearest of `nodes`."""
-    ids = cpulist.members(nodes)
-    return {place: to_nodes(machine, place, ids) for place in places}
 
 
 def between(machine: Machine, a: Site, b: Site, links: Iterable[Link] = ()) -> int:

@@ -45,6 +45,8 @@ def named(noun: str, mask: Mask) -> str:
 
 
 def members(mask: Mask) -> list[int]:
+    if mask.bit_count() == 1:  # as most sets of nodes are
+        return [mask.bit_length() - 1]
     found = []
     while mask:
         highest = mask.bit_length() - 1

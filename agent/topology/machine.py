@@ -79,7 +79,12 @@ class Machine:
 
     @cached_property
     def core_of(self) -> Mapping[int, Mask]:
-        return {cpu: core for core in self.cores for cpu in cpulist.members(core)}
+        return {cpu: core for core, cpus in self.threads.items() for cpu in cpus}
+
+    @cached_property
+    def threads(self) -> Mapping[Mask, list[int]]:
+        """By core."""
+        return {core: cpulist.members(core) for core in self.cores}
 
     @cached_property
     def core_shapes(self) -> tuple[CoreShape, ...]:
@@ -120,7 +125,7 @@ class Machine:
         """The online ones among `cpus`, grouped by core."""
         groups, left = [], cpus & self.online
         while left:
-            groups.append(self.core_of[cpulist.lowest(left)] & left)
+            groups.append(self.core_of[(left & -left).bit_length() - 1] & left)
             left ^= groups[-1]
         return groups
 

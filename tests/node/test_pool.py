@@ -140,7 +140,9 @@ def test_a_container_whose_partition_cannot_be_made_never_runs(node):
             mkdir rival; echo 2-14 >rival/cpuset.cpus.exclusive
         """)
         node.apply(manifest)
-        until(lambda: any(e.startswith("Error") for e in node.events("denied")), "the refusal", scene.PATIENCE)
+        until(
+            lambda: any(e.startswith("Error") for e in node.events("denied")), "the refusal", scene.PATIENCE
+        )
         assert "load-balancing cannot be set" in node.sh("bayplan explain denied")
         node.delete("denied")  # under CRI-O, the kubelet keeps trying
         node.sh("test ! -e /run/ran; rmdir /sys/fs/cgroup/rival")
