@@ -11,7 +11,7 @@ from testnode.flavours import TRIXIE, System
 
 OVERLAYS = Path(__file__).with_name("guest")
 VENVS = {"make": "/opt/bayplan", "wheel": "/opt/from-wheel", "git": "/opt/from-git"}
-ENABLED = ["kubelet.service", "testnode-image.service", "testnode-network.service"]
+ENABLED = ["kubelet.service", "steady.slice", "testnode-image.service", "testnode-network.service"]
 MASKED = [
     "apt-daily-upgrade.timer",
     "apt-daily.timer",
@@ -22,12 +22,14 @@ MASKED = [
     "getty.target",
     "ldconfig.service",
     "netavark-dhcp-proxy.service",
+    "netavark-dhcp-proxy.socket",
     "netavark-firewalld-reload.service",
     "podman-auto-update.service",
     "podman-auto-update.timer",
     "podman-clean-transient.service",
     "podman-restart.service",
     "podman.service",
+    "podman.socket",
     "proc-sys-fs-binfmt_misc.automount",
     "sshd-keygen.service",
     "systemd-binfmt.service",
