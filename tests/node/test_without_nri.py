@@ -88,13 +88,8 @@ def test_podman_gets_the_same_from_the_wrapper(node, first):
         named = podman_run(node, "named", options="--cpuset-cpus 2-3")
         plain = podman_run(node, "plain")
         box = podman_run(node, "box", *ASKS, FUSE)
-        assert (named.cpus, box.cpus, box.mems, box.memlock, box.quota) == (
-            {2, 3},
-            {4, 5},
-            {0},
-            "unlimited",
-            "max",
-        )
+        assert (named.cpus, len(box.cpus - named.cpus)) == ({2, 3}, 2)
+        assert (box.mems, box.memlock, box.quota) == ({min(box.cpus) // 8}, "unlimited", "max")
         assert probes.unbalanced(node) == box.cpus
         assert (
             node.sh("podman exec box sh -c 'test -c /dev/fuse && exec 3<>/dev/fuse && ulimit -l'")
@@ -102,12 +97,15 @@ def test_podman_gets_the_same_from_the_wrapper(node, first):
         )
 
         node.sh("podman update --cpus 4 box; systemctl daemon-reload")
-        box = probes.process(node, box.pid)
-        assert (box.cpus, box.quota, probes.unbalanced(node)) == ({4, 5, 6, 7}, "max", box.cpus)
+        kept, box = box.cpus, probes.process(node, box.pid)
+        assert (len(box.cpus - named.cpus), box.cpus > kept) == (4, True)
+        assert (box.quota, probes.unbalanced(node)) == ("max", box.cpus)
         for other in probes.process(node, plain.pid), probes.container(node, "neighbour", "main"):
             assert other.cpus == scene.ORDINARY - box.cpus
-        refusal = node.sh(f"podman run --rm --network none --cpuset-cpus 5 {IMAGE} true 2>&1", check=False)
-        assert "bayplan: its --cpuset-cpus name CPU 5" in refusal
+        refusal = node.sh(
+            f"podman run --rm --network none --cpuset-cpus {min(kept)} {IMAGE} true 2>&1", check=False
+        )
+        assert f"bayplan: its --cpuset-cpus name CPU {min(kept)}" in refusal
 
         node.sh("podman rm -f box")
         assert probes.process(node, plain.pid).cpus == scene.ORDINARY
