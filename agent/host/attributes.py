@@ -104,7 +104,7 @@ def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OS
     failures = _write(kind, writes)
     for path in [path for path, error in failures.items() if error.errno == errno.ENOSPC and kind.blank]:
         if (done := records[path]) and (done == undo.records[path] or not _write(kind, {path: kind.blank})):
-            records[path] = done._replace(lingers=True)
+            records[path] = done._replace(was=kind.blank, lingers=True)
             del failures[path]
     undo.write({path: _kept(record) for path, record in records.items() if path not in failures})
     return failures
@@ -141,6 +141,9 @@ def tell_systemd(path: str, record: Record) -> None:
 
 def settle(undo: Undo, path: str, told: Record) -> None:
     if undo.records.get(path) == told:
+        # Until now systemd may have written bayplan's old value again, and it cannot empty the file either.
+        if told.lingers:
+            _write(Kind(told.kind), {path: told.was})
         undo.write({path: _kept(told._replace(settled=True))})
 
 

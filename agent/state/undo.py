@@ -19,7 +19,7 @@ class Record(NamedTuple):
     kind: str  # which part of the agent looks after it
     before: str  # what to put back
     value: str | None  # what bayplan wants there; None once it has been put back
-    was: str = ""  # what was there just before `value` was written
+    was: str = ""  # what was there just before `value` was written, or what lingers
     settled: bool = True  # systemd, which would revert the file or has to act on it, has been told
     lingers: bool = (
         False  # the kernel does not take `before` yet, so the file has something that means the same

@@ -196,3 +196,14 @@ def test_what_an_operator_sets_on_a_slice_between_pins_is_kept(tunable):
     assert cluster.kernel.read(QOS[0]) == "4-11"
     cluster.delete(second)
     assert cluster.kernel.read(QOS[0]) == "3-11"
+
+
+def test_a_slice_that_systemd_narrows_again_before_it_is_told_is_widened_after(tunable):
+    cluster = tunable()
+    cluster.run("web", 1, "burstable")
+    cluster.delete(cluster.run("db", 2))
+    put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "0-1,4-15")
+    undo = cluster.runtime.engine.effects.undo
+    for path, record in attributes.unsettled(undo).items():
+        attributes.settle(undo, path, record)
+    assert cluster.kernel.read(QOS[0]) == "0-15"
