@@ -12,7 +12,7 @@ from agent.placement import lifecycle, quiet
 from agent.placement.ledger import STARTED, Grant, Ledger
 from agent.placement.pools import Pools
 from agent.policy import tuning
-from agent.topology.cpulist import Mask, render
+from agent.topology.cpulist import Mask, parse_hex, render
 
 
 def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[Setting]:
@@ -50,7 +50,7 @@ def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> s
         case "host_processes":
             status = files.read(f"{root.rstrip('/')}/proc/1/status") or ""
             match = re.search(r"^Cpus_allowed:\s*(\S+)", status, re.MULTILINE)
-            return _off_unless(int(match[1].replace(",", ""), 16) & cpus) if match else ""
+            return _off_unless(parse_hex(match[1]) & cpus) if match else ""
         case "interrupts":
             left = interrupts.reaching(root, quiet.free_of_interrupts(pools, grant))
             state = tuning.HOUSEKEEPING if quiet.housekeeping(pools, grant) else tuning.OFF

@@ -101,10 +101,8 @@ class Books:
         grants = self.ledger.grants
         if not (changes := self.ledger.changes()):
             return
-        claims_changed, more_slices = (
-            bool(self.ledger.claims.before),
-            self.ledger.facts.slices != self._narrowed,
-        )
+        claims_changed = bool(self.ledger.claims.before)
+        slices_changed = self.ledger.facts.slices != self._narrowed
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         if not self.checkpoint.commit(changes) and any(_gains(*pair) for pair in pairs):
             # What is held but not on record could be given out twice after a crash. All else heals itself.
@@ -118,7 +116,7 @@ class Books:
         touched = [grant.placement for pair in pairs for grant in pair if grant]
         if any(placement.order for placement in touched):
             self.revision += 1
-        if more_slices or any(placement.order or placement.mems for placement in touched):
+        if slices_changed or any(placement.order or placement.mems for placement in touched):
             self.apply()
         if (
             claims_changed
