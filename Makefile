@@ -29,7 +29,8 @@ proto: .venv/ready
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=agent/gen --pyi_out=agent/gen nri.proto
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 		--python_betterproto2_out=agent/gen/rpc \
-		--python_betterproto2_opt=client_generation=async,server_generation=async control.proto cri.proto
+		--python_betterproto2_opt=client_generation=async,server_generation=async \
+		$(filter-out nri.proto,$(notdir $(wildcard proto/*.proto)))
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/pip || $(call venv,.venv)

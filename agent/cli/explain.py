@@ -1,12 +1,18 @@
 """`bayplan explain`."""
 
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
 from agent.cli import client, terminal
 from agent.gen.rpc.bayplan import v1
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument("pod", metavar="POD", help="NAME, NAMESPACE/NAME or a uid")
+    parser.add_argument("-n", "--namespace", default="", help="default: any")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of sentences")
 
 
 def run(arguments: Namespace) -> None:

@@ -1,11 +1,21 @@
 """`bayplan install`."""
 
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from agent.cli import reconcile
 from agent.errors import SetupError
 from agent.install import doors, installer
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--door",
+        action="extend",
+        type=lambda text: text.split(","),
+        metavar="nri|wrapper|hooks",
+        help="how events reach bayplan; several with commas. Default: as before, at first nri",
+    )
 
 
 def run(arguments: Namespace) -> None:

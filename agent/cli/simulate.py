@@ -1,9 +1,14 @@
-"""`bayplan simulate`. Every command imports this for its arguments, so the rest is imported in `run`."""
+"""`bayplan simulate`."""
 
+import dataclasses
+import json
 import sys
 from argparse import ArgumentParser, Namespace
 
+from rich.console import Console
+
 from agent.errors import SetupError
+from agent.simulate import documents, kubelet, manifests, node, report, view
 
 REFUSED = 3
 
@@ -24,14 +29,7 @@ def declare(parser: ArgumentParser) -> None:
             action.default = None
 
 
-def run(arguments: Namespace) -> None:
-    import dataclasses
-    import json
-
-    from rich.console import Console
-
-    from agent.simulate import documents, kubelet, manifests, node, report, view
-
+def run(arguments: Namespace) -> int:
     if not arguments.files and (sys.stdin is None or sys.stdin.isatty()):
         raise SetupError("there is nothing to simulate; name a manifest, or pipe one in")
     paths = arguments.files or ["-"]
@@ -54,5 +52,4 @@ def run(arguments: Namespace) -> None:
         Console().out(json.dumps(dataclasses.asdict(result), indent=2), highlight=False)
     else:
         view.show(result, Console(), explain=arguments.explain)
-    if result.refused:
-        raise SystemExit(REFUSED)
+    return REFUSED if result.refused else 0

@@ -1,6 +1,6 @@
 """`bayplan status`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 from rich.table import Table
@@ -9,6 +9,10 @@ from rich.text import Text
 from agent.cli import client, terminal
 from agent.gen.rpc.bayplan import v1
 from agent.policy import settings
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
 def run(arguments: Namespace) -> None:
