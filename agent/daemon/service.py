@@ -47,6 +47,14 @@ class Service:
         if self._scope:
             self._scope.cancel()
 
+    def _leaves_for_new_mode(self) -> bool:
+        """Each mode has its own books, so a new agent takes over."""
+        mode = self._engine.around.source.current().agent.mode
+        if changed := mode != self._engine.books.mode:
+            log.info("starting anew for agent.mode = %s", mode)
+            self.leave()
+        return changed
+
     def _touch(self) -> None:
         self._last_busy = anyio.current_time()
 
@@ -81,6 +89,9 @@ class Service:
             try:
                 while data := await self._receive(connection):
                     for kind, body in reader.feed(data):
+                        if self._leaves_for_new_mode():
+                            connection.send(channel.frame(channel.BYE))
+                            return
                         await self._send(connection, channel.frame(*self._handle(kind, body)))
                     self._touch()
                     self._upkeep.consider()

@@ -15,6 +15,7 @@ from agent.errors import Refusal
 from agent.host import kernel
 from agent.placement import lifecycle, refusals, repair
 from agent.placement.ledger import Grant
+from agent.state import modes
 from agent.state.checkpoint import Checkpoint
 from agent.workload import Container
 
@@ -26,10 +27,13 @@ class Books:
         paths = around.source.paths
         boot = self._boot = kernel.boot_id(paths.host_root)
         self.around = around
-        self.checkpoint = Checkpoint(paths.state_dir, paths.run_dir)
+        self.mode = around.config.agent.mode  # for as long as this agent runs
+        self.observing = around.is_real and self.mode == "observe"
+        state_dir, run_dir = modes.folders(paths.state_dir, paths.run_dir, observing=self.observing)
+        self.checkpoint = Checkpoint(state_dir, run_dir)
         self.ledger = self.checkpoint.load()
-        self.effects = Effects(paths.host_root, paths.run_dir, boot)
-        self.bulletins = Bulletins(paths.run_dir)
+        self.effects = Effects(paths.host_root, run_dir, boot)
+        self.bulletins = Bulletins(run_dir)
         self._told_of, self._narrowed = around.pools, self.ledger.facts.slices
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
@@ -72,7 +76,8 @@ class Books:
 
     @property
     def _uses_slices(self) -> bool:
-        return self.around.config.cpu.shared_by == "slices" and not self.effects.slices_failed
+        wanted = self.around.config.cpu.shared_by == "slices"
+        return wanted and not (self.effects.slices_failed or self.observing)
 
     def find_slices(self, pod_cgroups: Iterable[str]) -> None:
         """Starts to rely on the slices that go with these pods. The commit narrows them."""
@@ -127,6 +132,8 @@ class Books:
 
     def apply(self, *, thorough: bool = False) -> None:
         """Between events only."""
+        if self.observing:
+            return
         self._narrowed = self.ledger.facts.slices
         self.effects.apply(self.around.pools, self.ledger, thorough=thorough)
         if self._narrowed and self.effects.slices_failed:
@@ -145,7 +152,7 @@ class Books:
 
     @property
     def owes_orders(self) -> bool:
-        return bool(
+        return not self.observing and bool(
             self.astray or (self.pools_moved and orders.for_pools(self.around.pools, self.ledger, ()))
         )
 
@@ -180,7 +187,8 @@ class Books:
 
     def write(self, due: Iterable[Order]) -> None:
         rows = self.ledger.grants.rows
-        if pairs := [(rows[each], order) for order in due for each in order.ids if each in rows]:
+        pairs = [(rows[each], order) for order in due for each in order.ids if each in rows]
+        if pairs and not self.observing:
             cpusets.write(self.effects.tree, self.effects.undo, pairs)
 
     def delivered(self) -> None:

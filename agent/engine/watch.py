@@ -31,6 +31,8 @@ class Watch:
 
         `reported` is the runtime's word for it, which counts where there is no cgroup to ask.
         """
+        if self._books.observing:
+            return ""
         order = orders.for_one(self._books.around.pools, self._ledger, grant)
         if difference := cpusets.difference(self._tree, grant, order):
             self._books.write([order])
@@ -46,7 +48,7 @@ class Watch:
 
     def make_room(self, grants: Iterable[Grant]) -> None:
         """On cgroup v1, lets the runtime give these containers the CPUs that are theirs or may become so."""
-        if self._tree.version == 1:
+        if self._tree.version == 1 and not self._books.observing:
             pools, pods, cpus = self._books.around.pools, set(), self._books.around.pools.ordinary
             for grant in (grant for grant in grants if "kubepods" in grant.pod_cgroup):
                 pods.update(paths.lineage(grant.pod_cgroup))
@@ -86,6 +88,8 @@ class Watch:
 
     def clear_for_start(self, grant: Grant) -> str:
         """Returns why the container must not run, if it lacks any tuning that it asked for."""
+        if self._books.observing:
+            return ""
         asked, tree = grant.request.tuned, self._tree
         needs_cgroup = (asked.private or asked.realtime.policy) and tree.exists(grant.pod_cgroup)
         if needs_cgroup and not tree.exists(grant.cgroup):
@@ -100,6 +104,8 @@ class Watch:
 
     def schedule(self, grant: Grant) -> str:
         """The workload inherits the policy. Commands that are run in the container later do not."""
+        if self._books.observing:
+            return ""
         try:
             if (realtime := grant.request.tuned.realtime).policy and self._tree.exists(grant.cgroup):
                 threads.schedule(self._tree.threads(grant.cgroup), realtime)

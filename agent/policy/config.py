@@ -30,6 +30,7 @@ class Agent(NamedTuple):
     idle_seconds: float = 30
     essential_namespaces: tuple[str, ...] = ("kube-system",)
     tell_containers: bool = True
+    mode: str = "apply"
 
 
 class Cpu(NamedTuple):
@@ -135,6 +136,7 @@ _SCHEMA: dict[str, Any] = {
         "idle_seconds": values.seconds,
         "essential_namespaces": _NAMES,
         "tell_containers": values.switch,
+        "mode": choice("apply", "observe"),
     },
     "cpu": {
         "reserved": values.cpus,

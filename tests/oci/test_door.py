@@ -251,3 +251,17 @@ def test_without_the_agent_the_wrapper_leaves_what_nri_has_placed(door):
     name, spec = in_pod("db")
     spec["linux"]["resources"]["cpu"]["cpus"] = "4-5"
     assert door.spec(door.create(name, spec)) == spec
+
+
+def test_observe_mode_edits_no_spec_and_refuses_nothing(open_door, process):
+    door = open_door('[agent]\nmode = "observe"')
+    asks = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
+    for name, spec in in_pod("db", annotations=asks), in_pod("greedy", 64):
+        assert door.spec(door.create(name, spec)) == spec
+    assert door.update("db", {"cpu": cpu(4)}) == (0, "")
+    assert door.resources() == {"cpu": cpu(4)}
+    before = resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE)
+    assert door.hook("createRuntime", *in_pod("hooked", annotations=asks), pid=process.pid) == (0, "")
+    assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == before
+    assert {name: grant.cpus.bit_count() for name, grant in door.grants.items()} == {"db": 4, "hooked": 2}
+    assert door.kernel.writes == []

@@ -1,5 +1,6 @@
 """Keeps the fallback file, from which the relay answers when the agent cannot."""
 
+import contextlib
 import json
 import logging
 import os
@@ -34,6 +35,11 @@ class Briefing:
         if stamp == self._stamp and pools is self._pools:
             return
         self._stamp, self._pools = stamp, pools
+        if self._engine.books.observing:  # without the file, the doors let everything pass
+            for folder in paths.state_dir, paths.run_dir:
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(folder, FILE))
+            return
         if around.config is not self._config:
             self._config, self._rules = around.config, _rules(around.config)
             # This copy is for the next boot, when nothing is pinned.

@@ -22,6 +22,12 @@ class Handlers:
         self.briefing = Briefing(engine)
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        status, reply = self._decide(flagged, body)
+        if self._engine.books.observing and status != channel.NEED_SYNC:
+            return channel.OK, b""
+        return status, reply
+
+    def _decide(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         kind, flags = flagged & channel.KIND, flagged & ~channel.KIND
         if NRI not in self._engine.ledger.facts.doors and kind not in (
             channel.CONFIGURE,
@@ -65,7 +71,10 @@ class Handlers:
             try:
                 return self._for_container(kind, answered, container, event.wanted)
             except Refusal as refusal:
-                log.warning("%r is refused: %s", f"{pod.namespace}/{pod.name}/{container.name}", refusal)
+                label = f"{pod.namespace}/{pod.name}/{container.name}"
+                log.warning(
+                    "%r %s refused: %s", label, "would be" if engine.books.observing else "is", refusal
+                )
                 raise
         return b""
 

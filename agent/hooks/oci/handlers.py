@@ -42,11 +42,16 @@ class Handlers:
             if replayed:  # the agent before may have died between its commit and its writes
                 self._engine.lost(())
             self.survey.sweep()
-            return channel.OK, marshal.dumps(self._dispatch(step, asked) or {})
+            answer = self._dispatch(step, asked) or {}
+            if self._engine.books.observing:
+                answer = {"follow": True} if answer.get("follow") else {}
+            return channel.OK, marshal.dumps(answer)
         except (Refusal, SetupError) as error:
-            log.warning(
-                "%s is refused: %s", f"container {asked['id'][:12]!r}" if "id" in asked else "a hook", error
-            )
+            who = f"container {asked['id'][:12]!r}" if "id" in asked else "a hook"
+            if self._engine.books.observing:
+                log.warning("%s would be refused: %s", who, error)
+                return channel.OK, marshal.dumps({})
+            log.warning("%s is refused: %s", who, error)
             return channel.REFUSED, str(error).encode(errors="replace")
         finally:
             if not self.survey.nri_is_up:
@@ -147,10 +152,12 @@ class Handlers:
         fleeting = set() if state.by_crun else listed | {edits.rlimit_name("nofile")}
         try:
             grant, own, _, _ = self._admit(found, state.bundle, vet=partial(self._vet, fleeting), tell=False)
-            self._engine.deliver([own])
-            if difference := cpusets.difference(self._tree, grant, own):
-                raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
-            device_rules.allow(self._tree, self._engine.effects.undo, grant, tell_systemd=not state.by_crun)
+            if not self._engine.books.observing:
+                self._engine.deliver([own])
+                if difference := cpusets.difference(self._tree, grant, own):
+                    raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
+                undo = self._engine.effects.undo
+                device_rules.allow(self._tree, undo, grant, tell_systemd=not state.by_crun)
             self._engine.start(found._replace(cpus=0))
         except Refusal:
             if held := self._grants.rows.get(state.id):

@@ -1,0 +1,69 @@
+"""Observe mode decides and reports, and changes nothing."""
+
+import json
+
+import pytest
+
+from agent.api import report
+from agent.hooks import channel
+from agent.hooks.nri.fallback import Fallback
+from tests.engine.test_serve import served  # noqa: F401
+from tests.engine.test_tuning import CONFIG, QUIET
+from tests.fakes.cluster import cpus
+from tests.fakes.machines import set_online
+from tests.fakes.runtime import Refused
+
+OBSERVE = '\n[agent]\nmode = "observe"\n'
+
+
+def granted(agent):
+    return {each.pod: each.cpus for each in report.status(agent.engine).containers}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_it_decides_but_neither_writes_nor_adjusts_nor_refuses(tunable, host, version):
+    cluster = tunable(CONFIG + OBSERVE, version=version)
+    agent = cluster.runtime
+    shared, pinned = cluster.run("web", 0.1, "burstable"), cluster.run("ran", 2, annotations=QUIET)
+    cluster.update(pinned, cpu=4)
+    assert granted(agent) == {"web": "6-15", "ran": "2-5"}
+
+    greedy = cluster.run("greedy", 64)
+    assert "64 exclusive CPUs" in agent.engine.ledger.refusals.rows["uid_greedy/main"].message
+    set_online(host.root, "0-1,3-15")
+    agent.handlers.reconcile()
+    agent.restart_agent()
+    cluster.synchronize()
+    assert not agent.engine.books.owes_orders
+    cluster.delete(pinned)
+
+    assert cluster.kernel.writes == []
+    assert cpus(shared) == cpus(pinned) == cpus(greedy) == set()
+    assert not any(adjustment.ByteSize() for adjustment in cluster.adjustments.values())
+    assert Fallback([host.run, host.state], print).rules() is None
+
+
+def test_what_was_only_observed_is_never_applied(host, agent, cluster):
+    real, gone = cluster.run("real", 2), cluster.run("gone", 2)
+    host.configure(OBSERVE)
+    agent.restart_agent()
+    assert Fallback([host.run, host.state], print).rules() is None
+    cluster.synchronize()
+    cluster.delete(gone)
+    seen = cluster.run("seen", 4)
+
+    host.configure()
+    agent.restart_agent()
+    with pytest.raises(Refused) as refused:
+        cluster.run("early", 2)
+    assert refused.value.code == channel.NEED_SYNC
+    cluster.synchronize()
+    assert (cpus(real), cpus(seen)) == ({2, 3}, set(range(4, 16)))
+    assert not (host.run / "observed").exists()
+
+
+def test_a_running_agent_follows_a_change_of_mode(served):  # noqa: F811
+    served.host.configure(OBSERVE)
+    assert cpus(served.run("seen", 2)) == set()
+    served.synchronize()  # the relay has asked for that by connecting again
+    assert json.loads(served.command("status", "--json"))["containers"][0]["pod"] == "seen"
