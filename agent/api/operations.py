@@ -1,0 +1,47 @@
+"""The gRPC service for changing grants by hand."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+
+from grpclib import GRPCError, Status
+
+from agent.engine import operations
+from agent.engine.events import Engine
+from agent.errors import Refusal
+from agent.gen.rpc.bayplan import v1
+from agent.placement import handover
+
+
+class Operations(v1.OperationsBase):
+    def __init__(self, engine: Engine, on_call: Callable[[], None]) -> None:
+        self._engine, self._on_call = engine, on_call
+
+    async def release(self, message: v1.ReleaseRequest) -> v1.Changes:
+        with self._call():
+            return v1.Changes([operations.release(self._engine, message.container, force=message.force)])
+
+    async def repin(self, message: v1.RepinRequest) -> v1.Changes:
+        with self._call():
+            return v1.Changes(operations.repin(self._engine, message.container))
+
+    async def get_kubelet_state(self, message: v1.GetKubeletStateRequest) -> v1.KubeletState:
+        engine, strict = self._engine, message.strict_cpu_reservation
+        with self._call():
+            if not engine.ledger.facts.synchronized:
+                raise Refusal("the agent does not know which containers run; see `bayplan doctor`")
+            engine.around.refresh()
+            return v1.KubeletState(
+                json.dumps(handover.kubelet_state(engine.around.pools, engine.ledger, strict=strict))
+            )
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[None]:
+        try:
+            if self._engine.books.observing:
+                raise Refusal('no grant is real in observe mode; set agent.mode = "apply" first')
+            yield
+        except Refusal as refusal:
+            raise GRPCError(Status.FAILED_PRECONDITION, str(refusal)) from None
+        finally:
+            self._on_call()

@@ -1,0 +1,21 @@
+"""`bayplan release`."""
+
+from argparse import ArgumentParser, Namespace
+
+from rich.console import Console
+
+from agent.cli import client, terminal
+from agent.gen.rpc.bayplan import v1
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument("container", metavar="CONTAINER", help="POD, NAMESPACE/POD[/CONTAINER] or an id")
+    parser.add_argument("--force", action="store_true", help="if it runs, move it to the shared pool")
+
+
+def run(arguments: Namespace) -> None:
+    request = v1.ReleaseRequest(arguments.container, arguments.force)
+    for line in client.call(
+        arguments.config, lambda stub: v1.OperationsStub(stub.channel).release(request)
+    ).changes:
+        terminal.say(Console(), line)

@@ -1,0 +1,81 @@
+"""What an operator may do to a grant by hand. A Refusal leaves everything as it was."""
+
+import logging
+from collections.abc import Sequence
+
+from agent.engine import fitness
+from agent.engine.events import Engine
+from agent.errors import Refusal, quoted
+from agent.placement import lifecycle, vacating
+from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.topology import cpulist
+
+_SHORTEST_ID = 4
+
+log = logging.getLogger(__name__)
+
+
+def release(engine: Engine, name: str, *, force: bool) -> str:
+    """Frees what one container holds, and says what that was."""
+    ledger, tree = engine.ledger, engine.effects.tree
+    with engine.books.event() as now:
+        found = [grant for grant in _named(ledger, name) if grant.placement.holds_any]
+        if not found:
+            raise Refusal(f"no container of {quoted(name)} holds CPUs or devices; see `bayplan status`")
+        if len(found) > 1:
+            raise Refusal(f"{quoted(name)} fits {', '.join(sorted(g.label for g in found))}; name one")
+        (grant,) = found
+        if grant.phase != STARTED and now - grant.since < lifecycle.PROVISIONAL_SECONDS:
+            doubt = "is still being created"
+        elif not tree.version:
+            doubt = "may be running"
+        else:
+            doubt = "is running" if tree.threads(grant.cgroup) else ""
+        if not doubt:
+            lifecycle.stop(ledger, grant.id, now, seen=False)
+            ledger.claims.put(grant.seat, None)
+            devices = [member.device.path for member in grant.placement.devices]
+            held = [cpulist.named("CPU", grant.cpus)] * bool(grant.cpus) + devices
+            outcome = f"{grant.label}: released {', '.join(held)}"
+        elif not grant.cpus:
+            raise Refusal(f"{grant.label} {doubt}, and its devices cannot be taken away; delete its pod")
+        elif not force:
+            raise Refusal(
+                f"{grant.label} {doubt}; delete its pod, or add --force to move it to the shared pool"
+            )
+        else:
+            vacating.share(ledger, grant)
+            outcome = (
+                f"{grant.label}: released {cpulist.named('CPU', grant.cpus)}, and moved to the shared pool"
+            )
+    log.warning("%s, at the operator's request", outcome)
+    return outcome
+
+
+def repin(engine: Engine, name: str) -> list[str]:
+    """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
+    ledger, outcomes = engine.ledger, []
+    with engine.books.event():
+        pools = engine.around.pools
+        if not (found := _named(ledger, name) if name else list(ledger.grants.pinned.values())) and name:
+            raise Refusal(f"{quoted(name)} has no container here; see `bayplan status`")
+        for grant in sorted(found, key=lambda grant: grant.since):
+            if not vacating.trespass(pools, grant):
+                continue
+            try:
+                moved = vacating.move(pools, ledger, ledger.grants.rows[grant.id])
+                fitness.check(engine.effects, pools, ledger, moved)
+            except Refusal as refusal:
+                raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
+            before, after = cpulist.render(grant.cpus), cpulist.render(moved.cpus)
+            outcomes.append(f"{grant.label}: moved from CPUs {before} to {after}")
+    for outcome in outcomes:
+        log.warning("%s, at the operator's request", outcome)
+    return outcomes
+
+
+def _named(ledger: Ledger, name: str) -> Sequence[Grant]:
+    """`name` is POD, NAMESPACE/POD, NAMESPACE/POD/CONTAINER, or the start of a container's id."""
+    grants = ledger.grants.rows.values()
+    by_name = [g for g in grants if name in (g.pod, f"{g.namespace}/{g.pod}", g.label)]
+    return by_name or [g for g in grants if len(name) >= _SHORTEST_ID and g.id.startswith(name)]

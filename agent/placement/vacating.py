@@ -1,0 +1,42 @@
+"""Takes CPUs from a running container, which only an operator may ask for."""
+
+from agent.placement import lifecycle
+from agent.placement.ledger import Grant, Ledger, Placement, Why
+from agent.placement.pools import Pools
+from agent.policy import settings
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+
+def trespass(pools: Pools, grant: Grant) -> Mask:
+    """Those of its own CPUs that the configuration has reserved since."""
+    return grant.cpus & pools.reserved
+
+
+def problems(pools: Pools, ledger: Ledger) -> list[str]:
+    return [
+        f"{grant.label}: it is pinned on reserved {cpulist.named('CPU', cpus)}, and stays there until it "
+        f"restarts; `bayplan repin {grant.label}` moves it now"
+        for grant in ledger.grants.pinned.values()
+        if (cpus := trespass(pools, grant))
+    ]
+
+
+def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
+    """It keeps every core that has no reserved CPU."""
+    leaving = pools.machine.with_siblings(cpus := trespass(pools, grant))
+    order = tuple(cpu for cpu in grant.placement.order if not leaving >> cpu & 1)
+    moved = lifecycle.placed(pools, ledger, grant._replace(placement=grant.placement._replace(order=order)))
+    note = f"an operator moved it off reserved {cpulist.named('CPU', cpus)}"
+    why = moved.why._replace(notes=(*moved.why.notes, note))
+    return lifecycle.record(ledger, moved._replace(astray=True, former=None, why=why))
+
+
+def share(ledger: Ledger, grant: Grant) -> Grant:
+    """Its devices stay, since they are in the container."""
+    note = "an operator released its exclusive CPUs; restart it to pin it again"
+    request = grant.request._replace(wants=settings.SHARED, insists="", notes=(note,))
+    placement = Placement(devices=grant.placement.devices)
+    return lifecycle.record(
+        ledger, grant._replace(request=request, placement=placement, astray=True, former=None, why=Why())
+    )
