@@ -1,0 +1,66 @@
+"""The manual's recipes as they are printed, but for the images."""
+
+import yaml
+
+from testnode import pods, probes
+from testnode.busybox import IMAGE
+from testnode.wait import until
+from tests import manual
+from tests.node import scene
+
+
+def manifest(text):
+    given = yaml.safe_load(text)
+    containers = [each | {"image": IMAGE, "imagePullPolicy": "Never"} for each in given["spec"]["containers"]]
+    return given | {"spec": pods.pod("")["spec"] | given["spec"] | {"containers": containers}}
+
+
+def with_the_nodes_programs(pod):
+    """In place of an image that has fuse-overlayfs."""
+    folders = {"usr": "/usr", "lib": "/usr/lib", "lib64": "/usr/lib64"}
+    pod["spec"]["volumes"] = [{"name": name, "hostPath": {"path": path}} for name, path in folders.items()]
+    pod["spec"]["containers"][0] |= {
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in folders],
+        "env": [{"name": "PATH", "value": "/bin:/usr/bin"}],
+    }
+
+
+def test_each_recipe_gives_what_it_says(node):
+    node.sh("modprobe -a vfio rdma_ucm; rm -f /etc/bayplan/config.toml")
+    for number, text in enumerate(manual.blocks("recipes.md", "toml").values()):
+        node.put(f"/etc/bayplan/conf.d/recipe-{number}.toml", text)
+    given = list(map(manifest, manual.blocks("recipes.md", "yaml").values()))
+    with_the_nodes_programs(given[2])
+    names = du, ranks, build, collector = ["{namespace}/{name}".format(**each["metadata"]) for each in given]
+    try:
+        for each in given:
+            node.apply(each)
+        for name in du, ranks, collector:
+            node.wait_running(name)
+
+        main = probes.container(node, du, "main")
+        assert (len(main.cpus), main.mems, main.memlock) == (4, {1}, "unlimited"), "node 1 has the huge pages"
+        assert probes.unbalanced(node) == main.cpus
+        assert not probes.movable_interrupts(node) & main.cpus
+        assert not probes.container(node, du, "exporter").cpus & main.cpus
+        assert node.exec(du, "main", "exec 3<>/dev/vfio/vfio && echo opens").strip() == "opens"
+
+        solver = probes.container(node, ranks, "main")
+        assert (len({cpu // 2 for cpu in solver.cpus}), len(solver.cpus), solver.memlock) == (
+            2,
+            2,
+            "unlimited",
+        )
+        told = node.exec(ranks, "main", "exec 3<>/dev/infiniband/rdma_cm && echo $BAYPLAN_EXCLUSIVE_CPUS")
+        assert probes.numbers(told) == solver.cpus
+
+        assert probes.container(node, collector, "main").cpus == {0, 1}
+
+        until(
+            lambda: node.get(build)["status"]["phase"] in ("Succeeded", "Failed"), "the build", scene.PATIENCE
+        )
+        output = node.kubectl("logs", "-n", *build.split("/"))
+        assert "hello\nfuse-overlayfs /tmp/merged fuse" in output
+    finally:
+        node.delete(*names)
+        node.sh("rm /etc/bayplan/conf.d/recipe-*")
