@@ -1,0 +1,1 @@
+"""Manual pages and shell completion, derived from the command line's parser."""
