@@ -3,17 +3,27 @@
 from collections.abc import Iterator
 
 from agent.api import comparison
-from agent.engine import cpusets, effects, orders
+from agent.api.problems import problems as problems
+from agent.engine import cpusets, orders
 from agent.engine.events import Engine
 from agent.gen.rpc.bayplan import v1
-from agent.placement import explain, lifecycle, repair
+from agent.placement import explain, lifecycle
 from agent.placement.ledger import STARTED, Grant, Refused
+from agent.policy import tuning
+from agent.policy.request import Request
 from agent.topology.cpulist import render
+from agent.topology.machine import Node
+from agent.topology.sysfs import UNKNOWN_SIZE
+
+_OPTIONS = (
+    *("numa", "numa_scope", "numa_spread", "prefer", "align", "cores", "core_type", "smt", "plus_shared"),
+    *("bind_memory", "memory_type", "memory_policy"),
+)
 
 
 def status(engine: Engine) -> v1.Status:
     pools, ledger = engine.around.pools, engine.ledger
-    held = ledger.grants.held
+    held, machine = ledger.grants.held, pools.machine
     return v1.Status(
         runtime=" ".join(ledger.facts.runtime).strip(),
         pools=v1.Pools(
@@ -23,11 +33,18 @@ def status(engine: Engine) -> v1.Status:
             shared=render(pools.shared(held)),
             exclusive=render(held),
         ),
-        nodes=[v1.Node(node.id, render(node.cpus)) for node in pools.machine.nodes.values()],
+        nodes=[_node(engine, node) for node in machine.nodes.values()],
         containers=[
             _container(engine, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)
         ],
         problems=[*problems(engine), *_drifted(engine)],
+        mode=getattr(engine.around.config.agent, "mode", "apply"),
+        topology=v1.Topology(
+            sockets=list(map(render, machine.sockets)),
+            caches=list(map(render, machine.caches)),
+            cores=list(map(render, machine.cores)),
+            efficient=render(machine.efficient),
+        ),
     )
 
 
@@ -67,6 +84,9 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
         devices=[device.path for device in grant.devices],
         notes=list(grant.notes),
         settings=list(comparison.settings(engine.effects.tree, engine.around.pools, engine.ledger, grant)),
+        exclusive_cpus=render(grant.cpus),
+        idle_cpus=render(grant.placement.hidden),
+        options=_options(request),
     )
 
 
@@ -77,16 +97,20 @@ def _drifted(engine: Engine) -> Iterator[str]:
             yield f"{grant.label}: {difference}; `bayplan reconcile` repairs that"
 
 
-def problems(engine: Engine) -> list[str]:
-    found = [engine.around.source.problem, *engine.books.checkpoint.problems]
-    if not engine.ledger.facts.synchronized:
-        found.append(
-            "no runtime has connected yet; with NRI, check that it is on and bayplan-relay.service runs"
-        )
-    found += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
-    for grant in engine.ledger.grants.pinned.values():
-        if grant.phase == STARTED and not (grant.former or grant.astray):
-            why = cpusets.shortfall(engine.effects.tree, engine.around.pools, grant)
-            found.append(why and f"{grant.label}: {why}")
-    found += repair.problems(engine.around.pools, engine.ledger)
-    return [*filter(None, found), *engine.around.pools.machine.warnings]
+def _node(engine: Engine, node: Node) -> v1.Node:
+    memory = []
+    for kind, total in node.memory.items():
+        charged = engine.ledger.grants.charged.get(kind, {}).get(node.id, 0)
+        if total > UNKNOWN_SIZE // 2:
+            memory.append(v1.Memory(kind, charged=charged))
+        elif total:
+            memory.append(v1.Memory(kind, total, engine.around.pools.capacity[kind][node.id], charged))
+    return v1.Node(node.id, render(node.cpus), node.memory_type, memory)
+
+
+def _options(request: Request) -> dict[str, str]:
+    return {
+        tuning.spelt(name): ",".join(value) if isinstance(value, tuple) else tuning.show(name, value)
+        for name in _OPTIONS
+        if (value := getattr(request, name)) != Request._field_defaults[name]
+    }

@@ -1,6 +1,5 @@
 """Calls to the agent's control API."""
 
-import json
 import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -10,6 +9,7 @@ from betterproto2 import Casing, Message
 from grpclib.client import Channel
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from agent.cli import terminal
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan.v1 import ControlStub
 from agent.hooks.channel import CONTROL_SOCKET
@@ -30,13 +30,14 @@ def call(config: str, method: Callable[[ControlStub], Awaitable[Reply]]) -> Repl
     except (FileNotFoundError, ConnectionRefusedError):
         raise SetupError(f"nothing listens on {path}; run `bayplan install` or `bayplan serve`") from None
     except GRPCError as error:
-        raise SetupError(error.message or f"the agent answers {error.status.name}") from None
+        why = error.message or f"the agent answers {error.status.name}"
+        raise SetupError(terminal.printable(why)) from None
     except (OSError, ProtocolError, StreamTerminatedError):
         raise SetupError("the agent does not answer; see `journalctl -u bayplan.service`") from None
 
 
-def print_json(message: Message) -> None:
-    print(json.dumps(message.to_dict(casing=Casing.SNAKE, include_default_values=True), indent=2))
+def print_json(message: Message, *, one_line: bool = False) -> None:
+    terminal.print_json(message.to_dict(casing=Casing.SNAKE, include_default_values=True), one_line=one_line)
 
 
 async def _call(path: str, method: Callable[[ControlStub], Awaitable[Reply]]) -> Reply:

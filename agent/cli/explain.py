@@ -3,8 +3,6 @@
 import time
 from argparse import ArgumentParser, Namespace
 
-from rich.console import Console
-
 from agent.cli import client, terminal
 from agent.gen.rpc.bayplan import v1
 
@@ -22,7 +20,7 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         client.print_json(explanation)
         return
-    console = Console()
+    console = terminal.console()
     for each in explanation.containers:
         terminal.say(console, f"{each.namespace}/{each.pod}/{each.name}", "bold")
         for reason in each.reasons:

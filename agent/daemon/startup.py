@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import anyio
 
-from agent.daemon import activation
+from agent.daemon import activation, logs
+from agent.daemon.recorder import Recorder
 from agent.daemon.service import Service
 from agent.engine.events import Engine
 from agent.engine.surroundings import Surroundings
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    logging.basicConfig(level=logging.INFO, format=_format())
+    logs.set_up()
     try:
         if len(arguments) != 2 or arguments[0] != "--config":
             raise SetupError("the agent takes --config FILE and nothing else")
@@ -31,31 +32,27 @@ def main(arguments: list[str]) -> int:
             engine = Engine(Surroundings(source))
             gc.freeze()
             gc.enable()
-            with contextlib.closing(engine.books.checkpoint):
-                anyio.run(_serve, Service(engine, sockets.get("events"), sockets.get("control")))
+            service = Service(engine, sockets.get("events"), sockets.get("control"))
+            with (
+                contextlib.closing(engine.books.checkpoint),
+                contextlib.closing(Recorder(engine)) as recorder,
+            ):
+                anyio.run(_serve, service, recorder)
     except SetupError as error:
         log.error("%s", error)
         return 1
     return 0
 
 
-async def _serve(service: Service) -> None:
+async def _serve(service: Service, recorder: Recorder) -> None:
     async with anyio.create_task_group() as tasks:
         await tasks.start(activation.on_termination, service.leave)
         if parent := os.environ.get("BAYPLAN_PARENT"):
             tasks.start_soon(activation.on_exit_of_parent, int(parent), service.leave)
+        tasks.start_soon(recorder.run)
         activation.notify("READY=1")
         await service.run()
         tasks.cancel_scope.cancel()
-
-
-def _format() -> str:
-    """The journal reads a priority from the start of a line."""
-    if "JOURNAL_STREAM" not in os.environ:
-        return "bayplan: %(message)s"
-    for level, priority in (logging.ERROR, 3), (logging.WARNING, 4), (logging.INFO, 6):
-        logging.addLevelName(level, f"<{priority}>")
-    return "%(levelname)s%(message)s"
 
 
 @contextlib.contextmanager

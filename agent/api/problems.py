@@ -1,0 +1,21 @@
+"""What is wrong on this node. Apart from the report, since the metrics must do without gRPC."""
+
+from agent.engine import cpusets, effects
+from agent.engine.events import Engine
+from agent.placement import repair
+from agent.placement.ledger import STARTED
+
+
+def problems(engine: Engine) -> list[str]:
+    found = [engine.around.source.problem, *engine.books.checkpoint.problems]
+    if not engine.ledger.facts.synchronized:
+        found.append(
+            "no runtime has connected yet; with NRI, check that it is on and bayplan-relay.service runs"
+        )
+    found += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
+    for grant in engine.ledger.grants.pinned.values():
+        if grant.phase == STARTED and not (grant.former or grant.astray):
+            why = cpusets.shortfall(engine.effects.tree, engine.around.pools, grant)
+            found.append(why and f"{grant.label}: {why}")
+    found += repair.problems(engine.around.pools, engine.ledger)
+    return [*filter(None, found), *engine.around.pools.machine.warnings]

@@ -1,0 +1,115 @@
+"""Prometheus metrics, as a file for node_exporter's textfile collector."""
+
+import contextlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from agent import files
+from agent.api.problems import problems
+from agent.engine.chronicle import EVENTS
+from agent.engine.events import Engine
+from agent.policy import settings
+from agent.text import printable
+from agent.topology.sysfs import UNKNOWN_SIZE
+
+COUNTERS = "counters.json"
+
+_STARTS = ""  # among the counts of events
+_POOLS = (*settings.PINNED, settings.SHARED, settings.RESERVED, settings.UNTOUCHED)
+_LONGEST_LABEL = 253  # as for a name in Kubernetes
+
+Samples = Mapping[tuple[str, ...], int]  # by the labels' values
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._paths = engine, engine.around.source.paths
+        self._unsaved = Counter({_STARTS: 1})
+
+    def count(self, event: str) -> None:
+        self._unsaved[event] += 1
+
+    def write(self) -> None:
+        """Raises OSError. The counters are saved first, so that none goes back if the agent is killed."""
+        path = os.path.join(self._paths.run_dir, COUNTERS)
+        counts = _saved(path) + self._unsaved
+        if self._unsaved:
+            files.replace(path, json.dumps(counts))
+            self._unsaved.clear()
+        _publish(self._paths.metrics, "".join(_families(self._engine, counts)))
+
+
+def _saved(path: str) -> Counter[str]:
+    try:
+        return Counter({event: int(number) for event, number in json.loads(files.read(path) or "").items()})
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return Counter()
+
+
+def _publish(path: str, text: str) -> None:
+    """The folder may belong to node_exporter's user, so no link that is found in it is followed."""
+    folder, draft = os.path.dirname(path), f"{path}.new"
+    if not os.path.isdir(folder):
+        os.makedirs(folder)
+        os.chmod(folder, 0o755)  # whatever the umask
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(draft)
+    with open(draft, "xb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(text.encode())
+    os.replace(draft, path)
+
+
+def _families(engine: Engine, counts: Counter[str]) -> Iterator[str]:
+    pools, grants = engine.around.pools, engine.ledger.grants
+    mode = getattr(engine.around.config.agent, "mode", "apply")
+    runtime = " ".join(engine.ledger.facts.runtime).strip()
+    yield _family("info", "Always 1.", ("mode", "runtime"), {(mode, _label(runtime)): 1})
+    yield _family("problems", "Problems that `bayplan status` explains.", (), {(): len(problems(engine))})
+
+    masks = {
+        settings.EXCLUSIVE: grants.held,
+        settings.SHARED: pools.shared(grants.held),
+        settings.RESERVED: pools.reserved,
+        settings.ISOLATED: pools.isolated & ~grants.held,
+    }
+    nodes = [node for node in pools.machine.nodes.values() if node.cpus]
+    cpus: Samples = {(str(n.id), pool): (n.cpus & m).bit_count() for n in nodes for pool, m in masks.items()}
+    yield _family("cpus", "Online CPUs in each pool.", ("numa_node", "pool"), cpus)
+
+    places = [(k, n) for k, sizes in pools.capacity.items() for n in sizes if sizes[n] < UNKNOWN_SIZE // 2]
+    for name, meaning, sizes in (
+        ("memory_allocatable_bytes", "Memory that containers may be charged.", pools.capacity),
+        ("memory_charged_bytes", "The limits of the containers that are bound to a node.", grants.charged),
+    ):
+        memory: Samples = {(str(node), kind): sizes.get(kind, {}).get(node, 0) for kind, node in places}
+        yield _family(name, meaning, ("numa_node", "kind"), memory)
+
+    in_pool = Counter(grant.request.pool for grant in grants.rows.values())
+    yield _family("containers", "Containers in each pool.", ("pool",), {(p,): in_pool[p] for p in _POOLS})
+
+    # There are no more of these than CPUs. A pod and its successor may have one name for a while.
+    held: Counter[tuple[str, ...]] = Counter()
+    for grant in grants.pinned.values():
+        held[tuple(map(_label, (grant.namespace, grant.pod, grant.name)))] += len(grant.placement.order)
+    labels = "namespace", "pod", "container"
+    yield _family("container_exclusive_cpus", "CPUs that a container has to itself.", labels, held)
+
+    events: Samples = {(_label(event),): counts[event] for event in sorted({*EVENTS, *counts} - {_STARTS})}
+    yield _family("events_total", "Decisions and refusals since the boot.", ("event",), events)
+    yield _family("agent_starts_total", "Starts of the agent since the boot.", (), {(): counts[_STARTS]})
+
+
+def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> str:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    lines = [f"# HELP bayplan_{name} {meaning}\n", f"# TYPE bayplan_{name} {kind}\n"]
+    for values, number in samples.items():
+        pairs = ",".join(f'{label}="{value}"' for label, value in zip(labels, values, strict=True))
+        lines.append(f"bayplan_{name}{pairs and f'{{{pairs}}}'} {number}\n")
+    return "".join(lines)
+
+
+def _label(text: str) -> str:
+    return printable(text[:_LONGEST_LABEL]).replace("\\", r"\\").replace('"', r"\"")

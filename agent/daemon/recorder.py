@@ -1,0 +1,94 @@
+"""Writes the history, the log of decisions and the metrics, in the pauses between events."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+
+import anyio
+
+from agent.daemon import logs
+from agent.daemon.metrics import Metrics
+from agent.engine.events import Engine
+from agent.state import history
+from agent.state.history import Entry
+
+_PAUSE = 0.1  # lets the reply, and the rest of a burst, go first
+_BATCH = 8  # entries at a time, so that the next event does not wait for a long list
+_METRICS_SOONEST, _METRICS_LATEST = 5, 30  # seconds from one file to the next
+# The kubelet retries a refused container every few seconds, which would soon push all else out.
+_REPEAT_SECONDS = 600
+_MOST_REFUSALS = 256
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, engine: Engine) -> None:
+        self._chronicle = engine.books.chronicle
+        self._folder = engine.around.source.paths.state_dir
+        self._metrics = Metrics(engine)
+        self._refusals: dict[tuple[str, ...], float] = {}
+        self._failing: set[str] = set()
+
+    async def run(self) -> None:
+        written, due = -math.inf, anyio.current_time() + 1
+        while True:
+            news = anyio.Event()
+            self._chronicle.on_news = news.set
+            if not self._chronicle:
+                with anyio.CancelScope(deadline=due):
+                    await news.wait()
+            await anyio.sleep(_PAUSE)
+            while self._chronicle:
+                self._record()
+                due = min(due, max(written + _METRICS_SOONEST, anyio.current_time() + 1))
+                await anyio.sleep(0.001)
+            if anyio.current_time() >= due:
+                self._write_metrics()
+                written = anyio.current_time()
+                due = written + _METRICS_LATEST
+
+    def close(self) -> None:
+        while self._chronicle:
+            self._record()
+        self._write_metrics()
+
+    def _record(self) -> None:
+        with self._attempt("the history", "make room in paths.state_dir"):
+            entries = self._chronicle.take(_BATCH)
+            for entry in entries:
+                self._metrics.count(entry.event)
+                logs.publish(entry)
+            history.append(self._folder, [entry for entry in entries if not self._repeats(entry)])
+
+    def _write_metrics(self) -> None:
+        with self._attempt("the metrics", "check paths.metrics_file, and run `bayplan install` again"):
+            self._metrics.write()
+
+    def _repeats(self, entry: Entry) -> bool:
+        seat = entry.uid, entry.container
+        if entry.event != "refused":
+            if entry.event in ("granted", "changed") and self._refusals:
+                self._refusals = {key: when for key, when in self._refusals.items() if key[:2] != seat}
+            return False
+        if 0 <= entry.time - self._refusals.get(key := (*seat, entry.message), 0) < _REPEAT_SECONDS:
+            return True
+        if len(self._refusals) >= _MOST_REFUSALS:
+            self._refusals.clear()
+        self._refusals[key] = entry.time
+        return False
+
+    @contextlib.contextmanager
+    def _attempt(self, what: str, remedy: str) -> Iterator[None]:
+        """No record is worth the agent's life. A failure is logged when it begins."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self._failing:
+                bug = not isinstance(error, OSError)
+                advice = "please report this" if bug else remedy
+                log.warning("cannot write %s: %s; %s", what, error, advice, exc_info=bug)
+            self._failing.add(what)
+        else:
+            self._failing.discard(what)
