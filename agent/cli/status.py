@@ -1,65 +1,114 @@
 """`bayplan status`."""
 
+import contextlib
+import os
+import sys
+import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 
 from rich.console import Console
-from rich.table import Table
+from rich.live import Live
 from rich.text import Text
 
-from agent.cli import client, terminal
+from agent.cli import client, picture, roster, terminal
+from agent.errors import SetupError, counted
 from agent.gen.rpc.bayplan import v1
-from agent.policy import settings
+from agent.policy import config_files
+from agent.state import history
+from agent.topology.cpulist import parse
+
+_GLANCE_SECONDS = 0.5
+_ASK_SECONDS = 5
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument(
+        "-a", "--all", action="store_true", help="list what each container requested, was granted and has"
+    )
+    parser.add_argument("-w", "--watch", action="store_true", help="show it again whenever it changes")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON; with --watch, a line for each change"
+    )
 
 
 def run(arguments: Namespace) -> None:
-    status = client.call(arguments.config, lambda stub: stub.get_status(v1.GetStatusRequest()))
-    if arguments.json:
-        client.print_json(status)
+    console = terminal.console()
+    statuses = _changes(arguments.config) if arguments.watch else [_ask(arguments.config)]
+    if arguments.watch and console.is_terminal and not (arguments.json or console.is_dumb_terminal):
+        with Live(console=console, auto_refresh=False) as live:
+            for status in statuses:
+                live.update(Text("\n").join(lines(status, console, everything=arguments.all)), refresh=True)
+        return
+    for status in statuses:
+        if arguments.json:
+            client.print_json(status, one_line=arguments.watch)
+            continue
+        if arguments.watch:
+            terminal.say(console, time.strftime("--- %Y-%m-%d %H:%M:%S"))
+        console.print(Text("\n").join(lines(status, console, everything=arguments.all)), soft_wrap=True)
+
+
+def lines(status: v1.Status, console: Console, *, everything: bool = False) -> Iterator[Text]:
+    if status.mode == "observe":
+        yield Text(
+            'OBSERVING: nothing below is applied, since agent.mode is "observe"', "bold reverse yellow"
+        )
+    yield from terminal.flow(Text(), list(_summary(status, console)), 0, console.width)
+    marks = picture.UNICODE if console.encoding.startswith("utf") else picture.ASCII
+    drawing = picture.Picture(status, marks, console.width)
+    yield from drawing.lines()
+    if everything and status.containers:
+        yield Text()
+        yield from roster.table(status.containers, drawing.owners, console)
     else:
-        show(status, Console(highlight=False))
+        yield from roster.lines(status, drawing.owners, console)
+    remarks = [(f"note: {roster.label(c)}: {note}", "yellow") for c in status.containers for note in c.notes]
+    remarks += [(f"problem: {problem}", "red") for problem in status.problems]
+    if remarks:
+        yield Text()
+    yield from (Text(terminal.shown(console, remark), style) for remark, style in remarks)
 
 
-def show(status: v1.Status, console: Console) -> None:
-    summary = Table.grid(padding=(0, 2))
-    summary.add_column(style="bold")
-    summary.add_column(overflow="fold")
-    summary.add_row("runtime", _plain(status.runtime or "none yet"))
-    for node in status.nodes:
-        summary.add_row(f"node {node.id}", node.cpus or "no CPUs")
-    for pool in "reserved", "isolated", "shared", "exclusive":
-        if cpus := getattr(status.pools, pool):
-            summary.add_row(pool, cpus)
-    console.print(summary)
-    if status.containers:
-        console.print()
-        console.print(_containers(status.containers))
-    for each in status.containers:
-        for note in each.notes:
-            terminal.say(console, f"note: {_label(each)}: {note}", "yellow")
-    for problem in status.problems:
-        terminal.say(console, f"problem: {problem}", "red")
+def _summary(status: v1.Status, console: Console) -> Iterator[Text]:
+    pools = status.pools or v1.Pools()
+    yield Text(terminal.shown(console, status.runtime or "no runtime yet"), "bold")
+    yield Text(
+        f"{counted(parse(pools.online).bit_count(), 'CPU')}, {parse(pools.exclusive).bit_count()} pinned"
+    )
+    yield Text(counted(len(status.containers), "container"))
+    if status.problems:
+        yield Text(counted(len(status.problems), "problem"), "bold red")
 
 
-def _containers(containers: list[v1.Container]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for title in "CONTAINER", "POOL", "SETTING", "REQUESTED", "GRANTED", "ACTUAL":
-        table.add_column(title, overflow="fold")
-    for each in sorted(containers, key=lambda each: each.pool not in settings.PINNED):
-        rows = [(it.name, it.requested, it.granted, it.actual or "-") for it in each.settings]
-        rows += [("device", "", path, "") for path in each.devices]
-        rows += [("profile", "", each.profile, "")] if each.profile else []
-        for number, row in enumerate(rows):
-            table.add_row(*map(_plain, (*(("", "") if number else (_label(each), each.pool)), *row)))
-    return table
+def _ask(config: str) -> v1.Status:
+    return client.call(config, lambda stub: stub.get_status(v1.GetStatusRequest()))
 
 
-def _label(container: v1.Container) -> str:
-    return f"{container.namespace}/{container.pod}/{container.name}"
+def _changes(config: str) -> Iterator[v1.Status]:
+    """Asking takes the agent's time, so it is done rarely unless the history shows a decision."""
+    path = os.path.join(config_files.find_paths(config).state_dir, history.FILE)
+    stamp, shown, failure = _stamp(path), _ask(config), ""
+    yield shown
+    while True:
+        for _ in range(round(_ASK_SECONDS / _GLANCE_SECONDS)):
+            time.sleep(_GLANCE_SECONDS)
+            if _stamp(path) != stamp:
+                break
+        stamp = _stamp(path)
+        try:
+            status = _ask(config)
+        except SetupError as error:  # as during an upgrade
+            if str(error) != failure:
+                print(f"bayplan: {(failure := str(error))}; still watching", file=sys.stderr)
+            continue
+        if status != shown or failure:
+            shown, failure = status, ""
+            yield status
 
 
-def _plain(text: str) -> Text:
-    return Text(terminal.printable(text))
+def _stamp(path: str) -> object:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size
+    return None
