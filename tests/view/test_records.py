@@ -1,5 +1,6 @@
 """The history, the log and the metrics."""
 
+import fcntl
 import json
 import logging
 import os
@@ -16,7 +17,6 @@ from agent.daemon import logs
 from agent.daemon.recorder import Recorder
 from agent.state import history
 from agent.state.history import Entry
-from testnode.wait import until
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
 from tests.view.kit import HOSTILE, SPELT_OUT, bayplan, serving
@@ -82,13 +82,8 @@ def test_records_outlive_idle_exits_and_are_read_without_the_agent(host):
     host.configure("[agent]\nidle_seconds = 0.05")
     with serving(host) as cluster:
         cluster.run("db", 4, name=HOSTILE)
-        file = host.folder / "run-metrics/bayplan.prom"
-        until(
-            lambda: file.exists() and "bayplan_container_exclusive_cpus{" in file.read_text(),
-            "exit",
-            120,
-            0.02,
-        )
+        with open(host.run / "agent.lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # which the agent holds until it leaves
         cluster.run("db", 2, namespace="other")
         cluster.refusal("large", 99)
     found = metrics(host)
