@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import anyio
 from grpclib import GRPCError, Status
+from grpclib.events import RecvRequest, listen
 from grpclib.server import Server
 
 from agent.api import report
+from agent.api.operations import Operations
 from agent.engine.events import Engine
 from agent.errors import quoted
 from agent.gen.rpc.bayplan import v1
@@ -40,8 +42,21 @@ class _Control(v1.ControlBase):
         return v1.Reconciled(report.problems(self._engine), repairs)
 
 
-async def serve(listener: socket.socket, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
-    server = Server([_Control(engine, doors, on_call)])
+async def serve(
+    listener: socket.socket,
+    engine: Engine,
+    doors: Doors,
+    on_call: Callable[[], None],
+    leaves: Callable[[], bool],
+) -> None:
+    """`leaves` says before each call whether it is for the next agent. The client then tries again."""
+
+    async def hold(_: RecvRequest) -> None:
+        if leaves():
+            await anyio.sleep_forever()
+
+    server = Server([_Control(engine, doors, on_call), Operations(engine, on_call)])
+    listen(server, RecvRequest, hold)
     await server.start(sock=listener)
     try:
         await anyio.sleep_forever()

@@ -2,7 +2,7 @@
 
 from agent.engine import cpusets, effects
 from agent.engine.events import Engine
-from agent.placement import repair
+from agent.placement import repair, vacating
 from agent.placement.ledger import STARTED
 
 
@@ -14,8 +14,9 @@ def problems(engine: Engine) -> list[str]:
         )
     found += [effects.describe(engine.ledger, *failure) for failure in engine.effects.failures.items()]
     for grant in engine.ledger.grants.pinned.values():
-        if grant.phase == STARTED and not (grant.former or grant.astray):
+        if grant.phase == STARTED and not (grant.former or grant.astray or engine.books.observing):
             why = cpusets.shortfall(engine.effects.tree, engine.around.pools, grant)
             found.append(why and f"{grant.label}: {why}")
     found += repair.problems(engine.around.pools, engine.ledger)
+    found += vacating.problems(engine.around.pools, engine.ledger)
     return [*filter(None, found), *engine.around.pools.machine.warnings]

@@ -37,8 +37,8 @@ def status(engine: Engine) -> v1.Status:
         containers=[
             _container(engine, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)
         ],
-        problems=[*problems(engine), *_drifted(engine)],
-        mode=getattr(engine.around.config.agent, "mode", "apply"),
+        problems=[*problems(engine), *(() if engine.books.observing else _drifted(engine))],
+        mode=engine.books.mode,
         topology=v1.Topology(
             sockets=list(map(render, machine.sockets)),
             caches=list(map(render, machine.caches)),

@@ -14,14 +14,17 @@ from agent.errors import SetupError
 from agent.policy.config_files import DEFAULT
 
 COMMANDS = {
-    "status": "show the pools, and what each container has",
+    "status": "draw the machine, and show what each container has",
     "explain": "say why a pod's containers got what they got, or were refused",
+    "history": "list the recent decisions and refusals",
     "simulate": "show what the pods in some manifests would get, changing nothing",
     "reconcile": "read the machine again, and repair what needs it",
     "release": "free the CPUs and devices of one container that is stuck",
     "repin": "move pinned containers off CPUs that have been reserved since",
     "kubelet-state": "print the grants as a cpu_manager_state, to hand them to the kubelet",
     "install": "install the units and programs, set the runtimes up and start bayplan",
+    "bundle": "pack the state and the logs for a bug report",
+    "completion": "print the script that completes these commands in a shell",
     "serve": "run the NRI door in the foreground, without systemd",
     "relay": "hold the NRI connection; this is what bayplan-relay.service runs",
 }

@@ -64,7 +64,7 @@ def _publish(path: str, text: str) -> None:
 
 def _families(engine: Engine, counts: Counter[str]) -> Iterator[str]:
     pools, grants = engine.around.pools, engine.ledger.grants
-    mode = getattr(engine.around.config.agent, "mode", "apply")
+    mode = engine.books.mode
     runtime = " ".join(engine.ledger.facts.runtime).strip()
     yield _family("info", "Always 1.", ("mode", "runtime"), {(mode, _label(runtime)): 1})
     yield _family("problems", "Problems that `bayplan status` explains.", (), {(): len(problems(engine))})

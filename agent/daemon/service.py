@@ -141,7 +141,9 @@ class Service:
         from agent.api import control  # gRPC is slow to import, and containers have no need of it
 
         self._touch()
-        await control.serve(listener, self._engine, self._doors, self._after_command)
+        await control.serve(
+            listener, self._engine, self._doors, self._after_command, self._leaves_for_new_mode
+        )
 
     def _after_command(self) -> None:
         self._touch()

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from agent.cgroups import slices
 from agent.engine import cpusets, orders
 from agent.engine.bulletins import Bulletins
+from agent.engine.chronicle import Chronicle
 from agent.engine.effects import Effects
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
 from agent.errors import Refusal
 from agent.host import kernel
 from agent.placement import lifecycle, refusals, repair
-from agent.placement.ledger import Grant
+from agent.placement.ledger import Grant, seat
 from agent.state import modes
 from agent.state.checkpoint import Checkpoint
 from agent.workload import Container
@@ -34,6 +35,7 @@ class Books:
         self.ledger = self.checkpoint.load()
         self.effects = Effects(paths.host_root, run_dir, boot)
         self.bulletins = Bulletins(run_dir)
+        self.chronicle = self.effects.chronicle = Chronicle(self.mode)
         self._told_of, self._narrowed = around.pools, self.ledger.facts.slices
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
@@ -71,6 +73,8 @@ class Books:
             yield
         except Refusal as refusal:
             refusals.note(self.ledger, container, event, str(refusal), time.time())
+            row = self.ledger.refusals.rows[seat(container.pod.uid, container.name)]
+            self.chronicle.refused(row, container.id)
             self._commit()
             raise
 
@@ -118,6 +122,7 @@ class Books:
         self.astray.difference_update(grants.before)
         self.astray.update(new.id for _, new in pairs if new and new.astray)
         self.ledger.accept()
+        self.chronicle.committed(pairs)
         touched = [grant.placement for pair in pairs for grant in pair if grant]
         if any(placement.order for placement in touched):
             self.revision += 1

@@ -12,7 +12,7 @@ from agent.placement.ledger import ADOPTED, PROVISIONAL, Grant, Refused
 from agent.state.history import Entry
 from agent.topology.cpulist import named, render
 
-EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired")
+EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned")
 
 _MOST_WAITING = 10_000  # where nobody collects them, as in a simulation
 _LONGEST = 2000

@@ -8,6 +8,7 @@ from agent import files
 from agent.cgroups import budgets, legacy, partitions, paths, shield, slices, systemd
 from agent.cgroups.partitions import Partition
 from agent.cgroups.tree import CPUS, Tree
+from agent.engine.chronicle import Chronicle
 from agent.host import attributes, interrupts, irqbalance, power
 from agent.host.attributes import Kind, Outcome
 from agent.placement import quiet
@@ -35,6 +36,7 @@ class Effects:
         self.undo = Undo(run_dir, boot)
         self.failures: dict[str, str] = {}  # by container id, or by file where no one container is at stake
         self.repairs: list[str] = []  # since `reconcile` last showed them
+        self.chronicle = Chronicle()
         self.slices_failed = False
         self._run_dir = run_dir
         self._steered: tuple[Mask, Mask] | None = None
@@ -59,8 +61,9 @@ class Effects:
             log.error("%s", describe(ledger, key, why))
         self.failures = self._failing
 
-    def note_repair(self, what: str) -> None:
-        log.warning("%s", what)
+    def note_repair(self, what: str, grant: Grant | None = None) -> None:
+        self.chronicle.add("repaired", what, grant, level="warning")
+        what = f"{grant.label}: {what}" if grant else what
         self.repairs = [*self.repairs[-_MOST_REPAIRS:], what]
 
     def _attempt(

@@ -16,7 +16,6 @@ from agent.placement import adoption, lifecycle, repair
 from agent.placement.ledger import CREATED, NRI, STARTED, Grant
 from agent.policy import settings, tuning
 from agent.policy.request import Request
-from agent.topology import cpulist
 from agent.topology.machine import RAM
 from agent.workload import Container, Pod, Runtime, Size
 
@@ -117,7 +116,6 @@ class Engine:
             # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
             others = self.books.orders_due(grant.id, force=request.pinned)
         others = self._unless_outdated(others, grant)
-        _report(grant)
         tell = tell and self.around.config.agent.tell_containers
         notice = self.books.bulletins.open(pools, self.ledger, grant) if tell else None
         own = orders.for_one(pools, self.ledger, grant)._replace(cgroup_keys=request.cgroup_keys)
@@ -168,8 +166,6 @@ class Engine:
             others = self.books.orders_due(grant.id, force=bool(grant.cpus & ~before.cpus))
             own = orders.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.astray))
         others = self._unless_outdated(others, grant)
-        if grant.cpus != before.cpus:
-            _report(grant)
         # The kubelet puts the pod's quota back whichever of its containers is resized.
         self.books.disturbances += bool(wanted.size.millicpus and self.books.pinned_in(grant.sandbox))
         # An override costs the container its swap limit, so a shared one gets none without need.
@@ -298,9 +294,3 @@ class Engine:
 
 def _has_huge_pages(size: Size) -> bool:
     return any(kind != RAM for kind in size.memory)
-
-
-def _report(grant: Grant) -> None:
-    if grant.cpus:
-        mems = cpulist.render(grant.placement.mems) or "any"
-        log.info("%s: CPUs %s, memory nodes %s", grant.label, cpulist.render(grant.cpus), mems)

@@ -1,6 +1,5 @@
 """What an operator may do to a grant by hand. A Refusal leaves everything as it was."""
 
-import logging
 from collections.abc import Sequence
 
 from agent.engine import fitness
@@ -8,11 +7,9 @@ from agent.engine.events import Engine
 from agent.errors import Refusal, quoted
 from agent.placement import lifecycle, vacating
 from agent.placement.ledger import STARTED, Grant, Ledger
-from agent.topology import cpulist
+from agent.topology.cpulist import named, render
 
 _SHORTEST_ID = 4
-
-log = logging.getLogger(__name__)
 
 
 def release(engine: Engine, name: str, *, force: bool) -> str:
@@ -35,7 +32,7 @@ def release(engine: Engine, name: str, *, force: bool) -> str:
             lifecycle.stop(ledger, grant.id, now, seen=False)
             ledger.claims.put(grant.seat, None)
             devices = [member.device.path for member in grant.placement.devices]
-            held = [cpulist.named("CPU", grant.cpus)] * bool(grant.cpus) + devices
+            held = [named("CPU", grant.cpus)] * bool(grant.cpus) + devices
             outcome = f"{grant.label}: released {', '.join(held)}"
         elif not grant.cpus:
             raise Refusal(f"{grant.label} {doubt}, and its devices cannot be taken away; delete its pod")
@@ -45,16 +42,14 @@ def release(engine: Engine, name: str, *, force: bool) -> str:
             )
         else:
             vacating.share(ledger, grant)
-            outcome = (
-                f"{grant.label}: released {cpulist.named('CPU', grant.cpus)}, and moved to the shared pool"
-            )
-    log.warning("%s, at the operator's request", outcome)
+            outcome = f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to the shared pool"
+    engine.books.chronicle.add("released", "at the operator's request", grant, level="warning")
     return outcome
 
 
 def repin(engine: Engine, name: str) -> list[str]:
     """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
-    ledger, outcomes = engine.ledger, []
+    ledger, moves = engine.ledger, []
     with engine.books.event():
         pools = engine.around.pools
         if not (found := _named(ledger, name) if name else list(ledger.grants.pinned.values())) and name:
@@ -67,11 +62,10 @@ def repin(engine: Engine, name: str) -> list[str]:
                 fitness.check(engine.effects, pools, ledger, moved)
             except Refusal as refusal:
                 raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
-            before, after = cpulist.render(grant.cpus), cpulist.render(moved.cpus)
-            outcomes.append(f"{grant.label}: moved from CPUs {before} to {after}")
-    for outcome in outcomes:
-        log.warning("%s, at the operator's request", outcome)
-    return outcomes
+            moves.append((grant, moved))
+    for _, moved in moves:
+        engine.books.chronicle.add("repinned", "at the operator's request", moved, level="warning")
+    return [f"{old.label}: moved from CPUs {render(old.cpus)} to {render(new.cpus)}" for old, new in moves]
 
 
 def _named(ledger: Ledger, name: str) -> Sequence[Grant]:

@@ -70,7 +70,7 @@ class Watch:
         for grant in [g for g in grants.rows.values() if g.phase == STARTED and g.sandbox not in resizing]:
             expected = grant.astray or (moving and lifecycle.follows_pool(grant))
             if (difference := self.mend(grant)) and not expected:
-                books.effects.note_repair(f"{grant.label}: {difference}, and was set again")
+                books.effects.note_repair(f"{difference}, and was set again", grant)
 
     def after_new_cgroup(self, pod: Pod, *, thorough: bool = False) -> None:
         """On v2 a sidecar that overlaps a partition, however briefly, leaves it invalid. On v1 any new cpuset

@@ -19,6 +19,7 @@ def units(config: str, paths: Paths) -> dict[str, str]:
         "CONFIG": config,
         "RUN_DIR": paths.run_dir,
         "STATE_DIR": paths.state_dir,
+        "METRICS_DIR": str(Path(paths.metrics).parent),
     }
     for value in values.values():
         if any(char.isspace() or char in "%$\"'\\" for char in value):

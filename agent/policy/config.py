@@ -24,6 +24,11 @@ class Paths(NamedTuple):
     run_dir: str = "/run/bayplan"
     cri_socket: str = ""  # empty: where the runtime on the NRI socket has it by default
     kubelet_config: str = ""  # empty: var/lib/kubelet/config.yaml below host_root
+    metrics_file: str = ""  # empty: beside run_dir, which only root may enter
+
+    @property
+    def metrics(self) -> str:
+        return self.metrics_file or f"{self.run_dir}-metrics/bayplan.prom"
 
 
 class Agent(NamedTuple):
@@ -113,6 +118,12 @@ def _run_dir(value: object) -> str:
     return folder
 
 
+def _metrics_file(value: object) -> str:
+    if not (file := values.path(value)).endswith(".prom"):
+        raise ValueError("name a file that ends in .prom, since node_exporter reads no others")
+    return file
+
+
 def _sizes_by_node(value: object) -> dict[int, int]:
     if not isinstance(value, dict) or not all(re.fullmatch("[0-9]{1,4}", node) for node in value):
         raise ValueError('use a table of node numbers and sizes, such as { 0 = "4Gi" }')
@@ -131,7 +142,7 @@ _PATHS = each(devices.parse_path)
 _NAMES = each(values.name)
 _ANY_NAME = "*"
 _SCHEMA: dict[str, Any] = {
-    "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir},
+    "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir, "metrics_file": _metrics_file},
     "agent": {
         "idle_seconds": values.seconds,
         "essential_namespaces": _NAMES,

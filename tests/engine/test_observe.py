@@ -27,6 +27,7 @@ def test_it_decides_but_neither_writes_nor_adjusts_nor_refuses(tunable, host, ve
     shared, pinned = cluster.run("web", 0.1, "burstable"), cluster.run("ran", 2, annotations=QUIET)
     cluster.update(pinned, cpu=4)
     assert granted(agent) == {"web": "6-15", "ran": "2-5"}
+    assert report.status(agent.engine).problems == [], "no container is expected to be where it was put"
 
     greedy = cluster.run("greedy", 64)
     assert "64 exclusive CPUs" in agent.engine.ledger.refusals.rows["uid_greedy/main"].message
@@ -67,3 +68,5 @@ def test_a_running_agent_follows_a_change_of_mode(served):  # noqa: F811
     assert cpus(served.run("seen", 2)) == set()
     served.synchronize()  # the relay has asked for that by connecting again
     assert json.loads(served.command("status", "--json"))["containers"][0]["pod"] == "seen"
+    served.host.configure()
+    assert json.loads(served.command("status", "--json"))["mode"] == "apply"

@@ -68,14 +68,7 @@ class Handlers:
             engine.remove_pod(pod)
         else:
             container = translate.container(event.container, pod)
-            try:
-                return self._for_container(kind, answered, container, event.wanted)
-            except Refusal as refusal:
-                label = f"{pod.namespace}/{pod.name}/{container.name}"
-                log.warning(
-                    "%r %s refused: %s", label, "would be" if engine.books.observing else "is", refusal
-                )
-                raise
+            return self._for_container(kind, answered, container, event.wanted)
         return b""
 
     def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:

@@ -17,6 +17,7 @@ from agent.hooks.nri.fallback import Fallback
 from agent.hooks.nri.outbox import Outbox
 from agent.hooks.nri.session import Session
 from agent.hooks.nri.switchboard import Switchboard
+from agent.text import printable
 
 _CHUNK = 64 << 10
 _LONGEST_POLL = 3600.0  # poll's timeout is a C int of milliseconds
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> int:
 
 def log(line: str) -> None:
     try:
-        posix.write(2, f"bayplan relay: {' '.join(line.splitlines())}\n".encode(errors="replace"))
+        posix.write(2, f"bayplan relay: {printable(line)}\n".encode())
     except OSError:
         return  # containers matter more than a log that nobody reads
 

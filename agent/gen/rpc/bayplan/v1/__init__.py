@@ -14,6 +14,7 @@ __all__ = (
     "GetKubeletStateRequest",
     "GetStatusRequest",
     "KubeletState",
+    "Memory",
     "Node",
     "OperationsBase",
     "OperationsStub",
@@ -25,6 +26,7 @@ __all__ = (
     "RepinRequest",
     "Setting",
     "Status",
+    "Topology",
 )
 
 from dataclasses import dataclass
@@ -121,6 +123,25 @@ class Container(betterproto2.Message):
 
     settings: "list[Setting]" = betterproto2.field(13, betterproto2.TYPE_MESSAGE, repeated=True)
 
+    exclusive_cpus: "str" = betterproto2.field(14, betterproto2.TYPE_STRING)
+    """
+    those that it has to itself
+    """
+
+    idle_cpus: "str" = betterproto2.field(15, betterproto2.TYPE_STRING)
+    """
+    of those, the siblings that it keeps idle
+    """
+
+    options: "dict[str, str]" = betterproto2.field(
+        16,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+    """
+    its choices of placement that are not the default, such as numa
+    """
+
 
 default_message_pool.register_message("bayplan.v1", "Container", Container)
 
@@ -180,10 +201,47 @@ default_message_pool.register_message("bayplan.v1", "KubeletState", KubeletState
 
 
 @dataclass(eq=False, repr=False)
+class Memory(betterproto2.Message):
+    """
+    Sizes are in bytes. The first two are 0 if the kernel does not say.
+    """
+
+    kind: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    "memory", or a size of huge page, such as "hugepages-2Mi"
+    """
+
+    total: "int" = betterproto2.field(2, betterproto2.TYPE_UINT64)
+    """
+    "memory" is without the huge pages
+    """
+
+    allocatable: "int" = betterproto2.field(3, betterproto2.TYPE_UINT64)
+    """
+    what memory.reserved leaves
+    """
+
+    charged: "int" = betterproto2.field(4, betterproto2.TYPE_UINT64)
+    """
+    the limits of the containers that are bound to this node
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Memory", Memory)
+
+
+@dataclass(eq=False, repr=False)
 class Node(betterproto2.Message):
     id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
 
     cpus: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    memory_type: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    dram, hbm, pmem or cxl
+    """
+
+    memory: "list[Memory]" = betterproto2.field(4, betterproto2.TYPE_MESSAGE, repeated=True)
 
 
 default_message_pool.register_message("bayplan.v1", "Node", Node)
@@ -311,8 +369,39 @@ class Status(betterproto2.Message):
 
     problems: "list[str]" = betterproto2.field(5, betterproto2.TYPE_STRING, repeated=True)
 
+    mode: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+    """
+    apply, or observe if all this is decided but not carried out
+    """
+
+    topology: "Topology | None" = betterproto2.field(7, betterproto2.TYPE_MESSAGE, optional=True)
+
 
 default_message_pool.register_message("bayplan.v1", "Status", Status)
+
+
+@dataclass(eq=False, repr=False)
+class Topology(betterproto2.Message):
+    """
+    Each list divides the online CPUs among its members.
+    """
+
+    sockets: "list[str]" = betterproto2.field(1, betterproto2.TYPE_STRING, repeated=True)
+
+    caches: "list[str]" = betterproto2.field(2, betterproto2.TYPE_STRING, repeated=True)
+    """
+    L3
+    """
+
+    cores: "list[str]" = betterproto2.field(3, betterproto2.TYPE_STRING, repeated=True)
+
+    efficient: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    the CPUs of efficiency cores
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Topology", Topology)
 
 
 class ControlStub(betterproto2_grpclib.ServiceStub):
