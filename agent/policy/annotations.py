@@ -1,15 +1,21 @@
-"""A pod's annotations, turned into the settings of one of its containers. Annotations are untrusted."""
+"""A pod's annotations, turned into the settings of one of its containers. Annotations are untrusted.
 
-from collections.abc import Mapping, Sequence
+Keys are read in any letter case. That is settled here, before any permission is looked at.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 
 from agent.errors import Refusal, quoted
 from agent.policy import peers, settings, tuning, values
+from agent.policy.config import Config
+from agent.policy.peer_values import Partly
 from agent.policy.peers import Spelling
 from agent.policy.settings import Setting
-from agent.workload import Runtime
+from agent.workload import Container, Runtime
 
 SUFFIX = ".bayplan"
 LONGEST = 16384
+_MOST_FILES = 64
 
 _OWN = {
     f"{tuning.spelt(name)}{SUFFIX}": (name, parser)
@@ -20,56 +26,154 @@ _SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.i
 # CRI-O shows a plugin only those of its keys that it will act on itself.
 _BESIDE_CRIO = [spelling for spelling in _SPELLINGS if not spelling.crio_applies]
 _CRIOS_FOR_CPUS = [s for s in _SPELLINGS if s.crio_applies and s.setting not in ("devices", "cgroup")]
+_ENDINGS = (SUFFIX, *peers.ENDINGS)
 
-# Every key that can ask for something, without its scope.
+# Every key that can ask for something, without its scope, but for memory-qos's.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
+# With KEYS, shell patterns for all that is read or warned of, for a runtime that has to be told.
+PATTERNS = (
+    "*." + "".join(f"[{letter.upper()}{letter}]" for letter in SUFFIX[1:]),
+    *(f"*{ending}" for ending in peers.ENDINGS),
+)
+_BY_KEY = {key.lower(): spelling for spelling in reversed(_SPELLINGS) for key in spelling.keys}
+
+Typed = dict[str, tuple[str, str]]  # from a key in lower case to the key as typed, and its value
 
 
 def read(annotations: Mapping[str, str], container: str, runtime: Runtime) -> dict[str, Setting]:
-    return _read(annotations, container, _BESIDE_CRIO if runtime.is_crio else _SPELLINGS)
-
-
-def left_to_crio(annotations: Mapping[str, str], container: str) -> dict[str, Setting]:
-    """What CRI-O will do to whichever CPUs it finds in the container's spec."""
-    found = _read(annotations, container, _CRIOS_FOR_CPUS)
-    return {
-        name: it for name, it in found.items() if name not in tuning.PARSERS or tuning.asks(name, it.value)
-    }
-
-
-def _read(
-    annotations: Mapping[str, str], container: str, spellings: Sequence[Spelling]
-) -> dict[str, Setting]:
-    ours = {key: text for key, text in annotations.items() if _is_ours(key, container)}
-    found: dict[str, tuple[int, Setting]] = {}
-    for spelling in spellings if ours else ():
-        for scope, key in ((scope, key) for scope in spelling.scopes for key in spelling.keys):
-            if (key := key + scope.format(container)) in ours:
-                breadth = peers.BREADTH[scope]
-                value = _parse(spelling, key, ours[key])
-                if value is not None and breadth < found.get(spelling.setting, (len(peers.BREADTH),))[0]:
-                    found[spelling.setting] = breadth, Setting(value, f"annotation {key}", breadth == 0)
-                break
+    if not (keys := relevant(annotations)):
+        return {}
+    name = container.lower()
+    typed = _folded(annotations, keys, name)
+    found = _read(typed, name, _BESIDE_CRIO if runtime.is_crio else _SPELLINGS)
+    _add_cgroup_files(found, typed, name)
     return {name: setting for name, (_, setting) in found.items()}
 
 
-def _is_ours(key: str, container: str) -> bool:
-    """Refuses a misspelt key of ours, which would otherwise start the container without its setting."""
+def left_to_crio(annotations: Mapping[str, str], container: str) -> dict[str, Setting]:
+    """What CRI-O will do to whichever CPUs it finds in the spec. It reads only exact spellings."""
+    typed = {key: (key, annotations[key]) for key, _ in relevant(annotations)}
+    found = _read(typed, container, _CRIOS_FOR_CPUS, exact=True) if typed else {}
+    return {
+        name: it
+        for name, (_, it) in found.items()
+        if name not in tuning.PARSERS or tuning.asks(name, it.value)
+    }
+
+
+def fitted(asked: dict[str, Setting], container: Container, config: Config) -> dict[str, Setting]:
+    """With names as the configuration spells them, and what depends on the container's request."""
+    asked = dict(asked)
+    if profile := asked.get("profile"):
+        asked["profile"] = profile._replace(value=_named(profile.value, config.profiles))
+    if pools := asked.get("device_pools"):
+        counts = {_named(pool, config.device_pools): count for pool, count in pools.value.items()}
+        asked["device_pools"] = pools._replace(value=counts)
+    whole, fraction = divmod(container.size.millicpus, 1000)
+    unshared = asked.pop(peers.NOT_SHARED, None)
+    if unshared and whole and container.pod.guaranteed and "cpus" not in asked:
+        asked.setdefault("plus_shared" if fraction else settings.OPT_IN, unshared._replace(aimed=False))
+    return asked
+
+
+def relevant(annotations: Iterable[str]) -> list[tuple[str, str]]:
+    """Our keys and the peers', as typed and in lower case. This is all that most pods pay."""
+    return [
+        (key, key.strip().lower())
+        for key in annotations
+        if (base := key.partition("/")[0].strip().lower()).endswith(_ENDINGS)
+        or base.startswith(peers.BEGINNINGS)
+    ]
+
+
+def spelling_of(key: str) -> tuple[Spelling | None, str]:
+    """For a key in lower case, how it is read, if at all, and its scope with the slash."""
+    if key in _BY_KEY:
+        return _BY_KEY[key], ""
     base, slash, scope = key.partition("/")
-    if base.endswith(SUFFIX):
-        if scope.startswith("container.") and scope != f"container.{container}":
-            return False
-        if base not in _OWN:
-            raise Refusal(f"annotation {quoted(key)} is unknown; use {values.listed(_OWN)}")
-        if slash and scope not in ("pod", f"container.{container}"):
-            raise Refusal(f"annotation {quoted(key)} has no known scope; end it in /container.NAME or /pod")
-    return base in KEYS
+    return _BY_KEY.get(base) or peers.for_cgroup_file(base), slash + scope
 
 
-def _parse(spelling: Spelling, key: str, text: str) -> object:
+def parse(spelling: Spelling, key: str, text: str, *, exact: bool = False) -> object:
     if len(text) > LONGEST:
         raise Refusal(f"annotation {key} has {len(text)} characters; shorten it to {LONGEST} or fewer")
+    if not exact:
+        text = text.removeprefix("\ufeff")
+        # The first line's indentation is part of a YAML value.
+        text = text.rstrip() if "\n" in text.strip() else text.strip()
+        text = text.lower() if spelling.any_case else text
     try:
         return spelling.parser(text)
     except ValueError as error:
         raise Refusal(f"annotation {key} cannot be {quoted(text)}: {error}") from None
+
+
+def _named(name: str, known: Iterable[str]) -> str:
+    return next((each for each in known if each.lower() == name.lower()), name)
+
+
+def _folded(annotations: Mapping[str, str], keys: list[tuple[str, str]], container: str) -> Typed:
+    """Refuses a misspelt key of ours, which would otherwise start the container without its setting."""
+    typed: Typed = {}
+    for key, folded in keys:
+        spelling, scope = spelling_of(folded)
+        if scope.startswith("/container.") and scope != f"/container.{container}":
+            continue
+        applies = spelling and scope in [each.format(container) for each in spelling.scopes]
+        if not applies and folded.partition("/")[0].rstrip().endswith(SUFFIX):
+            if not spelling:
+                raise Refusal(f"annotation {quoted(key)} is unknown; use {values.listed(_OWN)}")
+            raise Refusal(f"annotation {quoted(key)} has no known scope; end it in /container.NAME or /pod")
+        if applies and folded in typed:
+            both = " and ".join(map(quoted, sorted((key, typed[folded][0]))))
+            raise Refusal(f"annotations {both} differ only in letter case; keep one")
+        # Messages have room for any real key, but the name of a cgroup file is the pod's own text.
+        plain = key.strip().isprintable() and len(key) < 160
+        typed[folded] = key.strip() if plain else quoted(key), annotations[key]
+    return typed
+
+
+def _read(
+    typed: Typed, container: str, spellings: Sequence[Spelling], *, exact: bool = False
+) -> dict[str, tuple[int, Setting]]:
+    """Each setting with its breadth."""
+    found: dict[str, tuple[int, Setting]] = {}
+    settled: set[str] = set()
+    for spelling in spellings:
+        if spelling.setting in settled or not (hit := _lookup(typed, container, spelling)):
+            continue
+        breadth, key, text = hit
+        value = parse(spelling, key, text, exact=exact)
+        value = value.value if isinstance(value, Partly) else value
+        if value is not None and breadth < found.get(spelling.setting, (len(peers.BREADTH),))[0]:
+            found[spelling.setting] = breadth, Setting(value, f"annotation {key}", breadth == 0)
+            if spelling.final:
+                settled.add(spelling.setting)
+    return found
+
+
+def _lookup(typed: Typed, container: str, spelling: Spelling) -> tuple[int, str, str] | None:
+    for scope in spelling.scopes:
+        ending = scope.format(container)
+        for key in spelling.keys:
+            if hit := typed.get(key.lower() + ending):
+                return peers.BREADTH[scope], *hit
+        if spelling.hidden_by and spelling.hidden_by + ending in typed:
+            break
+    return None
+
+
+def _add_cgroup_files(found: dict[str, tuple[int, Setting]], typed: Typed, container: str) -> None:
+    """Each of memory-qos's keys has its own scope, so they compete with the other spellings file by file."""
+    spellings = list(filter(None, map(peers.for_cgroup_file, sorted({k.partition("/")[0] for k in typed}))))
+    if len(spellings) > _MOST_FILES:
+        raise Refusal(f"its pod has {len(spellings)} annotations of memory-qos; keep at most {_MOST_FILES}")
+    others = found.get("cgroup")
+    for spelling in spellings:
+        for breadth, one in _read(typed, container, [spelling]).values():
+            if others and one.value.keys() <= others[1].value.keys() and others[0] <= breadth:
+                continue
+            if before := found.get("cgroup"):
+                origin = before[1].origin.removesuffix(" or another") + " or another"
+                one = Setting(before[1].value | one.value, origin, before[1].aimed or one.aimed)
+            found["cgroup"] = breadth, one

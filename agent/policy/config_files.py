@@ -20,13 +20,17 @@ log = logging.getLogger(__name__)
 
 def _names(main: str) -> list[str]:
     folder = os.path.join(os.path.dirname(main), "conf.d")
-    extra = [name for name in files.names(folder) if name.endswith(".toml") and not name.startswith(".")]
+    extra = [name for name in files.names(folder) if name.lower().endswith(".toml") and name[0] != "."]
     return [main, *(os.path.join(folder, name) for name in extra)]
 
 
-def read(main: str) -> dict[str, str]:
+def read(main: str, candidate: str = "") -> dict[str, str]:
+    """A candidate stands in for the main file, unless it is one of the files already."""
+    names = _names(main)
+    if candidate and os.path.realpath(candidate) not in map(os.path.realpath, names):
+        names[0] = candidate
     texts = {}
-    for name in _names(main):
+    for name in names:
         try:
             with open(name, encoding="utf-8-sig") as file:
                 texts[name] = file.read()
@@ -38,14 +42,33 @@ def read(main: str) -> dict[str, str]:
     return texts
 
 
-def _check(texts: dict[str, str]) -> Config:
+def check(texts: dict[str, str]) -> Config:
     root = config.parse(texts).paths.host_root
     return config.parse(texts, config.Limits(sysfs.present(root), kernel.nr_open(root)))
 
 
 def load(main: str) -> Config:
     """The configuration as it is on disk now. Raises SetupError if it is wrong."""
-    return _check(read(main))
+    return check(read(main))
+
+
+def complete(loaded: Config, paths: Paths) -> Config:
+    """With the paths in use, and the kubelet's reserved CPUs if it names none."""
+    reserved = loaded.cpu.reserved
+    if reserved is None:
+        reserved = kubelet.reserved_cpus(paths.host_root, paths.kubelet_config)
+    return loaded._replace(paths=paths, cpu=loaded.cpu._replace(reserved=reserved))
+
+
+def last_good(main: str) -> dict[str, str] | None:
+    """The texts that the agent last put in force."""
+    text = files.read(os.path.join(find_paths(main).state_dir, _LAST_GOOD))
+    try:
+        saved = json.loads(text or "")
+        config.parse(saved["texts"])
+        return dict(saved["texts"]) if saved["main"] == main else None
+    except (ValueError, LookupError, TypeError, AttributeError, SetupError):
+        return None
 
 
 def find_paths(main: str) -> Paths:
@@ -74,22 +97,22 @@ class Source:
         self.problem = ""
         try:
             self._texts = read(main)
-            self._config = _check(self._texts)
+            self._config = check(self._texts)
         except SetupError as error:
-            if (saved := self._last_good()) is None:
+            if (saved := last_good(main)) is None:
                 raise
-            self._config = saved
+            self._config = config.parse(saved)
             self._complain(error)
         # Sockets and state are open by now, so a change of paths waits for a restart.
         self.paths = self._config.paths
-        self._config = self._complete(self._config)
+        self._config = complete(self._config, self.paths)
 
     def current(self) -> Config:
         if (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
                 texts = read(self._main)
-                self._config = self._complete(_check(texts))
+                self._config = complete(check(texts), self.paths)
                 self._texts, self.problem = texts, ""
                 self.remember()
             except SetupError as error:
@@ -107,23 +130,9 @@ class Source:
         except OSError as error:
             log.warning("cannot keep a copy of the configuration: %s", error)
 
-    def _complete(self, loaded: Config) -> Config:
-        reserved = loaded.cpu.reserved
-        if reserved is None:
-            reserved = kubelet.reserved_cpus(self.paths.host_root, self.paths.kubelet_config)
-        return loaded._replace(paths=self.paths, cpu=loaded.cpu._replace(reserved=reserved))
-
     def _complain(self, error: SetupError) -> None:
         self.problem = f"{error} (the last good configuration stays in force)"
         log.error("%s", self.problem)
-
-    def _last_good(self) -> Config | None:
-        text = files.read(os.path.join(find_paths(self._main).state_dir, _LAST_GOOD))
-        try:
-            saved = json.loads(text or "")
-            return config.parse(saved["texts"]) if saved["main"] == self._main else None
-        except (ValueError, LookupError, TypeError, AttributeError, SetupError):
-            return None
 
     def _stat(self) -> list[object]:
         stamps: list[object] = []

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from agent.errors import Refusal, quoted
 from agent.policy import values
+from agent.policy.leave import Denied
 
 MOST = 256
+_ALLOW = "devices", "allow"
 
 
 class Wish(NamedTuple):
@@ -51,6 +53,8 @@ Lookup = Callable[[str], Device | None]
 def parse_path(value: object) -> str:
     text = value.strip() if isinstance(value, str) else ""
     plain = text.isprintable() and len(text) < 256 and not {"", ".", ".."} & set(text.split("/")[1:])
+    if text[:5].lower() == "/dev/" != text[:5]:
+        raise ValueError(f"letter case counts in a path; write {quoted(text)} as `ls /dev` shows it")
     if not (text.startswith("/dev/") and plain):
         raise ValueError(f"{quoted(value)} is no plain path below /dev; write one such as /dev/fuse")
     return text
@@ -67,7 +71,7 @@ def parse_counts(value: object) -> dict[str, int]:
     counts: dict[str, int] = {}
     for item in items:
         match = re.fullmatch(r"([^=\s]+)(?:\s*=\s*([0-9]{1,3}))?", item)
-        if not match or match[1] in counts or not 1 <= int(match[2] or 1) <= MOST:
+        if not match or match[1].lower() in map(str.lower, counts) or not 1 <= int(match[2] or 1) <= MOST:
             raise ValueError(f"name each pool once, with a count from 1 to {MOST}, such as gpu=2,nic=1")
         counts[match[1]] = int(match[2] or 1)
     return counts
@@ -102,15 +106,17 @@ def is_allowed(path: str, allow: Iterable[str]) -> bool:
 def resolve(wish: Wish, allow: tuple[str, ...], lookup: Lookup) -> Device:
     # The list is checked first, so that a pod cannot probe which devices the host has.
     if not is_allowed(wish.source, allow):
-        raise Refusal(f"device {wish.source} is not allowed on this node; add it to devices.allow")
+        message = f"device {wish.source} is not allowed on this node; add it to devices.allow"
+        raise Denied(message, _ALLOW, wish.source)
     found = lookup(wish.source)
     if found is None:
         raise Refusal(f"{wish.source} is no device on this node; load its driver or correct the path")
     # A link that the admin named is trusted. One that a wildcard happened to match is not.
     if wish.source not in allow and not is_allowed(found.path, allow):
-        raise Refusal(
+        message = (
             f"{wish.source} links to {found.path}, which is not allowed; add either one to devices.allow"
         )
+        raise Denied(message, _ALLOW, found.path)
     stated = zip((wish.type, wish.major, wish.minor), (found.type, found.major, found.minor), strict=True)
     if any(said not in (None, real) for said, real in stated):
         raise Refusal(

@@ -1,161 +1,112 @@
-"""The annotations of NRI's sample plugins, nri-plugins and CRI-O, as other spellings of our settings."""
+"""The keys of NRI's sample plugins, nri-plugins, CRI-O and Koordinator, as spellings of our settings."""
 
-import binascii
-import contextlib
-from collections.abc import Callable
 from typing import NamedTuple
 
-from agent.errors import quoted
-from agent.policy import devices, rlimits, settings, tuning
-from agent.policy.values import Parser, choice, listed
+from agent.policy import devices, peer_values, settings, tuning
+from agent.policy.peer_values import disabling, flag
+from agent.policy.values import Parser
 
 # What may follow a key, where {} is the container's name, and how wide a net it casts.
 BREADTH = {"/container.{}": 0, "/{}": 0, "/pod": 1, "": 2}
 
 # Isolated CPUs if enough are free, else ordinary exclusive ones.
 PREFER_ISOLATED = "prefer-isolated"
+# What an explicit "false" says. Its effect depends on the container's request, or on its profile.
+NOT_SHARED, NOT_RESERVED = "not_shared", "not_reserved"
+
+# memory-qos has a key for each cgroup file, which ends so.
+CGROUP_FILE = ".memory-qos.nri.io"
+POLICY = ".resource-policy.nri.io"
+# How the part before the slash ends, or begins, in the keys of these projects.
+ENDINGS = (
+    ".nri.io",
+    "noderesource.dev",
+    ".nri.containerd.io",
+    ".crio.io",
+    "scheduling.koordinator.sh",
+    ".workload.openshift.io",
+)
+BEGINNINGS = ("io.kubernetes.cri-o.devices", "io.kubernetes.cri-o.unifiedcgroup")
 
 
 class Spelling(NamedTuple):
     setting: str
     keys: tuple[str, ...]  # tried in order within each scope
-    parser: Parser  # returns None for a value that leaves the setting alone
+    parser: Parser  # returns None for a value that leaves the setting alone, and may return Partly
     scopes: tuple[str, ...] = ("/container.{}", "/pod", "")
     crio_applies: bool = False
+    any_case: bool = False  # the parser wants lower case, which is all that CRI-O itself understands
+    final: bool = False  # the spellings after it do not override it, even in a narrower scope
+    hidden_by: str = ""  # a key that bayplan does not honour, but that hides this one's wider scopes
 
 
-def _flag(true: object, false: object = None) -> Parser:
-    def parse(value: object) -> object:
-        word = str(value).strip().lower()
-        if word not in ("1", "t", "true", "0", "f", "false"):
-            raise ValueError("use true or false")
-        return true if word in ("1", "t", "true") else false
-
-    return parse
-
-
-def _records(value: object, fields: tuple[str, ...]) -> list[dict[str, str]]:
-    """A YAML list of flat maps, built from the parser's events so that no nesting or alias can blow up."""
-    import yaml
-
-    remedy = f"write a YAML list of maps with {listed(fields, 'and')}"
-    shape = (yaml.SequenceStartEvent, yaml.MappingStartEvent)
-    records: list[list[str]] = []
-    depth = 0
-    try:
-        if str(value).count("[") > devices.MOST:  # the scanner is quadratic in open brackets
-            raise ValueError(remedy)
-        for event in yaml.parse(str(value), yaml.BaseLoader):
-            if depth < 2 and isinstance(event, shape[depth]):
-                depth += 1
-                records += [[]] if depth == 2 else []
-            elif depth == 2 and isinstance(event, yaml.ScalarEvent):
-                records[-1].append(event.value)
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            elif isinstance(event, yaml.NodeEvent):
-                raise ValueError(remedy)
-    except yaml.YAMLError:
-        raise ValueError(remedy) from None
-    maps = [dict(zip(map(str.lower, words[::2]), words[1::2], strict=True)) for words in records]
-    for name in (name for record in maps for name in record if name not in fields):
-        raise ValueError(f"{quoted(name)} is no known field; {remedy}")
-    return maps
-
-
-def _ulimits(value: object) -> object:
-    records = _records(value, ("type", "soft", "hard"))
-    return rlimits.collect([(r.get("type", ""), f"{r.get('soft', 0)}:{r.get('hard', 0)}") for r in records])
-
-
-def _number(record: dict[str, str], field: str) -> int | None:
-    if (text := record.get(field)) is None:
+def for_cgroup_file(key: str) -> Spelling | None:
+    """`key` has no scope."""
+    if not key.endswith(CGROUP_FILE) or "." not in (file := key.removesuffix(CGROUP_FILE)):
         return None
-    try:
-        number = int(text, 8) if text.startswith("0") and text.isdecimal() else int(text, 0)
-    except ValueError:
-        number = -1
-    if not 0 <= number < 2**32:
-        raise ValueError(f"{quoted(text)} is no value for {field}; use a whole number")
-    return number
+    return Spelling("cgroup", (key,), lambda value: tuning.cgroup_keys({file: value}), ("/{}", ""))
 
 
-def _injected(value: object) -> object:
-    def wish(record: dict[str, str]) -> devices.Wish:
-        path = devices.parse_path(record.get("path"))
-        major, minor, mode, uid, gid = (_number(record, field) for field in fields[2:])
-        return devices.Wish(path, path, record.get("type"), major, minor, mode and mode & 0o777, uid, gid)
-
-    fields = ("path", "type", "major", "minor", "file_mode", "uid", "gid")
-    return devices.collect(map(wish, _records(value, fields)))
-
-
-def _priority(value: object) -> object:
-    word = choice("high", "normal", "low", "none", "default")(value)
-    return {"high": f"prefer-{settings.PERFORMANCE}", "low": f"prefer-{settings.EFFICIENCY}"}.get(word)
-
-
-def _memory_types(value: object) -> object:
-    return settings.memory_types(str(value).lower().replace("mixed", "dram,pmem,hbm"))
-
-
-def _disabled(value: object) -> bool:
-    return value in ("disable", "true")
-
-
-def _interrupts(value: object) -> object:
-    return value if value == tuning.HOUSEKEEPING else tuning.OFF if _disabled(value) else tuning.ON
-
-
-def _c_states(value: object) -> object:
-    word, _, latency = str(value).partition(":")
-    if word == "max_latency" and latency.isdecimal() and (limit := tuning.wake_latency(latency)):
-        return limit
-    if value not in ("enable", "disable"):
-        raise ValueError("use enable, disable, or max_latency: and a number of microseconds above zero")
-    return 0 if value == "disable" else tuning.ANY_LATENCY
-
-
-def _unified(value: object) -> object:
-    """A value may be in base64. A plain one such as 1000 decodes too, but not to text."""
-    keys = tuning.cgroup_keys(value)
-    for key, text in keys.items():
-        with contextlib.suppress(ValueError):
-            plain = binascii.a2b_base64(text, strict_mode=True).decode("ascii").strip()
-            keys[key] = plain if plain.isprintable() and plain and not text.isdecimal() else text
-    return keys
+def _injector(name: str, setting: str, parser: Parser) -> Spelling:
+    return Spelling(setting, (f"{name}.noderesource.dev", f"{name}.nri.io"), parser)
 
 
 def _crio(name: str, setting: str, parser: Parser, *scopes: str) -> Spelling:
-    return Spelling(setting, (f"{name}.crio.io",), parser, scopes, True)
+    return Spelling(setting, (f"{name}.crio.io",), parser, scopes, crio_applies=True, any_case=True)
 
 
-def _nri_plugins(name: str, setting: str, parser: Callable[[object], object]) -> Spelling:
-    return Spelling(setting, (f"{name}.resource-policy.nri.io",), parser)
+def _nri_plugins(name: str, setting: str, parser: Parser, *, final: bool = False) -> Spelling:
+    return Spelling(setting, (name + POLICY,), parser, final=final)
 
 
 SPELLINGS = (
     Spelling(
-        "rlimits", ("ulimits.noderesource.dev", "ulimits.nri.containerd.io"), _ulimits, ("/container.{}",)
+        "rlimits",
+        ("ulimits.noderesource.dev", "ulimits.nri.containerd.io"),
+        peer_values.ulimits,
+        ("/container.{}",),
     ),
-    Spelling("devices", ("devices.noderesource.dev", "devices.nri.io"), _injected),
+    _injector("devices", "devices", peer_values.injected),
+    _injector("scheduling-policy", "realtime", peer_values.scheduling),
+    _injector("memory-policy", "memory_policy", peer_values.memory_policy),
     Spelling("devices", ("devices.crio.io", "io.kubernetes.cri-o.Devices"), devices.parse, ("",), True),
     Spelling(
-        "cgroup", ("unified-cgroup.crio.io", "io.kubernetes.cri-o.UnifiedCgroup"), _unified, ("/{}",), True
+        "cgroup",
+        ("unified-cgroup.crio.io", "io.kubernetes.cri-o.UnifiedCgroup"),
+        peer_values.unified,
+        ("/{}",),
+        crio_applies=True,
     ),
-    _crio("cpu-load-balancing", "load_balancing", lambda value: not _disabled(value), "/{}", ""),
-    _crio("cpu-quota", settings.OPT_IN, lambda value: _disabled(value) or None, "/{}", ""),
-    _crio("irq-load-balancing", "interrupts", _interrupts, "/{}", ""),
-    _crio("cpu-c-states", "wake_latency", _c_states, ""),
+    _crio("cpu-load-balancing", "load_balancing", disabling(False, True), "/{}", ""),
+    _crio("cpu-quota", settings.OPT_IN, disabling(True, None), "/{}", ""),
+    _crio(
+        "irq-load-balancing", "interrupts", disabling(tuning.OFF, tuning.ON, tuning.HOUSEKEEPING), "/{}", ""
+    ),
+    _crio("cpu-c-states", "wake_latency", peer_values.c_states, ""),
     _crio("cpu-freq-governor", "governor", tuning.governor, ""),
-    _crio("cpu-shared", "plus_shared", lambda value: value == "enable" or None, "/{}"),
-    _nri_plugins("cpu.preserve", "cpus", _flag(settings.UNTOUCHED)),
-    _nri_plugins("prefer-reserved-cpus", "cpus", _flag(settings.RESERVED)),
-    _nri_plugins("prefer-shared-cpus", "cpus", _flag(settings.SHARED)),
-    _nri_plugins("require-isolated-cpus", "cpus", _flag(settings.ISOLATED)),
-    _nri_plugins("prefer-isolated-cpus", "cpus", _flag(PREFER_ISOLATED)),
-    _nri_plugins("memory.preserve", "bind_memory", _flag(False)),
-    _nri_plugins("hide-hyperthreads", "smt", _flag(False, True)),
-    _nri_plugins("prefer-cpu-priority", "core_type", _priority),
-    _nri_plugins("memory-type", "memory_type", _memory_types),
+    _crio("cpu-shared", "plus_shared", peer_values.cpu_shared, "/{}"),
+    # In the order in which topology-aware decides.
+    _nri_plugins("cpu.preserve", "cpus", flag(settings.UNTOUCHED), final=True),
+    _nri_plugins("prefer-reserved-cpus", "cpus", flag(settings.RESERVED), final=True),
+    _nri_plugins("prefer-shared-cpus", "cpus", flag(settings.SHARED), final=True),
+    _nri_plugins("require-isolated-cpus", "cpus", flag(settings.ISOLATED)),
+    _nri_plugins("prefer-isolated-cpus", "cpus", flag(PREFER_ISOLATED)),
+    _nri_plugins("prefer-reserved-cpus", NOT_RESERVED, flag(None, True)),
+    _nri_plugins("prefer-shared-cpus", NOT_SHARED, flag(None, True)),
+    _nri_plugins("memory.preserve", "bind_memory", flag(False)),
+    _nri_plugins("hide-hyperthreads", "smt", flag(False, True)),
+    _nri_plugins("prefer-cpu-priority", "core_type", peer_values.priority),
+    _nri_plugins("memory-type", "memory_type", peer_values.memory_types),
+    _nri_plugins("topologyhints", "numa", peer_values.hints, final=True),
+    _nri_plugins("strict.topologyhints", "numa", flag(settings.RESTRICTED)),
+    _nri_plugins("pick-resources-by-hints", "prefer", flag("devices")),
+    Spelling(
+        "memory_policy",
+        ("policy.memory-policy.nri.io",),
+        peer_values.memory_policy,
+        ("/container.{}", ""),
+        hidden_by="class.memory-policy.nri.io",
+    ),
+    Spelling("cores", ("scheduling.koordinator.sh/resource-spec",), peer_values.bind_policy, ("",)),
+    Spelling("numa", ("scheduling.koordinator.sh/numa-topology-spec",), peer_values.numa_policy, ("",)),
 )

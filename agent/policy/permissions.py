@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from agent.errors import Refusal
 from agent.policy import peers, profiles, settings, tuning
 from agent.policy.config import Config, Profile
+from agent.policy.leave import Denied
 from agent.policy.settings import Setting
 from agent.policy.values import matches
 
@@ -13,7 +13,8 @@ def check(asked: Mapping[str, Setting], profile: Profile, namespace: str, config
     def needs(table: str, entry: str, origin: str, key: str = "allow") -> None:
         section = getattr(config, table)
         if not matches(entry, getattr(section, key)):
-            raise Refusal(f'{origin} is not allowed on this node; add "{entry}" to {table}.{key}')
+            message = f'{origin} is not allowed on this node; add "{entry}" to {table}.{key}'
+            raise Denied(message, (table, key), entry)
         profiles.check_namespace(origin, namespace, section.namespaces, table)
 
     for name, (value, origin, _) in asked.items():
@@ -30,9 +31,11 @@ def check(asked: Mapping[str, Setting], profile: Profile, namespace: str, config
         elif tuning.asks(name, value):
             needs("tuning", tuning.spelt(name), origin)
             if name == "realtime" and value.priority > (most := config.tuning.max_priority):
-                raise Refusal(
+                raise Denied(
                     f"{origin} is above this node's priority of {most}; ask for less or raise "
-                    "tuning.max_priority"
+                    "tuning.max_priority",
+                    ("tuning", "max_priority"),
+                    value.priority,
                 )
         elif name == "cgroup":
             for key, _ in value.items() - (given or {}).items():

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from agent.errors import quoted
-from agent.policy.values import listed
+from agent.policy.values import NO_LIMIT, listed, with_unit, words
 
 UNLIMITED = 2**64 - 1
 
@@ -35,14 +35,14 @@ def parse_type(text: str) -> str:
 
 def parse_amount(kind: str, value: object) -> int:
     word = str(value).strip().lower()
-    if word in ("unlimited", "infinity", "-1"):
+    if word in NO_LIMIT:
         return UNLIMITED
-    # Binary units only: 64M is 64,000,000 to Kubernetes and 64 MiB to systemd.
-    match = re.fullmatch(r"([0-9]{1,20})\s*(?:([kmgt])ib?)?", word)
-    if match and (kind in _IN_BYTES or not match[2]):
-        amount = int(match[1]) << 10 * " kmgt".index(match[2] or " ")
-        if amount <= UNLIMITED:
-            return amount
+    if re.fullmatch("[0-9]{1,20}|[0-9]{1,3}(_[0-9]{3}){1,6}", word):
+        amount: int | None = int(word)
+    else:
+        amount = with_unit(word) if kind in _IN_BYTES else None
+    if amount is not None and amount <= UNLIMITED:
+        return amount
     forms = "a number of bytes, a size such as 64Mi," if kind in _IN_BYTES else "a whole number"
     raise ValueError(f"{quoted(value)} is no value for {kind}; use {forms} or unlimited")
 
@@ -70,7 +70,9 @@ def parse(value: object) -> dict[str, Limit]:
     """A table, or Docker's `memlock=unlimited,nofile=1024:65536`."""
     if isinstance(value, dict):
         return collect(list(value.items()))
-    items = [item.partition("=") for item in str(value).split(",") if item.strip()]
+    items = [item.partition("=") for item in words(value)]
+    if any(not equals and kind[0].isdecimal() for kind, equals, _ in items):
+        raise ValueError("a comma ends a limit; write numbers without commas, and soft:hard with a colon")
     if not isinstance(value, str) or not all(equals for _, equals, _ in items):
         raise ValueError("write type=limit or type=soft:hard, such as memlock=unlimited,nofile=1024:65536")
     return collect([(kind, limit) for kind, _, limit in items])

@@ -13,7 +13,7 @@ HOUSEKEEPING = "housekeeping"  # interrupts stay on the container's first core o
 ANY_LATENCY = -1
 
 _KILOHERTZ = {"khz": 1, "mhz": 1000, "ghz": 1_000_000}
-_MICROSECONDS = {"": 1, "us": 1, "µs": 1, "ms": 1000}
+_MICROSECONDS = {"": 1, "us": 1, "µs": 1, "\u03bcs": 1, "ms": 1000}
 # These files hold what bayplan grants, and the shape of the tree.
 _OWN_FILES = re.compile(r"cpuset\..*|cgroup\..*|cpu\.max")
 
@@ -87,9 +87,9 @@ def _interrupts(value: object) -> str:
 
 
 def wake_latency(value: object) -> int:
-    if _word(value) == "any":
+    if _word(value) in ("any", "unlimited", "infinity"):
         return ANY_LATENCY
-    if match := re.fullmatch("([0-9]{1,6})(us|µs|ms|)", _word(value)):
+    if match := re.fullmatch("([0-9]{1,6})(us|µs|\u03bcs|ms|)", _word(value)):
         return int(match[1]) * _MICROSECONDS[match[2]]
     raise ValueError("use a time such as 10us or 1ms, 0 for no idle states, or any")
 
@@ -117,7 +117,7 @@ def _frequency(value: object) -> Frequency:
 
 
 def _realtime(value: object) -> Realtime:
-    if _word(value) in (OFF, "false"):
+    if _word(value) in (OFF, "false", "no", "none"):
         return Realtime()
     if (match := re.fullmatch("(?:sched_)?(fifo|rr)(?::([0-9]{1,2}))?", _word(value))) and int(match[2] or 1):
         return Realtime(match[1], int(match[2] or 1))
@@ -130,6 +130,21 @@ def _budget(value: object) -> int:
     raise ValueError('use a percentage from "1%" to "100%"')
 
 
+def cgroup_file(value: object) -> str:
+    """As the kernel spells it: in lower case, but for the size in hugetlb.2MB.max."""
+    return re.sub(r"(?<=[0-9])[kmg]b\b", lambda unit: unit[0].upper(), values.name(value).lower())
+
+
+def _cgroup_value(key: str, text: str) -> str:
+    if key.endswith((".max", ".high", ".low", ".min")) and text.lower() in values.NO_LIMIT:
+        return "max"
+    if not key.startswith(("memory.", "hugetlb.")):
+        return text
+    # To the kernel a bare G is binary. runc takes no unit at all.
+    size = values.with_unit(f"{text}i" if text[-1] in "kmgtKMGT" else text)
+    return text if size is None else str(size)
+
+
 def cgroup_keys(value: object) -> dict[str, str]:
     """A table, or `memory.high=1G;memory.swap.max=0`. Values have commas and spaces of their own."""
     if isinstance(value, dict):
@@ -139,16 +154,16 @@ def cgroup_keys(value: object) -> dict[str, str]:
             (key, text) for key, _, text in (part.partition("=") for part in re.split("[;\n]", str(value)))
         ]
     keys: dict[str, str] = {}
-    for key, text in ((key.strip(), text.strip()) for key, text in pairs if key.strip() or text):
-        if not re.fullmatch(r"[a-z]+(\.[A-Za-z0-9_]+)+", key) or not text or not text.isprintable():
+    for key, text in ((key.strip().lower(), text.strip()) for key, text in pairs if (key + text).strip()):
+        if (
+            not re.fullmatch(r"[a-z]{1,20}(\.[a-z0-9_]{1,30}){1,4}", key)
+            or not text
+            or not text.isprintable()
+        ):
             raise ValueError("write FILE=VALUE with semicolons between, such as memory.high=1G;pids.max=99")
         if _OWN_FILES.fullmatch(key):
             raise ValueError(f"{key} is for bayplan and the runtime to set; remove it")
-        # The kernel takes a unit, but runc does not.
-        if key.startswith(("memory.", "hugetlb.")) and (
-            size := re.fullmatch("([0-9]+)([kmgt])(ib?)?", _word(text))
-        ):
-            text = str(values.size(f"{size[1]}{size[2]}i"))
+        key, text = cgroup_file(key), _cgroup_value(key, text)
         if keys.setdefault(key, text) != text:
             raise ValueError(f"{key} is given twice; keep one")
     return keys

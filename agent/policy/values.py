@@ -13,6 +13,13 @@ from agent.topology.cpulist import Mask
 
 Parser = Callable[[object], object]
 
+NO_LIMIT = ("unlimited", "infinity", "inf", "max", "-1")
+
+_ON, _OFF = (
+    ("on", "true", "yes", "enable", "enabled", "1"),
+    ("off", "false", "no", "disable", "disabled", "0"),
+)
+
 
 def listed(words: Iterable[str], last: str = "or") -> str:
     *others, final = words
@@ -21,7 +28,7 @@ def listed(words: Iterable[str], last: str = "or") -> str:
 
 def choice(*options: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
-        if isinstance(value, str) and (word := value.strip().lower()) in options:
+        if isinstance(value, str) and (word := "-".join(value.lower().replace("_", " ").split())) in options:
             return word
         raise ValueError(f"use {listed(options)}")
 
@@ -30,8 +37,8 @@ def choice(*options: str) -> Callable[[object], str]:
 
 def switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word in ("on", "true", "off", "false"):
-        return word in ("on", "true")
+    if word in _ON or word in _OFF:
+        return word in _ON
     raise ValueError("use on or off, or true or false")
 
 
@@ -41,45 +48,72 @@ def name(value: object) -> str:
     raise ValueError("give a name")
 
 
+def lower_name(value: object) -> str:
+    """A pattern for namespaces or runtime handlers. Those have no capitals, so it needs none."""
+    word = name(value).lower()
+    if len(word.replace(",", " ").split()) > 1:
+        raise ValueError('give each name its own quotes, such as ["a", "b"]')
+    return word
+
+
 def at_least(minimum: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        if type(value) is int and value >= minimum:
-            return value
-        raise ValueError(f"use a whole number of {minimum} or more, without quotes")
+        if re.fullmatch("[0-9]{1,18}", word := str(value).strip()) and int(word) >= minimum:
+            return int(word)
+        raise ValueError(f"use a whole number of {minimum} or more")
 
     return parse
 
 
 def seconds(value: object) -> float:
+    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(ms|s|min|m|h|)", str(value).strip().lower()):
+        value = float(match[1]) * {"ms": 0.001, "min": 60, "m": 60, "h": 3600}.get(match[2], 1)
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= 1e9:
         return float(value)
-    raise ValueError("use a number of seconds above zero, without quotes")
+    raise ValueError('use a number of seconds above zero, or a time such as "2min"')
 
 
 def path(value: object) -> str:
-    if isinstance(value, str) and value.startswith("/") and value.isprintable():
-        return os.path.normpath("/" + value.lstrip("/"))
+    if isinstance(value, str) and (text := value.strip()).startswith("/") and text.isprintable():
+        return os.path.normpath("/" + text.lstrip("/"))
     raise ValueError('use an absolute path, such as "/var/lib/bayplan"')
 
 
 def cpus(value: object) -> Mask:
-    if isinstance(value, list):
-        return cpulist.parse(",".join(map(str, value)))
-    if not isinstance(value, str):  # a bare 2 could mean CPU 2, or two CPUs
-        raise ValueError('name the CPUs in quotes, such as "0-1"')
-    return cpulist.parse(value)
+    """As in systemd, spaces separate too."""
+    text = ",".join(map(str, value)) if isinstance(value, list) else value
+    if not isinstance(text, str):
+        raise ValueError('a bare number could be a CPU or a count; name the CPUs in quotes, such as "0-1"')
+    ranges = "-".join(part.strip() for part in text.replace("\u2013", "-").split("-"))
+    return cpulist.parse(",".join(ranges.replace(",", " ").split()))
+
+
+def with_unit(value: object) -> int | None:
+    """The bytes in a size that has a unit. Binary units only: 64M means one thing to each program."""
+    match = re.fullmatch(
+        r"([0-9]{1,15})(?:\.([0-9]{1,2}))?\s*(?:b|([kmgt])(i?)b?)", str(value).strip().lower()
+    )
+    if not match:
+        return None
+    if match[3] and not match[4]:
+        number = match[1] + (f".{match[2]}" if match[2] else "")
+        raise ValueError(
+            f"{match[3].upper()} is a power of 1000 to Kubernetes and of 1024 to systemd; "
+            f"use a binary unit, such as {number}{match[3].upper()}i"
+        )
+    decimals = match[2] or ""
+    return (int(match[1] + decimals) << 10 * " kmgt".index(match[3] or " ")) // int(10 ** len(decimals))
 
 
 def size(value: object) -> int:
-    """Binary units only: 64M is 64,000,000 to Kubernetes and 64 MiB to systemd."""
-    if match := re.fullmatch(r"([0-9]{1,15})\s*([kmgt])ib?|0", str(value).strip().lower()):
-        return int(match[1]) << 10 * " kmgt".index(match[2]) if match[1] else 0
-    raise ValueError('use a size in Ki, Mi, Gi or Ti, such as "512Mi"')
+    if (amount := 0 if str(value).strip() == "0" else with_unit(value)) is None:
+        raise ValueError('use a size in Ki, Mi, Gi or Ti, such as "512Mi"')
+    return amount
 
 
 def words(value: object) -> list[str]:
-    """The items of a list, or of a text with commas."""
-    items = value if isinstance(value, list) else str(value).split(",")
+    """The items of a list, or of a text with commas or several lines."""
+    items = value if isinstance(value, list) else ",".join(str(value).splitlines()).split(",")
     return [word for item in items if (word := str(item).strip())]
 
 

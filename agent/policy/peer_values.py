@@ -1,0 +1,210 @@
+"""The values of other projects' annotations, as values of our settings. None leaves a setting alone."""
+
+import binascii
+import contextlib
+from typing import NamedTuple
+
+from agent.errors import quoted
+from agent.policy import devices, rlimits, settings, tuning
+from agent.policy.values import Parser, choice, listed, words
+
+_TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")  # Go's
+_MODES = {
+    "default": "default",
+    "local": "default",
+    "bind": "bind",
+    "interleave": "interleave",
+    "preferred": "preferred",
+    "preferred_many": "preferred",
+}
+
+
+class Partly(NamedTuple):
+    """What bayplan makes of a value that it cannot honour in full."""
+
+    value: object
+    why: str
+
+
+def flag(true: object, false: object = None) -> Parser:
+    def parse(value: object) -> object:
+        word = str(value).lower()
+        if word not in (*_TRUE, *_FALSE):  # as under nri-plugins, the pod runs
+            return Partly(None, "use true or false")
+        return true if word in _TRUE else false
+
+    return parse
+
+
+def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> list[dict[str, str]]:
+    """A YAML list of flat maps, or a single map, in which a list becomes a text with commas.
+
+    It is built from the parser's events, so that no nesting or alias can blow up.
+    """
+    import yaml
+
+    remedy = f"write a YAML {'map' if single else 'list of maps'} with {listed(fields, 'and')}"
+    shape = (yaml.SequenceStartEvent, yaml.MappingStartEvent, yaml.SequenceStartEvent)[: 2 + single]
+    records: list[list[str]] = []
+    depth = int(single)
+    try:
+        if str(value).count("[") > devices.MOST:  # the scanner is quadratic in open brackets
+            raise ValueError(remedy)
+        # YAML cannot indent with tabs, but JSON can.
+        for event in yaml.parse(str(value).replace("\t", " "), yaml.BaseLoader):
+            if depth < len(shape) and isinstance(event, shape[depth]):
+                depth += 1
+                if depth == 2:
+                    records.append([])
+                elif depth == 3:
+                    records[-1].append("")
+            elif depth == 2 and isinstance(event, yaml.ScalarEvent):
+                records[-1].append(event.value)
+            elif depth == 3 and isinstance(event, yaml.ScalarEvent):
+                records[-1][-1] += f"{event.value},"
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            elif isinstance(event, yaml.NodeEvent):
+                raise ValueError(remedy)
+    except yaml.YAMLError:
+        raise ValueError(remedy) from None
+    known = [field.lower() for field in fields]
+    maps = [dict(zip(map(str.lower, parts[::2]), parts[1::2], strict=True)) for parts in records]
+    for name in (name for record in maps for name in record if name not in known):
+        raise ValueError(f"{quoted(name)} is no known field; {remedy}")
+    if any(2 * len(record) != len(parts) for record, parts in zip(maps, records, strict=True)):
+        raise ValueError("a field is given twice; keep one")
+    return maps
+
+
+def _map(value: object, *fields: str) -> dict[str, str]:
+    """In lower case, and without the fields that are empty or zero."""
+    found = next(iter(_maps(value, fields, single=True)), {})
+    return {name: text.strip().lower() for name, text in found.items() if text.strip() not in ("", "0")}
+
+
+def _number(record: dict[str, str], field: str) -> int | None:
+    if (text := record.get(field)) is None:
+        return None
+    try:
+        number = int(text, 8) if text.startswith("0") and text.isdecimal() else int(text, 0)
+    except ValueError:
+        number = -1
+    if not 0 <= number < 2**32:
+        raise ValueError(f"{quoted(text)} is no value for {field}; use a whole number")
+    return number
+
+
+def ulimits(value: object) -> object:
+    records = _maps(value, ("type", "soft", "hard"))
+    return rlimits.collect([(r.get("type", ""), f"{r.get('soft', 0)}:{r.get('hard', 0)}") for r in records])
+
+
+def injected(value: object) -> object:
+    def wish(record: dict[str, str]) -> devices.Wish:
+        path, kind = devices.parse_path(record.get("path")), record.get("type")
+        major, minor, mode, uid, gid = (_number(record, field) for field in fields[2:])
+        return devices.Wish(path, path, kind and kind.lower(), major, minor, mode and mode & 0o777, uid, gid)
+
+    fields = ("path", "type", "major", "minor", "file_mode", "uid", "gid")
+    return devices.collect(map(wish, _maps(value, fields)))
+
+
+def scheduling(value: object) -> object:
+    given = _map(value, "policy", "nice", "priority", "flags", "runtime", "deadline", "period")
+    policy = given.pop("policy", "none").removeprefix("sched_")
+    if policy not in ("fifo", "rr", "other", "none"):
+        return Partly(None, "the only policies are SCHED_FIFO, SCHED_RR and SCHED_OTHER")
+    word = f"{policy}:{given.pop('priority', 1)}" if policy in ("fifo", "rr") else tuning.OFF
+    realtime = tuning.PARSERS["realtime"](word)
+    return Partly(realtime, f"it does not set {listed(given)}") if given else realtime
+
+
+def memory_policy(value: object) -> object:
+    if not (given := _map(value, "mode", "nodes", "flags")):
+        return None
+    word = given.get("mode", "").removeprefix("mpol_")
+    if word == "weighted_interleave":
+        return Partly("interleave", "it interleaves without weights, over the container's memory nodes")
+    if (mode := _MODES.get(word)) is None:
+        raise ValueError(f"use the mode {listed(f'MPOL_{name.upper()}' for name in _MODES)}")
+    if mode != "default" and (given.get("nodes") not in ("allowed-mems", "cpu-nodes") or "flags" in given):
+        return Partly(mode, "the mode applies to the container's own memory nodes, with no flags")
+    return mode
+
+
+def priority(value: object) -> object:
+    word = choice("high", "normal", "low", "none", "default")(value)
+    return {"high": f"prefer-{settings.PERFORMANCE}", "low": f"prefer-{settings.EFFICIENCY}"}.get(word)
+
+
+def memory_types(value: object) -> object:
+    return settings.memory_types(str(value).lower().replace("mixed", "dram,pmem,hbm"))
+
+
+def hints(value: object) -> object:
+    given = set(words(str(value).lower()))
+    if given & {"none", *_FALSE}:
+        return "none"
+    numa = None if given & {"all", "devices", "pod-resources", *_TRUE} else "none"
+    if given - {"all", "devices", "pod-resources", *_TRUE}:
+        return Partly(numa, "only devices draw a container to a NUMA node")
+    return numa
+
+
+def disabling(disabled: object, enabled: object, *others: str) -> Parser:
+    """CRI-O takes any other word for `enable`. `others` stand for themselves."""
+
+    def parse(value: object) -> object:
+        if value in ("disable", "true", *others):
+            return value if value in others else disabled
+        if value in ("enable", "false"):
+            return enabled
+        return Partly(enabled, f"it counts as enable; write {listed(('disable', *others))} to change that")
+
+    return parse
+
+
+def cpu_shared(value: object) -> object:
+    if value in ("enable", "disable"):
+        return value == "enable" or None
+    return Partly(None, "write enable")
+
+
+def c_states(value: object) -> object:
+    word, _, latency = str(value).partition(":")
+    if word == "max_latency" and latency.strip().isdecimal() and (limit := tuning.wake_latency(latency)):
+        return limit
+    if value not in ("enable", "disable"):
+        raise ValueError("use enable, disable, or max_latency: and a number of microseconds above zero")
+    return 0 if value == "disable" else tuning.ANY_LATENCY
+
+
+def unified(value: object) -> object:
+    """A value may be in base64. A plain one such as 1000 decodes too, but not to text."""
+    keys = tuning.cgroup_keys(value)
+    for key, text in keys.items():
+        with contextlib.suppress(ValueError):
+            plain = binascii.a2b_base64(text, strict_mode=True).decode("ascii").strip()
+            keys[key] = plain if plain.isprintable() and plain and not text.isdecimal() else text
+    return keys
+
+
+def bind_policy(value: object) -> object:
+    given = _map(value, "requiredCPUBindPolicy", "preferredCPUBindPolicy", "preferredCPUExclusivePolicy")
+    required, preferred = (given.get(f"{how}cpubindpolicy", "default") for how in ("required", "preferred"))
+    policy = preferred if required == "default" else required
+    # The default takes whole cores where it can, which is all that a preference asks.
+    cores = {"fullpcpus": settings.WHOLE if policy == required else None, "spreadbypcpus": settings.SPREAD}
+    if policy not in ("default", *cores) or given.get("preferredcpuexclusivepolicy", "none") != "none":
+        return Partly(cores.get(policy), "it follows only the bind policies FullPCPUs and SpreadByPCPUs")
+    return cores.get(policy)
+
+
+def numa_policy(value: object) -> object:
+    given = _map(value, "numaTopologyPolicy", "singleNUMANodeExclusive")
+    policies = {"besteffort": "best-effort", "restricted": settings.RESTRICTED}
+    policies["singlenumanode"] = settings.SINGLE_NODE
+    if (word := given.pop("numatopologypolicy", "")) and word not in policies:
+        raise ValueError("use the policy BestEffort, Restricted or SingleNUMANode")
+    return Partly(policies.get(word), "it follows only numaTopologyPolicy") if given else policies.get(word)
