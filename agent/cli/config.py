@@ -1,0 +1,109 @@
+"""`bayplan config check`."""
+
+import json
+import os
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from typing import NamedTuple
+
+from rich.console import Console
+
+from agent.cli import terminal
+from agent.doctor import effects, snapshot
+from agent.doctor.effects import Effect
+from agent.doctor.findings import some
+from agent.doctor.rehearsal import Stage
+from agent.errors import SetupError, counted
+from agent.policy import config, config_files
+from agent.topology import cpulist
+
+_HEADINGS = {
+    effects.AT_ONCE: "Takes effect at once:",
+    effects.AT_RESTART: "Takes effect at the container's next restart:",
+    effects.REFUSED: "Would be refused at the next restart:",
+    effects.ON_RESERVED: "Stays on reserved CPUs until its restart, or `bayplan repin POD`:",
+}
+
+
+class Verdict(NamedTuple):
+    valid: bool
+    error: str = ""
+    files: tuple[str, ...] = ()
+    in_force: bool = False
+    reserved: str = ""
+    shared: str = ""
+    containers: int = 0  # how many were checked
+    effects: tuple[Effect, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def declare(parser: ArgumentParser) -> None:
+    summary = "validate the configuration, and show which running containers it would affect"
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    check = actions.add_parser("check", help=summary, description=summary)
+    check.add_argument("file", nargs="?", default="", metavar="FILE", help="a candidate for the main file")
+    check.add_argument("--config", default=SUPPRESS, metavar="FILE", help=f"default: {config_files.DEFAULT}")
+    check.add_argument("--json", action="store_true", help="print JSON instead of sentences")
+
+
+def run(arguments: Namespace) -> int:
+    verdict = _judge(os.path.abspath(arguments.config), arguments.file)
+    if arguments.json:
+        print(json.dumps(verdict._asdict() | {"effects": [it._asdict() for it in verdict.effects]}, indent=2))
+    else:
+        _show(verdict, Console(highlight=False))
+    grave = any(effect.kind in (effects.REFUSED, effects.ON_RESERVED) for effect in verdict.effects)
+    return 3 if grave or not verdict.valid else 0
+
+
+def _judge(main: str, candidate: str) -> Verdict:
+    if candidate and not os.path.exists(candidate):
+        raise SetupError(f"there is no {candidate}; name a TOML file, or none to check the node's own")
+    try:
+        texts = config_files.read(main, candidate)
+        loaded = config_files.check(texts)
+    except SetupError as error:
+        return Verdict(False, str(error))
+    now = snapshot.take(main)
+    rehearsal = Stage(now).play(loaded)
+
+    warnings = [f"no container was checked: {now.unreachable}"] if now.unreachable else []
+    if now.listing.unreadable:
+        warnings.append(
+            f"the runtime shows no spec for {some(now.listing.unreadable)}, so those were not checked"
+        )
+    if now.listing.containers and not now.ledger.facts.synchronized:
+        warnings.append("bayplan has not served this node yet, so `at once` means when it does")
+    before = now.config.paths if now.applied is None else config.parse(now.applied).paths
+    if moved := [
+        f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)
+    ]:
+        warnings.append(f"a change of {some(moved, 6)} waits for `bayplan install`, which restarts bayplan")
+    return Verdict(
+        valid=True,
+        files=tuple(texts),
+        in_force=now.applied is not None and config.parse(now.applied) == loaded,
+        reserved=cpulist.render(rehearsal.pools.reserved),
+        shared=cpulist.render(rehearsal.shared),
+        containers=len(rehearsal.fates),
+        effects=tuple(effects.of(rehearsal, now.actual)),
+        warnings=tuple(warnings),
+    )
+
+
+def _show(verdict: Verdict, console: Console) -> None:
+    if not verdict.valid:
+        terminal.say(console, f"invalid: {verdict.error}", "red")
+        return
+    state = "valid, and in force already" if verdict.in_force else "valid"
+    terminal.say(console, f"{state}: {', '.join(verdict.files) or 'no file, so the defaults'}")
+    terminal.say(console, f"reserved CPUs: {verdict.reserved or 'none'}; shared pool: {verdict.shared}")
+    for kind, heading in _HEADINGS.items():
+        if rows := [effect for effect in verdict.effects if effect.kind == kind]:
+            console.print()
+            terminal.say(console, heading, "bold")
+        for row in rows:
+            terminal.say(console, f"  {row.namespace}/{row.pod}/{row.container}: {row.message}")
+    if verdict.containers and not verdict.effects:
+        terminal.say(console, f"{counted(verdict.containers, 'container')} checked, and none is affected")
+    for warning in verdict.warnings:
+        terminal.say(console, f"warning: {warning}", "yellow")

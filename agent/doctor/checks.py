@@ -1,0 +1,155 @@
+"""Findings about the kernel, the runtime and bayplan itself. No I/O."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from agent.api import cri
+from agent.doctor import facts, pods
+from agent.doctor.facts import Facts
+from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, some, told
+from agent.doctor.rehearsal import Rehearsal
+from agent.doctor.snapshot import Snapshot
+from agent.errors import counted
+from agent.install.doors import NRI
+from agent.policy.config import Config
+from agent.policy.values import listed
+from agent.topology import cpulist
+from agent.topology.machine import Machine
+
+_JOURNAL = "see `journalctl -u 'bayplan*'`"
+_NRI_SINCE = {"containerd": (1, 7), "cri-o": (1, 26, 2)}
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
+
+
+def _is_installed(node: Facts) -> bool:
+    return bool(node.doors) or any(unit.loaded for unit in node.units.values())
+
+
+def kernel(node: Facts, machine: Machine, config: Config) -> Iterator[Finding]:
+    shape = f"{counted(machine.online.bit_count(), 'CPU')} on {counted(len(machine.nodes), 'NUMA node')}"
+    yield Finding("kernel", OK, f"Linux {node.release}, {shape}" if node.release else shape)
+    for warning in machine.warnings:
+        yield told("kernel", WARNING, warning, "check the firmware's tables, and that /sys is mounted")
+    wanted = "load-balancing" in config.tuning.allow or any(
+        profile.settings.get("load_balancing") is False for profile in config.profiles.values()
+    )
+    able = _numbers(node.release) >= (6, 7) if node.partitions is None else node.partitions
+    if node.cgroups == 2 and wanted and not able:
+        message = "the configuration lets pods turn load balancing off, but this kernel cannot, on cgroup v2"
+        yield Finding("kernel", WARNING, message, "use Linux 6.7 or later, cgroup v1, or isolcpus=")
+
+
+def cgroups(node: Facts) -> Iterator[Finding]:
+    if node.cgroups and node.cpusets:
+        yield Finding("cgroups", OK, f"v{node.cgroups}, with cpusets")
+    elif node.cgroups or node.real:
+        remedy = "boot a kernel with CONFIG_CPUSETS and without cgroup_disable=cpuset, best with cgroup v2"
+        yield Finding("cgroups", PROBLEM, "/sys/fs/cgroup has no cpuset controller", remedy)
+    else:
+        yield Finding("cgroups", OK, "none, as paths.host_root only describes a machine")
+
+
+def runtime(node: Facts, now: Snapshot) -> Iterator[Finding]:
+    found, paths = now.listing.runtime, now.config.paths
+    if now.unreachable:
+        # With Podman alone, there is no CRI.
+        level = WARNING if node.doors and NRI not in node.doors and not now.kubelet.running else PROBLEM
+        message = f"no pod was checked: {now.unreachable.partition('; ')[0]}"
+        yield Finding(
+            "runtime", level, message, "start containerd or CRI-O, with CRI on, or set paths.cri_socket"
+        )
+        return
+    yield Finding("runtime", OK, f"{found.name} {found.version}")
+    if now.listing.unreadable:
+        message = f"it shows no spec for {some(now.listing.unreadable)}, so those were not checked"
+        yield Finding("runtime", WARNING, message, "look at them with `crictl inspect`")
+    if node.real and os.path.realpath(now.cri_socket) != os.path.realpath(cri.socket_path(paths, found)):
+        message = f"it listens on {now.cri_socket}, where the agent does not look"
+        yield Finding("runtime", PROBLEM, message, f'set paths.cri_socket = "{now.cri_socket}"')
+    if node.doors and NRI not in node.doors:
+        yield Finding("door", OK, f"set up for the {' and the '.join(sorted(node.doors))}")
+    else:
+        yield from _nri(node, now)
+
+
+def _nri(node: Facts, now: Snapshot) -> Iterator[Finding]:
+    found, socket = now.listing.runtime, now.config.paths.nri_socket
+    if () < _numbers(found.version) < _NRI_SINCE.get(found.name, ()):
+        remedy = "use containerd 1.7 or CRI-O 1.26.2 or later, or run `bayplan install --door wrapper`"
+        yield Finding("door", PROBLEM, f"{found.name} {found.version} has no usable NRI", remedy)
+        return
+    if not found.takes_rlimits:
+        level = PROBLEM if now.config.rlimits.default else WARNING
+        remedy = "use containerd 1.7.7 or CRI-O 1.29 or later, or run `bayplan install --door wrapper`"
+        yield Finding("door", level, f"{found.name} {found.version} ignores rlimits from NRI", remedy)
+    if node.connected:
+        yield Finding("door", OK, "NRI is on, and the relay is connected")
+    elif not node.nri_listens:
+        remedy = "`bayplan install` turns it on; if the runtime has it elsewhere, set paths.nri_socket"
+        level = PROBLEM if _is_installed(node) else WARNING
+        yield Finding("door", level, f"NRI is off: nothing listens on {socket}", remedy)
+    elif _is_installed(node):
+        message = "the relay is not connected, so new containers start without their settings"
+        yield Finding("door", PROBLEM, message, f"run `systemctl restart {facts.RELAY}`, and {_JOURNAL}")
+    else:
+        yield Finding("door", OK, "NRI is on")
+
+
+def units(node: Facts) -> Iterator[Finding]:
+    if not _is_installed(node):
+        if not node.connected:  # else it is `bayplan serve`
+            yield Finding("units", WARNING, "bayplan is not installed", "run `bayplan install`")
+        return
+    needed = (*facts.SOCKETS, *([facts.RELAY] if NRI in node.doors or not node.doors else []))
+    found = []
+    for name, unit in node.units.items():
+        if not unit.loaded and (name in needed or name == facts.AGENT):
+            found.append(Finding("units", PROBLEM, f"{name} is missing", "run `bayplan install`"))
+        elif name in needed and (unit.state != "active" or not unit.enabled):
+            message = (
+                f"{name} is {unit.state}" if unit.state != "active" else f"{name} would not start at boot"
+            )
+            remedy = f"run `systemctl unmask {name}; systemctl enable --now {name}`, and {_JOURNAL}"
+            found.append(Finding("units", PROBLEM, message, remedy))
+    if node.units:
+        yield from found or [Finding("units", OK, f"{listed(needed, 'and')} are active")]
+
+
+def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
+    if node.agent_failure:
+        yield told(
+            "agent",
+            PROBLEM if _is_installed(node) or node.connected else WARNING,
+            node.agent_failure,
+            _JOURNAL,
+        )
+    if node.agent_problems is None:
+        return
+    others = [each for each in node.agent_problems if not (now.mistake and each.startswith(now.mistake))]
+    yield from [told("agent", PROBLEM, each, _JOURNAL) for each in others] or [
+        Finding("agent", OK, "it answers")
+    ]
+    known = now.ledger.grants.rows
+    unknown = [pods.label(each) for each in now.listing.containers if each.running and each.id not in known]
+    if unknown and now.ledger.facts.synchronized:
+        message = f"it does not know of {some(unknown)}"
+        yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
+
+
+def configuration(now: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
+    if now.mistake:
+        found = told("configuration", PROBLEM, now.mistake, "correct it, and run `bayplan config check`")
+        instead = "the last good one stays in force" if now.applied is not None else "the agent cannot start"
+        yield found._replace(remedy=f"{found.remedy}; until then {instead}")
+    else:
+        yield Finding("configuration", OK, f"{some(now.texts)}: valid" if now.texts else "none: the defaults")
+    for fate in rehearsal.fates:
+        if fate.grant and (taken := fate.grant.cpus & rehearsal.pools.reserved):
+            pod = fate.container.pod
+            message = f"{pods.label(fate.container)} holds the reserved {cpulist.named('CPU', taken)}"
+            remedy = f"restart it, or run `bayplan repin {pod.namespace}/{pod.name}`"
+            yield Finding("configuration", WARNING, message, remedy)

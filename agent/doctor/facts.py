@@ -1,0 +1,104 @@
+"""Gathers what `bayplan doctor` judges, besides the snapshot."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import anyio
+
+from agent import files
+from agent.cgroups import partitions
+from agent.cgroups.tree import CPUS, Tree
+from agent.cli import client
+from agent.errors import SetupError
+from agent.gen.rpc.bayplan import v1
+from agent.hooks import presence
+from agent.hooks.channel import CONTROL_SOCKET
+from agent.install import doors, systemctl
+from agent.policy.config import Paths
+
+SOCKETS, AGENT, RELAY = (
+    ("bayplan.socket", "bayplan-control.socket"),
+    "bayplan.service",
+    "bayplan-relay.service",
+)
+PLUGINS = "opt/nri/plugins"
+_SECONDS = 30
+
+
+class Unit(NamedTuple):
+    loaded: bool
+    state: str  # systemd's ActiveState
+    enabled: bool
+
+
+class Facts(NamedTuple):
+    real: bool = True  # false for a host root that only describes a machine
+    release: str = ""
+    cgroups: int = 2
+    cpusets: bool = True
+    partitions: bool | None = None  # None where no cgroup shows it
+    doors: frozenset[str] = frozenset()  # empty before the installation
+    units: Mapping[str, Unit] = {}  # empty without systemd
+    nri_listens: bool = False
+    connected: bool = False
+    plugin_files: tuple[str, ...] = ()
+    agent_problems: tuple[str, ...] | None = None  # None if it has not answered
+    agent_failure: str = ""
+
+
+def gather(main: str, paths: Paths) -> Facts:
+    root, tree = paths.host_root, Tree(paths.host_root)
+    problems, failure = _ask_agent(main, paths)
+    with_cpusets = [each for each in tree.children("") if os.path.exists(tree.file(each, CPUS))]
+    folder = os.path.join(root, PLUGINS)
+    return Facts(
+        real=root == "/",
+        release=files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or "",
+        cgroups=tree.version,
+        cpusets=tree.version == 1
+        or "cpuset" in (files.read(tree.file("", "cgroup.controllers")) or "").split(),
+        partitions=partitions.available(tree, with_cpusets[0]) if with_cpusets else None,
+        doors=frozenset((files.read(root.rstrip("/") + str(doors.RECORD)) or "").split()),
+        units=_units() if root == "/" and os.path.isdir("/run/systemd/system") else {},
+        nri_listens=_listens(root, paths.nri_socket),
+        connected=presence.is_shown(paths.run_dir) if os.access(paths.run_dir, os.R_OK) else False,
+        plugin_files=tuple(
+            f"{folder}/{name}" for name in files.names(folder) if os.access(f"{folder}/{name}", os.X_OK)
+        ),
+        agent_problems=problems,
+        agent_failure=failure,
+    )
+
+
+def _ask_agent(main: str, paths: Paths) -> tuple[tuple[str, ...] | None, str]:
+    async def ask(stub: v1.ControlStub) -> v1.Status:
+        with anyio.fail_after(_SECONDS):
+            return await stub.get_status(v1.GetStatusRequest())
+
+    if not os.path.exists(os.path.join(paths.run_dir, CONTROL_SOCKET)):
+        return None, ""
+    try:
+        return tuple(client.call(main, ask).problems), ""
+    except SetupError as error:
+        return None, str(error)
+
+
+def _units() -> dict[str, Unit]:
+    names = (*SOCKETS, AGENT, RELAY)
+    blocks = systemctl.run("show", "--property=LoadState,ActiveState,UnitFileState", *names).split("\n\n")
+    shown = (dict(line.partition("=")[::2] for line in block.splitlines()) for block in blocks)
+    return {
+        name: Unit(it["LoadState"] != "not-found", it["ActiveState"], it.get("UnitFileState") == "enabled")
+        for name, it in zip(names, shown, strict=True)
+    }
+
+
+def _listens(root: str, path: str) -> bool:
+    """Without dialling, for the runtime would wait for a plugin to register. The file alone may be stale."""
+    if (table := files.read(os.path.join(root, "proc/net/unix"))) is None:
+        return os.path.exists(path)
+    bound = {
+        line.split(maxsplit=7)[7] for line in table.splitlines() if line.endswith(os.path.basename(path))
+    }
+    return os.path.exists(path) and os.path.realpath(path) in map(os.path.realpath, bound)

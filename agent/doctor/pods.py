@@ -1,0 +1,69 @@
+"""The node's pods as the runtime tells of them, so that no agent is needed."""
+
+import contextlib
+from typing import NamedTuple
+
+from agent.api import cri
+from agent.errors import Refusal
+from agent.gen.rpc.runtime import v1
+from agent.hooks.oci import translate
+from agent.workload import Container, Runtime
+
+_SECONDS = 20
+
+
+class Listing(NamedTuple):
+    runtime: Runtime = Runtime()
+    # The latest under each name in each running pod. One that has ended may be started again.
+    containers: tuple[Container, ...] = ()
+    unreadable: tuple[str, ...] = ()
+
+
+def label(container: Container) -> str:
+    return f"{container.pod.namespace}/{container.pod.name}/{container.name}"
+
+
+def fetch(path: str) -> Listing:
+    """Raises SetupError."""
+    return cri.call(path, _list, _SECONDS)
+
+
+async def _list(client: cri.Client) -> Listing:
+    runtime = await client.version()
+    ready = {each.id: each for each in await client.sandboxes() if each.state == v1.SandboxState.READY}
+    latest = {
+        (each.sandbox_id, each.metadata.name if each.metadata else each.id): each
+        for each in sorted(await client.containers(), key=lambda each: each.created_at)
+        if each.sandbox_id in ready
+    }
+    found, unreadable = [], []
+    for (sandbox, name), listed in latest.items():
+        owner = ready[sandbox].metadata or v1.PodName()
+        try:
+            found.append(await _container(client, listed.id, name, ready[sandbox]))
+        except cri.Gone:
+            continue
+        except Refusal:
+            unreadable.append(f"{owner.namespace}/{owner.name}/{name}")
+    return Listing(runtime, tuple(sorted(found, key=label)), tuple(sorted(unreadable)))
+
+
+async def _container(client: cri.Client, identifier: str, name: str, sandbox: v1.ListedSandbox) -> Container:
+    details = await client.details(identifier)
+    found = translate.container(identifier, details.spec)
+    if found.pod.outside or not sandbox.metadata:
+        raise Refusal("the runtime shows no spec for it")
+    pod = found.pod
+    if pod.guaranteed:
+        with contextlib.suppress(Refusal):
+            pod = translate.with_sandbox(pod, await client.sandbox_spec(sandbox.id))
+    pod = pod._replace(
+        sandbox=sandbox.id,
+        uid=sandbox.metadata.uid or sandbox.id,
+        namespace=sandbox.metadata.namespace,
+        name=sandbox.metadata.name,
+        annotations=sandbox.annotations,
+        labels=sandbox.labels,
+        runtime_handler=sandbox.runtime_handler,
+    )
+    return found._replace(name=name, pod=pod, running=details.running)

@@ -1,0 +1,103 @@
+"""What runs on the node and what it was granted, read without waking the agent."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from typing import NamedTuple
+
+from agent import files
+from agent.api import cri
+from agent.cgroups.tree import CPUS, Tree
+from agent.doctor import pods
+from agent.doctor.pods import Listing
+from agent.engine import cpusets
+from agent.errors import SetupError
+from agent.host import kernel, kubelet
+from agent.host.kubelet import Kubelet
+from agent.placement.ledger import Ledger
+from agent.policy import config, config_files
+from agent.policy.config import Config
+from agent.state import checkpoint
+from agent.topology.cpulist import Mask
+
+_ATTEMPTS = 3
+
+
+class Snapshot(NamedTuple):
+    texts: dict[str, str]  # of the files on disk, or if those are wrong of the last good ones
+    config: Config  # what they say
+    mistake: str  # in the files on disk
+    applied: dict[str, str] | None  # the texts that the agent last put in force
+    commands: list[list[str]]  # of the host's processes
+    kubelet: Kubelet
+    cri_socket: str
+    listing: Listing
+    unreachable: str  # why the listing is empty
+    ledger: Ledger
+    actual: dict[str, Mask]  # the CPUs that each container runs on; none for any
+
+
+def take(main: str) -> Snapshot:
+    # What the agent's own code would log here is reported instead.
+    logging.getLogger("agent").addHandler(logging.NullHandler())
+    applied, mistake = config_files.last_good(main), ""
+    try:
+        texts = config_files.read(main)
+        loaded = config_files.check(texts)
+    except SetupError as error:
+        texts, mistake = applied or {}, str(error)
+        loaded = config.parse(texts)
+    paths = config_files.find_paths(main) if mistake and not applied else loaded.paths
+
+    commands = _commands(paths.host_root)
+    running = next((words for words in commands if os.path.basename(words[0]) == "kubelet"), [])
+    found = kubelet.inspect(paths.host_root, paths.kubelet_config, running)
+    socket = cri.find_socket(paths)
+    if not paths.cri_socket and (endpoint := found.settings.get(kubelet.ENDPOINT)) and endpoint.value:
+        socket = paths.host_root.rstrip("/") + endpoint.value.removeprefix("unix://")
+    try:
+        listing, unreachable = pods.fetch(socket), ""
+    except SetupError as error:
+        listing, unreachable = Listing(), str(error)
+
+    tree = Tree(paths.host_root)
+    observed = tuple(cpusets.observed(tree, each) for each in listing.containers)
+    return Snapshot(
+        texts=texts,
+        config=config_files.complete(loaded, paths),
+        mistake=mistake,
+        applied=applied,
+        commands=commands,
+        kubelet=found,
+        cri_socket=socket,
+        listing=listing._replace(containers=observed),
+        unreachable=unreachable,
+        ledger=_ledger(paths),
+        actual={each.id: tree.effective(each.cgroup, CPUS) or each.cpus for each in observed},
+    )
+
+
+def _commands(root: str) -> list[list[str]]:
+    folder = os.path.join(root, "proc")
+    numbers = sorted(int(name) for name in files.names(folder) if name.isdecimal())
+    texts = (files.read(f"{folder}/{number}/cmdline") for number in numbers)
+    return [text.split("\0") for text in texts if text]
+
+
+def _ledger(paths: config.Paths) -> Ledger:
+    """From copies, since even a reader's lock could hold the agent up. The digest shows up a torn copy."""
+    for _ in range(_ATTEMPTS):
+        with tempfile.TemporaryDirectory(prefix="bayplan-") as scratch:
+            copies = [os.path.join(scratch, name) for name in ("state", "run")]
+            for source, copy in zip((paths.state_dir, paths.run_dir), copies, strict=True):
+                os.mkdir(copy)
+                for name in checkpoint.FILE, f"{checkpoint.FILE}-wal":
+                    with contextlib.suppress(OSError):
+                        shutil.copyfile(os.path.join(source, name), os.path.join(copy, name))
+            with contextlib.closing(checkpoint.Checkpoint(*copies)) as book:
+                ledger = book.load()
+        if ledger.facts.synchronized and ledger.facts.boot == kernel.boot_id(paths.host_root):
+            return ledger
+    return Ledger()
