@@ -3,7 +3,7 @@
 Keys are read in any letter case. That is settled here, before any permission is looked at.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from agent.errors import Refusal, quoted
 from agent.policy import peers, settings, tuning, values
@@ -27,6 +27,7 @@ _SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.i
 _BESIDE_CRIO = [spelling for spelling in _SPELLINGS if not spelling.crio_applies]
 _CRIOS_FOR_CPUS = [s for s in _SPELLINGS if s.crio_applies and s.setting not in ("devices", "cgroup")]
 _ENDINGS = (SUFFIX, *peers.ENDINGS)
+_MARKS = (*_ENDINGS, *peers.BEGINNINGS)
 
 # Every key that can ask for something, without its scope, but for memory-qos's.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
@@ -76,8 +77,11 @@ def fitted(asked: dict[str, Setting], container: Container, config: Config) -> d
     return asked
 
 
-def relevant(annotations: Iterable[str]) -> list[tuple[str, str]]:
-    """Our keys and the peers', as typed and in lower case. This is all that most pods pay."""
+def relevant(annotations: Collection[str]) -> list[tuple[str, str]]:
+    """Our keys and the peers', as typed and in lower case."""
+    # A search through all the keys at once is all that most pods pay.
+    if not any(map(" ".join(annotations).lower().__contains__, _MARKS)):
+        return []
     return [
         (key, key.strip().lower())
         for key in annotations
@@ -139,8 +143,11 @@ def _read(
     """Each setting with its breadth."""
     found: dict[str, tuple[int, Setting]] = {}
     settled: set[str] = set()
+    present = {*typed, *(key.partition("/")[0] for key in typed)}
     for spelling in spellings:
-        if spelling.setting in settled or not (hit := _lookup(typed, container, spelling)):
+        if present.isdisjoint(map(str.lower, spelling.keys)) or spelling.setting in settled:
+            continue
+        if not (hit := _lookup(typed, container, spelling)):
             continue
         breadth, key, text = hit
         value = parse(spelling, key, text, exact=exact)

@@ -97,7 +97,9 @@ def test_another_containers_mistake_is_its_own():
         ({"io.kubernetes.cri-o.Devices": "/dev/fuse"}, "devices"),
     ],
 )
-def test_reaching_beyond_the_request_needs_leave_for_the_namespace(annotations, table):
+@pytest.mark.parametrize("spelt", [str, str.upper])
+def test_reaching_beyond_the_request_needs_leave_for_the_namespace(annotations, table, spelt):
+    annotations = {spelt(key): value for key, value in annotations.items()}
     with pytest.raises(Refusal, match=f"not allowed on this node; add .*{table}"):
         request(annotations, toml="")
     limited = f'{OPEN}\n{table}.namespaces = ["ci-*"]'
@@ -189,7 +191,64 @@ def test_nri_plugins_keys():
     assert not request({f"memory.preserve{NRI}": "true"}).bind_memory
 
 
-def test_the_peers_keys_for_mounts_and_sysctls_do_nothing():
-    assert (
-        request({"mounts.noderesource.dev": "- {source: /}", "sysctl.noderesource.dev": "a: b"}) == request()
-    )
+def test_the_peers_keys_for_mounts_and_sysctls_only_warn():
+    got = request({"mounts.noderesource.dev": "- {source: /}", "sysctl.noderesource.dev": "a: b"})
+    assert (got._replace(notes=()), len(got.notes)) == (request(), 2)
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "plain"),
+    [
+        ("numa", "\ufeffSingle_NUMA node\r\n", "single-numa-node"),
+        ("load-balancing", "No", "off"),
+        ("profile", "FAST", "fast"),
+        ("device-pools", "TUN = 1", "tun=1"),
+        (
+            "rlimits",
+            "MEMLOCK = 1.5 MiB\r\nRLIMIT_NOFILE=1_024 : 2048\r\n",
+            "memlock=1572864,nofile=1024:2048",
+        ),
+        ("rlimits", "memlock=-1:Infinity,", "memlock=unlimited"),
+        ("devices", "/dev/fuse:RW\r\n\r\n", "/dev/fuse"),
+        ("cgroup", "Memory.High = 1.5g\r\npids.max=-1\r\n\r\n", "memory.high=1610612736;pids.max=max"),
+        ("cgroup", "HUGETLB.2mb.max=Unlimited;cpu.weight.nice=-1", "hugetlb.2MB.max=max;cpu.weight.nice=-1"),
+    ],
+)
+def test_keys_and_values_as_people_type_them(key, typed, plain):
+    toml = f"""{OPEN}
+        tuning.cgroup_keys = ["*"]
+        profiles.fast.smt = false
+        device_pools.tun.devices = ["/dev/net/tun"]
+    """
+    got = request({f"{key.upper()}.Bayplan/Container.App": typed}, toml)
+    expected = request({f"{key}.bayplan/container.app": plain}, toml)
+    assert got._replace(origins={}, insists="") == expected._replace(origins={}, insists="")
+    assert expected != request(toml=toml)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "message"),
+    [
+        ({"cpus.bayplan": "shared", "CPUs.bayplan": "exclusive"}, "differ only in letter case"),
+        ({"devices.nri.io": FUSE, "Devices.nri.io": FUSE}, "differ only in letter case"),
+        ({"CPU.BAYPLAN": "shared"}, "is unknown"),
+        ({"cpus.BAYPLAN/App": "shared"}, "no known scope"),
+        (asking(rlimits="memlock=64MB"), "power of 1000 .* such as 64Mi"),
+        (asking(cgroup="memory.high=1GB"), "power of 1000"),
+        (asking(rlimits="nofile=65,536"), "numbers without commas"),
+        (asking(devices="/DEV/fuse"), "letter case counts"),
+        (asking(device_pools="gpu,GPU"), "each pool once"),
+        (asking(cgroup="CPUSET.cpus=0"), "for bayplan and the runtime"),
+        ({"devices.nri.io": "- {path: /dev/fuse, Path: /dev/sda}"}, "given twice"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_cause(annotations, message):
+    with pytest.raises(Refusal, match=message):
+        request(annotations)
+
+
+def test_no_spelling_of_a_pool_gets_round_its_namespaces():
+    with pytest.raises(Refusal, match=r"device_pools\.tun\.namespaces"):
+        request(
+            asking(device_pools="TUN"), 'device_pools.tun = {devices = ["/dev/net/tun"], namespaces = ["a"]}'
+        )

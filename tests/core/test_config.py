@@ -48,6 +48,35 @@ def test_values_as_people_type_them():
 
 
 @pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ("[CPU]\nMin-Shared = '2'", "cpu.min_shared = 2"),
+        ("cpu.reserved = '0 2 \u2013 3, 5,'", "cpu.reserved = '0,2-3,5'"),
+        (
+            "agent = {tell_containers = False, idle_seconds = '2 min'}",
+            "agent = {tell_containers = false, idle_seconds = 120}",
+        ),
+        ("memory.reserved = '1.5 GiB'", "memory.reserved = '1536Mi'"),
+        ("rlimits.Max.RLIMIT_CORE = inf", "rlimits.max.core = -1"),
+        ("tuning.allow = ['Load_Balancing']", "tuning.allow = ['load-balancing']"),
+        ("tuning.cgroup_keys = ['HugeTLB.2mb.*']", "tuning.cgroup_keys = ['hugetlb.2MB.*']"),
+        ("devices.namespaces = [' CI-* ']", "devices.namespaces = ['ci-*']"),
+        ("Profiles.My-Own.Match.Labels = {App = 'True'}", "profiles.My-Own.match.labels = {App = 'True'}"),
+    ],
+)
+def test_other_spellings_mean_the_same(typed, plain):
+    assert parse(typed) == parse(plain) != parse("")
+
+
+def test_the_operators_own_names_keep_their_spelling_in_every_file():
+    read = parse("profiles.My-Own.match.labels = {App = 'True'}")
+    assert read.profiles["My-Own"].match.labels == {"App": "True"}
+    assert config.parse({"a": "cpu.min_shared = 2", "b": "CPU.MIN_SHARED = 3"}).cpu.min_shared == 3
+    with pytest.raises(SetupError, match=r"^b: profiles\.x and profiles\.X differ"):
+        config.parse({"a": "[profiles.x]", "b": "[profiles.X]"})
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("[cpu]\nreserve = '0'", "cpu.reserve is no known key; did you mean reserved"),
@@ -70,6 +99,14 @@ def test_values_as_people_type_them():
         ("[devices]\nallow = ['/etc/passwd']", "no plain path below /dev"),
         ("[profiles.x]\nnuma = 'single'", "profiles.x.numa cannot be 'single'"),
         ("[profiles.x]\nrlimits = { nofile = 'unlimited' }", "profiles.x.rlimits: .*fs.nr_open"),
+        ("[cpu]\npin = 'opt-in'\nPin = 'opt-in'", "cpu.pin and cpu.Pin differ only in letter case"),
+        ("[profiles.a]\n[Profiles.b]", "profiles and Profiles differ only"),
+        ("[profiles.a]\n[profiles.A]", "profiles.a and profiles.A differ only"),
+        ("[rlimits.max]\nmemlock = unlimited", "go in quotes"),
+        ("[cpu]\npin = \u201copt-in\u201d", "straight quotes"),
+        ("[cpu]\npin =\u00a0'opt-in'", "invisible character U\\+00A0"),
+        ("[memory]\nreserved = '2 GB'", "power of 1000 .* such as 2Gi"),
+        ("[devices]\nnamespaces = ['a, b']", "its own quotes"),
         ("[cpu]\n'*' = 1", r"cpu.\* is no known key"),
     ],
 )
@@ -81,10 +118,10 @@ def test_an_error_names_file_key_and_remedy(text, message):
 def test_drop_ins_override_key_by_key_in_name_order(write, tmp_path):
     main = write("[cpu]\nreserved = '0'\nmin_shared = 2\n[profiles.a]\ncpus = 'shared'")
     put(tmp_path, "conf.d/20-b.toml", "[cpu]\nreserved = '2'\n[profiles.a]\nnuma = 'none'")
-    put(tmp_path, "conf.d/10-a.toml", "[cpu]\nreserved = '1'")
+    put(tmp_path, "conf.d/10-a.TOML", "[cpu]\nreserved = '1'\npin = 'opt-in'")
     put(tmp_path, "conf.d/30-c.toml.bak", "nonsense")
     read = config_files.load(main)
-    assert (read.cpu.reserved, read.cpu.min_shared) == (0b100, 2)
+    assert (read.cpu.reserved, read.cpu.min_shared, read.cpu.pin) == (0b100, 2, "opt-in")
     assert read.profiles["a"].settings == {"cpus": "shared", "numa": "none"}
     put(tmp_path, "conf.d/20-b.toml", "[cpu]\nreserved = '9'")
     with pytest.raises(SetupError, match=r"20-b\.toml: cpu\.reserved"):
