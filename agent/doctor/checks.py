@@ -120,6 +120,11 @@ def units(node: Facts) -> Iterator[Finding]:
 
 
 def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
+    if node.bypassed:
+        message = "the bypass is on, so containers start without their settings"
+        yield Finding("agent", PROBLEM, message, "run `bayplan bypass off` once the agent works")
+    if node.observing:
+        yield Finding("agent", WARNING, "it only observes", "remove agent.mode to let it work")
     if node.agent_failure:
         yield told(
             "agent",
@@ -135,7 +140,7 @@ def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
     ]
     known = now.ledger.grants.rows
     unknown = [pods.label(each) for each in now.listing.containers if each.running and each.id not in known]
-    if unknown and now.ledger.facts.synchronized:
+    if unknown and now.ledger.facts.synchronized and not node.observing:
         message = f"it does not know of {some(unknown)}"
         yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
 

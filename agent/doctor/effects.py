@@ -57,7 +57,7 @@ def _shown(request: Request) -> dict[str, str]:
     shown = {"cpus": request.pool, "profile": request.profile}
     for name in _PLAIN if request.pinned or request.pod_scoped else ():
         if (value := getattr(request, name)) != Request._field_defaults[name]:
-            shown[name] = ",".join(value) if isinstance(value, tuple) else tuning.show(name, value)
+            shown[name] = ",".join(map(str, value)) if isinstance(value, tuple) else tuning.show(name, value)
     shown = {tuning.spelt(name): value for name, value in (shown | request.tuned.shown()).items()}
     shown |= {f"rlimit {kind}": str(limit) for kind, limit in request.rlimits.items()}
     shown["devices"] = ",".join(sorted(device.path for device in request.devices))

@@ -45,6 +45,8 @@ class Facts(NamedTuple):
     plugin_files: tuple[str, ...] = ()
     agent_problems: tuple[str, ...] | None = None  # None if it has not answered
     agent_failure: str = ""
+    observing: bool = False
+    bypassed: bool = False
 
 
 def gather(main: str, paths: Paths) -> Facts:

@@ -54,6 +54,10 @@ def make(main: str) -> Report:
         ignored += [Ignored(pod.namespace, pod.name, container.name, note) for note in notes]
 
     pod_names = [f"{each.pod.namespace}/{each.pod.name}" for each in stage.containers]
+    others = [
+        *rivals.kubelet(now.kubelet, now.config.cpu.reserved or 0),
+        *rivals.plugins((words[0] for words in now.commands), node.plugin_files, pod_names),
+    ]
     findings = [
         *checks.kernel(node, stage.machine, now.config),
         *checks.cgroups(node),
@@ -61,8 +65,7 @@ def make(main: str) -> Report:
         *checks.units(node),
         *checks.agent(node, now),
         *checks.configuration(now, rehearsal),
-        *rivals.kubelet(now.kubelet, now.config.cpu.reserved or 0),
-        *rivals.plugins((words[0] for words in now.commands), node.plugin_files, pod_names),
+        *(map(rivals.while_observing, others) if node.observing else others),
         *([] if now.unreachable else _about_pods(len(stage.containers), refused, ignored)),
     ]
     file = admission.file_name(main, now.texts) if admitted.toml else ""

@@ -32,6 +32,13 @@ _PLUGIN = re.compile(
 )
 
 
+def while_observing(found: Finding) -> Finding:
+    """An agent that changes nothing fights with nobody yet."""
+    if found.level != PROBLEM:
+        return found
+    return found._replace(level=WARNING, remedy=f"before bayplan leaves observe mode, {found.remedy}")
+
+
 def kubelet(found: Kubelet, reserved: Mask) -> Iterator[Finding]:
     """`reserved` are bayplan's."""
     for trouble in found.unreadable:

@@ -56,6 +56,8 @@ def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> li
                 depth += 1
                 if depth == 2:
                     records.append([])
+                    if len(records) > devices.MOST:
+                        raise ValueError(f"list at most {devices.MOST} entries")
                 elif depth == 3:
                     records[-1].append("")
             elif depth == 2 and isinstance(event, yaml.ScalarEvent):
@@ -66,7 +68,7 @@ def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> li
                 depth -= 1
             elif isinstance(event, yaml.NodeEvent):
                 raise ValueError(remedy)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, OverflowError):  # the second for an escape such as \UFFFFFFFF
         raise ValueError(remedy) from None
     known = [field.lower() for field in fields]
     maps = [dict(zip(map(str.lower, parts[::2]), parts[1::2], strict=True)) for parts in records]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.doctor import admission
+from agent.doctor import admission, facts
 from agent.gen import nri_pb2 as nri
 from tests.fakes.machines import put
 
@@ -167,6 +167,16 @@ def test_processes_and_files_give_the_rivals_away(host, cri, bayplan):
         kubelet == "kubelet: it reserves CPUs 0-3 (its flag --reserved-cpus), but bayplan reserves CPUs 0-1"
     )
     assert [it.split()[1] for it in plugins] == ["balloons", "topology-aware"]
+
+
+@pytest.mark.parametrize(("state", "problems"), [("observing", []), ("bypassed", ["agent", "kubelet"])])
+def test_an_observer_has_no_rivals_and_a_bypass_is_a_problem(
+    host, cri, bayplan, monkeypatch, state, problems
+):
+    put(host.root, "var/lib/kubelet/config.yaml", "cpuManagerPolicy: static")
+    gather = facts.gather
+    monkeypatch.setattr(facts, "gather", lambda *given: gather(*given)._replace(**{state: True}))
+    assert [it.partition(":")[0] for it in said(bayplan("doctor", "--json")[1], "problem")] == problems
 
 
 @pytest.mark.parametrize(("listed", "message"), [(False, "NRI is off"), (True, "the relay is not connected")])
