@@ -18,6 +18,8 @@ COMMANDS = {
     "explain": "say why a pod's containers got what they got, or were refused",
     "history": "list the recent decisions and refusals",
     "simulate": "show what the pods in some manifests would get, changing nothing",
+    "doctor": "check the node, and list the pods that would be refused",
+    "config": "check a configuration, and show which running containers it would affect",
     "reconcile": "read the machine again, and repair what needs it",
     "release": "free the CPUs and devices of one container that is stuck",
     "repin": "move pinned containers off CPUs that have been reserved since",

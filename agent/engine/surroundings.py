@@ -9,7 +9,7 @@ from agent import files
 from agent.host import device_nodes, kernel
 from agent.host.locator import HostLocator
 from agent.placement.pools import Pools
-from agent.policy import resolve
+from agent.policy import resolve, unheeded
 from agent.policy.config import Config
 from agent.policy.config_files import Source
 from agent.policy.devices import Device
@@ -48,9 +48,13 @@ class Surroundings:
         return [huge_pages(int(match[1]) << 10) for match in found]
 
     def request(self, container: Container, runtime: Runtime) -> Request:
-        return resolve.resolve(
+        request = resolve.resolve(
             container, self.config, container.runtime or runtime, self, locator=self.locator
         )
+        for note in request.notes:
+            if self.is_real and note.startswith(unheeded.START):
+                log.warning("%s/%s/%s: %s", container.pod.namespace, container.pod.name, container.name, note)
+        return request
 
     def device(self, path: str) -> Device | None:
         return device_nodes.lookup(self.root, path)

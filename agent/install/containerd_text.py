@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from agent.install import toml_text
 from agent.install.runtimes import Table, below
-from agent.policy.annotations import KEYS, SUFFIX
+from agent.policy.annotations import KEYS, PATTERNS, SUFFIX
 
 NRI = "io.containerd.nri.v1.nri"
 CRI = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
@@ -16,7 +16,7 @@ SHIM = "io.containerd.runc.v2"
 # By the suffix, so that a misspelt key arrives and is refused. A * does not cross the / before a scope.
 GLOBS = [
     key + scope
-    for key in (f"*{SUFFIX}", *sorted(key for key in KEYS if not key.endswith(SUFFIX)))
+    for key in (f"*{SUFFIX}", *sorted(key for key in KEYS if not key.endswith(SUFFIX)), *PATTERNS)
     for scope in ("", "/*")
 ]
 _MARK = " # set by bayplan"

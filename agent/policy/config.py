@@ -1,13 +1,12 @@
 """The configuration's keys, and the step from TOML texts to a checked, immutable whole."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
-from agent.policy import devices, rlimits, settings, tuning, values
+from agent.policy import devices, rlimits, settings, spelling, tuning, values
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
 from agent.topology import cpulist
@@ -82,6 +81,7 @@ class Match(NamedTuple):
     namespaces: tuple[str, ...] = ALL
     labels: Mapping[str, str] = {}
     runtime_handlers: tuple[str, ...] = ALL
+    annotations: Mapping[str, str] = {}
 
 
 class Profile(NamedTuple):
@@ -139,8 +139,8 @@ def _labels(value: object) -> dict[str, str]:
 
 
 _PATHS = each(devices.parse_path)
-_NAMES = each(values.name)
-_ANY_NAME = "*"
+_NAMES = each(values.lower_name)
+_ANY_NAME = spelling.ANY_NAME
 _SCHEMA: dict[str, Any] = {
     "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir, "metrics_file": _metrics_file},
     "agent": {
@@ -170,7 +170,7 @@ _SCHEMA: dict[str, Any] = {
         "allow": each(choice(*map(tuning.spelt, tuning.PARSERS))),
         "namespaces": _NAMES,
         "max_priority": values.at_least(1),
-        "cgroup_keys": _NAMES,
+        "cgroup_keys": each(tuning.cgroup_file),
         "virtual_handlers": _NAMES,
     },
     "profiles": {
@@ -178,7 +178,12 @@ _SCHEMA: dict[str, Any] = {
             **settings.PARSERS,
             "namespaces": _NAMES,
             "virtual_handlers": _NAMES,
-            "match": {"namespaces": _NAMES, "labels": _labels, "runtime_handlers": _NAMES},
+            "match": {
+                "namespaces": _NAMES,
+                "labels": _labels,
+                "annotations": _labels,
+                "runtime_handlers": _NAMES,
+            },
         }
     },
 }
@@ -190,8 +195,9 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
     """`texts` maps file names to contents. A later file overrides an earlier one, key by key."""
     tree: dict[str, Any] = {}
     origins: dict[Key, str] = {}
+    names: dict[Key, str] = {}
     for file, text in texts.items():
-        for key, value in _walk(file, _load(file, text), _SCHEMA, ()):
+        for key, value in _walk(file, spelling.load(file, text, _SCHEMA, names), _SCHEMA, ()):
             table = tree
             for part in key[:-1]:
                 table = table.setdefault(part, {})
@@ -206,16 +212,6 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
         if key in origins:
             raise SetupError(f"{origins[key]}: {'.'.join(key)}: {remedy}")
     return config
-
-
-def _load(file: str, text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = re.search(r"line (\d+)", str(error))
-        lines = text.split("\n")
-        line = lines[int(place[1]) - 1] if place else lines[-1]
-        raise SetupError(f"{file}: {error}, in {quoted(line.strip())}; correct the TOML there") from None
 
 
 _TABLE = object()

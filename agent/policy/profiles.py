@@ -2,6 +2,7 @@
 
 from agent.errors import Refusal, quoted
 from agent.policy.config import Config, Match
+from agent.policy.leave import Denied
 from agent.policy.settings import Setting
 from agent.policy.values import listed, matches
 from agent.workload import Pod
@@ -27,12 +28,17 @@ def matching(pod: Pod, config: Config) -> str:
 
 def check_namespace(what: str, namespace: str, patterns: tuple[str, ...], table: str) -> None:
     if not matches(namespace, patterns):
-        raise Refusal(f"{what} is not open to namespace {quoted(namespace)}; add it to {table}.namespaces")
+        message = f"{what} is not open to namespace {quoted(namespace)}; add it to {table}.namespaces"
+        raise Denied(message, (*table.split(".", 1), "namespaces"), namespace)
 
 
 def _fits(pod: Pod, match: Match) -> bool:
     return (
         matches(pod.namespace, match.namespaces)
         and matches(pod.runtime_handler, match.runtime_handlers)
-        and all(key in pod.labels and matches(pod.labels[key], [want]) for key, want in match.labels.items())
+        and all(
+            key in has and matches(has[key], [want])
+            for has, wanted in ((pod.labels, match.labels), (pod.annotations, match.annotations))
+            for key, want in wanted.items()
+        )
     )

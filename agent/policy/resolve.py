@@ -3,9 +3,21 @@
 from typing import Protocol
 
 from agent.errors import Refusal, counted, quoted
-from agent.policy import annotations, devices, nearby, peers, permissions, profiles, rlimits, settings, tuning
+from agent.policy import (
+    annotations,
+    devices,
+    nearby,
+    peers,
+    permissions,
+    profiles,
+    rlimits,
+    settings,
+    tuning,
+    unheeded,
+)
 from agent.policy.config import Config, Profile
 from agent.policy.devices import Device
+from agent.policy.leave import Denied
 from agent.policy.nearby import Locator
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
@@ -99,6 +111,7 @@ def _choose(
     namespace = container.pod.namespace
     if container.pod.outside:  # where there is no other container that an annotation could be meant for
         asked = {name: setting._replace(aimed=True) for name, setting in asked.items()}
+    asked = annotations.fitted(asked, container, config) if asked else asked
     named = asked.pop("profile", None)
     name = profiles.named(named, namespace, config) if named else profiles.matching(container.pod, config)
     profile = config.profiles.get(name, _NO_PROFILE) if name else _NO_PROFILE
@@ -108,6 +121,12 @@ def _choose(
     chosen = {
         key: Setting(value, f"profile {name}", aimed) for key, value in profile.settings.items()
     } | asked
+    if (
+        chosen.pop(peers.NOT_RESERVED, None)
+        and "cpus" not in asked
+        and profile.settings.get("cpus") == settings.RESERVED
+    ):
+        del chosen["cpus"]
     notes = _drop_futile(chosen, config, runtime, matched=not named and "cpus" not in asked)
     if "cgroup" in asked:
         keys = {**profile.settings.get("cgroup", {}), **asked["cgroup"].value}
@@ -119,6 +138,8 @@ def _choose(
     if pools and not pools.aimed and container.pod.guaranteed and container.size == Size():
         notes.append(f"the device pools of {pools.origin} were skipped: it looks like an ephemeral container")
         del chosen["device_pools"]
+    matched_by = profile.match.annotations if profile.match else ()
+    notes += unheeded.notes(container.pod.annotations, container.name, runtime, matched_by)
     request = _cpus(container, chosen, config)
     request = request._replace(profile=name, notes=(*notes, *request.notes), left_to_runtime=left)
     return request, profile, chosen.get("device_pools")
@@ -228,11 +249,14 @@ def _rlimits(
         if limit != limits.get(kind):
             ceiling = config.rlimits.max.get(kind)
             if ceiling is None:
-                raise Refusal(f"rlimit {kind} is not allowed on this node; add it to [rlimits.max]")
+                message = f"rlimit {kind} is not allowed on this node; add it to [rlimits.max]"
+                raise Denied(message, ("rlimits", "max", kind), limit.hard)
             if limit.hard > ceiling:
-                raise Refusal(
+                raise Denied(
                     f"rlimit {kind}={rlimits.show(limit.hard)} is above this node's ceiling of "
-                    f"{rlimits.show(ceiling)}; ask for less or raise rlimits.max.{kind}"
+                    f"{rlimits.show(ceiling)}; ask for less or raise rlimits.max.{kind}",
+                    ("rlimits", "max", kind),
+                    limit.hard,
                 )
         limits[kind] = limit
     if "nofile" in limits and (reason := rlimits.beyond_kernel(limits, host.nr_open())):

@@ -117,12 +117,12 @@ def memory_kind(resource: str) -> str:
 
 
 def is_ours(key: str) -> bool:
-    return key.partition("/")[0] in annotations.KEYS
+    return bool(annotations.relevant([key]))
 
 
 def _check_aims(field: Field, names: list[str], warn: Warn) -> None:
     """The agent sees one container at a time, so only here can a wrong name be noticed."""
     for key, entry in field.entries().items():
-        _, aimed, name = key.partition("/container.")
+        _, aimed, name = key.lower().partition("/container.")
         if aimed and is_ours(key) and name not in names:
             warn(f"{entry.place} names no container of the pod; use {values.listed(names)}")

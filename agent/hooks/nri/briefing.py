@@ -10,7 +10,7 @@ from agent.engine.events import Engine
 from agent.gen import nri_pb2 as nri
 from agent.hooks.nri import translate
 from agent.placement.pools import Pools
-from agent.policy import annotations, tuning
+from agent.policy import annotations, peers, tuning
 from agent.policy.config import Config
 from agent.topology import cpulist
 
@@ -68,10 +68,12 @@ def _rules(config: Config) -> dict[str, object]:
         "essential": config.agent.essential_namespaces,
         "keys": sorted(annotations.KEYS),
         "suffix": annotations.SUFFIX,
+        "file_suffix": peers.CGROUP_FILE,
         "matches": [
             {
                 "namespaces": profile.match.namespaces,
                 "labels": profile.match.labels,
+                "annotations": profile.match.annotations,
                 "handlers": profile.match.runtime_handlers,
                 "open_to": profile.namespaces,
             }

@@ -38,13 +38,15 @@ class _Match:
         self._namespaces = [_names(table, key, "*") for key in ("namespaces", "open_to")]
         self._handlers = ["*"] if blind else _names(table, "handlers", "*")
         self._labels = {} if blind else {key: str(value) for key, value in _get(table, "labels", {}).items()}
+        self._notes = {} if blind else {k: str(v) for k, v in _get(table, "annotations", {}).items()}
 
     def fits(self, pod: Message) -> bool:
-        labels = pod.mapping(5)
+        labels, notes = pod.mapping(5), pod.mapping(6)
         return (
             all(matches(pod.text(4), patterns) for patterns in self._namespaces)
             and matches(pod.text(7), self._handlers)
             and all(key in labels and matches(labels[key], [want]) for key, want in self._labels.items())
+            and all(key in notes and matches(notes[key], [want]) for key, want in self._notes.items())
         )
 
 
@@ -64,7 +66,8 @@ class Rules:
         self._shared: str = _get(content, "shared", "")
         self._pins_unasked = _get(content, "pin", "guaranteed") == "guaranteed"
         self._essential = _names(content, "essential")
-        self._keys = _names(content, "keys")
+        self._keys = [key.lower() for key in _names(content, "keys")]
+        self._file_suffix: str = _get(content, "file_suffix", "")
         self._suffix: str = _get(content, "suffix", "")
         self._pinned = _names(content, "pinned")
         tuned = _get(content, "tuned", {})
@@ -110,12 +113,16 @@ class Rules:
     def _wish(self, pod: Message, name: str) -> str:
         """What the container asks for beyond its CPU request, if anything."""
         for key in pod.mapping(6):
-            base, _, scope = key.partition("/")
-            if self._suffix and base.endswith(self._suffix):
+            folded, name = key.strip().lower(), name.lower()
+            base, _, scope = folded.partition("/")
+            if self._suffix and base.rstrip().endswith(self._suffix):
                 # The agent would refuse a misspelt key or scope, so these count too.
                 applies = scope == f"container.{name}" or not scope.startswith("container.")
+            elif self._file_suffix and base.endswith(self._file_suffix):
+                applies = "." in base.removesuffix(self._file_suffix) and scope in ("", name)
             else:
-                applies = base in self._keys and scope in ("", "pod", f"container.{name}", name)
+                known = base in self._keys and scope in ("", "pod", f"container.{name}", name)
+                applies = known or folded in self._keys
             if applies:
                 return f"has the annotation {key[:120]!r}"
         return "falls under a profile" if any(match.fits(pod) for match in self._matches) else ""

@@ -21,7 +21,9 @@ def completed(found: Container, bundle: str, config: Config, *, thorough: bool =
             spec = documents.read(os.path.join(bundle.replace(found.id, pod.sandbox), "config.json"))
             pod = translate.with_sandbox(pod, spec)
     needed = any(
-        match and (match.labels or match.runtime_handlers != ALL) and matches(pod.namespace, match.namespaces)
+        match
+        and (match.labels or match.annotations or match.runtime_handlers != ALL)
+        and matches(pod.namespace, match.namespaces)
         for match in (profile.match for profile in config.profiles.values())
     )
     if (needed or (thorough and pod.guaranteed)) and config.paths.host_root == "/":
