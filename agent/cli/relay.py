@@ -1,12 +1,39 @@
-"""`bayplan relay`: becomes the relay, with systemd in charge of the agent."""
+"""`bayplan relay`: becomes the relay, with systemd in charge of the agent.
 
-from argparse import Namespace
+At a restart a request may be waiting. So the unit runs this module itself, and spares the command's imports.
+"""
 
+import os
+import sys
+
+from agent import files
 from agent.hooks.nri import launch
-from agent.policy import config_files
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+_DEFAULT_PATHS = "/var/run/nri/nri.sock", "/run/bayplan", "/var/lib/bayplan"
 
 
-def run(arguments: Namespace) -> None:
+def run(arguments: "Namespace") -> None:
+    launch.exec_relay(*find_paths(arguments.config), None)
+
+
+def find_paths(config: str) -> tuple[str, str, str]:
+    """The NRI socket, and the run and state directories."""
+    folder = os.path.join(os.path.dirname(config), "conf.d")
+    names = [config, *(os.path.join(folder, name) for name in files.names(folder))]
+    if not any("paths" in (files.read(name) or "").lower() for name in names):
+        return _DEFAULT_PATHS
+    from agent.policy import config_files
+
     # A wrong configuration must not keep the relay down: containers would start unpinned.
-    paths = config_files.find_paths(arguments.config)
-    launch.exec_relay(paths.nri_socket, paths.run_dir, paths.state_dir, None)
+    paths = config_files.find_paths(config)
+    return paths.nri_socket, paths.run_dir, paths.state_dir
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[1] != "--config":
+        sys.exit("bayplan: the relay takes --config FILE and nothing else")
+    launch.exec_relay(*find_paths(sys.argv[2]), None)

@@ -6,6 +6,7 @@ reply, in order. A relay may be older than the agent that it talks to, so number
 
 SOCKET = "bayplan.sock"
 CONTROL_SOCKET = "control.sock"
+MISSED = "oci-missed"  # beside them: a line for each container that an OCI client has let through
 
 # Requests. The events keep NRI's numbers, and their bodies are NRI's: pod = 1, container = 2, resources = 3.
 RUN_POD = 1
@@ -38,14 +39,20 @@ BYE = 3  # unasked: the agent is leaving, and has not looked at any request that
 HEADER = 5
 # A Synchronize of 2,500 containers has about 17 MiB.
 LARGEST = 128 << 20
+# An agent that computes for this many seconds without a pause is in a loop, however slow the node.
+LONGEST_WORK = 300.0
 
 
 class ProtocolError(Exception):
     """The peer sent something that the protocol rules out. It costs that connection."""
 
 
+def header(kind: int, length: int) -> bytes:
+    return (length << 8 | kind).to_bytes(HEADER)
+
+
 def frame(kind: int, body: bytes = b"") -> bytes:
-    return b"".join((len(body).to_bytes(4), kind.to_bytes(), body))
+    return header(kind, len(body)) + body
 
 
 class Reader:

@@ -1,6 +1,7 @@
 """Whether the relay is connected to the runtime: it then holds a lock on the run directory.
 
-The kernel drops the lock however the relay ends. The relay imports this, so it imports only modules in C.
+The kernel drops the lock however the relay ends, unless systemd keeps it with the connection for the next.
+The relay imports this, so it imports only modules in C.
 """
 
 import fcntl
@@ -8,8 +9,12 @@ import posix
 
 
 def show(run_dir: str) -> int | None:
-    """Lasts until the descriptor is closed."""
     return _lock(run_dir, fcntl.LOCK_SH)
+
+
+def withdraw(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # systemd may hold a copy
+    posix.close(descriptor)
 
 
 def is_shown(run_dir: str) -> bool:

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from agent import files
+from agent.hooks import bypass
 from agent.hooks.oci.arguments import Call
 from tests.oci.kit import ROOT, by_podman, cpu, in_pod
 
@@ -200,6 +201,35 @@ def test_with_no_fallback_file_all_start_unchanged(door):
     name, spec = in_pod("db")
     assert door.spec(door.create(name, spec)) == spec
     assert files.read(door.host.run / "oci-missed").split()[0] == name
+
+
+def test_under_bypass_all_pass_unchanged_and_are_taken_in_afterwards(door):
+    pinned, gone = door.create(*in_pod("db")), door.create(*in_pod("gone"))
+    (door.host.run / bypass.ON).touch()
+    for name, spec in in_pod("greedy", 99, annotations=ALL_FIVE), by_podman("box", 2, EXCLUSIVE):
+        assert door.spec(door.create(name, spec)) == spec
+    assert door.hook("createRuntime", *in_pod("hooked", 99)) == (0, "")
+    assert door.update(pinned, {"cpu": cpu(99)}) == (0, "")
+    assert door.resources() == {"cpu": cpu(99)}
+    door.delete(gone)
+    door.agent.handlers.reconcile()
+    assert door.grants.keys() == {pinned, gone}
+
+    (door.host.run / bypass.ON).unlink()
+    door.agent.handlers.reconcile()
+    assert door.grants.keys() == {pinned, "greedy", "box", "hooked"}
+    assert door.cpus("greedy") == door.cpus("box") == door.cpus("hooked") == POOL - door.cpus(pinned)
+
+
+def test_bypass_reaches_a_wrapper_that_is_waiting_for_the_agent(door):
+    def give_up():
+        (door.host.run / bypass.ON).touch()
+        door.lose_agent()
+        return "die"
+
+    door.before["create"] = give_up
+    name, spec = in_pod("db")
+    assert door.spec(door.create(name, spec)) == spec
 
 
 @pytest.mark.parametrize("module", ["wrapper", "hook"])

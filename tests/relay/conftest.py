@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from agent.hooks import channel
 from tests.fakes.runtime import PATIENCE, FakeRuntime
 from tests.relay.kit import Agent, RelayProcess
 
@@ -49,3 +50,14 @@ def later():
     pool = ThreadPoolExecutor(1)
     yield pool.submit
     pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def relay(runtime, agent, start, later):
+    """A relay that is synchronized, and connected to the agent."""
+    relay = start()
+    handshake = later(runtime.accept)
+    agent.accept()
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
+    return relay

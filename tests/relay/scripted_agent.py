@@ -2,8 +2,11 @@
 
 import json
 import os
+import resource
 import select
+import signal
 import socket
+import time
 from contextlib import suppress
 
 from agent.hooks import channel
@@ -20,6 +23,11 @@ def serve(connection: socket.socket, listeners: list[socket.socket]) -> None:
         for kind, body in reader.feed(data):
             if kind == channel.CREATE and b"crash" in body:
                 os._exit(3)
+            if kind == channel.CREATE and b"freeze" in body:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if kind == channel.CREATE and b"deaf" in body:
+                signal.signal(signal.SIGABRT, signal.SIG_IGN)
+                time.sleep(3600)
             if kind & channel.KIND == channel.CREATE:
                 connection.sendall(channel.frame(channel.REFUSED, describe(listeners)))
             else:
@@ -30,6 +38,7 @@ def serve(connection: socket.socket, listeners: list[socket.socket]) -> None:
 
 
 def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     events, control = listeners = [socket.socket(fileno=descriptor) for descriptor in (3, 4)]
     while True:
         ready = select.select(listeners, [], [])[0]

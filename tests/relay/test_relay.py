@@ -7,29 +7,23 @@ import sys
 
 import pytest
 
+from agent.cli.relay import find_paths
 from agent.gen import nri_pb2
 from agent.hooks import channel
+from agent.policy.config import Paths
 from tests.fakes.runtime import PATIENCE, STATE_CHANGES, UNIMPLEMENTED, Refused, frames
-from tests.relay.kit import ROOT, Agent, container, cpus_of, event, eventually, pod, write_rules
-
-PINNED = nri_pb2.CreateReply(adjust={"linux": {"resources": {"cpu": {"cpus": "4-5"}}}}).SerializeToString()
-
-
-@pytest.fixture
-def relay(runtime, agent, start, later):
-    """A relay that is synchronized, and connected to the agent."""
-    relay = start()
-    handshake = later(runtime.accept)
-    agent.accept()
-    agent.serve(channel.SYNCHRONIZE)
-    handshake.result()
-    return relay
-
-
-def assert_creates(runtime, agent, later, name="app"):
-    reply = later(runtime.send, channel.CREATE, pod(), container(name))
-    assert agent.serve(channel.CREATE, body=PINNED) == event(pod(), container(name))
-    assert reply.result() == PINNED
+from tests.relay.kit import (
+    PINNED,
+    ROOT,
+    Agent,
+    assert_creates,
+    container,
+    cpus_of,
+    event,
+    eventually,
+    pod,
+    write_rules,
+)
 
 
 def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(runtime, agent, start, later):
@@ -188,7 +182,7 @@ def test_readiness_follows_the_first_synchronize(runtime, agent, start, later, h
         agent.reply()
         handshake.result()
         manager.settimeout(PATIENCE)
-        assert manager.recv(64) == b"READY=1"
+        assert b"READY=1" in iter(lambda: manager.recv(64), b"")
 
 
 def test_stopping_answers_the_open_request(relay, runtime, agent, later, home):
@@ -209,6 +203,21 @@ def test_the_memory_of_a_large_synchronize_is_given_back(relay, runtime, agent, 
         handshake.result()
     assert_creates(runtime, agent, later)
     assert int(relay.status("RssAnon")) < before + 1024
+    # It is held once, beside a piece of it and that piece's copy.
+    assert int(relay.status("VmHWM")) < int(relay.status("VmRSS")) + (22 << 10)
+
+
+def test_the_unit_reads_the_configuration_only_if_it_names_paths(home):
+    script = (
+        f"import sys; from agent.cli import relay; relay.find_paths('{home}/c.toml'); print(*sys.modules)"
+    )
+    (home / "c.toml").write_text("[cpu]\nreserved = '0'")
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", script], text=True, cwd=ROOT).split()
+    assert not {"argparse", "enum", "re", "tomllib", "typing"} & set(loaded)
+    assert find_paths(f"{home}/c.toml") == (Paths().nri_socket, Paths().run_dir, Paths().state_dir)
+    (home / "conf.d").mkdir()
+    (home / "conf.d/a.toml").write_text("[paths]\nrun_dir = '/r'\nwrong")
+    assert find_paths(f"{home}/c.toml") == (Paths().nri_socket, "/r", Paths().state_dir)
 
 
 def test_the_relay_imports_only_modules_written_in_c(home):

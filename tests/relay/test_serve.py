@@ -66,6 +66,14 @@ def test_an_agent_that_left_or_crashed_starts_again(runtime, start):
     assert "the agent exited with status 3" in relay.log()
 
 
+@pytest.mark.parametrize(("name", "end"), [("freeze", signal.SIGABRT), ("deaf", signal.SIGKILL)])
+def test_an_agent_that_hangs_is_replaced_and_its_request_answered(runtime, start, name, end):
+    relay = start(AGENT, changes="child.CHECK_EVERY = 0.5")
+    runtime.accept()
+    assert ask(runtime)["pid"] != ask(runtime, name)["pid"]
+    assert f"killed by signal {end}" in relay.log()
+
+
 def test_an_agent_that_cannot_run_leaves_the_fallback_in_charge(runtime, start, home):
     write_rules(home)
     relay = start([str(home / "missing")])

@@ -1,4 +1,4 @@
-"""What systemd does for the agent, for `bayplan serve`: hold its sockets and start it on demand."""
+"""What systemd does for the agent, for `bayplan serve`: hold its sockets, start it, end it if it hangs."""
 
 import _signal  # type: ignore[import-not-found]
 import _socket
@@ -8,6 +8,7 @@ import time
 
 from agent.errors import SetupError
 from agent.hooks import channel
+from agent.hooks.nri import sockets
 from agent.hooks.nri.backoff import NEVER, Backoff
 
 TYPE_CHECKING = False
@@ -20,6 +21,8 @@ _NOT_INHERITED = (b"NOTIFY_SOCKET", b"MALLOC_MMAP_THRESHOLD_")
 _GRACE = 5.0
 # Keeps an agent that exits happily without accepting its connection from being started in a tight loop.
 _SHORTEST_TURN = 0.05
+# An agent that owes a reply is looked at this often. It hangs if it has not run since the last look.
+CHECK_EVERY = 30.0
 
 
 class Child:
@@ -29,7 +32,8 @@ class Child:
         self._command, self._log = command, log
         self._paths = [f"{run_dir}/{name}" for name in (channel.SOCKET, channel.CONTROL_SOCKET)]
         self._pid = 0
-        self._started_at = 0.0
+        self._started_at = self._checked_at = self._aborted_at = 0.0
+        self._ticks = b""
         self._deaths = Backoff(0.05, 5.0)
         try:
             _make_directory(run_dir)
@@ -45,6 +49,10 @@ class Child:
                 f"cannot create the sockets in {run_dir} ({error}); set paths.run_dir to a short path that "
                 "this user may write"
             ) from None
+
+    @property
+    def runs(self) -> bool:
+        return bool(self._pid)
 
     def watch_at(self) -> float:
         """From when a readable socket is a reason to `start`."""
@@ -69,6 +77,25 @@ class Child:
             finally:
                 posix._exit(127)
 
+    def check_at(self, silent_since: float) -> float:
+        """When `supervise` is due. That is never while the agent owes no reply."""
+        return max(silent_since, self._started_at, self._checked_at) + CHECK_EVERY if self._pid else NEVER
+
+    def supervise(self, silent_since: float, now: float) -> None:
+        if now < self.check_at(silent_since):
+            return
+        since, ticks = max(silent_since, self._started_at), _ticks(self._pid)
+        stuck = self._checked_at > since and ticks == self._ticks
+        self._checked_at, self._ticks = now, ticks
+        if self._aborted_at > self._started_at:
+            posix.kill(self._pid, _signal.SIGKILL)
+        elif stuck or now - since > channel.LONGEST_WORK:
+            self._log(f"the agent has not answered for {now - since:.0f} seconds; aborting it")
+            self._aborted_at = now
+            # It says where it was, even if it has been stopped.
+            posix.kill(self._pid, _signal.SIGABRT)
+            posix.kill(self._pid, _signal.SIGCONT)
+
     def on_healthy(self) -> None:
         self._deaths.reset()
 
@@ -86,7 +113,7 @@ class Child:
 
     def close(self) -> None:
         for path in self._paths:
-            _remove(path)
+            sockets.remove(path)
         if not self._pid:
             return
         posix.kill(self._pid, _signal.SIGTERM)
@@ -146,17 +173,15 @@ def _is_served(path: str) -> bool:
 
 
 def _listen(path: str) -> _socket.socket:
-    _remove(path)
-    listener = _socket.socket(_socket.AF_UNIX)
-    umask = posix.umask(0o177)
-    try:
-        listener.bind(path)
-    finally:
-        posix.umask(umask)
+    listener = sockets.bind(path)
     listener.listen(_socket.SOMAXCONN)
     return listener
 
 
-def _remove(path: str) -> None:
-    if posix.access(path, posix.F_OK, follow_symlinks=False):
-        posix.unlink(path)
+def _ticks(pid: int) -> bytes:
+    """Changes whenever the process has had some CPU time."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return b" ".join(file.readall().rpartition(b")")[2].split()[11:13])
+    except OSError:
+        return b""

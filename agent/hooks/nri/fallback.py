@@ -128,10 +128,10 @@ class Fallback:
         self._paths = [f"{directory}/{FILE}" for directory in directories]
         self._log = log
 
-    def answer(self, kind: int, body: bytes) -> tuple[int, bytes]:
+    def answer(self, kind: int, body: bytes | bytearray) -> tuple[int, bytes]:
         rules = self.rules() if kind in (channel.CREATE, channel.UPDATE, channel.START) else None
         try:
-            return rules.answer(kind, body) if rules else (channel.OK, b"")
+            return rules.answer(kind, bytes(body)) if rules else (channel.OK, b"")
         except channel.ProtocolError as error:
             return channel.REFUSED, f"the runtime's request is unreadable ({error}); {_REMEDY}".encode()
 

@@ -1,13 +1,14 @@
-"""The step from the full command line program into the relay's lean interpreter."""
+"""The step into the relay's lean interpreter. A container may be waiting, so this imports next to nothing."""
 
+import _signal  # type: ignore[import-not-found]
 import os
-import shutil
-import signal
 import sys
-from pathlib import Path
-from typing import NoReturn
 
-ROOT = str(Path(__file__).parents[3])
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+ROOT = os.path.abspath(f"{__file__}/../../../..")
 
 
 def lean(module: str, python: str = sys.executable, root: str = ROOT) -> list[str]:
@@ -20,17 +21,21 @@ def lean(module: str, python: str = sys.executable, root: str = ROOT) -> list[st
 
 
 def command(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> list[str]:
+    relay = [*lean("agent.hooks.nri.relay"), nri_socket, run_dir, state_dir]
+    if not agent_command:
+        return relay
+    import shutil
+
     # The relay cannot search PATH without the os module.
-    agent = [shutil.which(agent_command[0]) or agent_command[0], *agent_command[1:]] if agent_command else []
-    return [*lean("agent.hooks.nri.relay"), nri_socket, run_dir, state_dir, *agent]
+    return [*relay, shutil.which(agent_command[0]) or agent_command[0], *agent_command[1:]]
 
 
-def exec_relay(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> NoReturn:
+def exec_relay(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> "NoReturn":
     """Becomes the relay. With a command it also holds the agent's sockets and starts the agent on demand."""
     arguments = command(nri_socket, run_dir, state_dir, agent_command)
     sys.stdout.flush()
     sys.stderr.flush()
     # These wait until the relay can handle them, so that an early one still ends it cleanly.
-    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, (_signal.SIGTERM, _signal.SIGINT))
     # Left alone, glibc raises this threshold after a large Synchronize and then keeps the freed megabytes.
     os.execve(arguments[0], arguments, {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(128 << 10)})

@@ -7,7 +7,7 @@ waits on leaves the queue in one of two ways: the agent answers it, or the relay
 from agent.hooks import channel
 from agent.hooks.channel import ProtocolError
 from agent.hooks.nri.backoff import NEVER, Backoff
-from agent.hooks.nri.session import METHODS, Call, Session
+from agent.hooks.nri.session import METHODS, Body, Call, Session
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,10 +21,12 @@ HUNG_AFTER = 5
 # Some hundred containers' worth. Beyond that a Synchronize is the cheaper way to catch up.
 MOST_EVENTS = 1024
 MOST_BYTES = 4 << 20
+# Of a request, `output` holds this much at a time, so that a Synchronize is in memory only once.
+_PORTION = 96 << 10
 
 
 class _Entry:
-    def __init__(self, kind: int, body: bytes, flag: int = 0) -> None:
+    def __init__(self, kind: int, body: Body, flag: int = 0) -> None:
         self.kind, self.body, self.flag = kind, body, flag
         self.call: Call | None = None  # while the runtime waits
         self.deadline = NEVER
@@ -36,14 +38,17 @@ class Outbox:
     """Connect when `connect_at` comes, report what happens, and send what gathers in `output`."""
 
     def __init__(
-        self, fallback: "Callable[[int, bytes], tuple[int, bytes]]", log: "Callable[[str], None]"
+        self, fallback: "Callable[[int, Body], tuple[int, bytes]]", log: "Callable[[str], None]"
     ) -> None:
         self._fallback, self._log = fallback, log
         self.output = bytearray()
         self.needs_sync = False
+        self.bypassed = False
         self.replies = 0  # counts the agent's replies to events, as a sign of its health
         self._queue: list[_Entry] = []
+        self._awaited: list[_Entry] = []  # those that have a call, whether queued or open
         self._open: _Entry | None = None
+        self._copied = 0  # how much of the open request's body has gone into `output`
         self._opened_at = 0.0
         self._reader: channel.Reader | None = None
         self._configuration = b""
@@ -59,27 +64,67 @@ class Outbox:
         return self._retry.ready_at if self._queue and not self.connected else NEVER
 
     def deadline(self) -> float:
-        return min((entry.deadline for entry in self._waiting()), default=NEVER)
+        return min([entry.deadline for entry in self._awaited]) if self._awaited else NEVER
+
+    def silent_since(self) -> float:
+        return self._opened_at if self._open else NEVER
+
+    def top_up(self) -> None:
+        """Call it after sending some of `output`."""
+        if not self.output and self._open and self._copied < len(self._open.body):
+            self.output += memoryview(self._open.body)[self._copied : self._copied + _PORTION]
+            self._copied += _PORTION
+
+    def backlog(self) -> bytes:
+        """For the next relay: as frames, what the agent is owed and the runtime does not wait on."""
+        frames: list[Body] = []
+        for entry in (self._open, *self._queue):
+            if entry and not (entry.call or entry.superseded or entry.kind == channel.CONFIGURE):
+                flag = entry.flag or (channel.REPLAYED if entry.replayed or entry is self._open else 0)
+                frames += channel.header(entry.kind | flag, len(entry.body)), entry.body
+        return b"".join(frames)
+
+    def inherit(self, configuration: bytes, backlog: bytes) -> None:
+        self._configuration = configuration
+        for kind, body in () if self.bypassed else channel.Reader().feed(backlog):
+            self._queue.append(_Entry(kind & channel.KIND, body, kind & ~channel.KIND))
+
+    def on_bypass(self, on: bool) -> None:
+        """The agent hears nothing while it is on, and catches up from a Synchronize."""
+        self.bypassed, self.needs_sync = on, not on
+        if on:
+            for entry in self._waiting():
+                self._take_call(entry).answer()
+            self._queue.clear()
+            if self._open:
+                self._open.superseded = True
 
     def owes(self, session: Session) -> bool:
         return any(entry.call and entry.call.session is session for entry in self._waiting())
 
     def submit(self, call: Call, now: float) -> None:
+        if self.bypassed:
+            self.needs_sync = False
+            call.answer()
+            return
         self._configuration = call.session.configuration
         if call.kind == channel.SYNCHRONIZE:
             # The snapshot says all that the backlog would, and has no time to wait behind it.
             self._drop_backlog()
             self.needs_sync = False
         entry = _Entry(call.kind, call.body)
+        entry.replayed = call.again
         self._queue.append(entry)
         if call.kind in AWAITED:
+            self._awaited.append(entry)
             entry.call, entry.deadline = call, now + PATIENCE * call.timeout
             self._retry.reset()
             if self._open and now - self._opened_at > HUNG_AFTER * call.timeout:
                 self._stand_in(entry, "the agent hangs")
         else:
             call.answer()
-        self._bound()
+        if len(self._queue) > 1:
+            self._bound()
         self._advance(now)
 
     def expire(self, now: float, why: str = "the agent is late") -> None:
@@ -152,16 +197,17 @@ class Outbox:
         if entry.kind != channel.CONFIGURE:
             self.replies += 1
             self._retry.reset()
+        call = self._take_call(entry) if entry.call else None
         if status == channel.NEED_SYNC:
             # Nothing is queued for it: the snapshot will show what became of this event.
             self._ask_for_sync()
-            if entry.call:
-                self._answer_from_fallback(entry.call, "the agent has lost its state")
+            if call:
+                self._answer_from_fallback(call, "the agent has lost its state")
             return
-        if entry.call:
-            entry.call.answer(status, body)
+        if call:
+            call.answer(status, body)
         # The runtime reports the refusal of a container, but nobody would see these.
-        if status == channel.REFUSED and (entry.kind == channel.SYNCHRONIZE or not entry.call):
+        if status == channel.REFUSED and (entry.kind == channel.SYNCHRONIZE or not call):
             self._log(f"the agent refused {METHODS[entry.kind]}: {body.decode(errors='replace')}")
 
     def _advance(self, now: float) -> None:
@@ -174,10 +220,18 @@ class Outbox:
             entry = self._queue.pop(0)
         self._open, self._opened_at = entry, now
         flag = entry.flag or (channel.REPLAYED if entry.replayed else 0)
-        self.output += channel.frame(entry.kind | flag, entry.body)
+        self.output += channel.header(entry.kind | flag, len(entry.body))
+        self.output += entry.body[:_PORTION]
+        self._copied = _PORTION
 
     def _waiting(self) -> list[_Entry]:
-        return [entry for entry in (self._open, *self._queue) if entry and entry.call]
+        return self._awaited[:]
+
+    def _take_call(self, entry: _Entry) -> Call:
+        call, entry.call = entry.call, None
+        assert call
+        self._awaited.remove(entry)
+        return call
 
     def _stand_in(self, entry: _Entry, why: str) -> None:
         assert entry.call
@@ -192,7 +246,7 @@ class Outbox:
 
     def _settle(self, entry: _Entry, flag: int) -> None:
         """The runtime has its answer, and the agent is to learn which."""
-        entry.call = None
+        self._take_call(entry)
         report = _Entry(entry.kind, entry.body, flag)
         if entry is self._open:
             entry.superseded = True

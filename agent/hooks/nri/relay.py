@@ -10,28 +10,42 @@ import select
 import time
 
 from agent.errors import SetupError
-from agent.hooks import channel, presence
+from agent.hooks import bypass, channel, presence
+from agent.hooks.nri import sockets
 from agent.hooks.nri.backoff import NEVER
-from agent.hooks.nri.child import Child
 from agent.hooks.nri.fallback import Fallback
+from agent.hooks.nri.handover import Handover
+from agent.hooks.nri.link import Link
+from agent.hooks.nri.manager import Manager
 from agent.hooks.nri.outbox import Outbox
-from agent.hooks.nri.session import Session
 from agent.hooks.nri.switchboard import Switchboard
 
-_CHUNK = 64 << 10
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from agent.hooks.nri.child import Child
+
 _LONGEST_POLL = 3600.0  # poll's timeout is a C int of milliseconds
 _STOP_SIGNALS = (_signal.SIGTERM, _signal.SIGINT)
+_RESTART_SIGNAL = _signal.SIGHUP  # the unit's RestartKillSignal
+# How long a restart waits for what is under way. With the runtime's usual timeout, that is over by then.
+_FINISHING = 3.0
+_PRESENCE = "presence"  # the lock's name in systemd's store
+_IN, _IN_OR_OUT = select.POLLIN, select.POLLIN | select.POLLOUT
 
 
 def main(arguments: list[str]) -> int:
     """The arguments are the NRI socket, the run and state directories and, to serve, the agent's command."""
     nri_socket, run_dir, state_dir, *command = arguments
-    signals = _catch_signals()
-    try:
-        child = Child(run_dir, command, log) if command else None
-    except SetupError as error:
-        log(str(error))
-        return 1
+    signals = _catch_signals(*_STOP_SIGNALS, _signal.SIGCHLD if command else _RESTART_SIGNAL)
+    child = None
+    if command:
+        from agent.hooks.nri.child import Child
+
+        try:
+            child = Child(run_dir, command, log)
+        except SetupError as error:
+            log(str(error))
+            return 1
     try:
         Relay(nri_socket, run_dir, state_dir, child).run(signals)
     finally:
@@ -48,97 +62,158 @@ def log(line: str) -> None:
 
 
 class Relay:
-    def __init__(self, nri_socket: str, run_dir: str, state_dir: str, child: Child | None) -> None:
+    def __init__(self, nri_socket: str, run_dir: str, state_dir: str, child: "Child | None") -> None:
         self._nri_socket, self._agent_socket = nri_socket, f"{run_dir}/{channel.SOCKET}"
-        self._child = child
+        self._run_dir, self._child = run_dir, child
         self._outbox = Outbox(Fallback([run_dir, state_dir], log).answer, log)
         self._board = Switchboard(self._outbox, log)
-        self._runtimes: dict[Session, _socket.socket] = {}
+        self._manager = Manager(log)
+        self._handover = Handover(self._manager, nri_socket, self._board, self._outbox, log)
+        self._hands_over = self._manager.present and not child
+        self._switch, self._bell = bypass.Switch(run_dir, state_dir), _hang_bell(run_dir)
+        self._links: list[Link] = []
         self._agent: _socket.socket | None = None
-        self._ready = False
-        self._run_dir = run_dir
         self._presence: int | None = None
+        self._ready = False
+        self._leave_by = NEVER
 
     def run(self, signals: int) -> None:
-        """Returns when the number of a signal to stop arrives on the descriptor."""
+        """Returns when the number of a signal to stop or to restart has arrived on the descriptor."""
+        self._look_at_switch()
+        if self._hands_over:
+            self._take_over(time.monotonic())
         while True:
-            self._act(time.monotonic())
-            readable = self._wait(signals)
             now = time.monotonic()
-            if signals in readable:
-                if any(number in _STOP_SIGNALS for number in posix.read(signals, _CHUNK)):
-                    break
-                if self._child:
-                    self._child.reap(now)
+            self._act(now)
+            if self._leave_by != NEVER and (now >= self._leave_by or all(k.can_wait for k in self._links)):
+                self._handover.leave(self._links, now)
+                return
+            readable = self._wait(signals, now)
+            now = time.monotonic()
+            self._look_at_switch()
+            if signals in readable and self._is_to_stop(posix.read(signals, 256), now):
+                break
             self._read(readable, now)
         # Left without an answer, the runtime would start the container on every CPU.
         self._outbox.expire(NEVER, "the relay is stopping")
-        for session, connection in self._runtimes.items():
-            _send(connection, session.output)
-            connection.close()
-        if self._agent:
-            self._agent.close()
+        for link in self._links:
+            link.send(now)
+            self._handover.release(link)
+        self._show_presence(False)
+
+    def _is_to_stop(self, numbers: bytes, now: float) -> bool:
+        if self._child:
+            self._child.reap(now)
+        if _RESTART_SIGNAL in numbers:
+            if not self._hands_over:
+                return True
+            self._leave_by = min(self._leave_by, now + _FINISHING)
+        return any(number in _STOP_SIGNALS for number in numbers)
+
+    def _take_over(self, now: float) -> None:
+        stored = self._manager.stored()
+        locks = stored.pop(_PRESENCE, [])
+        for link, unanswered, since in self._handover.take_over(stored, now):
+            self._links.append(link)
+            self._board.on_data(link.session, unanswered, since, again=True)
+            link.send(now)
+            # The runtime's clock has been running for whatever came while no relay was there.
+            self._read_runtime(link, since)
+        if locks:
+            self._manager.drop(_PRESENCE)
+        self._show_presence(bool(self._links))
+        for lock in locks:
+            presence.withdraw(lock)
+
+    def _look_at_switch(self) -> None:
+        if self._switch.is_on() != self._outbox.bypassed:
+            self._board.on_bypass(not self._outbox.bypassed)
 
     def _act(self, now: float) -> None:
         """Does what is due, and sends what can be sent."""
-        self._outbox.expire(now)
-        if self._outbox.connect_at() <= now:
+        outbox = self._outbox
+        outbox.expire(now)
+        if not self._agent and outbox.connect_at() <= now:
             self._connect_to_agent(now)
-        if self._board.dial_at() <= now:
+        if self._dial_at() <= now:
             self._connect_to_runtime(now)
-        if self._agent:
-            _send(self._agent, self._outbox.output)
-        for session, connection in list(self._runtimes.items()):
-            _send(connection, session.output)
+        connected = False
+        for link in self._links[:]:
+            link.send(now)
+            session = link.session
             if session.finished:
-                self._close(session, now)
-            elif session.synchronized and not session.output and not self._ready:
-                self._ready = True
-                _notify_ready()
-        self._show_presence(any(session.synchronized for session in self._runtimes))
+                self._close(link, now)
+            elif session.synchronized:
+                connected = True
+                if self._hands_over and not link.journal and session.has_answered_all and not session.output:
+                    self._handover.keep(link, now)
+        if self._agent and outbox.output:
+            sockets.send(self._agent, outbox.output)
+            outbox.top_up()
+        self._show_presence(connected)
+        if connected and not self._ready and not any(link.session.output for link in self._links):
+            self._ready = True
+            self._manager.ready()
+        if self._child:
+            self._child.supervise(outbox.silent_since(), now)
+
+    def _dial_at(self) -> float:
+        return self._board.dial_at() if self._leave_by == NEVER else NEVER
 
     def _show_presence(self, connected: bool) -> None:
         """While it is connected, the OCI door leaves Kubernetes' containers to it."""
         if connected and self._presence is None:
             self._presence = presence.show(self._run_dir)
+            if self._hands_over and self._presence is not None:
+                self._manager.store(_PRESENCE, self._presence)
         elif not connected and self._presence is not None:
-            posix.close(self._presence)
+            presence.withdraw(self._presence)
             self._presence = None
+            if self._hands_over:
+                self._manager.drop(_PRESENCE)
 
-    def _wait(self, signals: int) -> set[int]:
-        poller, now = select.poll(), time.monotonic()
-        poller.register(signals, select.POLLIN)
-        outputs = [(connection, session.output) for session, connection in self._runtimes.items()]
+    def _wait(self, signals: int, now: float) -> list[int]:
+        poller, outbox, child = select.poll(), self._outbox, self._child
+        poller.register(signals, _IN)
+        if self._bell:
+            poller.register(self._bell.fileno(), _IN)
+        for link in self._links:
+            poller.register(link.descriptor, _IN_OR_OUT if link.session.output else _IN)
         if self._agent:
-            outputs.append((self._agent, self._outbox.output))
-        for connection, output in outputs:
-            poller.register(connection, select.POLLIN | (select.POLLOUT if output else 0))
-        due = min(self._outbox.deadline(), self._outbox.connect_at(), self._board.dial_at())
-        if self._child and self._child.watch_at() <= now:
-            for descriptor in self._child.descriptors():
-                poller.register(descriptor, select.POLLIN)
-        elif self._child:
-            due = min(due, self._child.watch_at())
-        timeout = None if due == NEVER else 1000 * min(max(due - now, 0), _LONGEST_POLL)
-        return {descriptor for descriptor, events in poller.poll(timeout) if events & ~select.POLLOUT}
+            poller.register(self._agent.fileno(), _IN_OR_OUT if outbox.output else _IN)
+        due = min(outbox.deadline(), outbox.connect_at(), self._dial_at(), self._leave_by)
+        if child and child.watch_at() <= now:
+            for descriptor in child.descriptors():
+                poller.register(descriptor, _IN)
+        elif child:
+            due = min(due, child.watch_at(), child.check_at(outbox.silent_since()))
+        timeout = None if due == NEVER else 1000 * min(max(due - time.monotonic(), 0), _LONGEST_POLL)
+        return [descriptor for descriptor, events in poller.poll(timeout) if events != select.POLLOUT]
 
-    def _read(self, readable: set[int], now: float) -> None:
-        if self._child and readable.intersection(self._child.descriptors()):
+    def _read(self, readable: list[int], now: float) -> None:
+        if self._child and not self._child.runs and set(readable).intersection(self._child.descriptors()):
             self._child.start(now)
+        if self._bell and self._bell.fileno() in readable:
+            self._bell.recv(1)
         if self._agent and self._agent.fileno() in readable:
             self._read_agent(self._agent, now)
-        for session, connection in list(self._runtimes.items()):
-            if connection.fileno() in readable and not session.finished:
-                if data := _receive(connection):
-                    self._board.on_data(session, data, now)
-                else:
-                    self._close(session, now)
+        for link in self._links[:]:
+            if link.descriptor in readable:
+                self._read_runtime(link, now)
+
+    def _read_runtime(self, link: Link, now: float) -> None:
+        if link.session.finished:
+            return
+        if data := link.receive(now):
+            self._board.on_data(link.session, data, now)
+        elif data is not None:
+            self._close(link, now)
 
     def _read_agent(self, connection: _socket.socket, now: float) -> None:
         replies = self._outbox.replies
-        if data := _receive(connection):
+        if data := sockets.receive(connection):
             self._outbox.on_data(data, now)
-        else:
+        elif data is not None:
             self._outbox.on_close(now)
         if self._child and self._outbox.replies > replies:
             self._child.on_healthy()
@@ -148,7 +223,7 @@ class Relay:
 
     def _connect_to_agent(self, now: float) -> None:
         try:
-            self._agent = _connect(self._agent_socket)
+            self._agent = sockets.connect(self._agent_socket)
         except OSError as error:
             remedy = "restart `bayplan serve`" if self._child else "start bayplan.socket"
             reason = f"cannot reach the agent at {self._agent_socket} ({error}); {remedy}"
@@ -158,65 +233,32 @@ class Relay:
 
     def _connect_to_runtime(self, now: float) -> None:
         try:
-            connection = _connect(self._nri_socket)
+            connection = sockets.connect(self._nri_socket)
         except OSError as error:
             reason = f"waiting for the runtime at {self._nri_socket} ({error}); if it runs, enable NRI in it"
             self._board.on_unreachable(reason, now)
         else:
-            self._runtimes[self._board.on_connect(now)] = connection
+            self._links.append(Link(connection, self._board.on_connect(now)))
 
-    def _close(self, session: Session, now: float) -> None:
-        self._runtimes.pop(session).close()
-        self._board.on_close(session, now)
+    def _close(self, link: Link, now: float) -> None:
+        self._links.remove(link)
+        self._handover.release(link)
+        self._board.on_close(link.session, now)
 
 
-def _catch_signals() -> int:
+def _catch_signals(*caught: int) -> int:
     """A descriptor that yields one byte, the number, for each signal."""
     readable, writable = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
     _signal.set_wakeup_fd(writable)
-    caught = (*_STOP_SIGNALS, _signal.SIGCHLD)
     for number in caught:
         _signal.signal(number, lambda *_: None)
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, caught)
     return readable
 
 
-def _connect(path: str | bytes, kind: int = _socket.SOCK_STREAM) -> _socket.socket:
-    """A local socket connects or fails at once, even without blocking."""
-    connection = _socket.socket(_socket.AF_UNIX, kind | _socket.SOCK_NONBLOCK)
+def _hang_bell(run_dir: str) -> _socket.socket | None:
     try:
-        connection.connect(path)
-    except OSError:
-        connection.close()
-        raise
-    return connection
-
-
-def _receive(connection: _socket.socket) -> bytes:
-    try:
-        return connection.recv(_CHUNK)
-    except ConnectionError:
-        return b""
-
-
-def _send(connection: _socket.socket, output: bytearray) -> None:
-    try:
-        if output:
-            del output[: connection.send(output)]
-    except BlockingIOError:
-        pass
-    except ConnectionError:
-        # Reading finds the end too, but only after the peer's last words, which may be a BYE.
-        output.clear()
-
-
-def _notify_ready() -> None:
-    if address := posix.environ.get(b"NOTIFY_SOCKET"):
-        try:
-            manager = _connect(b"\0" + address[1:] if address[:1] == b"@" else address, _socket.SOCK_DGRAM)
-            # systemd's queue can be full while the node boots.
-            manager.settimeout(1.0)
-            manager.send(b"READY=1")
-            manager.close()
-        except OSError as error:
-            log(f"cannot tell systemd that the relay is ready ({error}); check the unit's NotifyAccess")
+        return sockets.bind(f"{run_dir}/{bypass.BELL}", _socket.SOCK_DGRAM)
+    except OSError as error:
+        log(f"cannot create {run_dir}/{bypass.BELL} ({error}); `bayplan bypass` will wait for the next event")
+        return None

@@ -10,11 +10,14 @@ from agent.hooks.channel import ProtocolError
 from agent.hooks.nri.backoff import NEVER, Backoff
 from agent.hooks.nri.outbox import Outbox
 from agent.hooks.nri.session import Call, Session
-from agent.hooks.nri.wire import Message
+from agent.hooks.nri.wire import Message, field
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+# Older runtimes leave a container out of Synchronize while they create it, so one waits this long for that.
+_CREATION = 2.0
 
 
 class Switchboard:
@@ -24,7 +27,7 @@ class Switchboard:
         self._outbox, self._log = outbox, log
         self._sessions: list[Session] = []  # oldest first
         # The last event, if a newer connection may be offered it too.
-        self._offered: tuple[Call, tuple[int, str, str]] | None = None
+        self._offered: tuple[Call, bytes] | None = None
         # A failed connect costs next to nothing, and every container in the gap goes unadjusted.
         self._absent = Backoff(0.005, 0.1)
         self._dropped = Backoff(0.01, 1.0)
@@ -32,11 +35,13 @@ class Switchboard:
         self._reachable = True
 
     def dial_at(self) -> float:
+        if self._sessions and not self._outbox.needs_sync:
+            return NEVER
         earliest = max(self._absent.ready_at, self._dropped.ready_at)
         if not self._sessions:
             return earliest
         settled = all(s.synchronized and not self._outbox.owes(s) for s in self._sessions)
-        return max(earliest, self._resync.ready_at) if self._outbox.needs_sync and settled else NEVER
+        return max(earliest, self._resync.ready_at) if settled else NEVER
 
     def on_connect(self, now: float) -> Session:
         self._reachable = True
@@ -48,15 +53,37 @@ class Switchboard:
         self._sessions.append(Session())
         return self._sessions[-1]
 
+    def resume(self, configuration: bytes, offered: bytes) -> Session:
+        """For each of an earlier relay's connections, oldest first, with what `offered_to` gave there."""
+        session = Session()
+        session.resume(configuration)
+        self._sessions.append(session)
+        if offered:
+            self._offered = Call(session, 0, 0, b"", 0), offered
+        return session
+
+    def offered_to(self, session: Session) -> bytes:
+        """Names the event that was answered on this connection and may yet come on another."""
+        call, identity = self._offered or (None, b"")
+        return identity if call and call.session is session and not call.refused else b""
+
+    def on_bypass(self, on: bool) -> None:
+        self._log("bypass is on: every container passes unchanged" if on else "bypass is off")
+        self._outbox.on_bypass(on)
+        self._resync.reset()
+
     def on_unreachable(self, reason: str, now: float) -> None:
         if self._reachable:
             self._log(reason)
         self._reachable = False
         self._absent.fail(now)
 
-    def on_data(self, session: Session, data: bytes, now: float) -> None:
+    def on_data(self, session: Session, data: bytes, now: float, again: bool = False) -> None:
+        """`again` is for what an earlier relay had read."""
         try:
             for call in session.feed(data):
+                if again:
+                    call.again, self._resync.ready_at = True, now + _CREATION
                 self._route(call, now)
         except ProtocolError as error:
             self._log(f"hanging up on {session.runtime}: {error}")
@@ -80,6 +107,9 @@ class Switchboard:
             self._outbox.submit(call, now)
             return
         self._dropped.reset()
+        if len(self._sessions) == 1 and not self._offered:
+            self._outbox.submit(call, now)
+            return
         self._retire_before(call.session)
         earlier, self._offered = self._offered, None
         if any(newer.synchronized for newer in self._sessions[1:]):
@@ -96,7 +126,7 @@ class Switchboard:
             self._sessions.pop(0).finished = True
 
 
-def _identity(call: Call) -> tuple[int, str, str]:
+def _identity(call: Call) -> bytes:
     """Not the body, since the second plugin sees the container as the first has changed it."""
-    event = Message(call.body)
-    return call.kind, event.child(1).text(1), event.child(2).text(1)
+    event = Message(bytes(call.body))
+    return field(1, call.kind) + field(2, event.child(1).blob(1)) + field(3, event.child(2).blob(1))

@@ -24,28 +24,55 @@ def nested(path: tuple[int, ...], value: int | str | bytes) -> bytes:
     return field(path[0], nested(path[1:], value) if path[1:] else value)
 
 
+def spans(data: bytes, at: int, end: int) -> list[tuple[int, int, int]]:
+    """Each field's tag, and where its bytes start and end. A number has its value in place of the start."""
+    found = []
+    try:
+        while at < end:
+            if (tag := data[at]) < 0x80:
+                at += 1
+            else:
+                tag, at = _read_varint(data, at)
+            if (encoding := tag & 7) in _FIXED_WIDTHS:
+                at += _FIXED_WIDTHS[encoding]
+                continue
+            if encoding != _BYTES and encoding != _VARINT:
+                raise ProtocolError(f"field {tag >> 3} of a message has the unknown wire type {encoding}")
+            if (value := data[at]) < 0x80:
+                at += 1
+            elif (second := data[at + 1]) < 0x80:
+                value, at = value & 0x7F | second << 7, at + 2
+            else:
+                value, at = _read_varint(data, at)
+            if encoding == _BYTES:
+                value, at = at, at + value
+            found.append((tag, value, at))
+    except IndexError:
+        at = end + 1
+    if at > end:
+        raise ProtocolError("a message ends in the middle of a field")
+    return found
+
+
+def bytes_tag(number: int) -> int:
+    return number << 3 | _BYTES
+
+
+def number_tag(number: int) -> int:
+    return number << 3 | _VARINT
+
+
 class Message:
     """The top level of an encoded message. A field that is absent, or of another type, reads as empty."""
 
     def __init__(self, data: bytes) -> None:
         self._numbers: dict[int, int] = {}
         self._blobs: dict[int, list[bytes]] = {}
-        at = 0
-        while at < len(data):
-            tag, at = _read_varint(data, at)
-            number, encoding = tag >> 3, tag & 7
-            if encoding == _VARINT:
-                self._numbers[number], at = _read_varint(data, at)
-            elif encoding == _BYTES:
-                length, at = _read_varint(data, at)
-                self._blobs.setdefault(number, []).append(data[at : at + length])
-                at += length
-            elif encoding in _FIXED_WIDTHS:
-                at += _FIXED_WIDTHS[encoding]
+        for tag, start, end in spans(data, 0, len(data)):
+            if tag & 7 == _BYTES:
+                self._blobs.setdefault(tag >> 3, []).append(data[start:end])
             else:
-                raise ProtocolError(f"field {number} of a message has the unknown wire type {encoding}")
-        if at > len(data):
-            raise ProtocolError("a message ends in the middle of a field")
+                self._numbers[tag >> 3] = start
 
     def number(self, number: int) -> int:
         """The value as a signed 64-bit integer."""
@@ -72,6 +99,10 @@ class Message:
 
 
 def _varint(value: int) -> bytes:
+    if value < 0x80:
+        return value.to_bytes()
+    if value < 0x4000:
+        return bytes((value & 0x7F | 0x80, value >> 7))
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)

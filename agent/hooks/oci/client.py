@@ -39,6 +39,15 @@ def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) ->
             return answer
 
 
+def note_bypassed(run_dir: str, line: str = "") -> None:
+    """Has the agent look around at its next event. The line is a new container's id and bundle."""
+    try:
+        with open(f"{run_dir}/{channel.MISSED}", "ab") as file:
+            file.write(f"{line}\n".encode(errors="replace") if line else b"")
+    except OSError:
+        return
+
+
 def _exchange(path: str, kind: int, body: bytes, deadline: float) -> tuple[int, bytes]:
     connection, reader = _socket.socket(_socket.AF_UNIX), channel.Reader()
     try:

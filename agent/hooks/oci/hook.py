@@ -3,6 +3,7 @@
 import posix
 
 from agent.errors import Refusal
+from agent.hooks import bypass
 from agent.hooks.oci import client
 
 TYPE_CHECKING = False
@@ -15,7 +16,9 @@ def main(arguments: list[str]) -> "NoReturn":
     with open(0, "rb", closefd=False) as file:
         state = file.read()
     try:
-        if stage in ("createRuntime", "prestart"):
+        if bypass.is_on(run_dir, state_dir):
+            client.note_bypassed(run_dir, "" if stage == "poststop" else _id_and_bundle(state))
+        elif stage in ("createRuntime", "prestart"):
             _create(run_dir, state_dir, state)
         elif stage == "poststop":
             client.ask(run_dir, "poststop", client.SHORT_PATIENCE, state=state)
@@ -27,6 +30,15 @@ def main(arguments: list[str]) -> "NoReturn":
         posix.write(2, f"bayplan: {' '.join(str(refusal).splitlines())}\n".encode(errors="replace"))
         posix._exit(1)
     posix._exit(0)
+
+
+def _id_and_bundle(state: bytes) -> str:
+    import json
+
+    try:
+        return "{id} {bundle}".format_map(json.loads(state))
+    except (ValueError, LookupError, TypeError):
+        return ""
 
 
 def _create(run_dir: str, state_dir: str, state: bytes) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from agent import files
 from agent.cgroups.tree import CPUS, Tree
 from agent.errors import Refusal
-from agent.hooks import channel
+from agent.hooks import bypass, channel
 from agent.hooks.nri.fallback import Fallback
 from agent.hooks.nri.wire import Message, field, nested
 from agent.hooks.oci import bundles, documents, edits, translate
@@ -19,7 +19,9 @@ from agent.workload import Container
 class StandIn:
     def __init__(self, run_dir: str, state_dir: str, identifier: str, why: str) -> None:
         self._run_dir, self._id, self._why = run_dir, identifier, why
-        self._rules = Fallback([run_dir, state_dir], lambda _: None).rules(blind=True)
+        # Bypass may have been turned on during the wait for the agent.
+        fallback = Fallback([] if bypass.is_on(run_dir, state_dir) else [run_dir, state_dir], lambda _: None)
+        self._rules = fallback.rules(blind=True)
 
     def create(self, bundle: str, content: bytes) -> dict[str, Any]:
         spec = documents.load(content, f"{bundle}/config.json")

@@ -3,6 +3,7 @@
 import posix
 
 from agent.errors import Refusal
+from agent.hooks import bypass
 from agent.hooks.oci import client, runtime
 from agent.hooks.oci.arguments import Call
 
@@ -23,6 +24,8 @@ def main(arguments: list[str]) -> "NoReturn":
     step = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}.get(call.command)
     if not (step and call.id):
         runtime.become(real, words)
+    if bypass.is_on(run_dir, state_dir):
+        step = wrapper.let_through
     try:
         runtime.end_as(step())
     except Refusal as refusal:
@@ -35,6 +38,18 @@ class _Wrapper:
 
     def __init__(self, run_dir: str, state_dir: str, real: str, call: Call) -> None:
         self._run_dir, self._state_dir, self._real, self._call = run_dir, state_dir, real, call
+
+    def let_through(self) -> int:
+        call, line = self._call, ""
+        status = runtime.run(self._real, call.words)
+        if call.command == "create" and not status:
+            line = f"{call.id} {_absolute(call.value('bundle') or '.', posix.getcwd)}"
+        if call.command == "delete" and not status:
+            self._keep_for_exec({})
+        client.note_bypassed(self._run_dir, line)
+        if not bypass.is_on(self._run_dir, self._state_dir):  # it was turned off meanwhile
+            self._tell("missed")
+        return status
 
     def create(self) -> int:
         call = self._call

@@ -1,0 +1,106 @@
+"""`bayplan bypass`. It needs neither the agent nor a valid configuration."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from argparse import ArgumentParser, Namespace
+
+from agent.errors import SetupError
+from agent.hooks import bypass, channel
+from agent.policy import config_files
+from agent.policy.config import Paths
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument("state", nargs="?", choices=("on", "off"), help="default: show which it is")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: Namespace) -> int:
+    paths = config_files.find_paths(arguments.config)
+    if os.path.exists(paths.run_dir) and not os.access(paths.run_dir, os.X_OK):
+        raise SetupError(f"{paths.run_dir} is for root only; use sudo")
+    problems = []
+    try:
+        if arguments.state == "on":
+            problems = _turn_on(paths)
+        elif arguments.state == "off":
+            problems = _turn_off(paths) + _catch_up(arguments.config, paths)
+    except OSError as error:
+        remedy = "use sudo" if isinstance(error, PermissionError) else "make room in paths.run_dir"
+        raise SetupError(f"cannot write {error.filename}: {error.strerror}; {remedy}") from None
+    on, kept = bypass.is_on(paths.run_dir, paths.state_dir), bypass.is_kept(paths.state_dir)
+    print(json.dumps({"on": on, "on_after_reboot": kept}, indent=2) if arguments.json else _say(on, kept))
+    for problem in problems:
+        print(f"bayplan: {problem}", file=sys.stderr)
+    return 3 if problems else 0
+
+
+def _say(on: bool, kept: bool) -> str:
+    until = "" if on == kept else " until the next reboot"
+    return f"Bypass is on{until}: every container passes unchanged." if on else f"Bypass is off{until}."
+
+
+def _turn_on(paths: Paths) -> list[str]:
+    # It is in force before the state disk is touched, which may stall.
+    _create(paths.run_dir, bypass.ON)
+    _remove(paths.run_dir, bypass.OFF)
+    _ring(paths.run_dir)
+    try:
+        _create(paths.state_dir, bypass.ON)
+    except OSError as error:
+        return [f"cannot write in {paths.state_dir}: {error.strerror}; run this again after a reboot"]
+    return []
+
+
+def _turn_off(paths: Paths) -> list[str]:
+    problems = []
+    try:
+        _remove(paths.state_dir, bypass.ON)
+    except OSError as error:
+        _create(paths.run_dir, bypass.OFF)
+        problems.append(f"cannot remove {error.filename}: {error.strerror}; remove it before a reboot")
+    _remove(paths.run_dir, bypass.ON)
+    _ring(paths.run_dir)
+    return problems
+
+
+def _catch_up(config: str, paths: Paths) -> list[str]:
+    """The relay sees to its own door. The other has nothing resident to do that."""
+    if not os.path.exists(os.path.join(paths.run_dir, channel.MISSED)):
+        return []
+    from agent.cli import client
+    from agent.gen.rpc.bayplan import v1
+
+    try:
+        client.call(config, lambda stub: stub.reconcile(v1.ReconcileRequest()))
+    except SetupError as error:
+        return [f"the containers that passed meanwhile are not taken in yet: {error}"]
+    return []
+
+
+def _ring(run_dir: str) -> None:
+    """A relay that is absent looks at the switch when it starts."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as bell, contextlib.suppress(OSError):
+        bell.sendto(b"!", socket.MSG_DONTWAIT, os.path.join(run_dir, bypass.BELL))
+
+
+def _create(folder: str, name: str) -> None:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    os.close(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT, 0o600))
+    _flush(folder)
+
+
+def _remove(folder: str, name: str) -> None:
+    if os.path.lexists(path := os.path.join(folder, name)):
+        os.unlink(path)
+        _flush(folder)
+
+
+def _flush(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    with contextlib.suppress(OSError):  # the change stands, if perhaps not through a loss of power
+        os.fsync(descriptor)
+    os.close(descriptor)

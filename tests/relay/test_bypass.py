@@ -1,0 +1,107 @@
+"""`bayplan bypass`, with a real relay."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from argparse import Namespace
+
+import pytest
+
+from agent.cli import bypass as command
+from agent.hooks import bypass
+from agent.hooks.channel import CREATE, START, SYNCHRONIZE
+from tests.engine.conftest import host  # noqa: F401
+from tests.engine.test_serve import served  # noqa: F401
+from tests.fakes.cluster import cpus
+from tests.relay.kit import assert_creates, container, event, eventually, pod, write_rules
+
+
+@pytest.fixture
+def turn(home, capsys):
+    config = home / "config.toml"
+    config.write_text(f"[paths]\nrun_dir = '{home}'\nstate_dir = '{home}/state'\n[cpu\nwrong")
+
+    def turn(state=None):
+        status = command.run(Namespace(config=str(config), state=state, json=True))
+        shown = json.loads(capsys.readouterr().out)
+        return status, shown["on"], shown["on_after_reboot"]
+
+    return turn
+
+
+def test_it_frees_the_open_request_halts_nothing_and_ends_in_a_synchronize(
+    relay, runtime, agent, later, home, turn
+):
+    with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as workload:
+        (home / "procs").write_text(str(workload.pid))
+        write_rules(home, tuned={"id-app": [str(home / "procs")]})
+        stream = runtime.plugins[0].begin("CreateContainer", event(pod("guaranteed"), container()), 3600)
+        agent.expect(CREATE)
+        assert turn("on") == (0, True, True)
+        assert runtime.plugins[0].finish(stream) == b""
+        assert runtime.send(START, pod("guaranteed"), container()) == b""
+        workload.communicate(b"\n")
+    assert workload.returncode == 0
+
+    agent.reply()
+    assert turn("off") == (0, False, False)
+    handshake = later(runtime.accept)
+    agent.serve(SYNCHRONIZE)
+    handshake.result()
+    assert_creates(runtime, agent, later)
+
+
+def test_it_outlasts_a_reboot_and_needs_no_agent(runtime, start, home, turn):
+    write_rules(home)
+    turn("on")
+    (home / bypass.ON).unlink()
+    relay = start()
+    runtime.accept()
+    assert runtime.send(CREATE, pod("guaranteed"), container()) == b""
+    assert turn() == (0, True, True)
+    assert "agent" not in relay.log()
+    turn("off")
+    runtime.accept()
+    assert "bypass is off" in relay.log()
+
+
+def test_it_works_both_ways_when_the_state_disk_does_not(home, turn, monkeypatch):
+    def failing(real):
+        def call(path, *rest):
+            if path == f"{home}/state/{bypass.ON}":
+                raise OSError(errno.EROFS, "Read-only file system", path)
+            return real(path, *rest)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", failing(os.open))
+        assert turn("on") == (3, True, False)
+    turn("on")
+    monkeypatch.setattr(os, "unlink", failing(os.unlink))
+    assert turn("off") == (3, False, True)
+    assert turn("on") == (0, True, True)
+
+
+def test_what_started_meanwhile_is_moved_off_pinned_cpus(served):  # noqa: F811
+    pinned, gone = served.run("db", 4), served.run("gone", 2)
+    assert "Bypass is on" in served.command("bypass", "on")
+    passer = served.run("passer", 99, annotations={"cpus.bayplan": "nonsense"})
+    served.delete(gone)
+    assert not cpus(passer)
+    assert any("bypass is on" in each for each in json.loads(served.command("status", "--json"))["problems"])
+    served.command("bypass", "off")
+    served.synchronize()
+    assert (cpus(pinned), cpus(passer)) == ({2, 3, 4, 5}, set(range(6, 16)))
+
+
+@pytest.mark.parametrize("state", ["on", "off"])
+def test_an_idle_relay_sleeps_without_a_timeout(relay, runtime, turn, state):
+    turn(state)
+    eventually(lambda: state == "off" or "bypass is on" in relay.log())
+    relay.wait_until_asleep()
+    # Of poll and ppoll alike, the third argument is the timeout: -1 or none.
+    with open(f"/proc/{relay.process.pid}/syscall") as file:
+        assert int(file.read().split()[3], 16) & 0xFFFFFFFF in (0, 0xFFFFFFFF)

@@ -1,0 +1,69 @@
+"""An agent that is slow is told from one that hangs, under systemd and under `bayplan serve`."""
+
+import os
+import signal
+import socket
+import time
+
+import anyio
+import pytest
+
+from agent.daemon import activation
+from agent.hooks import channel
+from agent.hooks.nri import child
+from agent.hooks.nri.backoff import NEVER
+
+
+def heard(manager) -> bool:
+    try:
+        return manager.recv(64) == b"WATCHDOG=1"
+    except BlockingIOError:
+        return False
+
+
+def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_endless_loop(home, monkeypatch):
+    async def live(manager):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(activation.show_life)
+            for _ in range(2):
+                await anyio.wait_readable(manager)
+                assert heard(manager)
+            while heard(manager):
+                pass
+            time.sleep(0.2)
+            assert not heard(manager)
+            limit = time.process_time() + 30
+            while not heard(manager):
+                assert time.process_time() < limit
+            monkeypatch.setattr(channel, "LONGEST_WORK", 0)
+            heard(manager)
+            limit = time.process_time() + 0.3
+            while time.process_time() < limit:
+                sum(range(1000))
+            assert not heard(manager)
+            tasks.cancel_scope.cancel()
+
+    monkeypatch.setattr(activation.faulthandler, "enable", lambda: None)  # pytest has its own
+    monkeypatch.setenv("WATCHDOG_USEC", "100000")
+    monkeypatch.setenv("NOTIFY_SOCKET", str(home / "notify"))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(home / "notify"))
+        manager.setblocking(False)
+        anyio.run(live, manager)
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("ticks", "aborted_at"), [([5] * 11, 60), ([1, 2, 3, *[3] * 8], 120), (range(11), 330)]
+)
+def test_serve_waits_for_an_agent_that_works_but_not_for_ever(home, monkeypatch, ticks, aborted_at):
+    signals, readings = [], iter(ticks)
+    monkeypatch.setattr(child.posix, "fork", os.getpid)
+    monkeypatch.setattr(child, "_ticks", lambda _: next(readings))
+    agent = child.Child(str(home), ["agent"], print)
+    monkeypatch.setattr(child.posix, "kill", lambda _, number: signals.append(number))
+    agent.start(0)
+    assert agent.check_at(NEVER) == NEVER
+    while not signals:
+        agent.supervise(0, now := agent.check_at(0))
+    assert (now, signals) == (aborted_at, [signal.SIGABRT, signal.SIGCONT])
