@@ -2,12 +2,15 @@
 
 from agent.engine import cpusets, effects
 from agent.engine.events import Engine
+from agent.hooks import bypass
 from agent.placement import repair, vacating
 from agent.placement.ledger import STARTED
 
 
 def problems(engine: Engine) -> list[str]:
     found = [engine.around.source.problem, *engine.books.checkpoint.problems]
+    if bypass.is_on(engine.around.source.paths.run_dir, engine.around.source.paths.state_dir):
+        found.append("bypass is on, so containers pass unchanged and unseen; `bayplan bypass off` ends that")
     if not engine.ledger.facts.synchronized:
         found.append(
             "no runtime has connected yet; with NRI, check that it is on and bayplan-relay.service runs"

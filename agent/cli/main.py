@@ -24,6 +24,7 @@ COMMANDS = {
     "release": "free the CPUs and devices of one container that is stuck",
     "repin": "move pinned containers off CPUs that have been reserved since",
     "kubelet-state": "print the grants as a cpu_manager_state, to hand them to the kubelet",
+    "bypass": "let every container through unchanged, or stop doing so",
     "install": "install the units and programs, set the runtimes up and start bayplan",
     "bundle": "pack the state and the logs for a bug report",
     "completion": "print the script that completes these commands in a shell",

@@ -51,6 +51,7 @@ async def _serve(service: Service, recorder: Recorder) -> None:
             tasks.start_soon(activation.on_exit_of_parent, int(parent), service.leave)
         tasks.start_soon(recorder.run)
         activation.notify("READY=1")
+        tasks.start_soon(activation.show_life)
         await service.run()
         tasks.cancel_scope.cancel()
 

@@ -41,7 +41,7 @@ class Upkeep:
             for chore in (*self._chores, self._follow_up):
                 tasks.start_soon(chore.run)
             # An earlier agent may have died between a commit and the host change that goes with it.
-            if self._engine.ledger.facts.synchronized:
+            if self._engine.ledger.facts.synchronized and not self._doors.bypassed:
                 self._engine.books.check_host()
             self.consider()
 
@@ -72,9 +72,9 @@ class Upkeep:
 
     def _needs_nudge(self) -> bool:
         books = self._engine.books
-        return books.owes_orders and (
-            (self._real and self._target() is not None) or OCI in books.ledger.facts.doors
-        )
+        if not books.owes_orders or self._doors.bypassed:
+            return False
+        return (self._real and self._target() is not None) or OCI in books.ledger.facts.doors
 
     def _target(self) -> str | None:
         running = [
@@ -99,5 +99,7 @@ class Upkeep:
                 log.warning("some containers keep their cpusets until the next event: %s", error)
 
     async def _recheck(self) -> None:
+        if self._doors.bypassed:
+            return
         self._engine.books.apply(thorough=True)
         self.consider()

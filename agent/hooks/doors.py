@@ -1,7 +1,7 @@
 """Both doors, as the agent's service sees them."""
 
 from agent.engine.events import Engine
-from agent.hooks import channel
+from agent.hooks import bypass, channel
 from agent.hooks.nri import handlers as nri
 from agent.hooks.oci import handlers as oci
 
@@ -10,6 +10,12 @@ class Doors:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._nri, self._oci = engine, nri.Handlers(engine), oci.Handlers(engine)
         self._survey = self._oci.survey
+
+    @property
+    def bypassed(self) -> bool:
+        """The ledger is then out of date, so nothing is to be mended by it."""
+        paths = self._engine.around.source.paths
+        return bypass.is_on(paths.run_dir, paths.state_dir)
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         self._survey.catch_up()
@@ -24,9 +30,12 @@ class Doors:
         self._nri.briefing.refresh()
 
     def catch_up(self) -> None:
-        self._survey.catch_up()
+        if not self.bypassed:
+            self._survey.catch_up()
 
     def reconcile(self) -> None:
+        if self.bypassed:
+            return
         if self._survey.in_use:
             self._survey.sweep(everything=True)
         self._engine.reconcile()

@@ -104,6 +104,8 @@ class Plugin:
 
     def finish(self, stream: int, deadline: float | None = None) -> bytes:
         answered, body = self._receive(1, 2, deadline or time.monotonic() + PATIENCE)
+        while answered < stream:  # ttrpc ignores a second reply, which the heir of a killed relay may send
+            answered, body = self._receive(1, 2, deadline or time.monotonic() + PATIENCE)
         self.require(answered == stream, f"a reply on stream {answered}, not {stream}")
         response = decode(body)
         status = decode(response.get(1, b""))

@@ -6,10 +6,11 @@ import os
 
 from agent import files
 from agent.errors import Refusal
+from agent.hooks import channel
 from agent.hooks.oci import documents
 
 # In the run directory. The first says that this door is in use; the second lists what a client let through.
-IN_USE, MISSED = "oci", "oci-missed"
+IN_USE, MISSED = "oci", channel.MISSED
 TAKEN = f"{MISSED}.taken"
 _ROOTS = ("run/containerd/runc/*", "run/runc", "run/crun")
 
