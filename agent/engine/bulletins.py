@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from typing import NamedTuple
 
 from agent import files
@@ -58,6 +59,10 @@ def _for_tuning(pools: Pools, grant: Grant, bulletin: Bulletin) -> dict[str, str
     return variables
 
 
+def _name(grant: Grant) -> str:
+    return grant.seat.replace("/", "_")
+
+
 class Bulletins:
     """A folder is mounted rather than the file, so that the file can be replaced in one step.
 
@@ -68,17 +73,20 @@ class Bulletins:
     def __init__(self, run_dir: str) -> None:
         self._root = os.path.join(run_dir, "containers")
         self._posted: dict[str, Bulletin | None] = dict.fromkeys(files.names(self._root))
+        self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
 
     def open(self, pools: Pools, ledger: Ledger, grant: Grant) -> Notice | None:
-        if not grant.placement.holds_any:
+        if not (grant.placement.holds_any or grant.request.subscribed):
             return None
-        bulletin, name = compose(pools, ledger, grant), grant.seat.replace("/", "_")
+        bulletin, name = compose(pools, ledger, grant), _name(grant)
         variables = {
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
             for key, value in bulletin._asdict().items()
         }
         variables |= _for_tuning(pools, grant, bulletin)
         self._posted[name] = None
+        if not grant.placement.holds_any:
+            self._awaited[name] = time.monotonic() + lifecycle.PROVISIONAL_SECONDS
         if not self._post(name, bulletin):
             return Notice(variables, "")
         return Notice(variables | {"BAYPLAN_FILE": f"{MOUNT}/{FILE}"}, f"{self._root}/{name}")
@@ -90,8 +98,15 @@ class Bulletins:
             seat = "/".join(name.rsplit("_", 1))  # a container's name has no underscore
             if grant := ledger.grants.seated.get(seat):
                 self._post(name, compose(pools, ledger, grant))
-            elif seat not in ledger.claims.rows:
+            elif seat not in ledger.claims.rows and self._awaited.get(name, 0) < time.monotonic():
                 self._remove(name)
+
+    def note_start(self, grant: Grant) -> None:
+        self._awaited.pop(_name(grant), None)
+
+    def says(self, grant: Grant, bulletin: Bulletin) -> bool:
+        """Whether the container's file, if it has one, is up to date or can be made so."""
+        return _name(grant) not in self._posted or self._post(_name(grant), bulletin)
 
     def _post(self, name: str, bulletin: Bulletin) -> bool:
         if self._posted[name] == bulletin:
@@ -111,6 +126,7 @@ class Bulletins:
     def _remove(self, name: str) -> None:
         folder = f"{self._root}/{name}"
         del self._posted[name]
+        self._awaited.pop(name, None)
         try:
             for file in files.names(folder):
                 os.unlink(f"{folder}/{file}")

@@ -71,3 +71,12 @@ def test_a_container_starts_without_the_file_if_that_cannot_be_written(host, clu
     adjustment = cluster.adjustments[cluster.run("db", 2).id]
     assert not adjustment.mounts
     assert "BAYPLAN_FILE" not in {each.name for each in adjustment.variables} != set()
+
+
+def test_a_shared_subscriber_gets_a_file_that_stays_while_it_may_yet_start(cluster):
+    pod = cluster.run_pod("web", "burstable", {"notifiers.bayplan": "moved: {signal: WINCH, on: cpus}"})
+    web = cluster.create(cluster.describe(pod))
+    cluster.run("db", 2)
+    del cluster.containers[web.id]
+    cluster.synchronize()
+    assert json.loads(mounted(cluster, web).read_text())["shared_cpus"] == "4-15"

@@ -1,0 +1,43 @@
+"""The gRPC service for notifiers. What runs them is imported with the first call."""
+
+import importlib
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+from grpclib import GRPCError, Status
+
+from agent.engine.events import Engine
+from agent.errors import SetupError
+from agent.gen.rpc.bayplan import v1
+
+if TYPE_CHECKING:
+    from agent.notify.requests import Requests
+
+Reply = TypeVar("Reply")
+
+
+class Notifications(v1.NotificationsBase):
+    def __init__(self, engine: Engine, on_call: Callable[[], None]) -> None:
+        self._engine, self._on_call = engine, on_call
+        self._requests: Requests | None = None
+
+    async def notify(self, message: v1.NotifyRequest) -> v1.Notification:
+        return await self._answer(lambda requests: requests.notify(message))
+
+    async def list_notifications(self, message: v1.ListNotificationsRequest) -> v1.NotificationList:
+        found = await self._answer(lambda requests: requests.latest(message.last, message.id))
+        return v1.NotificationList(found)
+
+    async def _answer(self, ask: Callable[["Requests"], Awaitable[Reply]]) -> Reply:
+        self._engine.errands += 1
+        try:
+            # In a thread, since an event may be waiting.
+            module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.requests")
+            requests = self._requests = self._requests or module.Requests(self._engine)
+            return await ask(requests)
+        except SetupError as error:
+            raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from None
+        finally:
+            self._engine.errands -= 1
+            self._on_call()

@@ -1,0 +1,147 @@
+"""An operator's requests. Each is put on record before anything runs, and so runs at most once."""
+
+import asyncio
+import dataclasses
+import logging
+import re
+import time
+
+import anyio
+from grpclib import GRPCError, Status
+
+from agent.api import cri
+from agent.engine.events import Engine
+from agent.errors import Refusal, SetupError, quoted
+from agent.gen.rpc.bayplan.v1 import Notification, NotifyRequest, NotifyScope
+from agent.gen.rpc.runtime import v1 as listing
+from agent.notify import runner, selectors
+from agent.notify.records import Records
+from agent.notify.runner import Runner, Target
+from agent.policy import notifiers
+from agent.policy.notifiers import Notifier
+
+REQUEST = "request"
+_DEFAULT_LAST, _MOST_LAST = 20, 1000
+_CUT_SHORT = "the agent ended before it had recorded a result; the notifier may or may not have run"
+
+Job = tuple[Target, Notifier | Refusal]
+
+log = logging.getLogger(__name__)
+
+
+class Requests:
+    """Methods raise GRPCError, or SetupError if the runtime or the disk is at fault."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._records = Records(engine.around.source.paths.state_dir)
+        self._open: dict[str, tuple[Notification, asyncio.Task[Notification]]] = {}
+
+    async def notify(self, request: NotifyRequest) -> Notification:
+        scope = request.scope or NotifyScope()
+        try:
+            _check(request, scope)
+        except ValueError as error:
+            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+        if not (joined := request.id in self._open):
+            begun = Notification(request.id, request.notifier, REQUEST, scope, time.time())
+            self._engine.errands += 1
+            # A task of its own, since a client that hangs up cancels this one.
+            self._open[request.id] = begun, asyncio.create_task(self._carry_out(begun))
+        found, task = self._open[request.id]
+        if (found.notifier, found.scope) == (request.notifier, scope):
+            await asyncio.wait([task], timeout=request.wait_seconds or None)
+            found = task.result() if task.done() else found
+        if (found.notifier, found.scope) != (request.notifier, scope):
+            why = f"id {request.id} was used for another notifier or other pods; give a new id"
+            raise GRPCError(Status.ALREADY_EXISTS, why)
+        return dataclasses.replace(found, repeated=found.repeated or joined)
+
+    async def latest(self, number: int, identifier: str) -> list[Notification]:
+        under_way = {key: begun for key, (begun, _) in self._open.items()}
+        found = await self._records.latest(min(number or _DEFAULT_LAST, _MOST_LAST), identifier)
+        if identifier and not found:
+            raise GRPCError(
+                Status.NOT_FOUND, f"id {quoted(identifier)} is not on record; leave it out to list"
+            )
+        return [begun if (begun := under_way.get(each.id)) and begun.results else each for each in found]
+
+    async def _carry_out(self, notification: Notification) -> Notification:
+        try:
+            for earlier in await self._records.latest(1, notification.id):
+                return dataclasses.replace(earlier, repeated=True)
+            self._engine.around.refresh()
+            async with runner.connect(self._engine) as runtime:
+                await self._run(runtime, notification, await _find(runtime, notification))
+            notification.finished = True
+            return notification
+        finally:
+            del self._open[notification.id]
+            self._engine.errands -= 1
+
+    async def _run(self, runtime: cri.Client, notification: Notification, jobs: list[Job]) -> None:
+        unknown = [target.result(runner.UNKNOWN, _CUT_SHORT) for target, _ in jobs]
+        await self._records.add(dataclasses.replace(notification, results=unknown))
+        notification.results = [target.result(runner.PENDING) for target, _ in jobs]
+        own = Runner(self._engine)  # so that one request's slow commands do not hold up another's
+
+        async def run_one(place: int, target: Target, notifier: Notifier | Refusal) -> None:
+            if isinstance(notifier, Refusal):
+                result = target.result(runner.FAILED, str(notifier))
+            else:
+                result = await own.run(runtime, target, notification.notifier, notifier)
+            notification.results[place] = result
+            try:
+                await self._records.settle(notification.id, place, result)
+            except SetupError as error:
+                log.error("a notifier's result stays on record as unknown: %s", error)
+
+        async with anyio.create_task_group() as tasks:
+            for place, job in enumerate(jobs):
+                tasks.start_soon(run_one, place, *job)
+
+
+def _check(request: NotifyRequest, scope: NotifyScope) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9._:-]{1,128}", request.id):
+        raise ValueError(f"{quoted(request.id)} is no id; use 1 to 128 letters, digits and ._:-")
+    notifiers.check_name(request.notifier)
+    if max(map(len, (scope.namespace, scope.pod, scope.container))) > 253:
+        raise ValueError("no namespace, pod or container has so long a name; check it")
+    if not (selectors.parse(scope.selector) or scope.namespace or scope.pod or scope.all):
+        raise ValueError("no pods are chosen; give a selector, a namespace or a pod, or ask for all")
+
+
+async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
+    """The runtime is asked, not the ledger: it has the labels, and containers that bayplan has missed."""
+    scope = notification.scope or NotifyScope()
+    requirements = selectors.parse(scope.selector)
+    pods = {
+        pod.id: (pod, pod.metadata)
+        for pod in await runtime.sandboxes()
+        if pod.state == listing.SandboxState.READY
+        and pod.metadata
+        and scope.namespace in ("", pod.metadata.namespace)
+        and scope.pod in ("", pod.metadata.name, pod.metadata.uid)
+        and selectors.matches(requirements, pod.labels)
+    }
+    jobs: list[Job] = []
+    reached = set()
+    for container in await runtime.containers():
+        name = container.metadata.name if container.metadata else ""
+        running = container.state == listing.ContainerState.RUNNING
+        if not (running and container.sandbox_id in pods and scope.container in ("", name)):
+            continue
+        pod, named = pods[container.sandbox_id]
+        notifier: Notifier | Refusal | None
+        try:
+            notifier = notifiers.declared(pod.annotations, name).get(notification.notifier)
+        except Refusal as refusal:  # it started unchecked, and may have meant to declare this one
+            notifier = refusal
+        if notifier:
+            jobs.append(
+                (Target(named.namespace, named.name, name, container.id, pod.runtime_handler), notifier)
+            )
+            reached.add(pod.id)
+        await anyio.lowlevel.checkpoint()  # YAML is slow, and an event may be waiting
+    notification.pods_matched, notification.pods_skipped = len(pods), len(pods) - len(reached)
+    return sorted(jobs, key=lambda job: job[0])

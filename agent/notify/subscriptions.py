@@ -1,0 +1,137 @@
+"""Notices that a subscriber's CPUs have changed, and owes it a notification until one has been given.
+
+States are compared, not events followed. So every cause of a change counts, changes that come together are
+told once, and the next agent finds whatever this one has left undone.
+"""
+
+import importlib
+import json
+import logging
+import os
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup
+
+from agent import files
+from agent.cgroups.tree import CPUS
+from agent.engine import bulletins, orders
+from agent.engine.events import Engine
+from agent.placement.ledger import STARTED, Grant
+from agent.topology import cpulist
+
+if TYPE_CHECKING:
+    from agent.notify.announcer import Announcer
+
+FILE = "subscriptions.json"
+_OWED = "owed"
+# Before each look at the kernel, since nothing says when a runtime has carried out an update. The first lets
+# a burst of events pass.
+PAUSES = (0.2, 0.2, 0.3, 0.5, 1, 1, *[2] * 28)
+
+log = logging.getLogger(__name__)
+
+
+class Subscriptions:
+    def __init__(self, engine: Engine, tasks: TaskGroup) -> None:
+        self._engine, self._tasks = engine, tasks
+        self._path = os.path.join(engine.around.source.paths.run_dir, FILE)
+        self._saved = _load(self._path)
+        # By container id:
+        self._seen = dict(self._saved or {})  # its CPUs at the last look
+        self._owed: dict[str, int] = {}  # how many changes it has not been told of
+        self._following: set[str] = set()
+        self._announcer: Announcer | None = None
+
+    def consider(self) -> None:
+        """After each event."""
+        engine, subscribers = self._engine, self._engine.ledger.grants.subscribed
+        if not self._active:
+            return
+        if gone := self._seen.keys() - subscribers.keys():
+            for key in gone:
+                del self._seen[key]
+                self._owed.pop(key, None)
+            engine.books.bulletins.refresh(engine.around.pools, engine.ledger)
+        for key, grant in subscribers.items():
+            bulletin = bulletins.compose(engine.around.pools, engine.ledger, grant)
+            now = f"{bulletin.exclusive_cpus}+{bulletin.shared_cpus}"
+            before = self._seen.get(key, _OWED if self._saved is None else now)
+            if grant.phase == STARTED:  # any other will find the change in its file
+                engine.books.bulletins.note_start(grant)
+                if before != now:
+                    self._owed[key] = self._owed.get(key, 0) + 1
+            self._seen[key] = now
+        self._save()
+        for key in self._owed.keys() - self._following:
+            self._following.add(key)
+            engine.errands += 1
+            self._tasks.start_soon(self._follow, key)
+
+    @property
+    def _active(self) -> bool:
+        engine = self._engine
+        observing = getattr(engine.around.config.agent, "mode", "") == "observe"
+        return bool(engine.ledger.facts.synchronized and engine.effects.tree.version and not observing)
+
+    async def _follow(self, key: str) -> None:
+        try:
+            while key in self._owed and await self._tell(key):
+                self._save()
+        except Exception:  # the agent has containers to serve
+            log.exception("a subscription has met a bug; please report this")
+        finally:
+            self._following.discard(key)
+            self._engine.errands -= 1
+
+    async def _tell(self, key: str) -> bool:
+        """False if it has to wait for another event. Each new change gets the whole patience."""
+        # gRPC is slow to import, and an event may be waiting.
+        module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.announcer")
+        announcer = self._announcer = self._announcer or module.Announcer(self._engine)
+        first = self._owed.get(key)
+        for pause in PAUSES:
+            await anyio.sleep(pause)
+            if key not in self._owed or not self._active:
+                return False
+            changes, grant = self._owed[key], self._engine.ledger.grants.subscribed.get(key)
+            if grant is None:
+                return False
+            why = self._unsettled(grant) or await announcer.announce(grant, self._unsettled)
+            if not why and self._owed.get(key) == changes:
+                del self._owed[key]
+            if self._owed.get(key) != first:
+                return True
+        log.warning("%s: its notifiers wait for the next event: %s", grant and grant.label, why)
+        return False
+
+    def _unsettled(self, grant: Grant) -> str:
+        """Why it is too early to tell the container."""
+        pools, ledger, tree = self._engine.around.pools, self._engine.ledger, self._engine.effects.tree
+        grant = ledger.grants.rows.get(grant.id, grant)
+        bulletin = bulletins.compose(pools, ledger, grant)
+        wanted = cpulist.parse(bulletin.exclusive_cpus) | cpulist.parse(bulletin.shared_cpus)
+        actual = tree.effective((tree.layers(grant.cgroup) or [""])[-1], CPUS)
+        if not orders.cpuset(pools, ledger, grant):  # others choose the rest of its cpuset
+            wanted = cpulist.parse(bulletin.exclusive_cpus)
+            actual &= wanted
+        if actual != wanted:
+            return f"the kernel has CPUs {cpulist.render(actual) or 'none'}, not {cpulist.render(wanted)}"
+        return "" if self._engine.books.bulletins.says(grant, bulletin) else "its file cannot be written"
+
+    def _save(self) -> None:
+        content = self._seen | dict.fromkeys(self._owed, _OWED)
+        if content != self._saved:
+            self._saved = content
+            try:
+                files.replace(self._path, json.dumps(content))
+            except OSError as error:
+                log.error("cannot write %s: %s; the next agent may miss a change", self._path, error.strerror)
+
+
+def _load(path: str) -> dict[str, str] | None:
+    """None if the file is damaged. Then every subscriber is told, to be safe."""
+    try:
+        return dict(json.loads(files.read(path) or "{}"))
+    except (ValueError, TypeError):
+        return None

@@ -1,0 +1,166 @@
+"""Notifiers that follow a container's CPUs."""
+
+import signal
+from types import SimpleNamespace
+
+import pytest
+from grpclib import GRPCError, Status
+
+from agent.gen.rpc.runtime.v1 import Outcome
+from agent.hooks import channel
+from agent.notify import subscriptions
+from agent.topology import cpulist
+from tests.fakes import machines
+from tests.fakes.cluster import resources
+from tests.fakes.kernel import cgroup_of
+from tests.notify.kit import KEY, eventually
+
+NOTES = {KEY: "moved: {command: [follow], on: cpus}\nother: {command: [never]}"}
+
+
+@pytest.fixture
+def told(cluster, cri):
+    """What the container's file said each time that its notifier ran."""
+    said = []
+
+    def answer(command):
+        assert command.words == ["follow"]
+        file = cluster.file(cluster.containers[command.container_id])
+        said.append(file["exclusive_cpus"] or file["shared_cpus"])
+        return Outcome()
+
+    cri.answer = answer
+    return said
+
+
+def test_a_signal_follows_a_resize_and_is_recorded(cluster, cri, listen, bayplan):
+    main = listen()
+    db = cluster.run("db", 2, annotations={KEY: "resized: {signal: WINCH, on: cpus}"})
+    cri.pids[db.id] = main.pid
+    machines.put(cluster.kernel.folder(cgroup_of(db)), "cgroup.threads", main.pid)
+    cluster.update(db, memory=1 << 30)
+    cluster.run("other", 2)
+    cluster.runtime.restart_agent()
+    cluster.runtime.finish()
+    assert main.heard() == []
+    cluster.update(db, cpu=4)
+    cluster.runtime.finish()
+    assert main.heard() == [signal.SIGWINCH]
+    (record,) = bayplan("notifications", "--json").json["notifications"]
+    assert (record["cause"], record["notifier"]) == ("cpus", "resized")
+    assert record["results"][0]["outcome"] == "succeeded"
+
+
+def test_it_waits_for_the_file_and_for_the_kernel(cluster, told):
+    db, agent = cluster.run("db", 2, annotations=NOTES), cluster.runtime
+    agent.send(channel.UPDATE, cluster.pods[db.pod_id], db, resources(4))
+    agent.finish()  # the runtime has not confirmed it
+    cluster.frozen = True
+    cluster.update(db, cpu=4)
+    agent.pass_time(0.3)
+    assert (told, cluster.file(db)["exclusive_cpus"]) == ([], "2-5")
+    cluster.frozen = False
+    cluster.settle()
+    agent.finish()
+    assert told == ["2-5"]
+
+
+def test_it_waits_while_the_file_cannot_be_written(host, cluster, told):
+    db = cluster.run("db", 2, annotations=NOTES)
+    (obstacle := host.run / "containers/uid_db_main/placement.json.new").mkdir()
+    cluster.update(db, cpu=4)
+    cluster.runtime.pass_time(0.3)
+    obstacle.rmdir()
+    cluster.runtime.finish()
+    assert told == ["2-5"]
+
+
+def test_a_shared_container_gets_a_file_and_changes_during_a_run_are_told_once(cluster, cri, told):
+    web = cluster.create(cluster.describe(cluster.run_pod("web", "burstable", NOTES)))
+    cluster.run("before-the-start", 2)
+    cluster.start(web)
+    cluster.runtime.finish()
+    cri.gate.clear()
+    cluster.run("a", 2)
+    eventually(lambda: told, "the notifier to start")
+    cluster.run("b", 2)
+    cluster.run("c", 2)
+    cri.gate.set()
+    cluster.runtime.finish()
+    assert told == ["6-15", "10-15"]
+
+
+def test_a_repair_is_told(host, cluster, told):
+    db = cluster.run("db", 2, annotations=NOTES)
+    machines.set_online(host.root, "0-2,4-15")
+    cluster.synchronize()
+    cluster.runtime.finish()
+    assert told == [db.linux.resources.cpu.cpus]
+    assert 3 not in cpulist.members(cpulist.parse(told[0]))
+
+
+@pytest.mark.parametrize("moment", ["before", "during", "damaged", "there and back"])
+def test_a_change_outlives_the_agent(host, cluster, cri, told, moment):
+    db = cluster.run("db", 2, annotations=NOTES)
+    cri.away = moment != "during"
+    cri.gate.clear()
+    cluster.update(db, cpu=4)
+    eventually(lambda: cri.turned_away or told, "an attempt")
+    if moment == "there and back":
+        cluster.update(db, cpu=2)
+    cluster.runtime.close()
+    if moment == "damaged":
+        (host.run / subscriptions.FILE).write_text("{")
+    told.clear()
+    cri.away = False
+    cri.gate.set()
+    for _ in range(2):
+        cluster.runtime.restart_agent()
+        cluster.runtime.finish()
+    assert told == [db.linux.resources.cpu.cpus]
+
+
+def test_an_outage_is_outlasted_but_a_failed_command_is_not_repeated(cluster, cri, monkeypatch):
+    monkeypatch.setattr(subscriptions, "PAUSES", (0.01, 0.01))
+    db = cluster.run("db", 2, annotations=NOTES)
+    cri.away, cri.answer = True, lambda command: Outcome(exit_code=1)
+    cluster.update(db, cpu=4)
+    cluster.runtime.finish()
+    cri.away = False
+    for name in "a", "b":
+        cluster.run_pod(name)
+        cluster.runtime.finish()
+    assert len(cri.ran) == 1
+
+
+def test_a_command_whose_outcome_is_never_known_is_tried_three_times(cluster, cri, bayplan):
+    def flood(command):
+        raise GRPCError(Status.RESOURCE_EXHAUSTED, "the message is too large")
+
+    cri.answer = flood
+    cluster.update(cluster.run("db", 2, annotations=NOTES), cpu=4)
+    cluster.runtime.finish()
+    assert bayplan("notifications").out.count(" unknown ") == 3
+
+
+def test_nothing_fires_in_observe_mode(cluster, cri, monkeypatch):
+    db = cluster.run("db", 2, annotations=NOTES)
+    cluster.frozen = True
+    cluster.update(db, cpu=4)
+    around = cluster.runtime.engine.around
+    observing = SimpleNamespace(**around.config.agent._asdict() | {"mode": "observe"})
+    monkeypatch.setattr(around, "config", around.config._replace(agent=observing))
+    cluster.frozen = False
+    cluster.settle()
+    cluster.runtime.finish()
+    assert cri.ran == []
+
+
+def test_a_subscriber_that_is_gone_leaves_nothing_behind(host, cluster, cri):
+    web = cluster.run("web", qos="burstable", annotations=NOTES)
+    cluster.frozen = True
+    cluster.run("db", 2)
+    cluster.delete(web)
+    cluster.runtime.finish()
+    assert (cri.ran, (host.run / subscriptions.FILE).read_text()) == ([], "{}")
+    assert [each.name for each in (host.run / "containers").iterdir()] == ["uid_db_main"]
