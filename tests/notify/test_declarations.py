@@ -81,7 +81,7 @@ def test_creation_is_refused_for_a_wrong_declaration_and_for_a_signal_into_a_vir
 def test_a_container_outside_kubernetes_cannot_have_any():
     podman = Pod("id", "id", OUTSIDE, "id")
     with pytest.raises(Refusal, match="needs a Kubernetes runtime"):
-        notifiers.admit(Setting(notifiers.parse("a: {signal: HUP}"), "annotation"), podman, Config())
+        notifiers.admit(Setting(notifiers.parse("a: {signal: HUP}"), "annotation", True), podman, Config())
 
 
 def test_simulate_checks_them(host, bayplan):
