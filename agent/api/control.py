@@ -8,7 +8,7 @@ from grpclib import GRPCError, Status
 from grpclib.events import RecvRequest, listen
 from grpclib.server import Server
 
-from agent.api import report
+from agent.api import notify, report
 from agent.api.operations import Operations
 from agent.engine.events import Engine
 from agent.errors import quoted
@@ -55,7 +55,7 @@ async def serve(
         if leaves():
             await anyio.sleep_forever()
 
-    server = Server([_Control(engine, doors, on_call), Operations(engine, on_call)])
+    server = Server([_Control(engine, doors, on_call), Operations(engine, on_call), notify.Notifications(engine, on_call)])
     listen(server, RecvRequest, hold)
     await server.start(sock=listener)
     try:

@@ -20,6 +20,8 @@ COMMANDS = {
     "simulate": "show what the pods in some manifests would get, changing nothing",
     "doctor": "check the node, and list the pods that would be refused",
     "config": "check a configuration, and show which running containers it would affect",
+    "notify": "run a notifier that pods have declared, at most once",
+    "notifications": "list the notifiers that have run, and their results",
     "reconcile": "read the machine again, and repair what needs it",
     "release": "free the CPUs and devices of one container that is stuck",
     "repin": "move pinned containers off CPUs that have been reserved since",

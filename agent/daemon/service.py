@@ -63,7 +63,7 @@ class Service:
         await anyio.sleep(0.05)
         while True:
             left = self._last_busy + self._engine.around.config.agent.idle_seconds - anyio.current_time()
-            if left <= 0 and not self._sending and not self._upkeep.busy:
+            if left <= 0 and not (self._sending or self._upkeep.busy or self._engine.errands):
                 return
             # Not for too long at a time, since a new configuration may bring a shorter idle time.
             await anyio.sleep(min(max(left, 0.05), 5))

@@ -1,8 +1,10 @@
 """The work that follows an event but must not delay its reply."""
 
 import logging
+from collections.abc import Callable
 
 import anyio
+from anyio.abc import TaskGroup
 
 from agent.cgroups import systemd
 from agent.daemon.chore import Chore
@@ -31,6 +33,8 @@ class Upkeep:
             Chore(self._needs_nudge, self._nudge, _ATTEMPTS),
         ]
         self._follow_up = Chore(lambda: bool(self._effects.undo.records), self._recheck, _AFTER_RESIZE)
+        self._tasks: TaskGroup | None = None
+        self._tell_subscribers: Callable[[], None] | None = None
 
     @property
     def busy(self) -> bool:
@@ -38,6 +42,7 @@ class Upkeep:
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
+            self._tasks = tasks
             for chore in (*self._chores, self._follow_up):
                 tasks.start_soon(chore.run)
             # An earlier agent may have died between a commit and the host change that goes with it.
@@ -51,6 +56,12 @@ class Upkeep:
         if self._disturbances != self._engine.books.disturbances:
             self._disturbances = self._engine.books.disturbances
             self._follow_up.consider()
+        if self._engine.ledger.grants.subscribed and self._tasks and not self._tell_subscribers:
+            from agent.notify.subscriptions import Subscriptions
+
+            self._tell_subscribers = Subscriptions(self._engine, self._tasks).consider
+        if self._tell_subscribers:
+            self._tell_subscribers()
 
     def _needs_settling(self) -> bool:
         return self._real and bool(attributes.unsettled(self._effects.undo))

@@ -35,6 +35,7 @@ class Engine:
         self.books = Books(around)
         self.ledger, self.effects = self.books.ledger, self.books.effects
         self._tree, self._watch = self.effects.tree, Watch(self.books)
+        self.errands = 0  # notifiers under way, which the idle exit waits for
 
     def meet(self, runtime: Runtime) -> None:
         with self.books.event():

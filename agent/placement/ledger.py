@@ -216,6 +216,7 @@ class Grants(Table[Grant]):
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
         self.in_slice: dict[str, dict[str, Grant]] = {}
         self.named: dict[str, Grant] = {}  # those that share CPUs of their user's choice
+        self.subscribed: dict[str, Grant] = {}
         self.wounded: set[str] = set()  # those that have lost CPUs
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
@@ -230,6 +231,7 @@ class Grants(Table[Grant]):
             self.provisional.pop(key, None)
             del self.in_slice[old.slice][key]
             self.named.pop(key, None)
+            self.subscribed.pop(key, None)
             self.wounded.discard(key)
             if self.pinned.pop(key, None):
                 del self._cpus[key]
@@ -248,6 +250,8 @@ class Grants(Table[Grant]):
                 self.held |= self._cpus[key]
             elif row.request.named_cpus:
                 self.named[key] = row
+            if row.request.subscribed:
+                self.subscribed[key] = row
             if row.placement.lost:
                 self.wounded.add(key)
             if row.placement != NOWHERE:

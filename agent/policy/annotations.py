@@ -17,9 +17,16 @@ SUFFIX = ".bayplan"
 LONGEST = 16384
 _MOST_FILES = 64
 
+
+def _notifiers(text: object) -> object:
+    from agent.policy import notifiers
+
+    return notifiers.parse(str(text))
+
+
 _OWN = {
     f"{tuning.spelt(name)}{SUFFIX}": (name, parser)
-    for name, parser in {"profile": values.name, **settings.PARSERS}.items()
+    for name, parser in {"profile": values.name, **settings.PARSERS, "notifiers": _notifiers}.items()
 }
 # For each setting, the first spelling that has something to say wins.
 _SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peers.SPELLINGS)

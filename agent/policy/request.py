@@ -58,6 +58,7 @@ class Request(NamedTuple):
     aimed: tuple[str, ...] = ()  # the settings that name this container rather than its pod
     cgroup_keys: Mapping[str, str] = {}
     left_to_runtime: Mapping[str, str] = {}  # the settings that CRI-O applies itself, with their values
+    subscribed: bool = False  # it has a notifier for changes of its CPUs
     named_cpus: Mask = 0
     named_mems: Mask = 0
 

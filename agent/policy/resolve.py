@@ -48,7 +48,12 @@ def resolve(
 ) -> Request:
     """Raises Refusal for an annotation that is wrong or not permitted."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
+    declared = asked.pop("notifiers", None)
     request, profile, pools = _choose(container, asked, config, runtime)
+    if declared:
+        from agent.policy import notifiers
+
+        request = request._replace(subscribed=notifiers.admit(declared, container.pod, config))
     request = request._replace(
         rlimits=_rlimits(asked.get("rlimits"), profile, config, runtime, host),
         devices=_devices(asked.get("devices"), profile, config, host),
@@ -59,7 +64,7 @@ def resolve(
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    for name in "rlimits", "devices", "device_pools", "cgroup":
+    for name in "rlimits", "devices", "device_pools", "cgroup", "notifiers":
         asked.pop(name, None)
     return _choose(container, asked, config, runtime)[0]
 
