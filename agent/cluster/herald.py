@@ -1,0 +1,59 @@
+"""Has the publisher run after a change. The agent only leaves a file, so no API server can hold it up."""
+
+import contextlib
+import logging
+import os
+
+import anyio
+
+from agent import files
+from agent.cgroups import systemd
+from agent.cluster import marks
+from agent.engine.events import Engine
+
+_STOP_TIMER = systemd.Call("StopUnit", "ss", ("bayplan-publish.timer", "replace"))
+
+log = logging.getLogger(__name__)
+
+
+class Herald:
+    """The two halves of a chore."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._paths = engine, engine.around.source.paths
+        self._enabled = os.path.exists(marks.enabled(self._paths))
+        # What an earlier agent has not announced waits for the heartbeat, which may be what started this one.
+        self._announced = self._state()
+
+    def needed(self) -> bool:
+        wanted = bool(self._engine.around.config.cluster.kubeconfig)
+        return wanted != self._enabled or (wanted and self._state() != self._announced)
+
+    async def work(self) -> None:
+        try:
+            if self._engine.around.config.cluster.kubeconfig:
+                self._announce()
+            else:
+                await self._retire()
+        except OSError as error:
+            log.warning("bayplan-publish.service has not been told of a change: %s", error)
+
+    def _state(self) -> object:
+        return self._engine.books.checkpoint.commits, self._engine.around.pools, self._engine.around.config
+
+    def _announce(self) -> None:
+        # The publisher's unit starts the timer, if this mark is there by then.
+        if not self._enabled:
+            files.replace(marks.enabled(self._paths), "")
+            self._enabled = True
+        due = marks.due(self._paths)
+        os.makedirs(os.path.dirname(due), mode=0o700, exist_ok=True)
+        os.close(os.open(due, os.O_WRONLY | os.O_CREAT, 0o600))
+        self._announced = self._state()
+
+    async def _retire(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(marks.enabled(self._paths))
+        if self._engine.around.root == "/":
+            await anyio.to_thread.run_sync(systemd.send, _STOP_TIMER, abandon_on_cancel=True)
+        self._enabled = False

@@ -1,0 +1,97 @@
+"""The agent's side: its state as the publisher and the PodResources socket need it."""
+
+from collections.abc import Callable
+
+from agent.engine.events import Engine
+from agent.gen.rpc.bayplan.cluster import v1
+from agent.hooks import presence
+from agent.hooks.doors import Doors
+from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.placement.pools import Pools
+from agent.policy import settings
+from agent.policy.config import Config
+from agent.policy.request import Request
+from agent.topology.cpulist import render
+from agent.topology.machine import Node
+
+
+class Service(v1.ClusterBase):
+    def __init__(
+        self,
+        engine: Engine,
+        doors: Doors,
+        on_call: Callable[[], None],
+        unhealthy_plugins: Callable[[Engine], list[str]] = lambda engine: [],
+    ) -> None:
+        self._engine, self._doors, self._on_call = engine, doors, on_call
+        self._unhealthy_plugins = unhealthy_plugins
+
+    async def get_inventory(self, message: v1.GetInventoryRequest) -> v1.Inventory:
+        around = self._engine.around
+        self._doors.catch_up()
+        around.refresh()
+        self._on_call()
+        found = take(around.config, around.pools, self._engine.ledger)
+        found.relay_connected = presence.is_shown(around.config.paths.run_dir)
+        found.unhealthy_plugins = self._unhealthy_plugins(self._engine)
+        return found
+
+
+def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
+    grants = ledger.grants
+    placed = [grant for pod in grants.placed.values() for grant in pod.values() if not grant.outside]
+    default = _default_request(config)
+    return v1.Inventory(
+        observing=getattr(config.agent, "mode", "") == "observe",
+        synchronized=ledger.facts.synchronized,
+        numa=default.numa,
+        numa_scope=default.numa_scope,
+        pinnable=render(pools.pinnable(settings.EXCLUSIVE)),
+        isolated=render(pools.isolated),
+        held=render(grants.held),
+        kept_shared=pools.kept_shared(settings.EXCLUSIVE),
+        zones=[_zone(pools, ledger, node) for _, node in sorted(pools.machine.nodes.items())],
+        holdings=[_holding(pools, grant) for grant in sorted(placed, key=lambda grant: grant.since)],
+        claims=[v1.Claim(it.uid, it.name, render(it.cpus)) for it in ledger.claims.rows.values() if it.name],
+        refusals=[
+            v1.Refusal(row.uid, row.name, row.message, row.last, row.crowded_since)
+            for row in ledger.refusals.rows.values()
+            if row.event != "update"  # a container whose resize is refused runs on
+        ],
+        started_pods=sorted({grant.uid for grant in grants.rows.values() if grant.phase == STARTED}),
+    )
+
+
+def _default_request(config: Config) -> Request:
+    """The first profile that matches every pod sets the node's defaults."""
+    for profile in config.profiles.values():
+        match = profile.match
+        lists = (profile.namespaces, match.namespaces, match.runtime_handlers) if match else ()
+        if match and not match.labels and all("*" in patterns for patterns in lists):
+            return Request(**{k: v for k, v in profile.settings.items() if k in ("numa", "numa_scope")})
+    return Request()
+
+
+def _zone(pools: Pools, ledger: Ledger, node: Node) -> v1.Zone:
+    memory = [
+        v1.Memory(
+            kind,
+            sizes[node.id],
+            pools.capacity[kind][node.id],
+            ledger.grants.charged.get(kind, {}).get(node.id, 0),
+        )
+        for kind, sizes in pools.machine.capacity.items()
+        if node.id in sizes
+    ]
+    return v1.Zone(node.id, render(node.cpus), dict(node.distances), memory)
+
+
+def _holding(pools: Pools, grant: Grant) -> v1.Holding:
+    charges = [
+        v1.Charge(kind, node, size)
+        for kind, sizes in sorted(grant.placement.charges.items())
+        for node, size in sorted(sizes.items())
+    ]
+    return v1.Holding(
+        grant.namespace, grant.pod, grant.name, render(grant.cpus & pools.machine.online), charges
+    )

@@ -1,0 +1,99 @@
+"""This node's objects on the API server. Each method writes only what differs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from agent.cluster import health, kube
+from agent.cluster.kube import Api, Declined
+from agent.cluster.pods import Pod
+from agent.errors import SetupError
+
+_VERSION = "topology.node.k8s.io/v1alpha2"
+_TOPOLOGIES = f"/apis/{_VERSION}/noderesourcetopologies"
+_OURS = {"app.kubernetes.io/managed-by": "bayplan"}
+_FORBIDDEN, _MISSING, _CONFLICT = 403, 404, 409
+_ATTEMPTS = 3
+
+
+@contextlib.contextmanager
+def _unless(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except Declined as error:
+        if error.status not in statuses:
+            raise
+
+
+class Objects:
+    def __init__(self, api: Api, name: str) -> None:
+        self._call, self._name = api.call, name
+        self._node, self._topology = f"/api/v1/nodes/{name}", f"{_TOPOLOGIES}/{name}"
+
+    def node(self) -> Any:
+        with _unless(_MISSING):
+            return self._call("GET", self._node)
+        raise SetupError(f"the cluster has no node {self._name}; set cluster.node_name")
+
+    def pods(self) -> list[Pod]:
+        # From the server's cache: etcd would have to read all the pods of the cluster.
+        found = self._call(
+            "GET", f"/api/v1/pods?fieldSelector=spec.nodeName%3D{self._name}&resourceVersion=0"
+        )
+        return [Pod.of(item) for item in found["items"] or ()]
+
+    def set_condition(self, condition: dict[str, str]) -> None:
+        self._call("PATCH", f"{self._node}/status", {"status": {"conditions": [condition]}}, kube.STRATEGIC)
+
+    def drop_condition(self) -> None:
+        self.set_condition({"type": health.CONDITION, "$patch": "delete"})
+
+    def set_taint(self, node: Any, wanted: bool) -> None:
+        for left in reversed(range(_ATTEMPTS)):
+            if (taints := health.taints(node["spec"].get("taints", ()), wanted)) is None:
+                return
+            # The list is replaced whole, so the version guards the taints of others.
+            patch = {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}}
+            with _unless(*[_CONFLICT] * bool(left)):
+                self._call("PATCH", self._node, patch | {"spec": {"taints": taints}}, kube.MERGE)
+                return
+            node = self.node()
+
+    def set_topology(self, node: Any, content: dict[str, Any]) -> None:
+        old: dict[str, Any] = {}
+        with _unless(_MISSING):
+            old = self._call("GET", self._topology)
+        metadata = old.get("metadata", {"name": self._name})
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": node["metadata"]["uid"]}
+        metadata = metadata | {"labels": metadata.get("labels", {}) | _OURS, "ownerReferences": [owner]}
+        new = {"apiVersion": _VERSION, "kind": "NodeResourceTopology", "metadata": metadata, **content}
+        if old:
+            if new != old:
+                self._call("PUT", self._topology, new)
+            return
+        with _unless(_MISSING):
+            self._call("POST", _TOPOLOGIES, new)
+            return
+        raise SetupError(
+            "the cluster does not know NodeResourceTopology; apply deploy/topology-crd.yaml, "
+            "or set cluster.topology = false"
+        )
+
+    def drop_topology(self) -> None:
+        """The scheduler would go on believing it. Another exporter's object stays."""
+        with _unless(_MISSING, _FORBIDDEN):
+            if _OURS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
+                self._call("DELETE", self._topology)
+
+    def evict(self, pod: Pod) -> bool:
+        """False if it has gone, or a namesake has replaced it."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": pod.namespace, "name": pod.name},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        }
+        with _unless(_MISSING, _CONFLICT):
+            self._call("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
+            return True
+        return False

@@ -1,0 +1,64 @@
+"""The node's pods as the API server has them, and what follows from comparing them with the agent's view."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from agent.gen.rpc.bayplan.cluster.v1 import Inventory
+
+PENDING, RUNNING = "Pending", "Running"
+# The kubelet's longest back-off is five minutes. After more than that, it has stopped trying.
+_STILL_TRIED = 360
+
+
+class Pod(NamedTuple):
+    uid: str
+    namespace: str
+    name: str
+    phase: str = RUNNING
+    leaving: bool = False
+    movable: bool = False  # a controller would make another, and not for this node alone
+    containers: frozenset[str] = frozenset()  # all but the ephemeral ones
+    restarting: frozenset[str] = frozenset()  # those that come back after they stop
+
+    @classmethod
+    def of(cls, item: dict[str, Any]) -> "Pod":
+        metadata, spec = item["metadata"], item["spec"]
+        owners = [it["kind"] for it in metadata.get("ownerReferences", ()) if it.get("controller")]
+        static = "kubernetes.io/config.mirror" in metadata.get("annotations", ())
+        main, init = spec["containers"], spec.get("initContainers", [])
+        restarting = [it for it in main if it.get("restartPolicy", spec.get("restartPolicy")) != "Never"]
+        restarting += [it for it in init if it.get("restartPolicy") == "Always"]
+        return cls(
+            metadata["uid"],
+            metadata["namespace"],
+            metadata["name"],
+            item.get("status", {}).get("phase", PENDING),
+            leaving="deletionTimestamp" in metadata,
+            movable=bool(owners) and not static and not {"DaemonSet", "Node"}.intersection(owners),
+            containers=frozenset(it["name"] for it in (*main, *init)),
+            restarting=frozenset(it["name"] for it in restarting),
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self.phase in (PENDING, RUNNING) and not self.leaving
+
+
+def in_flux(pods: Iterable[Pod], inventory: Inventory) -> bool:
+    """Whether the kubelet has yet to report a start or an end, of which no event will tell the agent."""
+    started = set(inventory.started_pods)
+    return any(pod.leaving or (pod.phase == RUNNING) != (pod.uid in started) for pod in pods)
+
+
+def to_evict(
+    pods: Sequence[Pod], inventory: Inventory, after: float, now: float
+) -> Iterator[tuple[Pod, str]]:
+    """Each with the sentence that it has been refused with."""
+    recent = [row for row in inventory.refusals if now - row.last < _STILL_TRIED]
+    for pod in pods:
+        rows = [row for row in recent if row.uid == pod.uid and row.container in pod.containers]
+        # With a wrong request besides, it would not run elsewhere either.
+        if pod.movable and pod.alive and rows and all(row.crowded_since for row in rows):
+            longest = max(rows, key=lambda row: row.last - row.crowded_since)
+            if longest.last - longest.crowded_since >= after:
+                yield pod, longest.message

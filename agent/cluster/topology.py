@@ -1,0 +1,63 @@
+"""The content of the NodeResourceTopology object."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from xxhash import xxh64_hexdigest, xxh64_intdigest
+
+from agent.cluster.pods import PENDING, RUNNING, Pod
+from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Zone
+from agent.policy.cluster import DEDICATED
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+_ASSUMED_ZONES = 8  # by the scheduler, unless it is told of more
+
+
+def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
+    """Of namespaces and names. When the scheduler's own list gives the same, it trusts the object again."""
+    hashes = sorted(xxh64_intdigest(name.encode(), xxh64_intdigest(space.encode())) for space, name in pods)
+    return "pfp0v001" + xxh64_hexdigest(struct.pack(f"<{len(hashes)}Q", *hashes))
+
+
+def content(inventory: Inventory, pods: Sequence[Pod], informer_mode: str) -> dict[str, Any]:
+    """`pods` must be older than `inventory`, or the fingerprint could vouch for a pod that is not counted."""
+    listed = [p for p in pods if (p.phase != PENDING if informer_mode == DEDICATED else p.phase == RUNNING)]
+    attributes = {
+        "topologyManagerPolicy": inventory.numa,
+        "topologyManagerScope": inventory.numa_scope,
+        "nodeTopologyPodsFingerprint": fingerprint((pod.namespace, pod.name) for pod in listed),
+        "nodeTopologyPodsFingerprintMethod": "all",
+    }
+    if (count := max(zone.id for zone in inventory.zones) + 1) > _ASSUMED_ZONES:
+        attributes["topologyManagerMaxNUMANodes"] = str(count)
+    pinnable = cpulist.parse(inventory.pinnable)
+    free = pinnable & ~cpulist.parse(inventory.held)
+    most = max(free.bit_count() - inventory.kept_shared, 0)
+    free &= ~_awaited(inventory, pods)
+    return {
+        "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
+        "zones": [_zone(zone, pinnable, free, most) for zone in inventory.zones],
+    }
+
+
+def _awaited(inventory: Inventory, pods: Sequence[Pod]) -> Mask:
+    """The CPUs of containers that are between two runs."""
+    seats = {(pod.uid, name) for pod in pods if pod.alive for name in pod.restarting}
+    return cpulist.union(cpulist.parse(it.cpus) for it in inventory.claims if (it.uid, it.container) in seats)
+
+
+def _zone(zone: Zone, pinnable: Mask, free: Mask, most: int) -> dict[str, Any]:
+    cpus = cpulist.parse(zone.cpus)
+    rows = [("cpu", cpus.bit_count(), (cpus & pinnable).bit_count(), min((cpus & free).bit_count(), most))]
+    rows += [
+        (it.kind, it.capacity, it.allocatable, max(it.allocatable - it.charged, 0)) for it in zone.memory
+    ]
+    keys = "name", "capacity", "allocatable", "available"
+    return {
+        "name": f"node-{zone.id}",
+        "type": "Node",
+        "costs": [{"name": f"node-{other}", "value": cost} for other, cost in sorted(zone.distances.items())],
+        "resources": [dict(zip(keys, map(str, row), strict=True)) for row in rows],
+    }

@@ -1,0 +1,36 @@
+"""The configuration's [cluster] table."""
+
+import re
+from typing import NamedTuple
+
+from agent.policy import values
+from agent.policy.values import Parser
+
+DEDICATED, SHARED = "dedicated", "shared"
+
+
+class Cluster(NamedTuple):
+    kubeconfig: str = ""  # empty: nothing is published
+    node_name: str = ""  # empty: the host's, as the kubelet takes it
+    topology: bool = True
+    informer_mode: str = DEDICATED
+    taint: bool = False
+    evict_after_seconds: float = 0  # zero: never
+    kubelet_socket: str = ""  # empty: var/lib/kubelet/pod-resources/kubelet.sock below host_root
+
+
+def _node_name(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", value):
+        return value
+    raise ValueError("use the name that `kubectl get nodes` shows")
+
+
+SCHEMA: dict[str, Parser] = {
+    "kubeconfig": values.path,
+    "node_name": _node_name,
+    "topology": values.switch,
+    "informer_mode": values.choice(DEDICATED, SHARED),
+    "taint": values.switch,
+    "evict_after_seconds": values.seconds,
+    "kubelet_socket": values.path,
+}
