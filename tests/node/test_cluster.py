@@ -38,14 +38,12 @@ def state(node, unit):
 
 @pytest.fixture
 def publishing(node):
-    before = node.sh("cat /etc/bayplan/config.toml", check=False)
     assert state(node, "bayplan-publish.timer") == "inactive"
     node.kubectl("apply", "--validate=false", "-f", str(CRD))
     scene.configure(node, CLUSTER)
     yield
     node.delete("listed")
-    node.put("/etc/bayplan/config.toml", before)
-    node.sh("bayplan reconcile")
+    node.sh("rm /etc/bayplan/config.toml; bayplan reconcile")
     until(lambda: state(node, "bayplan-publish.timer") == "inactive", "the timer to stop")
     node.sh("rm -f /run/bayplan/publish/due; systemctl stop bayplan-publish")
     gone = {"status": {"conditions": [{"type": "BayplanReady", "$patch": "delete"}]}}
