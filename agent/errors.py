@@ -5,6 +5,10 @@ class Refusal(Exception):
     """A container cannot have what it asks for. The message is the sentence that the pod's owner sees."""
 
 
+class NoRoom(Refusal):
+    """Only other pods are in its way, so another node may take it."""
+
+
 class SetupError(Exception):
     """The configuration or the machine keeps bayplan from working. The message is for the operator."""
 

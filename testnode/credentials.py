@@ -10,6 +10,10 @@ API_IN_GUEST = "10.0.2.100"
 
 def generate(folder: Path) -> None:
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "testnode", "-f", folder / "ssh")
+    certify(folder)
+
+
+def certify(folder: Path) -> None:
     run(
         *("openssl", "req", "-x509", "-nodes", "-days", "3650"),
         *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),

@@ -1,7 +1,7 @@
 """The operator's gRPC API, as served by the agent."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import anyio
 from grpclib import GRPCError, Status
@@ -10,6 +10,7 @@ from grpclib.server import Server
 
 from agent.api import notify, report
 from agent.api.operations import Operations
+from agent.cluster import inventory
 from agent.engine.events import Engine
 from agent.errors import quoted
 from agent.gen.rpc.bayplan import v1
@@ -46,16 +47,20 @@ async def serve(
     listener: socket.socket,
     engine: Engine,
     doors: Doors,
+    before: Callable[[], Awaitable[None]],
     on_call: Callable[[], None],
-    leaves: Callable[[], bool],
 ) -> None:
-    """`leaves` says before each call whether it is for the next agent. The client then tries again."""
-
     async def hold(_: RecvRequest) -> None:
-        if leaves():
-            await anyio.sleep_forever()
+        await before()
 
-    server = Server([_Control(engine, doors, on_call), Operations(engine, on_call), notify.Notifications(engine, on_call)])
+    server = Server(
+        [
+            _Control(engine, doors, on_call),
+            Operations(engine, on_call),
+            notify.Notifications(engine, on_call),
+            inventory.Service(engine, doors, on_call),
+        ]
+    )
     listen(server, RecvRequest, hold)
     await server.start(sock=listener)
     try:

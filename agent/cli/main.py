@@ -30,6 +30,8 @@ COMMANDS = {
     "install": "install the units and programs, set the runtimes up and start bayplan",
     "bundle": "pack the state and the logs for a bug report",
     "completion": "print the script that completes these commands in a shell",
+    "publish": "bring the node's topology object, condition and taint up to date",
+    "pod-resources": "serve the PodResources API; this is what bayplan-pod-resources.service runs",
     "serve": "run the NRI door in the foreground, without systemd",
     "relay": "hold the NRI connection; this is what bayplan-relay.service runs",
 }

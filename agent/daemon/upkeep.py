@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from agent.cgroups import systemd
+from agent.cluster.herald import Herald
 from agent.daemon.chore import Chore
 from agent.engine.events import Engine
 from agent.errors import SetupError
@@ -28,7 +29,9 @@ class Upkeep:
         self._real = engine.around.root == "/"  # else the running system is left alone
         self._disturbances = engine.books.disturbances
         self._failed = ""  # the container of the last nudge that did not work
+        herald = Herald(engine)
         self._chores = [
+            Chore(herald.needed, herald.work, _ATTEMPTS),
             Chore(self._needs_settling, self._settle, (0, *_ATTEMPTS)),
             Chore(self._needs_nudge, self._nudge, _ATTEMPTS),
         ]

@@ -12,7 +12,7 @@ from agent.engine.chronicle import Chronicle
 from agent.engine.effects import Effects
 from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
-from agent.errors import Refusal
+from agent.errors import NoRoom, Refusal
 from agent.host import kernel
 from agent.placement import lifecycle, refusals, repair
 from agent.placement.ledger import Grant, seat
@@ -72,7 +72,8 @@ class Books:
         try:
             yield
         except Refusal as refusal:
-            refusals.note(self.ledger, container, event, str(refusal), time.time())
+            crowded = isinstance(refusal, NoRoom)
+            refusals.note(self.ledger, container, event, str(refusal), time.time(), crowded)
             row = self.ledger.refusals.rows[seat(container.pod.uid, container.name)]
             self.chronicle.refused(row, container.id)
             self._commit()

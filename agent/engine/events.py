@@ -12,7 +12,7 @@ from agent.engine.orders import Order
 from agent.engine.surroundings import Surroundings
 from agent.engine.watch import Watch
 from agent.errors import Refusal
-from agent.placement import adoption, lifecycle, repair
+from agent.placement import adoption, crowding, lifecycle, repair
 from agent.placement.ledger import CREATED, NRI, STARTED, Grant
 from agent.policy import settings, tuning
 from agent.policy.request import Request
@@ -109,7 +109,7 @@ class Engine:
             request = intake.assume_huge_pages(self.ledger, container, request)
             if request.pinned or request.pod_scoped:
                 self._forget_ended_pods()
-            grant = lifecycle.create(pools, self.ledger, container, request, now)
+            grant = crowding.create(pools, self.ledger, container, request, now)
             self._check(grant)
             if vet:
                 vet(grant)

@@ -171,6 +171,7 @@ class Refused(NamedTuple):
     first: float
     last: float
     times: int = 1
+    crowded_since: float = 0  # since when every refusal has been for lack of room
 
 
 class Facts(NamedTuple):

@@ -8,7 +8,9 @@ MOST = 64
 _LONGEST = 2000
 
 
-def note(ledger: Ledger, container: Container, event: str, message: str, now: float) -> None:
+def note(
+    ledger: Ledger, container: Container, event: str, message: str, now: float, crowded: bool = False
+) -> None:
     pod, table = container.pod, ledger.refusals
     key = seat(pod.uid, container.name)
     row = Refused(pod.uid, pod.namespace, pod.name, container.name, event, message[:_LONGEST], now, now)
@@ -16,4 +18,6 @@ def note(ledger: Ledger, container: Container, event: str, message: str, now: fl
         row = row._replace(first=earlier.first, times=earlier.times + 1)
     elif len(table.rows) >= MOST:
         table.put(min(table.rows, key=lambda other: table.rows[other].last), None)
+    if crowded:
+        row = row._replace(crowded_since=(earlier and earlier.crowded_since) or now)
     table.put(key, row)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
 from agent.policy import devices, rlimits, settings, spelling, tuning, values
+from agent.policy.cluster import SCHEMA as CLUSTER_SCHEMA
+from agent.policy.cluster import Cluster
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
 from agent.topology import cpulist
@@ -102,6 +104,7 @@ class Config(NamedTuple):
     memory: Memory = Memory()
     device_pools: Mapping[str, DevicePool] = {}
     device_links: Mapping[str, Link] = {}
+    cluster: Cluster = Cluster()
 
 
 class Limits(NamedTuple):
@@ -165,6 +168,7 @@ _SCHEMA: dict[str, Any] = {
     "devices": {"allow": _PATHS, "namespaces": _NAMES},
     "device_pools": {_ANY_NAME: {"devices": _PATHS, "namespaces": _NAMES}},
     "device_links": {_ANY_NAME: {"between": _PATHS, "cost": values.at_least(0)}},
+    "cluster": CLUSTER_SCHEMA,
     "memory": {"reserved": values.size, "reserved_on": _sizes_by_node},
     "tuning": {
         "allow": each(choice(*map(tuning.spelt, tuning.PARSERS))),
@@ -260,6 +264,7 @@ def _build(tree: dict[str, Any]) -> Config:
         devices=Permission(**tree.get("devices", {})),
         tuning=HostTuning(**tree.get("tuning", {})),
         profiles=profiles,
+        cluster=Cluster(**tree.get("cluster", {})),
         memory=Memory(**tree.get("memory", {})),
         device_pools={name: DevicePool(**table) for name, table in tree.get("device_pools", {}).items()},
         device_links={name: Link(**table) for name, table in tree.get("device_links", {}).items()},

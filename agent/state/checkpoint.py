@@ -77,6 +77,10 @@ class Checkpoint:
                 self._fail(copy, error)
         return len(self._behind) < len(self._copies)
 
+    @property
+    def commits(self) -> int:
+        return self._generation
+
     def close(self) -> None:
         for copy in self._copies:
             copy.close()

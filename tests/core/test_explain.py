@@ -49,6 +49,6 @@ def test_the_record_of_refusals_is_bounded_and_a_grant_clears_it():
         refusals.note(rig.ledger, retried, "create", f"no {now}", now)
         refusals.note(rig.ledger, rig.container(), "create", "no", now)
     rows = rig.ledger.refusals.rows
-    assert (len(rows), rows["a/app"][-4:]) == (refusals.MOST, ("no 199", 0, 199, 200))
+    assert (len(rows), rows["a/app"][5:9]) == (refusals.MOST, ("no 199", 0, 199, 200))
     rig.create(2, pod("a"))
     assert "a/app" not in rows
