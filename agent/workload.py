@@ -65,6 +65,7 @@ class Container(NamedTuple):
     named_mems: Mask = 0
     runtime: "Runtime | None" = None  # if it is not the one that NRI has met
     oci: bool = False  # it comes through the OCI door
+    told_plugins: tuple[str, ...] = ()  # what bayplan said that plugins had allocated to it
 
 
 class Runtime(NamedTuple):

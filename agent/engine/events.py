@@ -14,6 +14,7 @@ from agent.engine.watch import Watch
 from agent.errors import Refusal
 from agent.placement import adoption, lifecycle, repair
 from agent.placement.ledger import CREATED, NRI, STARTED, Grant
+from agent.plugins.desk import Desk
 from agent.policy import settings, tuning
 from agent.policy.request import Request
 from agent.topology import cpulist
@@ -36,6 +37,7 @@ class Engine:
         self.books = Books(around)
         self.ledger, self.effects = self.books.ledger, self.books.effects
         self._tree, self._watch = self.effects.tree, Watch(self.books)
+        self.plugins = Desk(self.books)
 
     def meet(self, runtime: Runtime) -> None:
         with self.books.event():
@@ -109,8 +111,11 @@ class Engine:
             request = intake.assume_huge_pages(self.ledger, container, request)
             if request.pinned or request.pod_scoped:
                 self._forget_ended_pods()
-            grant = lifecycle.create(pools, self.ledger, container, request, now)
-            self._check(grant)
+            if request.plugins:
+                grant = self.plugins.create(container, request, now, self._check, can_edit=tell)
+            else:
+                grant = lifecycle.create(pools, self.ledger, container, request, now)
+                self._check(grant)
             if vet:
                 vet(grant)
             self.books.find_slices([grant.pod_cgroup])
@@ -204,6 +209,7 @@ class Engine:
     def run_pod(self, pod: Pod) -> None:
         with self.books.event():
             lifecycle.run_pod(self.ledger, pod)
+        self.plugins.expect(pod)
         self._watch.after_new_cgroup(pod)
 
     def stop_pod(self, pod: Pod) -> None:

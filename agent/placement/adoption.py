@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agent.placement import cores, lifecycle, picks
+from agent.placement import cores, lifecycle, loans, picks
 from agent.placement.ledger import ADOPTED, CREATED, STARTED, Grant, Ledger, Placement, Why, seat
 from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
@@ -47,7 +47,8 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
         elif request.pod_scoped and container.cpus and container.mems:
             nodes = pools.machine.nodes_of(container.cpus)
             grant = grant._replace(placement=_memory(pools, ledger, request, container)._replace(nodes=nodes))
-        lifecycle.record(ledger, _with_devices(ledger, grant, container))
+        grant = _with_devices(ledger, grant, container)
+        lifecycle.record(ledger, _with_allocations(ledger, grant, container))
 
 
 def _is_exact(container: Container, request: Request) -> bool:
@@ -120,3 +121,22 @@ def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     return grant._replace(
         request=grant.request._replace(picks=()), placement=grant.placement._replace(devices=tuple(members))
     )
+
+
+def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
+    """A pod can write the variable itself, so it counts for no more than the pod could have asked for."""
+    told = [entry.partition("/") for entry in dict.fromkeys(found.told_plugins)]
+    for plugin, counts in grant.request.plugins.items():
+        if not (named := [device for name, _, device in told if name == plugin]):
+            continue
+        held = picks.held(ledger)
+        free = (m for device in named if device and (m := loans.member(plugin, device)).key not in held)
+        members = tuple(free)[: sum(counts.values())]
+        allocation = loans.Allocation(plugin, loans.devices_of(plugin, members))
+        grant = grant._replace(
+            placement=grant.placement._replace(devices=grant.placement.devices + members),
+            allocations=(*grant.allocations, allocation),
+        )
+        loan = loans.Loan(plugin, grant.id, grant.name, grant.namespace, grant.pod, grant.uid)
+        ledger.loans.put(loan.key, loan._replace(devices=allocation.devices))
+    return grant

@@ -31,6 +31,7 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
         *_room(ledger, grant),
         *_memory(pools.machine, grant),
         *_devices(pools.machine, grant),
+        *_plugins(pools.machine, grant),
         *grant.notes,
         *filter(None, [grant.why.trouble]),
     ]
@@ -114,6 +115,21 @@ def _memory(machine: Machine, grant: Grant) -> Iterator[str]:
         yield f"there is no memory on {named('node', without)}, so the nearest is used"
     if grant.why.short and grant.why.basis != RETURNED:
         yield f"too little memory for all of its limits was left on {named('node', grant.why.short)}"
+
+
+def _plugins(machine: Machine, grant: Grant) -> Iterator[str]:
+    if (nodes := grant.request.preferred_nodes) and grant.cpus:
+        met = "is not" if machine.nodes_of(grant.cpus) & ~nodes else "is"
+        yield f"a plugin preferred NUMA {named('node', nodes)} for its CPUs, which {met} where they are"
+    for each in grant.allocations:
+        parts = [
+            *each.devices,
+            *each.nodes,
+            *(f"variable {name}" for name in each.variables),
+            *(f"a mount of {mount.source} at {mount.destination}" for mount in each.mounts),
+            *(f"rlimit {kind}" for kind in each.rlimits),
+        ]
+        yield f"plugin {each.plugin} " + (f"gave it {listed(parts, 'and')}" if parts else "admitted it")
 
 
 def _devices(machine: Machine, grant: Grant) -> Iterator[str]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from agent.placement.loans import Allocation, Loan, Standing
+from agent.policy import plugins
 from agent.policy.devices import Device
 from agent.policy.request import Member, Request
 from agent.topology import cpulist
@@ -95,6 +97,7 @@ class Grant(NamedTuple):
     oci: bool = False  # it came through the OCI door, where its end may go unreported
     unserved: bool = False  # no door has seen its creation, so one that still can may give it its settings
     had_quota: bool = False  # the runtime has had one on record for it
+    allocations: tuple[Allocation, ...] = ()
 
     @property
     def cpus(self) -> Mask:
@@ -103,7 +106,22 @@ class Grant(NamedTuple):
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        return (*self.request.devices, *(member.device for member in self.placement.devices))
+        return (*self.request.devices, *(m.device for m in self.placement.devices if not m.plugin))
+
+    @property
+    def from_plugins(self) -> list[str]:
+        """PLUGIN/DEVICE for each device, or the name of a plugin of which it has none."""
+        return [label for allocation in self.allocations for label in allocation.labels]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that its plugins bring."""
+        given = {name: value for each in self.allocations for name, value in each.variables.items()}
+        return given | {plugins.VARIABLE: ",".join(self.from_plugins)} if self.allocations else {}
+
+    @property
+    def mounts(self) -> list[plugins.Mount]:
+        return [mount for allocation in self.allocations for mount in allocation.mounts]
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -294,12 +312,16 @@ class Ledger:
         self.grants = Grants()
         self.claims = Claims()
         self.refusals: Table[Refused] = Table()
+        self.loans: Table[Loan] = Table()
+        self.standings: Table[Standing] = Table()
         self._facts: Table[Facts] = Table()
         self.tables: dict[str, Table[Any]] = {
             "grant": self.grants,
             "claim": self.claims,
             "refusal": self.refusals,
             "facts": self._facts,
+            "loan": self.loans,
+            "standing": self.standings,
         }
 
     @property

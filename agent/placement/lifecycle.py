@@ -96,7 +96,7 @@ def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOW
 
 
 def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
-    """The devices that it had before a restart, then all that wait for no other pod."""
+    """The devices that it had before a restart, those that plugins prefer, then all that wait for no pod."""
     claims = ledger.claims.rows
 
     def only(wanted: Callable[[str], bool]) -> tuple[Pick, ...]:
@@ -107,8 +107,16 @@ def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
 
     if (own := claims.get(grant.seat)) and own.devices:
         yield only(own.devices.__contains__)
-    if foreign := {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}:
+    foreign = {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}
+    if any(pick.preferred for pick in grant.request.picks):
+        liked = {p for pick in grant.request.picks for p in pick.preferred or _paths(pick)} - foreign
+        yield only(liked.__contains__)
+    if foreign:
         yield only(lambda path: path not in foreign)
+
+
+def _paths(pick: Pick) -> Iterator[str]:
+    return (member.device.path for member in pick.members)
 
 
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:

@@ -22,17 +22,15 @@ from agent.topology.machine import Machine
 _LISTED = 1000
 _SEEDS = 16
 
-Number = tuple[str, int, int]
-
 
 class Picked(NamedTuple):
     cost: int = 0
     members: tuple[Member, ...] = ()
 
 
-def held(ledger: Ledger) -> set[Number]:
+def held(ledger: Ledger) -> set[object]:
     pods = ledger.grants.placed.values()
-    return {m.device.number for pod in pods for grant in pod.values() for m in grant.placement.devices}
+    return {m.key for pod in pods for grant in pod.values() for m in grant.placement.devices}
 
 
 def for_grant(machine: Machine, ledger: Ledger, grant: Grant) -> "Devices | None":
@@ -45,15 +43,15 @@ def for_grant(machine: Machine, ledger: Ledger, grant: Grant) -> "Devices | None
 
 class Devices:
     def __init__(
-        self, machine: Machine, request: Request, own: tuple[Member, ...], taken: Collection[Number]
+        self, machine: Machine, request: Request, own: tuple[Member, ...], taken: Collection[object]
     ) -> None:
         self._machine, self._request, self._own = machine, request, own
         self.sites = (*request.sites, *(member.site for member in own))
         self._draws = request.numa != "none"
         self._stock = stock.of(machine, request.picks, self.sites, request.links)
-        numbers = self._stock.numbers
+        keys = self._stock.keys
         self._pools = [
-            (pick.number, [i for i in pool if numbers[i] not in taken])
+            (pick.number, [i for i in pool if keys[i] not in taken])
             for pick, pool in zip(request.picks, self._stock.pools, strict=True)
         ]
         self._check()

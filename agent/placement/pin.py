@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 from typing import NamedTuple
 
 from agent.errors import Refusal, counted
@@ -115,14 +115,14 @@ class Placer:
         stopped, foreign, promised = self.scope.waiting or waiting.seen_by(self.ledger, self.grant.uid)
         ours, siblings = self._claims(stopped)
         # What waits for other pods is taken only if the container could not start otherwise.
-        for polite in (True, False) if foreign or promised else (True,):
+        for polite, region in product((True, False) if foreign or promised else (True,), self._regions()):
             left = self._free_memory(promised) if polite and promised else self.memory
             for offer in offers:
                 if isinstance(offer, Refusal):
                     continue
                 goal = offer.goal if left is self.memory else offer.goal._replace(memory=left)
                 free = offer.free & (ours | siblings | ~foreign) if polite else offer.free
-                for attempts in self._attempts(offer, free, ours, siblings):
+                for attempts in self._attempts(offer, free & region, ours, siblings):
                     if choice := self._best(goal, offer.layout, attempts):
                         theirs = offer.free & foreign & ~ours & ~siblings
                         return choice, left, self._why(choice, offer, offer is offers[0], theirs, left)
@@ -131,6 +131,12 @@ class Placer:
         from agent.placement import objections
 
         raise Refusal(objections.sentence(self.machine, self.request, last, self.keep, self.scope))
+
+    def _regions(self) -> tuple[Mask, ...]:
+        """A plugin's preference goes first, but does not move a container from the CPUs that it had."""
+        if self.request.preferred_nodes and not (self.keep or self.claimed):
+            return self.machine.cpus_of(self.request.preferred_nodes), -1
+        return (-1,)
 
     def _wishes(self) -> list[tuple[str, str]]:
         request = self.request

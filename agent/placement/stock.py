@@ -31,10 +31,10 @@ class Stock:
         self, machine: Machine, picks: tuple[Pick, ...], settled: tuple[Site, ...], links: tuple[Link, ...]
     ) -> None:
         self._machine, self._settled, self._links = machine, settled, links
-        by_number = {member.device.number: member for pick in picks for member in pick.members}
-        index = {number: i for i, number in enumerate(by_number)}
-        self.numbers, self.members = list(by_number), list(by_number.values())
-        self.pools = [[index[member.device.number] for member in pick.members] for pick in picks]
+        by_key = {member.key: member for pick in picks for member in pick.members}
+        index = {key: i for i, key in enumerate(by_key)}
+        self.keys, self.members = list(by_key), list(by_key.values())
+        self.pools = [[index[member.key] for member in pick.members] for pick in picks]
         self.nodes = [member.site.node for member in self.members]
         self.places = frozenset([*self.nodes, *(site.node for site in settled)])
         homes = {node: costs.home(machine, node) for node in self.places}

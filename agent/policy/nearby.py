@@ -5,7 +5,7 @@ from typing import Protocol
 from agent.errors import Refusal, quoted
 from agent.policy import devices, settings
 from agent.policy.config import Config
-from agent.policy.devices import Lookup, Wish
+from agent.policy.devices import Device, Lookup, Wish
 from agent.policy.request import Member, Pick, Request
 from agent.policy.settings import Setting
 from agent.policy.values import listed
@@ -37,14 +37,7 @@ def located(
     def members(pool: str) -> tuple[Member, ...]:
         return _members(config.device_pools[pool].devices, lookup, locator)
 
-    for pool in config.device_pools if request.devices else ():
-        pooled = {member.device.number for member in members(pool)}
-        for device in request.devices:
-            if device.number in pooled:
-                raise Refusal(
-                    f"device {device.path} belongs to pool {pool}, whose devices are held exclusively; "
-                    f"ask for device-pools.bayplan: {pool}"
-                )
+    check_unpooled(request.devices, config, lookup, locator)
     picks = tuple(Pick(pool, n, members(pool)) for pool, n in counts.value.items()) if counts else ()
     placed = request.numa != "none" and (request.pinned or request.pod_scoped)
     if not picks and not placed:
@@ -56,6 +49,17 @@ def located(
         for link in config.device_links.values()
     )
     return request._replace(sites=sites, picks=picks, links=tuple(k for k in links if len(k.between) > 1))
+
+
+def check_unpooled(given: tuple[Device, ...], config: Config, lookup: Lookup, locator: Locator) -> None:
+    for name, pool in config.device_pools.items() if given else ():
+        pooled = {member.device.number for member in _members(pool.devices, lookup, locator)}
+        for device in given:
+            if device.number in pooled:
+                raise Refusal(
+                    f"device {device.path} belongs to pool {name}, whose devices are held exclusively; "
+                    f"ask for device-pools.bayplan: {name}"
+                )
 
 
 def found_in(container: Container, config: Config, lookup: Lookup, locator: Locator) -> tuple[Pick, ...]:

@@ -17,6 +17,12 @@ class Member(NamedTuple):
 
     device: Device
     site: Site
+    plugin: str = ""  # whose it is, if it is no device node
+
+    @property
+    def key(self) -> object:
+        """What identifies it in any pool."""
+        return self.device.path if self.plugin else self.device.number
 
 
 class Pick(NamedTuple):
@@ -25,6 +31,7 @@ class Pick(NamedTuple):
     pool: str
     number: int
     members: tuple[Member, ...]
+    preferred: tuple[str, ...] = ()  # the paths of those that a plugin would have it take
 
 
 class Request(NamedTuple):
@@ -60,6 +67,8 @@ class Request(NamedTuple):
     left_to_runtime: Mapping[str, str] = {}  # the settings that CRI-O applies itself, with their values
     named_cpus: Mask = 0
     named_mems: Mask = 0
+    plugins: Mapping[str, Mapping[str, int]] = {}  # how many devices, by plugin and pool
+    preferred_nodes: Mask = 0  # where a plugin would have its CPUs
 
     @property
     def whole_cpus(self) -> int:

@@ -7,6 +7,7 @@ from agent.policy import annotations, devices, nearby, peers, permissions, profi
 from agent.policy.config import Config, Profile
 from agent.policy.devices import Device
 from agent.policy.nearby import Locator
+from agent.policy.plugins import Wishes
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
@@ -15,9 +16,8 @@ from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Runtime, Size
 
 # Settings that become the request's field of the same name.
-_PLAIN = tuple(
-    name for name in settings.PARSERS if name in Request._fields and name not in ("rlimits", "devices")
-)
+_ADDED = ("rlimits", "devices", "plugins")
+_PLAIN = tuple(name for name in settings.PARSERS if name in Request._fields and name not in _ADDED)
 # Those of them that ask for nothing that a shared container could not have, at any value or at these.
 _HARMLESS = ("numa_scope", "prefer", "bind_memory")
 _MILD = {"numa": ("none",), "core_type": (f"prefer-{settings.PERFORMANCE}", f"prefer-{settings.EFFICIENCY}")}
@@ -40,6 +40,7 @@ def resolve(
     request = request._replace(
         rlimits=_rlimits(asked.get("rlimits"), profile, config, runtime, host),
         devices=_devices(asked.get("devices"), profile, config, host),
+        plugins=_plugins(asked.get("plugins"), profile, config, container),
     )
     return nearby.located(request, container, pools, config, host.device, locator)
 
@@ -47,7 +48,7 @@ def resolve(
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    for name in "rlimits", "devices", "device_pools", "cgroup":
+    for name in "rlimits", "devices", "device_pools", "cgroup", "plugins":
         asked.pop(name, None)
     return _choose(container, asked, config, runtime)[0]
 
@@ -243,6 +244,21 @@ def _rlimits(
             "or later"
         )
     return {**config.rlimits.default, **limits}
+
+
+def _plugins(asked: Setting | None, profile: Profile, config: Config, container: Container) -> Wishes:
+    """An annotation adds to the profile's, so it cannot shake off a plugin that might refuse it."""
+    wishes = dict(profile.settings.get("plugins", {}))
+    for name, counts in asked.value.items() if asked else ():
+        given = wishes.get(name)
+        if name in config.plugins and (given is None or counts.items() - given.items()):
+            patterns = config.plugins[name].namespaces
+            profiles.check_namespace(f"plugin {name}", container.pod.namespace, patterns, f"plugins.{name}")
+        wishes[name] = {**(given or {}), **counts}
+    aimed = container.pod.outside or (asked and asked.aimed)
+    if wishes and not aimed and container.pod.guaranteed and container.size == Size():
+        return {name: {} for name in wishes}  # an ephemeral container takes no devices
+    return wishes
 
 
 def _devices(asked: Setting | None, profile: Profile, config: Config, host: Host) -> tuple[Device, ...]:

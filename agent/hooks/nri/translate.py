@@ -9,6 +9,7 @@ from agent.engine.orders import Order
 from agent.gen import nri_pb2 as nri
 from agent.hooks.nri import wire
 from agent.placement.ledger import Placement
+from agent.policy import plugins
 from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
@@ -45,15 +46,16 @@ def container(message: nri.Container, owner: Pod) -> Container:
         throttled=resources.cpu.quota.value > 0,
         running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
         devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in message.linux.devices),
-        told_devices=_told_devices(message.variables) if message.linux.devices else (),
+        told_devices=_told(message.variables, "BAYPLAN_DEVICES") if message.linux.devices else (),
         hides_huge_pages=not resources.huge_pages,
+        told_plugins=_told(message.variables, plugins.VARIABLE),
     )
 
 
-def _told_devices(variables: Iterable[bytes]) -> tuple[str, ...]:
-    prefix = b"BAYPLAN_DEVICES="
+def _told(variables: Iterable[bytes], name: str) -> tuple[str, ...]:
+    prefix = f"{name}=".encode()
     told = next((each.removeprefix(prefix) for each in variables if each.startswith(prefix)), b"")
-    return tuple(told.decode(errors="replace").split(","))
+    return tuple(told.decode(errors="replace").split(",")) if told else ()
 
 
 def wanted(resources: nri.Resources, current: Container) -> Container:
@@ -100,6 +102,12 @@ def create_reply(created: Created) -> bytes:
             path=device.path, type=device.type, major=device.major, minor=device.minor
         )
         node.mode.value, node.uid.value, node.gid.value = device.mode, device.uid, device.gid
+    for name, value in created.grant.variables.items():
+        reply.adjust.variables.add(name=name, value=value)
+    for mount in created.grant.mounts:
+        reply.adjust.mounts.add(
+            destination=mount.destination, type="bind", source=mount.source, options=mount.options
+        )
     if created.notice:
         _add_notice(reply.adjust, created.notice)
     return reply.SerializeToString() + _updates(created.others, nri.CreateReply.UPDATES_FIELD_NUMBER)

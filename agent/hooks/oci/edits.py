@@ -11,6 +11,7 @@ from agent.topology.cpulist import Mask
 
 if TYPE_CHECKING:  # a client that stands in for a broken agent must not need the engine
     from agent.engine.orders import Order
+    from agent.placement.ledger import Grant
 
 
 def mark(identifier: str, spec: Table) -> None:
@@ -70,6 +71,13 @@ def set_variables(spec: Table, variables: Mapping[str, str]) -> None:
 def bind(spec: Table, source: str, destination: str, options: Iterable[str]) -> None:
     mount = {"destination": destination, "type": "bind", "source": source, "options": list(options)}
     _merge(spec, (), "mounts", [mount], "destination")
+
+
+def add_from_plugins(spec: Table, grant: "Grant") -> None:
+    if grant.allocations:
+        set_variables(spec, grant.variables)
+    for mount in grant.mounts:
+        bind(spec, mount.source, mount.destination, mount.options)
 
 
 def _merge(spec: Table, at: tuple[str, ...], name: str, entries: list[Table], key: str) -> None:

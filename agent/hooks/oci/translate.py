@@ -7,6 +7,7 @@ from typing import NamedTuple
 from agent.cgroups import hugetlb, paths, shares
 from agent.errors import Refusal
 from agent.hooks.oci.documents import Table, load, look, well_formed
+from agent.policy import plugins
 from agent.topology import cpulist, machine
 from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
 
@@ -101,8 +102,6 @@ def container(identifier: str, spec: Table) -> Container:
         cgroup, resources = _cgroup(spec), look(spec, "linux", "resources")
         cpu, runtime = look(resources, "cpu"), _runtime(spec, cgroup)
         devices = look(spec, "linux").get("devices") or ()
-        prefix = "BAYPLAN_DEVICES="
-        told = [each for each in look(spec, "process").get("env") or () if each.startswith(prefix)]
         found = Container(
             id=identifier,
             name="main",
@@ -112,7 +111,8 @@ def container(identifier: str, spec: Table) -> Container:
             devices=tuple(
                 DeviceNode(d["path"], d["type"], d.get("major", 0), d.get("minor", 0)) for d in devices
             ),
-            told_devices=tuple(told[0].removeprefix(prefix).split(",")) if told else (),
+            told_devices=_told(spec, "BAYPLAN_DEVICES"),
+            told_plugins=_told(spec, plugins.VARIABLE),
             hides_huge_pages=not resources.get("hugepageLimits"),
             runtime=runtime,
         )
@@ -126,6 +126,11 @@ def container(identifier: str, spec: Table) -> Container:
         uid = uid or paths.pod_uid(parent) or sandbox
         owner = Pod(sandbox or identifier, uid, namespace, pod, notes, parent, paths.is_guaranteed(parent))
         return wanted(resources, found._replace(name=name or identifier, pod=owner))
+
+
+def _told(spec: Table, name: str) -> tuple[str, ...]:
+    told = [each for each in look(spec, "process").get("env") or () if each.startswith(f"{name}=")]
+    return tuple(told[0].partition("=")[2].split(",")) if told else ()
 
 
 def wanted(resources: Table, current: Container) -> Container:

@@ -1,0 +1,1 @@
+"""Resource plugins: the agent's side of the API, and the plugin that comes with bayplan."""

@@ -1,0 +1,153 @@
+"""The plugin API in the agent's terms. What comes back is well formed, but not yet known to be permitted."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from agent.errors import quoted
+from agent.gen.rpc.bayplan.plugin import v1
+from agent.placement.ledger import Grant
+from agent.placement.loans import Loan
+from agent.placement.pools import Pools
+from agent.plugins.changes import Changes
+from agent.plugins.faults import Failed, said
+from agent.plugins.line import Line
+from agent.plugins.offers import Inventory, Item
+from agent.policy import plugins, rlimits
+from agent.policy.plugins import Mount, Plugin
+from agent.policy.request import Request
+from agent.topology import cpulist
+from agent.topology.costs import UNKNOWN_NODE, Link
+from agent.topology.cpulist import Mask, render
+from agent.workload import Container
+
+VERSIONS = [1]
+_MOST_DEVICES, _MOST_LINKS = 1024, 256
+_ID = "[A-Za-z0-9_.:-]{1,63}"
+_ADDRESS = r"([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])?"
+
+Kind = TypeVar("Kind")
+
+
+class Admission(NamedTuple):
+    refusal: str
+    devices: tuple[str, ...]
+    nodes: Mask
+
+
+class Checkup(NamedTuple):
+    inventory: Inventory
+    stuck: str  # why a release has failed, if one has
+
+
+def open_line(path: str, name: str, rules: Plugin, pools: Pools, root: str, held: Iterable[Loan]) -> Line:
+    machine = pools.machine
+    described = v1.Machine(
+        online_cpus=render(machine.online),
+        isolated_cpus=render(machine.isolated),
+        nodes=[v1.Node(n.id, render(n.cpus), {**n.memory}, {**n.distances}) for n in machine.nodes.values()],
+        sockets=list(map(render, machine.sockets)),
+        caches=list(map(render, machine.caches)),
+        cores=list(map(render, machine.cores)),
+    )
+    allocations = list(map(_lent, held))
+    setup = v1.Setup(VERSIONS, name, rules.config, described, render(pools.reserved), allocations, root)
+    return Line(path, rules, setup)
+
+
+def check_up(line: Line, owed: Iterable[Loan], released: list[Loan]) -> Checkup:
+    """Adds to `released` as it goes, so that those count even if the plugin fails later."""
+    stuck = ""
+    for loan in owed:
+        try:
+            _release(line, loan)
+            released.append(loan)
+        except Failed as failure:
+            stuck = str(failure)
+    listing = v1.ListDevicesRequest()
+    return Checkup(line.call("ListDevices", lambda stub: stub.list_devices(listing), _inventory), stuck)
+
+
+def admit(
+    line: Line, container: Container, request: Request, counts: Mapping[str, int], free: list[str]
+) -> Admission:
+    candidate = v1.Candidate(_container(container, request), {**counts}, free)
+    return line.call("Admit", lambda stub: stub.admit(candidate), _admission)
+
+
+def allocate(line: Line, container: Container, grant: Grant, devices: tuple[str, ...]) -> Changes:
+    allocation = v1.Allocation(
+        _container(container, grant.request), list(devices), render(grant.cpus), render(grant.placement.mems)
+    )
+    return line.call("Allocate", lambda stub: stub.allocate(allocation), _changes)
+
+
+def _release(line: Line, loan: Loan) -> None:
+    line.call("Release", lambda stub: stub.release(_lent(loan)), lambda _: None)
+
+
+def _lent(loan: Loan) -> v1.Allocation:
+    return v1.Allocation(
+        v1.Container(loan.id, loan.name, loan.namespace, loan.pod, loan.uid), [*loan.devices]
+    )
+
+
+def _container(container: Container, request: Request) -> v1.Container:
+    pod = container.pod
+    names = container.id, container.name, pod.namespace, pod.name, pod.uid
+    return v1.Container(*names, {**pod.labels}, {**pod.annotations}, request.size.millicpus, request.pinned)
+
+
+def _a(kind: type[Kind], value: object) -> Kind:
+    """The decoder goes by the type on the wire, and not by the field's."""
+    if not isinstance(value, kind):
+        raise ValueError(f"{quoted(value)} is no {kind.__name__}")
+    return value
+
+
+def _like(pattern: str, what: str, value: object) -> str:
+    if not re.fullmatch(pattern, text := _a(str, value)):
+        raise ValueError(f"{quoted(value)} is no {what}")
+    return text
+
+
+def _inventory(reply: v1.Inventory | None) -> Inventory:
+    reply = reply or v1.Inventory()
+    if len(reply.devices) > _MOST_DEVICES or len(reply.links) > _MOST_LINKS:
+        raise ValueError(f"more than {_MOST_DEVICES} devices or {_MOST_LINKS} links")
+    items = {}
+    for device in reply.devices:
+        if (name := _like(_ID, "device id", device.id)) in items:
+            raise ValueError(f"device {name} is listed twice")
+        items[name] = Item(
+            _like(plugins.NAME, "name for a pool", device.pool),
+            _reason(device.fault),
+            _like(_ADDRESS, "PCI address", device.pci_address),
+            UNKNOWN_NODE if device.numa_node is None else _a(int, device.numa_node),
+        )
+    links = (Link(tuple(_a(str, each) for each in link.devices), _a(int, link.cost)) for link in reply.links)
+    return Inventory(items, tuple(links))
+
+
+def _reason(text: object) -> str:
+    return said(_a(str, text)) or ("it gives no reason" if text else "")
+
+
+def _admission(reply: v1.Admission | None) -> Admission:
+    reply = reply or v1.Admission()
+    devices = tuple(_a(str, each) for each in reply.preferred_devices)
+    return Admission(_reason(reply.refusal), devices, cpulist.parse(_a(str, reply.preferred_nodes)))
+
+
+def _changes(reply: v1.Changes | None) -> Changes:
+    reply = reply or v1.Changes()
+    return Changes(
+        _reason(reply.refusal),
+        tuple(_a(str, path) for path in reply.device_nodes),
+        {_a(str, name): _a(str, value) for name, value in reply.variables.items()},
+        tuple(
+            Mount(_a(str, each.source), _a(str, each.destination or each.source), _a(bool, each.writable))
+            for each in reply.mounts
+        ),
+        rlimits.collect([(_a(str, kind), _a(str, limit)) for kind, limit in reply.rlimits.items()]),
+    )

@@ -1,0 +1,196 @@
+"""Plugins that behave: what they are told, what they decide, and that nothing is lost."""
+
+import json
+import shutil
+
+import pytest
+
+from agent.api import report
+from agent.plugins import health
+from agent.policy import config
+from tests.fakes import machines
+from tests.fakes.cluster import cpus, mems
+from tests.plugins.kit import SEATS
+
+
+def devices(*nodes, **more):
+    return {
+        "devices": [{"id": f"d{n}", "pool": "p", "numaNode": node} for n, node in enumerate(nodes)]
+    } | more
+
+
+def test_a_plugin_is_told_of_the_machine_its_section_and_the_container(bench):
+    bench.ask("db", "x/seats=2", cpu=4)
+    (_, setup), _, (_, candidate), (_, allocation) = bench.calls()
+    assert (setup["apiVersions"], setup["name"], setup["reservedCpus"]) == ([1], "x", "0-1")
+    assert json.loads(setup["configJson"])["list"] == SEATS
+    assert [node["cpus"] for node in setup["machine"]["nodes"]] == ["0-7", "8-15"]
+    assert (candidate["counts"], candidate["freeDevices"]) == ({"seats": 2}, ["s0", "s1", "s2"])
+    assert candidate["container"]["annotations"] == {"plugins.bayplan": "x/seats=2"}
+    assert (allocation["devices"], allocation["exclusiveCpus"]) == (["s0", "s1"], "2-5")
+
+
+def test_devices_are_held_alone_and_counted(bench):
+    assert [bench.got(bench.ask(pod, "x/seats")) for pod in "ab"] == ["x/s0", "x/s1"]
+    assert not bench.adjustments.popitem()[1].linux.devices
+    assert "2 devices of pool x/seats, but this node has 3, of which 2 are held by" in bench.refused(
+        "c", "x/seats=2"
+    )
+    assert "no such pool on this node; use seats" in bench.refused("c", "x/chairs")
+
+
+def test_status_and_explain_show_an_allocation_but_not_its_values(bench):
+    bench.script({"variables": ["KEY"]}, allocate={"variables": {"KEY": "secret"}})
+    bench.ask("db", "x/seats=2")
+    bench.runtime.restart_agent()
+    engine = bench.runtime.engine
+    assert report.status(engine).containers[0].devices == ["x/s0", "x/s1"]
+    (account,) = report.accounts(engine, "", "db")
+    assert "plugin x gave it s0, s1 and variable KEY" in account.reasons
+    assert "secret" not in account.to_json()
+
+
+def test_a_plugin_refuses_in_its_own_words_and_nothing_is_held(bench):
+    bench.script(admit={"mishaps": ["refuse"]}, allocate={"mishaps": ["refuse"]})
+    assert [bench.refused(pod, cpu=4) for pod in "ab"] == ["plugin x refuses it: not today  [2J"] * 2
+    assert not bench.runtime.engine.ledger.grants.held
+    assert bench.got(bench.ask("c")) == "x/s0"
+    assert bench.loans() == [("allocate", "b", "s0"), ("release", "b", "s0"), ("allocate", "c", "s0")]
+
+
+def test_cpus_follow_the_devices_and_devices_the_cpus(bench):
+    machines.write_pci(bench.host.root, "pci0000:80/0000:80:01.0", 1)
+    bench.script(list={"devices": [{"id": "vf", "pool": "p", "pciAddress": "0000:80:01.0"}]})
+    near = bench.ask("a", "x/p", cpu=2)
+    assert mems(near) == "1"
+    bench.delete(near)
+    bench.script(list=devices(0, 1))
+    assert bench.got(bench.ask("b", "x/p", cpu=8)) == "x/d1"  # node 0 has only six
+
+
+def test_linked_devices_go_together(bench):
+    bench.script(list=devices(0, 0, 0, 0, links=[{"devices": ["d1", "d3"], "cost": 1}]))
+    assert bench.got(bench.ask("a", "x/p=2")) == "x/d1,x/d3"
+
+
+def test_a_preference_is_followed_where_it_can_be(bench):
+    bench.script(admit={"preferredDevices": ["s2", "unheard-of"], "preferredNodes": "1,9"})
+    first, second = bench.ask("a", cpu=6), bench.ask("b", cpu=4)
+    assert [(bench.got(each), mems(each)) for each in (first, second)] == [("x/s2", "1"), ("x/s0", "0")]
+
+
+def test_a_large_pool_can_be_used_to_its_last_device(bench):
+    bench.script(list=devices(*[0] * 50, *[1] * 46))
+    got = [bench.got(bench.ask(pod, "x/p=32")).split(",") for pod in "abc"]
+    assert len({device for each in got for device in each}) == 96
+
+
+def test_an_unhealthy_device_is_not_handed_out_but_stays_where_it_is(bench):
+    holder = bench.ask("a")
+    sick = [each | {"fault": "too hot"} for each in SEATS["devices"][:2]]
+    bench.script(list={"devices": [*sick, SEATS["devices"][2]]})
+    assert bench.got(bench.ask("b")) == "x/s2"
+    assert "2 are held by other containers and 1 is unhealthy (too hot)" in bench.refused("c")
+    engine = bench.runtime.engine
+    assert engine.ledger.grants.rows[holder.id].from_plugins == ["x/s0"]
+    assert "plugin x: device s0 is unhealthy: too hot" in health.problems(engine)
+
+
+@pytest.mark.parametrize("stopped", [True, False])
+def test_a_restarted_container_gets_its_devices_back_after_their_release(bench, stopped):
+    first, second = bench.ask("a"), bench.ask("b")
+    bench.delete(first)
+    if stopped:
+        bench.stop(second)
+    assert bench.got(bench.run(bench.pods[second.pod_id])) == "x/s1"
+    assert bench.loans()[-2:] == [("release", "b", "s1"), ("allocate", "b", "s1")]
+
+
+def test_a_resize_keeps_the_allocation(bench):
+    grown = bench.ask("a", cpu=2)
+    bench.update(grown, cpu=4)
+    bench.errands()
+    assert (len(cpus(grown)), bench.got(bench.ask("b"))) == (4, "x/s1")
+    assert not bench.calls("release")
+
+
+def test_a_killed_plugin_is_told_everything_again(bench, scripted):
+    first = bench.ask("a")
+    scripted.kill()
+    bench.runtime.restart_agent()
+    assert bench.got(bench.ask("b")) == "x/s1"
+    (held,) = bench.calls("configure")[-1][1]["allocations"]
+    assert (held["container"]["id"], held["devices"]) == (first.id, ["s0"])
+
+
+@pytest.mark.parametrize("reboot", [False, True])
+def test_a_missed_release_is_made_up_for_once(bench, scripted, reboot):
+    gone = bench.ask("a")
+    bench.unplug("x")
+    if reboot:
+        bench.host.boot("second")
+        bench.containers.clear()
+    else:
+        bench.delete(gone)
+        bench.errands()
+    bench.runtime.restart_agent()
+    bench.synchronize()
+    bench.plug("x", scripted.path)
+    for _ in range(2):
+        bench.errands()
+    assert bench.loans() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+
+
+def test_an_agent_that_dies_after_the_plugin_has_allocated_leaves_a_release_owed(bench, monkeypatch):
+    monkeypatch.setattr("agent.plugins.changes.applied", lambda *_: exit())
+    with pytest.raises(SystemExit):
+        bench.ask("a")
+    bench.runtime.restart_agent()
+    bench.errands()
+    assert bench.loans() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+
+
+def test_a_device_whose_release_fails_is_kept_from_others(bench):
+    bench.script(release={"mishaps": ["bug"]})
+    bench.delete(bench.ask("a"))
+    assert bench.got(bench.ask("b")) == "x/s1"
+    assert "has failed at Release" in health.problems(bench.runtime.engine)[0]
+    assert bench.got(bench.ask("c")) == "x/s0"
+
+
+def test_allocations_outlive_the_checkpoint_and_cannot_be_forged(bench):
+    first, forger = bench.ask("a"), bench.run("forger")
+    first.variables.append(f"BAYPLAN_PLUGINS={bench.got(first)}".encode())
+    forger.variables.append(b"BAYPLAN_PLUGINS=x/s1")
+    bench.runtime.close()
+    shutil.rmtree(bench.host.state)
+    for file in bench.host.run.glob("checkpoint.db*"):
+        file.unlink()
+    bench.runtime.restart_agent()
+    bench.synchronize()
+    assert bench.got(bench.ask("b")) == "x/s1"
+    bench.delete(first)
+    bench.errands()
+    assert bench.loans()[-1] == ("release", "a", "s0")
+
+
+def test_a_profile_brings_a_plugin_that_an_annotation_cannot_shake_off(bench):
+    profile = '[profiles.audited]\nmatch.namespaces = ["default"]\nplugins = ["x"]'
+    bench.script({"namespaces": ["other"]}, extra=profile)
+    assert bench.got(bench.run("a")) == bench.got(bench.ask("b", "")) == "x"
+    assert "add it to plugins.x.namespaces" in bench.refused("c", "x/seats")
+
+
+@pytest.mark.parametrize("wish", ["x=2", "x/seats=0", "x/seats=33", "../x", "x/seats,x/seats", "x/a/b"])
+def test_a_malformed_wish_reaches_no_plugin(bench, wish):
+    assert "write PLUGIN or PLUGIN/POOL=COUNT" in bench.refused("a", wish)
+    assert not bench.runtime.engine.plugins.due()
+
+
+def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monkeypatch):
+    before = bench.ask("a")
+    monkeypatch.setattr(config.Agent, "mode", "observe", raising=False)
+    bench.delete(before)
+    bench.delete(bench.ask("b"))
+    bench.errands()
+    assert (bench.loans(), len(bench.calls("admit"))) == ([("allocate", "a", "s0")], 2)
