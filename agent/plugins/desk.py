@@ -69,7 +69,7 @@ class Desk:
 
     @property
     def observing(self) -> bool:
-        return getattr(self.around.config.agent, "mode", "") == "observe"
+        return getattr(self._books, "observing", False)
 
     def path(self, name: str) -> str:
         return os.path.join(self.around.config.paths.run_dir, "plugins", f"{name}.sock")

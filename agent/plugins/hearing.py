@@ -22,8 +22,10 @@ from agent.policy.request import Request
 from agent.topology import cpulist, locality
 from agent.workload import Container
 
-# A plugin that was late for its last check gets this share of its time, and no oftener than this, to do better.
+# A plugin that was late for its last check gets this share of its time to do better, and only this often.
 _GLANCE, GLANCE_EVERY_SECONDS = 0.1, 5.0
+# A container's plugins share one clock. One that got less than this of its time is not to blame.
+FAIR_SHARE = 1 / 3
 # How long containers are kept from one that has stalled them. It doubles each time.
 FIRST_BAN_SECONDS, _LONGEST_BAN_SECONDS = 10.0, 300.0
 
@@ -161,7 +163,7 @@ class _Hearing:
     def _blame(self) -> None:
         """Bans the plugin, at first for this pod alone, since it may be its request that it chokes on."""
         self._desk.wanted.add(self._name)
-        if self._spent < self._rules.timeout_seconds / 3:  # a container's plugins share one clock
+        if self._spent < self._rules.timeout_seconds * FAIR_SHARE:
             raise Refusal(f"too little time was left for plugin {self._name}; try again, or ask for less")
         standing, uid, now = self._desk.standing(self._name), self._container.pod.uid, time.time()
         stalls = standing.stalls if now < standing.until + _LONGEST_BAN_SECONDS else 0

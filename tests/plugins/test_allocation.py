@@ -7,7 +7,6 @@ import pytest
 
 from agent.api import report
 from agent.plugins import health
-from agent.policy import config
 from tests.fakes import machines
 from tests.fakes.cluster import cpus, mems
 from tests.plugins.kit import SEATS
@@ -189,7 +188,7 @@ def test_a_malformed_wish_reaches_no_plugin(bench, wish):
 
 def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monkeypatch):
     before = bench.ask("a")
-    monkeypatch.setattr(config.Agent, "mode", "observe", raising=False)
+    monkeypatch.setattr(bench.runtime.engine.books, "observing", True, raising=False)
     bench.delete(before)
     bench.delete(bench.ask("b"))
     bench.errands()
