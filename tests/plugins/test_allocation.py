@@ -193,3 +193,22 @@ def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monke
     bench.delete(bench.ask("b"))
     bench.errands()
     assert (bench.loans(), len(bench.calls("admit"))) == ([("allocate", "a", "s0")], 2)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "namespace", "warmed"),
+    [
+        ({"plugins.bayplan/container.a": "x/seats,absent"}, "default", {"x"}),
+        ({"plugins.bayplan": "x"}, "closed", set()),
+        ({"profile.bayplan": "named"}, "closed", {"x"}),
+        ({}, "audited", {"x"}),
+        ({}, "default", set()),
+    ],
+)
+def test_a_sandbox_warms_the_plugins_that_its_pod_may_use(bench, annotations, namespace, warmed):
+    profiles = (
+        '[profiles]\nnamed.plugins = ["x"]\nmatched = { plugins = ["x"], match.namespaces = ["audited"] }'
+    )
+    bench.script({"namespaces": ["default"]}, extra=profiles)
+    bench.run_pod("a", annotations=annotations, namespace=namespace)
+    assert bench.runtime.engine.plugins.due() == warmed
