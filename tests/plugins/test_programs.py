@@ -1,5 +1,6 @@
 """The shipped plugin, the manual's, one on another gRPC library, and the agent as a process."""
 
+import os
 import re
 import subprocess
 import sys
@@ -86,6 +87,15 @@ def test_a_plugin_can_listen_by_itself(bench, arguments):
             assert bench.got(bench.ask("a", "own")) == "own"
         finally:
             own.kill()
+
+
+@pytest.mark.skipif(os.getuid(), reason="only root can start a plugin as another user")
+def test_a_plugin_is_whoever_answers_and_not_whoever_made_its_socket(bench, start):
+    start("meek", "-c", "import os; from agent.kit import *; os.setuid(4242); serve(Plugin())")
+    bench.table("meek", user="root")
+    assert "is served by user 4242, but plugins.meek.user is root" in bench.refused("a", "meek")
+    bench.table("meek", user=4242)
+    assert bench.got(bench.ask("b", "meek")) == "meek"
 
 
 def test_an_idle_plugin_leaves_and_comes_back(bench, start):
