@@ -5,6 +5,7 @@ from agent.engine.events import Engine
 from agent.hooks import bypass
 from agent.placement import repair, vacating
 from agent.placement.ledger import STARTED
+from agent.plugins import health
 
 
 def problems(engine: Engine) -> list[str]:
@@ -22,4 +23,5 @@ def problems(engine: Engine) -> list[str]:
             found.append(why and f"{grant.label}: {why}")
     found += repair.problems(engine.around.pools, engine.ledger)
     found += vacating.problems(engine.around.pools, engine.ledger)
+    found += health.problems(engine)
     return [*filter(None, found), *engine.around.pools.machine.warnings]

@@ -81,7 +81,7 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
         load_balancing=request.tuned.load_balancing or grant.id in engine.effects.failures,
         profile=request.profile,
         rlimits={kind: str(limit) for kind, limit in request.rlimits.items()},
-        devices=[device.path for device in grant.devices],
+        devices=[device.path for device in grant.devices] + grant.from_plugins,
         notes=list(grant.notes),
         settings=list(comparison.settings(engine.effects.tree, engine.around.pools, engine.ledger, grant)),
         exclusive_cpus=render(grant.cpus),

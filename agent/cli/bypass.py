@@ -3,12 +3,11 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 from argparse import ArgumentParser, Namespace
 
 from agent.errors import SetupError
-from agent.hooks import bypass, channel
+from agent.hooks import bell, bypass, channel
 from agent.policy import config_files
 from agent.policy.config import Paths
 
@@ -47,7 +46,7 @@ def _turn_on(paths: Paths) -> list[str]:
     # It is in force before the state disk is touched, which may stall.
     _create(paths.run_dir, bypass.ON)
     _remove(paths.run_dir, bypass.OFF)
-    _ring(paths.run_dir)
+    bell.ring(paths.run_dir, bell.LOOK)
     try:
         _create(paths.state_dir, bypass.ON)
     except OSError as error:
@@ -63,7 +62,7 @@ def _turn_off(paths: Paths) -> list[str]:
         _create(paths.run_dir, bypass.OFF)
         problems.append(f"cannot remove {error.filename}: {error.strerror}; remove it before a reboot")
     _remove(paths.run_dir, bypass.ON)
-    _ring(paths.run_dir)
+    bell.ring(paths.run_dir, bell.LOOK)
     return problems
 
 
@@ -79,12 +78,6 @@ def _catch_up(config: str, paths: Paths) -> list[str]:
     except SetupError as error:
         return [f"the containers that passed meanwhile are not taken in yet: {error}"]
     return []
-
-
-def _ring(run_dir: str) -> None:
-    """A relay that is absent looks at the switch when it starts."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as bell, contextlib.suppress(OSError):
-        bell.sendto(b"!", socket.MSG_DONTWAIT, os.path.join(run_dir, bypass.BELL))
 
 
 def _create(folder: str, name: str) -> None:

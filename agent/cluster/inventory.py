@@ -8,6 +8,7 @@ from agent.hooks import presence
 from agent.hooks.doors import Doors
 from agent.placement.ledger import STARTED, Grant, Ledger
 from agent.placement.pools import Pools
+from agent.plugins import health
 from agent.policy import settings
 from agent.policy.config import Config
 from agent.policy.request import Request
@@ -16,15 +17,8 @@ from agent.topology.machine import Node
 
 
 class Service(v1.ClusterBase):
-    def __init__(
-        self,
-        engine: Engine,
-        doors: Doors,
-        on_call: Callable[[], None],
-        unhealthy_plugins: Callable[[Engine], list[str]] = lambda engine: [],
-    ) -> None:
+    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
         self._engine, self._doors, self._on_call = engine, doors, on_call
-        self._unhealthy_plugins = unhealthy_plugins
 
     async def get_inventory(self, message: v1.GetInventoryRequest) -> v1.Inventory:
         around = self._engine.around
@@ -33,7 +27,7 @@ class Service(v1.ClusterBase):
         self._on_call()
         found = take(around.config, around.pools, self._engine.ledger)
         found.relay_connected = presence.is_shown(around.config.paths.run_dir)
-        found.unhealthy_plugins = self._unhealthy_plugins(self._engine)
+        found.unhealthy_plugins = health.unhealthy(self._engine)
         return found
 
 
@@ -42,7 +36,7 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
     placed = [grant for pod in grants.placed.values() for grant in pod.values() if not grant.outside]
     default = _default_request(config)
     return v1.Inventory(
-        observing=getattr(config.agent, "mode", "") == "observe",
+        observing=config.agent.mode == "observe",
         synchronized=ledger.facts.synchronized,
         numa=default.numa,
         numa_scope=default.numa_scope,
@@ -67,7 +61,7 @@ def _default_request(config: Config) -> Request:
     for profile in config.profiles.values():
         match = profile.match
         lists = (profile.namespaces, match.namespaces, match.runtime_handlers) if match else ()
-        if match and not match.labels and all("*" in patterns for patterns in lists):
+        if match and not (match.labels or match.annotations) and all("*" in patterns for patterns in lists):
             return Request(**{k: v for k, v in profile.settings.items() if k in ("numa", "numa_scope")})
     return Request()
 

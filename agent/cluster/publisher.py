@@ -65,7 +65,7 @@ class Publisher:
         if not verdict.ready and old.get("status") == "True":
             time.sleep(PAUSE)  # a restart of the relay or the runtime is no reason to taint the node
             inventory, verdict, current = self._examine()
-        mode = getattr(self._config.agent, "mode", "")
+        mode = self._config.agent.mode
         observing = inventory.observing if inventory else mode == "observe"
 
         with self._apart():

@@ -15,6 +15,9 @@ from agent.daemon.upkeep import Upkeep
 from agent.engine.events import Engine
 from agent.hooks import channel
 from agent.hooks.doors import Doors
+from agent.placement.ledger import NRI
+
+_SYNCHRONIZE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -141,9 +144,18 @@ class Service:
         from agent.api import control  # gRPC is slow to import, and containers have no need of it
 
         self._touch()
-        await control.serve(
-            listener, self._engine, self._doors, self._after_command, self._leaves_for_new_mode
-        )
+        await control.serve(listener, self._engine, self._doors, self._before_command, self._after_command)
+
+    async def _before_command(self) -> None:
+        if self._leaves_for_new_mode():
+            await anyio.sleep_forever()  # the client tries again
+        self._touch()
+        # After a change of mode or the loss of the checkpoint, the relay would wait for the next event.
+        if self._doors.ask_for_containers():
+            with anyio.move_on_after(_SYNCHRONIZE_SECONDS):
+                while NRI not in self._engine.ledger.facts.doors:
+                    self._touch()
+                    await anyio.sleep(0.02)
 
     def _after_command(self) -> None:
         self._touch()

@@ -14,6 +14,7 @@ from agent.errors import SetupError
 from agent.hooks.doors import Doors
 from agent.host import attributes
 from agent.placement.ledger import OCI, STARTED
+from agent.plugins.errands import Errands
 
 # Nothing says when the runtime has carried out a reply's orders, or the kubelet has reset a pod's quota.
 _AFTER_RESIZE = (0.25, 0.5, 1, 2, 4, 8, 16)
@@ -30,10 +31,11 @@ class Upkeep:
         self._disturbances = engine.books.disturbances
         self._failed = ""  # the container of the last nudge that did not work
         herald = Herald(engine)
-        self._chores = [
+        self._chores: list[Chore | Errands] = [
             Chore(herald.needed, herald.work, _ATTEMPTS),
             Chore(self._needs_settling, self._settle, (0, *_ATTEMPTS)),
             Chore(self._needs_nudge, self._nudge, _ATTEMPTS),
+            Errands(engine.plugins),
         ]
         self._follow_up = Chore(lambda: bool(self._effects.undo.records), self._recheck, _AFTER_RESIZE)
         self._tasks: TaskGroup | None = None

@@ -9,8 +9,6 @@ import posix
 ON = "bypass"
 # In the run directory. It overrules a file in the state directory that could not be removed.
 OFF = "bypass-off"
-# In the run directory. Any datagram makes the relay look at the switch.
-BELL = "relay.sock"
 
 
 def is_on(run_dir: str, state_dir: str) -> bool:

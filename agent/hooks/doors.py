@@ -1,9 +1,10 @@
 """Both doors, as the agent's service sees them."""
 
 from agent.engine.events import Engine
-from agent.hooks import bypass, channel
+from agent.hooks import bell, bypass, channel
 from agent.hooks.nri import handlers as nri
 from agent.hooks.oci import handlers as oci
+from agent.placement.ledger import NRI
 
 
 class Doors:
@@ -25,6 +26,12 @@ class Doors:
             return self._oci.handle(flagged, body)
         finally:
             self.brief()
+
+    def ask_for_containers(self) -> bool:
+        """Has the relay resynchronize, if it is connected and its containers are not known."""
+        if NRI in self._engine.ledger.facts.doors or self.bypassed or not self._survey.nri_is_up:
+            return False
+        return bell.ring(self._engine.around.source.paths.run_dir, bell.SYNCHRONIZE)
 
     def brief(self) -> None:
         self._nri.briefing.refresh()

@@ -71,7 +71,7 @@ class Subscriptions:
     @property
     def _active(self) -> bool:
         engine = self._engine
-        observing = getattr(engine.around.config.agent, "mode", "") == "observe"
+        observing = engine.books.observing
         return bool(engine.ledger.facts.synchronized and engine.effects.tree.version and not observing)
 
     async def _follow(self, key: str) -> None:

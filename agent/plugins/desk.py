@@ -69,7 +69,7 @@ class Desk:
 
     @property
     def observing(self) -> bool:
-        return getattr(self._books, "observing", False)
+        return self._books.observing
 
     def path(self, name: str) -> str:
         return os.path.join(self.around.config.paths.run_dir, "plugins", f"{name}.sock")

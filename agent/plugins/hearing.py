@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from agent.errors import Refusal, counted
-from agent.placement import lifecycle, loans
+from agent.placement import crowding, lifecycle, loans
 from agent.placement.ledger import Grant, seat
 from agent.placement.loans import Allocation, Loan
 from agent.plugins import calls, changes
@@ -46,7 +46,7 @@ def create(
         hearings = [_Hearing(desk, name, container, began, stack) for name in request.plugins]
         for hearing in hearings:
             request = hearing.admit(request)
-        vet(grant := lifecycle.create(desk.around.pools, ledger, container, request, now))
+        vet(grant := crowding.create(desk.around.pools, ledger, container, request, now))
         grant = grant._replace(request=grant.request._replace(links=links))
         for hearing in hearings:
             grant = hearing.allocate(grant, can_edit)

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
-from agent.policy import devices, rlimits, settings, spelling, tuning, values
-from agent.policy.cluster import SCHEMA as CLUSTER_SCHEMA
+from agent.policy import cluster, devices, plugins, rlimits, settings, spelling, tuning, values
 from agent.policy.cluster import Cluster
+from agent.policy.plugins import Plugin
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
 from agent.topology import cpulist
@@ -105,6 +105,7 @@ class Config(NamedTuple):
     device_pools: Mapping[str, DevicePool] = {}
     device_links: Mapping[str, Link] = {}
     cluster: Cluster = Cluster()
+    plugins: Mapping[str, Plugin] = {}
 
 
 class Limits(NamedTuple):
@@ -168,7 +169,8 @@ _SCHEMA: dict[str, Any] = {
     "devices": {"allow": _PATHS, "namespaces": _NAMES},
     "device_pools": {_ANY_NAME: {"devices": _PATHS, "namespaces": _NAMES}},
     "device_links": {_ANY_NAME: {"between": _PATHS, "cost": values.at_least(0)}},
-    "cluster": CLUSTER_SCHEMA,
+    "cluster": cluster.SCHEMA,
+    "plugins": {_ANY_NAME: plugins.SCHEMA},
     "memory": {"reserved": values.size, "reserved_on": _sizes_by_node},
     "tuning": {
         "allow": each(choice(*map(tuning.spelt, tuning.PARSERS))),
@@ -268,6 +270,7 @@ def _build(tree: dict[str, Any]) -> Config:
         memory=Memory(**tree.get("memory", {})),
         device_pools={name: DevicePool(**table) for name, table in tree.get("device_pools", {}).items()},
         device_links={name: Link(**table) for name, table in tree.get("device_links", {}).items()},
+        plugins={name: Plugin(**table) for name, table in tree.get("plugins", {}).items()},
     )
 
 

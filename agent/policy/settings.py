@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from agent.policy import devices, rlimits, tuning
+from agent.policy import devices, plugins, rlimits, tuning
 from agent.policy.values import Parser, choice, switch, words
 from agent.topology.machine import MEMORY_TYPES
 
@@ -55,6 +55,7 @@ PARSERS: dict[str, Parser] = {
     "rlimits": rlimits.parse,
     "devices": devices.parse,
     "device_pools": devices.parse_counts,
+    "plugins": plugins.parse_wishes,
 }
 
 

@@ -12,13 +12,21 @@ import time
 from typing import Any
 
 from agent.placement.ledger import Claim, Facts, Grant, Ledger, Refused
+from agent.placement.loans import Loan, Standing
 from agent.state import codec
 from agent.state.database import Damaged, Database, Key, digest
 
 FILE = "checkpoint.db"
 RETRY_SECONDS = 30
 
-_ROWS = {"grant": Grant, "claim": Claim, "refusal": Refused, "facts": Facts}
+_ROWS = {
+    "grant": Grant,
+    "claim": Claim,
+    "refusal": Refused,
+    "facts": Facts,
+    "loan": Loan,
+    "standing": Standing,
+}
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """Observe mode decides and reports, and changes nothing."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,4 +70,8 @@ def test_a_running_agent_follows_a_change_of_mode(served):  # noqa: F811
     served.synchronize()  # the relay has asked for that by connecting again
     assert json.loads(served.command("status", "--json"))["containers"][0]["pod"] == "seen"
     served.host.configure()
-    assert json.loads(served.command("status", "--json"))["mode"] == "apply"
+    with ThreadPoolExecutor() as pool:  # with no event to prompt it, a command has the containers taken in
+        shown = pool.submit(served.command, "status", "--json")
+        served.synchronize()
+    status = json.loads(shown.result())
+    assert (status["mode"], status["problems"], status["containers"][0]["pool"]) == ("apply", [], "shared")

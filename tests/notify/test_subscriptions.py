@@ -1,7 +1,6 @@
 """Notifiers that follow a container's CPUs."""
 
 import signal
-from types import SimpleNamespace
 
 import pytest
 from grpclib import GRPCError, Status
@@ -147,9 +146,7 @@ def test_nothing_fires_in_observe_mode(cluster, cri, monkeypatch):
     db = cluster.run("db", 2, annotations=NOTES)
     cluster.frozen = True
     cluster.update(db, cpu=4)
-    around = cluster.runtime.engine.around
-    observing = SimpleNamespace(**around.config.agent._asdict() | {"mode": "observe"})
-    monkeypatch.setattr(around, "config", around.config._replace(agent=observing))
+    monkeypatch.setattr(cluster.runtime.engine.books, "observing", True)
     cluster.frozen = False
     cluster.settle()
     cluster.runtime.finish()

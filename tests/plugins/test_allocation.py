@@ -188,7 +188,7 @@ def test_a_malformed_wish_reaches_no_plugin(bench, wish):
 
 def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monkeypatch):
     before = bench.ask("a")
-    monkeypatch.setattr(bench.runtime.engine.books, "observing", True, raising=False)
+    monkeypatch.setattr(bench.runtime.engine.books, "observing", True)
     bench.delete(before)
     bench.delete(bench.ask("b"))
     bench.errands()

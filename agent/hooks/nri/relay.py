@@ -10,7 +10,7 @@ import select
 import time
 
 from agent.errors import SetupError
-from agent.hooks import bypass, channel, presence
+from agent.hooks import bell, bypass, channel, presence
 from agent.hooks.nri import sockets
 from agent.hooks.nri.backoff import NEVER
 from agent.hooks.nri.fallback import Fallback
@@ -194,8 +194,8 @@ class Relay:
     def _read(self, readable: list[int], now: float) -> None:
         if self._child and not self._child.runs and set(readable).intersection(self._child.descriptors()):
             self._child.start(now)
-        if self._bell and self._bell.fileno() in readable:
-            self._bell.recv(1)
+        if self._bell and self._bell.fileno() in readable and self._bell.recv(1) == bell.SYNCHRONIZE:
+            self._outbox.needs_sync = True
         if self._agent and self._agent.fileno() in readable:
             self._read_agent(self._agent, now)
         for link in self._links[:]:
@@ -259,7 +259,7 @@ def _catch_signals(*caught: int) -> int:
 
 def _hang_bell(run_dir: str) -> _socket.socket | None:
     try:
-        return sockets.bind(f"{run_dir}/{bypass.BELL}", _socket.SOCK_DGRAM)
+        return sockets.bind(f"{run_dir}/{bell.SOCKET}", _socket.SOCK_DGRAM)
     except OSError as error:
-        log(f"cannot create {run_dir}/{bypass.BELL} ({error}); `bayplan bypass` will wait for the next event")
+        log(f"cannot create {run_dir}/{bell.SOCKET} ({error}); `bayplan bypass` will wait for the next event")
         return None

@@ -117,6 +117,7 @@ class Handlers:
             edits.carry_out(resources, own)
             edits.set_rlimits(spec, grant.request.rlimits)
             edits.add_devices(spec, grant.devices)
+            edits.add_from_plugins(spec, grant)
             if notice:
                 edits.set_variables(spec, notice.variables)
             if notice and notice.folder:

@@ -4,13 +4,30 @@
 # This file has been @generated
 
 __all__ = (
+    "Command",
+    "ContainerName",
+    "ContainerReply",
+    "ContainerState",
+    "ContainerStatus",
+    "HugePages",
+    "LinuxResources",
+    "ListedContainer",
+    "ListedContainers",
+    "ListedSandbox",
+    "ListedSandboxes",
     "Nothing",
+    "Outcome",
+    "PodName",
+    "Resources",
     "RuntimeServiceBase",
     "RuntimeServiceStub",
     "Sandbox",
     "SandboxReply",
+    "SandboxState",
     "Update",
+    "VersionReply",
     "Which",
+    "WhichContainer",
 )
 
 from dataclasses import dataclass
@@ -31,12 +48,262 @@ _COMPILER_VERSION = "0.10.1"
 betterproto2.check_compiler_version(_COMPILER_VERSION)
 
 
+class ContainerState(betterproto2.Enum):
+    CREATED = 0
+
+    RUNNING = 1
+
+    EXITED = 2
+
+    UNKNOWN = 3
+
+    @classmethod
+    def betterproto_value_to_renamed_proto_names(cls) -> dict[int, str]:
+        return {
+            0: "CONTAINER_STATE_CREATED",
+            1: "CONTAINER_STATE_RUNNING",
+            2: "CONTAINER_STATE_EXITED",
+            3: "CONTAINER_STATE_UNKNOWN",
+        }
+
+    @classmethod
+    def betterproto_renamed_proto_names_to_value(cls) -> dict[str, int]:
+        return {
+            "CONTAINER_STATE_CREATED": 0,
+            "CONTAINER_STATE_RUNNING": 1,
+            "CONTAINER_STATE_EXITED": 2,
+            "CONTAINER_STATE_UNKNOWN": 3,
+        }
+
+
+class SandboxState(betterproto2.Enum):
+    READY = 0
+
+    NOT_READY = 1
+
+    @classmethod
+    def betterproto_value_to_renamed_proto_names(cls) -> dict[int, str]:
+        return {
+            0: "SANDBOX_STATE_READY",
+            1: "SANDBOX_STATE_NOT_READY",
+        }
+
+    @classmethod
+    def betterproto_renamed_proto_names_to_value(cls) -> dict[str, int]:
+        return {
+            "SANDBOX_STATE_READY": 0,
+            "SANDBOX_STATE_NOT_READY": 1,
+        }
+
+
+@dataclass(eq=False, repr=False)
+class Command(betterproto2.Message):
+    container_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    words: "list[str]" = betterproto2.field(2, betterproto2.TYPE_STRING, repeated=True)
+
+    timeout: "int" = betterproto2.field(3, betterproto2.TYPE_INT64)
+    """
+    seconds
+    """
+
+
+default_message_pool.register_message("runtime.v1", "Command", Command)
+
+
+@dataclass(eq=False, repr=False)
+class ContainerName(betterproto2.Message):
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "ContainerName", ContainerName)
+
+
+@dataclass(eq=False, repr=False)
+class ContainerReply(betterproto2.Message):
+    status: "ContainerStatus | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+    info: "dict[str, str]" = betterproto2.field(
+        2,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+    """
+    when verbose, JSON under the key "info"
+    """
+
+
+default_message_pool.register_message("runtime.v1", "ContainerReply", ContainerReply)
+
+
+@dataclass(eq=False, repr=False)
+class ContainerStatus(betterproto2.Message):
+    state: "ContainerState" = betterproto2.field(
+        3, betterproto2.TYPE_ENUM, default_factory=lambda: ContainerState(0)
+    )
+
+    resources: "Resources | None" = betterproto2.field(16, betterproto2.TYPE_MESSAGE, optional=True)
+
+
+default_message_pool.register_message("runtime.v1", "ContainerStatus", ContainerStatus)
+
+
+@dataclass(eq=False, repr=False)
+class HugePages(betterproto2.Message):
+    page_size: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    limit: "int" = betterproto2.field(2, betterproto2.TYPE_UINT64)
+    """
+    bytes
+    """
+
+
+default_message_pool.register_message("runtime.v1", "HugePages", HugePages)
+
+
+@dataclass(eq=False, repr=False)
+class LinuxResources(betterproto2.Message):
+    cpu_period: "int" = betterproto2.field(1, betterproto2.TYPE_INT64)
+
+    cpu_quota: "int" = betterproto2.field(2, betterproto2.TYPE_INT64)
+
+    cpu_shares: "int" = betterproto2.field(3, betterproto2.TYPE_INT64)
+
+    memory_limit: "int" = betterproto2.field(4, betterproto2.TYPE_INT64)
+    """
+    bytes
+    """
+
+    cpuset_cpus: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+
+    cpuset_mems: "str" = betterproto2.field(7, betterproto2.TYPE_STRING)
+
+    huge_pages: "list[HugePages]" = betterproto2.field(8, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("runtime.v1", "LinuxResources", LinuxResources)
+
+
+@dataclass(eq=False, repr=False)
+class ListedContainer(betterproto2.Message):
+    id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    sandbox_id: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    metadata: "ContainerName | None" = betterproto2.field(3, betterproto2.TYPE_MESSAGE, optional=True)
+
+    state: "ContainerState" = betterproto2.field(
+        6, betterproto2.TYPE_ENUM, default_factory=lambda: ContainerState(0)
+    )
+
+    created_at: "int" = betterproto2.field(7, betterproto2.TYPE_INT64)
+    """
+    nanoseconds since 1970
+    """
+
+    labels: "dict[str, str]" = betterproto2.field(
+        8,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    annotations: "dict[str, str]" = betterproto2.field(
+        9,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+
+default_message_pool.register_message("runtime.v1", "ListedContainer", ListedContainer)
+
+
+@dataclass(eq=False, repr=False)
+class ListedContainers(betterproto2.Message):
+    containers: "list[ListedContainer]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("runtime.v1", "ListedContainers", ListedContainers)
+
+
+@dataclass(eq=False, repr=False)
+class ListedSandbox(betterproto2.Message):
+    id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    metadata: "PodName | None" = betterproto2.field(2, betterproto2.TYPE_MESSAGE, optional=True)
+
+    state: "SandboxState" = betterproto2.field(
+        3, betterproto2.TYPE_ENUM, default_factory=lambda: SandboxState(0)
+    )
+
+    created_at: "int" = betterproto2.field(4, betterproto2.TYPE_INT64)
+    """
+    nanoseconds since 1970
+    """
+
+    labels: "dict[str, str]" = betterproto2.field(
+        5,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    annotations: "dict[str, str]" = betterproto2.field(
+        6,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+
+    runtime_handler: "str" = betterproto2.field(7, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "ListedSandbox", ListedSandbox)
+
+
+@dataclass(eq=False, repr=False)
+class ListedSandboxes(betterproto2.Message):
+    sandboxes: "list[ListedSandbox]" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("runtime.v1", "ListedSandboxes", ListedSandboxes)
+
+
 @dataclass(eq=False, repr=False)
 class Nothing(betterproto2.Message):
     pass
 
 
 default_message_pool.register_message("runtime.v1", "Nothing", Nothing)
+
+
+@dataclass(eq=False, repr=False)
+class Outcome(betterproto2.Message):
+    stdout: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+
+    stderr: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+
+    exit_code: "int" = betterproto2.field(3, betterproto2.TYPE_INT32)
+
+
+default_message_pool.register_message("runtime.v1", "Outcome", Outcome)
+
+
+@dataclass(eq=False, repr=False)
+class PodName(betterproto2.Message):
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    uid: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    namespace: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "PodName", PodName)
+
+
+@dataclass(eq=False, repr=False)
+class Resources(betterproto2.Message):
+    linux: "LinuxResources | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
+
+
+default_message_pool.register_message("runtime.v1", "Resources", Resources)
 
 
 @dataclass(eq=False, repr=False)
@@ -63,6 +330,15 @@ default_message_pool.register_message("runtime.v1", "Sandbox", Sandbox)
 class SandboxReply(betterproto2.Message):
     sandbox: "Sandbox | None" = betterproto2.field(1, betterproto2.TYPE_MESSAGE, optional=True)
 
+    info: "dict[str, str]" = betterproto2.field(
+        2,
+        betterproto2.TYPE_MAP,
+        map_meta=betterproto2.map_meta(betterproto2.TYPE_STRING, betterproto2.TYPE_STRING),
+    )
+    """
+    when verbose, JSON under the key "info"
+    """
+
 
 default_message_pool.register_message("runtime.v1", "SandboxReply", SandboxReply)
 
@@ -81,27 +357,73 @@ default_message_pool.register_message("runtime.v1", "Update", Update)
 
 
 @dataclass(eq=False, repr=False)
+class VersionReply(betterproto2.Message):
+    runtime_name: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    runtime_version: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("runtime.v1", "VersionReply", VersionReply)
+
+
+@dataclass(eq=False, repr=False)
 class Which(betterproto2.Message):
     sandbox_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    verbose: "bool" = betterproto2.field(2, betterproto2.TYPE_BOOL)
 
 
 default_message_pool.register_message("runtime.v1", "Which", Which)
 
 
+@dataclass(eq=False, repr=False)
+class WhichContainer(betterproto2.Message):
+    container_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    verbose: "bool" = betterproto2.field(2, betterproto2.TYPE_BOOL)
+
+
+default_message_pool.register_message("runtime.v1", "WhichContainer", WhichContainer)
+
+
 class RuntimeServiceStub(betterproto2_grpclib.ServiceStub):
-    async def update_container_resources(
+    async def version(
         self,
-        message: "Update",
+        message: "Nothing | None" = None,
         *,
         timeout: "float | None" = None,
         deadline: "Deadline | None" = None,
         metadata: "MetadataLike | None" = None,
-    ) -> "Nothing":
+    ) -> "VersionReply":
+
+        if message is None:
+            message = Nothing()
 
         return await self._unary_unary(
-            "/runtime.v1.RuntimeService/UpdateContainerResources",
+            "/runtime.v1.RuntimeService/Version",
             message,
-            Nothing,
+            VersionReply,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
+    async def list_pod_sandbox(
+        self,
+        message: "Nothing | None" = None,
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "ListedSandboxes":
+
+        if message is None:
+            message = Nothing()
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/ListPodSandbox",
+            message,
+            ListedSandboxes,
             timeout=timeout,
             deadline=deadline,
             metadata=metadata,
@@ -125,15 +447,142 @@ class RuntimeServiceStub(betterproto2_grpclib.ServiceStub):
             metadata=metadata,
         )
 
+    async def list_containers(
+        self,
+        message: "Nothing | None" = None,
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "ListedContainers":
+
+        if message is None:
+            message = Nothing()
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/ListContainers",
+            message,
+            ListedContainers,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
+    async def container_status(
+        self,
+        message: "WhichContainer",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "ContainerReply":
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/ContainerStatus",
+            message,
+            ContainerReply,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
+    async def update_container_resources(
+        self,
+        message: "Update",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "Nothing":
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/UpdateContainerResources",
+            message,
+            Nothing,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
+    async def exec_sync(
+        self,
+        message: "Command",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "Outcome":
+
+        return await self._unary_unary(
+            "/runtime.v1.RuntimeService/ExecSync",
+            message,
+            Outcome,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
 
 class RuntimeServiceBase(betterproto2_grpclib.ServiceBase):
-    async def update_container_resources(self, message: "Update") -> "Nothing":
+    async def version(self, message: "Nothing") -> "VersionReply":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def list_pod_sandbox(self, message: "Nothing") -> "ListedSandboxes":
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
 
     async def pod_sandbox_status(self, message: "Which") -> "SandboxReply":
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def list_containers(self, message: "Nothing") -> "ListedContainers":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def container_status(self, message: "WhichContainer") -> "ContainerReply":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def update_container_resources(self, message: "Update") -> "Nothing":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def exec_sync(self, message: "Command") -> "Outcome":
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
+    async def __rpc_version(self, stream: "grpclib.server.Stream[Nothing, VersionReply]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.version(request)
+        await stream.send_message(response)
+
+    async def __rpc_list_pod_sandbox(self, stream: "grpclib.server.Stream[Nothing, ListedSandboxes]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.list_pod_sandbox(request)
+        await stream.send_message(response)
+
+    async def __rpc_pod_sandbox_status(self, stream: "grpclib.server.Stream[Which, SandboxReply]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.pod_sandbox_status(request)
+        await stream.send_message(response)
+
+    async def __rpc_list_containers(self, stream: "grpclib.server.Stream[Nothing, ListedContainers]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.list_containers(request)
+        await stream.send_message(response)
+
+    async def __rpc_container_status(
+        self, stream: "grpclib.server.Stream[WhichContainer, ContainerReply]"
+    ) -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.container_status(request)
+        await stream.send_message(response)
 
     async def __rpc_update_container_resources(
         self, stream: "grpclib.server.Stream[Update, Nothing]"
@@ -143,24 +592,54 @@ class RuntimeServiceBase(betterproto2_grpclib.ServiceBase):
         response = await self.update_container_resources(request)
         await stream.send_message(response)
 
-    async def __rpc_pod_sandbox_status(self, stream: "grpclib.server.Stream[Which, SandboxReply]") -> None:
+    async def __rpc_exec_sync(self, stream: "grpclib.server.Stream[Command, Outcome]") -> None:
         request = await stream.recv_message()
         assert request is not None
-        response = await self.pod_sandbox_status(request)
+        response = await self.exec_sync(request)
         await stream.send_message(response)
 
     def __mapping__(self) -> "dict[str, grpclib.const.Handler]":
         return {
-            "/runtime.v1.RuntimeService/UpdateContainerResources": grpclib.const.Handler(
-                self.__rpc_update_container_resources,
+            "/runtime.v1.RuntimeService/Version": grpclib.const.Handler(
+                self.__rpc_version,
                 grpclib.const.Cardinality.UNARY_UNARY,
-                Update,
                 Nothing,
+                VersionReply,
+            ),
+            "/runtime.v1.RuntimeService/ListPodSandbox": grpclib.const.Handler(
+                self.__rpc_list_pod_sandbox,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                Nothing,
+                ListedSandboxes,
             ),
             "/runtime.v1.RuntimeService/PodSandboxStatus": grpclib.const.Handler(
                 self.__rpc_pod_sandbox_status,
                 grpclib.const.Cardinality.UNARY_UNARY,
                 Which,
                 SandboxReply,
+            ),
+            "/runtime.v1.RuntimeService/ListContainers": grpclib.const.Handler(
+                self.__rpc_list_containers,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                Nothing,
+                ListedContainers,
+            ),
+            "/runtime.v1.RuntimeService/ContainerStatus": grpclib.const.Handler(
+                self.__rpc_container_status,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                WhichContainer,
+                ContainerReply,
+            ),
+            "/runtime.v1.RuntimeService/UpdateContainerResources": grpclib.const.Handler(
+                self.__rpc_update_container_resources,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                Update,
+                Nothing,
+            ),
+            "/runtime.v1.RuntimeService/ExecSync": grpclib.const.Handler(
+                self.__rpc_exec_sync,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                Command,
+                Outcome,
             ),
         }
