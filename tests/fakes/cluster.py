@@ -25,7 +25,7 @@ def resources(cpu=0, memory=0, cpus="", mems=""):
     return message
 
 
-def _overlay(target, changes, whole=False):
+def overlay(target, changes, whole=False):
     """As runtimes do it: zero and empty leave a field alone, unless the plugin's word is taken `whole`."""
     for name in "shares", "quota", "period":
         if (value := getattr(changes.cpu, name).value) or (whole and changes.cpu.HasField(name)):
@@ -71,7 +71,7 @@ class Cluster:
         reply = nri.CreateReply.FromString(self._send(channel.CREATE, container))
         assert container.id not in [update.container_id for update in reply.updates]
         self._apply(reply.updates)
-        _overlay(container.linux.resources, reply.adjust.linux.resources, whole=True)
+        overlay(container.linux.resources, reply.adjust.linux.resources, whole=True)
         container.state = nri.Container.CREATED
         self.containers[container.id], self.adjustments[container.id] = container, reply.adjust
         return container
@@ -106,8 +106,8 @@ class Cluster:
         wanted = resources(**changes)
         reply = nri.UpdatesReply.FromString(self._send(channel.UPDATE, container, wanted))
         for own in (update for update in reply.updates if update.container_id == container.id):
-            _overlay(wanted, own.linux.resources, whole=True)
-        _overlay(container.linux.resources, wanted)
+            overlay(wanted, own.linux.resources, whole=True)
+        overlay(container.linux.resources, wanted)
         self._apply(reply.updates)
         self._send(channel.POST_UPDATE, container)
 
@@ -133,7 +133,7 @@ class Cluster:
         assert len(set(self.updated)) == len(self.updated), "two updates of one container conflict"
         for update in updates:
             if container := self.containers.get(update.container_id):
-                _overlay(container.linux.resources, update.linux.resources)
+                overlay(container.linux.resources, update.linux.resources)
 
 
 def cpus(container):

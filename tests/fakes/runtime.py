@@ -74,6 +74,15 @@ def decode(message: bytes) -> dict:
     return {field.field_number: field.data for field in parsed}
 
 
+def payload_of(response: bytes) -> bytes:
+    """Raises Refused for an error status."""
+    fields = decode(response)
+    status = decode(fields.get(1, b""))
+    if code := status.get(1, 0):
+        raise Refused(code, status.get(2, b"").decode())
+    return fields.get(2, b"")
+
+
 def frames(conn: int, stream: int, kind: int, body: bytes) -> bytes:
     """One ttrpc message, cut as the runtime's buffered writer cuts it."""
     message = struct.pack(">IIBB", len(body), stream, kind, 0) + body
@@ -88,10 +97,11 @@ class Plugin:
         self.socket = connection
         self.name = self.index = ""
         self.mask = 0
+        self.grace = 0.0  # how much longer than it says a call waits
         self._stream = -1
 
     def call(self, method: str, payload: bytes, timeout: float, service: str = PLUGIN_SERVICE) -> bytes:
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout + self.grace
         return self.finish(self.begin(method, payload, timeout, service), deadline)
 
     def begin(self, method: str, payload: bytes, timeout: float, service: str = PLUGIN_SERVICE) -> int:
@@ -105,13 +115,11 @@ class Plugin:
     def finish(self, stream: int, deadline: float | None = None) -> bytes:
         answered, body = self._receive(1, 2, deadline or time.monotonic() + PATIENCE)
         self.require(answered == stream, f"a reply on stream {answered}, not {stream}")
-        response = decode(body)
-        status = decode(response.get(1, b""))
-        code, message = status.get(1, 0), status.get(2, b"").decode()
-        self.require(code not in FATAL, f"status {code}: {message}")
-        if code:
-            raise Refused(code, message)
-        return response.get(2, b"")
+        try:
+            return payload_of(body)
+        except Refused as refused:
+            self.require(refused.code not in FATAL, f"status {refused.code}: {refused}")
+            raise
 
     def register(self) -> None:
         stream, body = self._receive(2, 1, time.monotonic() + PATIENCE)
@@ -173,6 +181,8 @@ class Plugin:
 class FakeRuntime:
     """Listens from construction until `close`. `timeout` is the request timeout, and may be changed."""
 
+    known_events = KNOWN_EVENTS
+
     def __init__(self, path, name="containerd", version="2.1.0", per_event=False, timeout=10.0) -> None:
         self.path, self.name, self.version = os.fspath(path), name, version
         self.per_event, self.timeout = per_event, timeout
@@ -210,7 +220,7 @@ class FakeRuntime:
         plugin.register()
         request = encode([(2, self.name), (3, self.version), (4, 5000), (5, int(self.timeout * 1000))])
         plugin.mask = decode(plugin.call("Configure", request, PATIENCE)).get(2, 0) or KNOWN_EVENTS
-        plugin.require(not plugin.mask & ~KNOWN_EVENTS, f"mask {plugin.mask:#x} has unknown events")
+        plugin.require(not plugin.mask & ~self.known_events, f"mask {plugin.mask:#x} has unknown events")
         return plugin
 
     def synchronize(self, plugin: Plugin, pods=(), containers=(), split=1) -> nri_pb2.UpdatesReply:

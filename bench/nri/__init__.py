@@ -1,0 +1,1 @@
+"""Times NRI plugins from the runtime's side of the socket."""

@@ -1,0 +1,73 @@
+"""Times `bayplan serve` from the runtime's side of the NRI socket, beside a plugin that does nothing."""
+
+import argparse
+import compileall
+import os
+import shlex
+import subprocess
+import sys
+
+import agent
+from bench.nri import report
+from bench.nri.rows import ROWS, Effort
+from bench.nri.stage import BAYPLAN, NOTHING, Subject
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench.nri", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
+    add("--running", type=int, nargs="+", default=[10, 110, 250, 2500], metavar="N", help="containers")
+    add("--rounds", type=int, default=1000, help="lives for each figure; a twentieth as many Synchronizes")
+    add("--starts", type=int, default=20, help="cold starts for each figure")
+    add("--events", type=int, default=100_000, help="for the busy memory")
+    add("--idle-seconds", type=float, default=10, help="how long to count wake-ups")
+    add("--bayplan", metavar="PROGRAM", help="an installed one; default: this checkout, compiled first")
+    add("--disk", default="/var/tmp", metavar="FOLDER", help="for the checkpoint; default: %(default)s")
+    add("--profile", metavar="FOLDER", default="", help="profile the agent in the timed rows, which slows it")
+    add(
+        "--peer",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "COMMAND"),
+        help="another plugin; {socket}, {host_root}, {state_dir} and {run_dir} are filled in",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}; use {', '.join(ROWS)}")
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
+    python, disk = shlex.quote(sys.executable), arguments.disk
+    if not arguments.bayplan:
+        compileall.compile_dir(os.path.dirname(agent.__file__), quiet=1)
+    if arguments.profile:
+        os.makedirs(arguments.profile, exist_ok=True)
+    program = shlex.quote(arguments.bayplan) if arguments.bayplan else f"{python} -m agent"
+    subjects = [
+        Subject(BAYPLAN, f"{program} serve --config {{config}}", disk, arguments.profile),
+        Subject(NOTHING, f"{python} -m bench.nri.nothing {{socket}}", disk),
+        *(Subject(name, command, disk) for name, command in arguments.peer),
+    ]
+    effort = Effort(
+        sorted(arguments.running),
+        arguments.rounds,
+        arguments.starts,
+        arguments.events,
+        arguments.idle_seconds,
+    )
+    kind = subprocess.check_output(["stat", "--file-system", "--format=%T", disk], text=True).strip()
+    print(f"{len(os.sched_getaffinity(0))} CPUs, load {os.getloadavg()[0]:.1f}, the checkpoint on {kind}\n")
+    results: report.Results = {}
+    for row in arguments.rows or ROWS:
+        for subject in subjects:
+            print(f"{row}: {subject.name}", file=sys.stderr)
+            for title, running, samples in ROWS[row](subject, effort):
+                results.setdefault(title, {}).setdefault(running, {})[subject.name] = samples
+    print(*report.table(results, [subject.name for subject in subjects]), sep="\n")
+
+
+main()

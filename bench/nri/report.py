@@ -1,0 +1,68 @@
+"""The figures beside their targets, as a Markdown table."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from bench.nri.rows import USUAL
+from bench.nri.stage import BAYPLAN, NOTHING
+
+# Samples by title, number of running containers and plugin.
+Results = dict[str, dict[int, dict[str, list[float]]]]
+
+# The most that the median may be with 250 running containers.
+TARGETS = {
+    "Create, shared, ms": 1,
+    "Create, pinned, updates, ms": 2,
+    "Create, pinned, slices, ms": 2,
+    "Life, shared, ms": 8,
+    "Life, pinned, updates, ms": 8,
+    "Life, pinned, slices, ms": 8,
+    "Synchronize, ms": 40,
+    "Idle memory, MiB": 10,
+    "Idle wake-ups a second": 0,
+    "Busy memory, MiB": 45,
+    "Growth after a tenth of the events, MiB": 1,
+    "Cold start, ms": 200,
+    "Cold start behind a sandbox, ms": 10,
+    "Cold start, starved, ms": 1600,  # of the runtime's 2 s, the relay gives the agent this much
+}
+_BY_WORST = ("Cold start, starved, ms",)
+# With more containers, the power of their number by which a figure may grow.
+_GROWTH = {"Create, shared, ms": 0, "Create, pinned, slices, ms": 0, "Synchronize, ms": 1}
+_NOISE = 1.25
+
+
+def p99(samples: list[float]) -> float:
+    return sorted(samples)[math.ceil(0.99 * len(samples)) - 1]
+
+
+def verdict(title: str, running: int, by_size: dict[int, dict[str, list[float]]]) -> tuple[str, str]:
+    """The target, and whether it is met."""
+    if title in TARGETS and running == USUAL:
+        limit = TARGETS[title]
+        target = f"{limit} at worst" if title in _BY_WORST else str(limit)
+    elif title in _GROWTH and running > USUAL and USUAL in by_size:
+        limit = statistics.median(by_size[USUAL][BAYPLAN]) * (running / USUAL) ** _GROWTH[title] * _NOISE
+        target = f"{'linear' if _GROWTH[title] else 'flat'}: {limit:.2f}"
+    else:
+        return "", ""
+    figure = (max if title in _BY_WORST else statistics.median)(by_size[running][BAYPLAN])
+    return target, "met" if figure <= limit else "MISSED"
+
+
+def _cell(name: str, by_name: dict[str, list[float]]) -> str:
+    if not (samples := by_name.get(name)):
+        return ""
+    median, ours = statistics.median(samples), statistics.median(by_name[BAYPLAN])
+    text = f"{median:.2f} / {p99(samples):.2f}" if samples[1:] else f"{median:.2f}"
+    return f"{text} ({median / ours:.1f}x)" if name not in (BAYPLAN, NOTHING) and ours > 0 else text
+
+
+def table(results: Results, names: list[str]) -> Iterator[str]:
+    yield f"| Median / 99th percentile | Running | {' | '.join(names)} | Target | |"
+    yield "|---|" + "--:|" * (len(names) + 2) + "---|"
+    for title, by_size in results.items():
+        for running, by_name in by_size.items():
+            cells = [_cell(name, by_name) for name in names]
+            yield f"| {' | '.join((title, str(running), *cells, *verdict(title, running, by_size)))} |"

@@ -1,0 +1,171 @@
+"""The measurements. Each row takes one plugin, and yields its figures."""
+
+import itertools
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from agent.hooks import channel
+from bench.nri import processes
+from bench.nri.stage import BAYPLAN, Stage, Subject, staged
+
+USUAL = 250  # running containers, at which the targets are stated
+SANDBOX_SECONDS = 0.2
+_WARM_UP = 10
+_EVENTS_PER_LIFE = 9
+# A peer may need minutes for what takes bayplan a second.
+_PEERS_SECONDS = 15
+
+Sample = TypeVar("Sample")
+
+
+class Effort(NamedTuple):
+    sizes: list[int]
+    rounds: int
+    starts: int
+    events: int
+    idle_seconds: float
+
+    @property
+    def usual(self) -> int:
+        return USUAL if USUAL in self.sizes else self.sizes[-1]
+
+
+class Figure(NamedTuple):
+    title: str
+    running: int
+    samples: list[float]
+
+
+def _take(stage: Stage, samples: Iterable[Sample], count: int) -> list[Sample]:
+    taken, deadline = [], time.monotonic() + _PEERS_SECONDS
+    for sample in itertools.islice(samples, count):
+        taken.append(sample)
+        if not stage.ours and time.monotonic() > deadline:
+            break
+    return taken
+
+
+def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effort], Iterator[Figure]]:
+    def row(subject: Subject, effort: Effort) -> Iterator[Figure]:
+        for running in effort.sizes:
+            with staged(subject, running, slices=slices) as stage:
+                lives, pids = stage.lives(pinned=pinned), stage.pids()
+                _take(stage, lives, _WARM_UP)
+                with stage.profiled(f"{kind.replace(', ', '-')}-{running}"):
+                    before = processes.cpu_ms(pids)
+                    taken = _take(stage, lives, effort.rounds)
+                    spent = processes.cpu_ms(pids) - before
+            yield Figure(f"Create, {kind}, ms", running, [life.create_ms for life in taken])
+            yield Figure(f"Life, {kind}, ms", running, [life.all_ms for life in taken])
+            yield Figure(f"CPU time of a life, {kind}, ms", running, [spent / len(taken)])
+
+    return row
+
+
+def synchronize(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    for running in effort.sizes:
+        with staged(subject, running, slices=True) as stage:
+            stage.synchronize()
+            with stage.profiled(f"synchronize-{running}"):
+                taken = _take(stage, iter(stage.synchronize, None), max(effort.rounds // 20, 2))
+        yield Figure("Synchronize, ms", running, taken)
+
+
+def idle(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    with staged(subject, effort.usual) as stage:
+        _take(stage, stage.lives(pinned=True), _WARM_UP)
+        if stage.ours:
+            stage.configure(idle_seconds=0.1)
+            stage.synchronize()
+            stage.wait_for_idle_exit()
+        time.sleep(0.2)
+        pids = stage.pids()
+        before = processes.switches(pids)
+        time.sleep(effort.idle_seconds)
+        woken = processes.switches(pids) - before
+        yield Figure("Idle memory, MiB", effort.usual, [processes.resident_mib(pids)])
+        yield Figure("Idle wake-ups a second", effort.usual, [woken / effort.idle_seconds])
+
+
+def busy(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    with staged(subject, effort.usual, slices=True) as stage:
+        lives, pids, sizes = stage.lives(pinned=True), stage.pids(), []
+        tenth = -(-effort.events // (10 * _EVENTS_PER_LIFE))
+        for _ in range(10):
+            _take(stage, lives, tenth if stage.ours else min(tenth, 20))
+            sizes.append(processes.resident_mib(pids))
+    yield Figure("Busy memory, MiB", effort.usual, [max(sizes)])
+    if stage.ours:
+        yield Figure("Growth after a tenth of the events, MiB", effort.usual, [sizes[-1] - sizes[0]])
+
+
+def _cold_start(stage: Stage, *, sandbox: bool = False, evicted: Iterable[str] = ()) -> tuple[float, float]:
+    """The milliseconds that the runtime waits for a pinned creation, and the MiB that the agent reads."""
+    new = stage.workload(pinned=True)
+    if not sandbox:
+        stage.send((channel.RUN_POD, new))
+    stage.synchronize()  # so that nothing is left to wake the agent
+    os.kill(stage.pids()[1], signal.SIGTERM)  # it leaves as it does when idle
+    stage.wait_for_idle_exit()
+    processes.evict(evicted)
+    time.sleep(0.1)  # `serve` spaces its starts
+    waited = 0.0
+    if sandbox:
+        waited += sum(stage.send((channel.RUN_POD, new)))
+        time.sleep(SANDBOX_SECONDS)
+    waited += sum(stage.send((channel.CREATE, new)))
+    read = processes.read_mib(stage.pids()[1:])
+    stage.send(
+        *((kind, new) for kind in (channel.STOP, channel.REMOVE, channel.STOP_POD, channel.REMOVE_POD))
+    )
+    return waited, read
+
+
+def _agents_files(stage: Stage) -> set[str]:
+    agent = stage.pids()[1]
+    python = Path(f"/proc/{agent}/cmdline").read_text().partition("\0")[0]
+    script = (
+        "import sys, anyio, agent.daemon.startup; anyio.run(anyio.sleep, 0)\n"
+        "for m in list(sys.modules.values()): print(getattr(m, '__cached__', None))"
+    )
+    modules = subprocess.check_output([python, "-P", "-c", script], text=True).splitlines()
+    return {*modules, *processes.mapped_files(agent), *map(str, stage.state.iterdir())}
+
+
+def cold(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    if subject.name != BAYPLAN:
+        return
+    with staged(subject, effort.usual, slices=True) as stage:
+        for title, sandbox in ("Cold start, ms", False), ("Cold start behind a sandbox, ms", True):
+            waits = [_cold_start(stage, sandbox=sandbox)[0] for _ in range(effort.starts)]
+            yield Figure(title, effort.usual, waits)
+
+
+def starved(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    if subject.name != BAYPLAN:
+        return
+    with staged(subject, effort.usual, slices=True) as stage:
+        evicted = _agents_files(stage)
+        with processes.saturated():
+            waits, reads = zip(
+                *(_cold_start(stage, evicted=evicted) for _ in range(effort.starts)), strict=True
+            )
+    yield Figure("Cold start, starved, ms", effort.usual, list(waits))
+    yield Figure("Read from disk in that start, MiB", effort.usual, list(reads))
+
+
+ROWS = {
+    "shared": _lives("shared", pinned=False, slices=True),
+    "pinned": _lives("pinned, updates", pinned=True, slices=False),
+    "slices": _lives("pinned, slices", pinned=True, slices=True),
+    "synchronize": synchronize,
+    "idle": idle,
+    "busy": busy,
+    "cold": cold,
+    "starved": starved,
+}

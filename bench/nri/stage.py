@@ -1,0 +1,199 @@
+"""One plugin on a made-up node of 128 CPUs, and the runtime that drives it."""
+
+import contextlib
+import itertools
+import os
+import pstats
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.cgroups import paths
+from agent.gen import nri_pb2 as nri
+from agent.hooks import channel
+from agent.topology import cpulist
+from bench.nri import load, processes
+from bench.nri.line import Line
+from bench.nri.load import Workload
+from testnode.wait import until
+from tests.fakes import machines
+from tests.fakes.cluster import overlay
+from tests.fakes.kernel import QOS, cgroup_of
+from tests.fakes.runtime import Dropped, FakeRuntime, Refused
+
+BAYPLAN, NOTHING = "bayplan", "nothing"
+
+
+class Subject(NamedTuple):
+    name: str
+    command: str  # with {socket}, {host_root}, {state_dir}, {run_dir} and, for bayplan, {config}
+    disk: str  # where its state directory goes
+    profile: str = ""  # the folder for the agent's profiles
+
+
+class Life(NamedTuple):
+    create_ms: float
+    all_ms: float
+
+
+class Stage:
+    def __init__(self, subject: Subject, stack: contextlib.ExitStack, running: int, slices: bool) -> None:
+        """Only prepares the node."""
+        self.subject, self.ours, self._slices = subject, subject.name == BAYPLAN, slices
+        # A node has its run directory and the kernel's files in memory.
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm", prefix="bench-")))
+        self.state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=subject.disk, prefix="bench-")))
+        self._root = machines.write_sysfs(self.folder / "root", cores=32, memory=256 * machines.GIB)
+        machines.put(self._root, "proc/sys/kernel/random/boot_id", "bench")
+        if slices:
+            machines.put(self._root, "sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory")
+            for cgroup in QOS:
+                self._write_cgroup(cgroup)
+        self.configure(idle_seconds=3600)
+        self._serial = itertools.count()
+        self.running = [self.workload(pinned=False) for _ in range(running)]
+        self._by_id = {container.id: container for _, container in self.running}
+        for container in self._by_id.values():
+            container.state = nri.Container.RUNNING
+
+    def connect(self, stack: contextlib.ExitStack) -> None:
+        runtime = stack.enter_context(FakeRuntime(self.folder / "nri.sock", timeout=300))
+        runtime.known_events = -1  # a peer may want later ones
+        self.process = self._start()
+        stack.callback(self.process.wait)
+        stack.callback(self.process.terminate)
+        self.line = stack.enter_context(contextlib.closing(Line(runtime.greet())))
+        self.synchronize()
+        for container in self._by_id.values():
+            self._run(container)
+
+    def configure(self, idle_seconds: float) -> None:
+        text = (
+            f'[paths]\nhost_root = "{self._root}"\nnri_socket = "{self.folder}/nri.sock"\n'
+            f'state_dir = "{self.state}"\nrun_dir = "{self.folder}/run"\n'
+            f'[agent]\nidle_seconds = {idle_seconds}\n[cpu]\nreserved = "0-1"'
+        )
+        machines.put(self.folder, "config.new", text)
+        (self.folder / "config.new").replace(self.folder / "config.toml")
+
+    def pids(self) -> list[int]:
+        return processes.family(self.process.pid)
+
+    def wait_for_idle_exit(self) -> None:
+        until(lambda: len(self.pids()) == 1, "the agent to leave", 120, 0.02)
+
+    def workload(self, *, pinned: bool) -> Workload:
+        made = load.workload(next(self._serial), pinned=pinned)
+        self._write_cgroup(paths.expand(made.pod.linux.cgroup_parent))
+        return made
+
+    def send(self, *events: tuple[int, Workload]) -> list[float]:
+        """Back to back. Returns the milliseconds that each took, and does what the replies say."""
+        started, replies = self.line.exchange([self.line.event(*event) for event in events])
+        for (kind, about), reply in zip(events, replies, strict=True):
+            payload = reply.payload
+            if kind == channel.CREATE:
+                self._created(about.container, nri.CreateReply.FromString(payload))
+            elif kind == channel.STOP:
+                self._apply(nri.UpdatesReply.FromString(payload).updates)
+            elif kind == channel.REMOVE_POD and self._slices:
+                shutil.rmtree(f"{self._root}/sys/fs/cgroup{paths.expand(about.pod.linux.cgroup_parent)}")
+        times = [started, *(reply.at for reply in replies)]
+        return [1000 * (end - start) for start, end in itertools.pairwise(times)]
+
+    def synchronize(self) -> float:
+        started, replies = self.line.exchange(self.line.snapshot(self.running))
+        self._apply(nri.UpdatesReply.FromString(replies[-1].payload).updates)
+        return 1000 * (replies[-1].at - started)
+
+    def lives(self, *, pinned: bool) -> Iterator[Life]:
+        """Each round has every event of a life once, though of three pods, and ends with a stop and a create.
+
+        The relay answers six of the nine at once, but the agent takes all in order. So the stop's reply
+        comes after their work, which counts for the round and not for the creation.
+        """
+        last, current = self.workload(pinned=pinned), self.workload(pinned=pinned)
+        self.send((channel.RUN_POD, last), (channel.CREATE, last), (channel.STOP, last))
+        self.send((channel.RUN_POD, current), (channel.CREATE, current))
+        while True:
+            new = self.workload(pinned=pinned)
+            times = self.send(
+                *((kind, current) for kind in (channel.POST_CREATE, channel.START, channel.POST_START)),
+                *((kind, last) for kind in (channel.REMOVE, channel.STOP_POD, channel.REMOVE_POD)),
+                (channel.RUN_POD, new),
+                (channel.STOP, current),
+                (channel.CREATE, new),
+            )
+            last, current = current, new
+            yield Life(times[-1], sum(times))
+
+    @contextlib.contextmanager
+    def profiled(self, name: str) -> Iterator[None]:
+        if not (self.ours and self.subject.profile):
+            yield
+            return
+        agent, dump = self.pids()[1], self.folder / "profile"
+        os.kill(agent, signal.SIGUSR1)
+        yield
+        os.kill(agent, signal.SIGUSR2)
+        until(dump.exists, "the agent's profile", 60, 0.02)
+        kept = shutil.move(dump, f"{self.subject.profile}/{name}.prof")
+        print(kept, file=sys.stderr)
+        pstats.Stats(kept, stream=sys.stderr).strip_dirs().sort_stats("cumulative").print_stats(35)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        places = {"socket": "nri.sock", "host_root": "root", "run_dir": "run", "config": "config.toml"}
+        places = {key: self.folder / name for key, name in places.items()} | {"state_dir": self.state}
+        command = [word.format(**places) for word in shlex.split(self.subject.command)]
+        places["run_dir"].mkdir(0o700)
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        if self.ours and self.subject.profile:
+            environment["PYTHONPATH"] = str(Path(__file__).with_name("profiling"))
+            environment["BENCH_PROFILE"] = str(self.folder / "profile")
+        with open(self.folder / "log", "wb") as log:
+            return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+    def _created(self, container: nri.Container, reply: nri.CreateReply) -> None:
+        pinned = container.linux.resources.cpu.shares.value == 1024 * load.PINNED_CPUS
+        overlay(container.linux.resources, reply.adjust.linux.resources, whole=True)
+        self._apply(reply.updates)
+        container.state = nri.Container.RUNNING
+        self._run(container)
+        if self.ours:  # a wrong answer would be timed for nothing
+            cpus = cpulist.parse(container.linux.resources.cpu.cpus).bit_count()
+            updates = len(self.running) if pinned and not self._slices else 0
+            if (cpus, len(reply.updates)) != (load.PINNED_CPUS if pinned else 126, updates):
+                raise Dropped(f"a creation got {cpus} CPUs and {len(reply.updates)} updates")
+
+    def _apply(self, updates: list[nri.Update]) -> None:
+        for update in updates:
+            if container := self._by_id.get(update.container_id):
+                container.linux.resources.cpu.cpus = update.linux.resources.cpu.cpus
+
+    def _run(self, container: nri.Container) -> None:
+        cpu = container.linux.resources.cpu
+        self._write_cgroup(cgroup_of(container), cpu.cpus, cpu.mems, max(cpu.quota.value, 0) or "max")
+
+    def _write_cgroup(self, cgroup: str, cpus: str = "", mems: str = "", quota: object = 200_000) -> None:
+        content = {"cpuset.cpus": cpus, "cpuset.mems": mems, "cpu.max": f"{quota} 100000"}
+        for name, value in content.items() if self._slices else ():
+            machines.put(self._root, f"sys/fs/cgroup{cgroup}/{name}", value)
+
+
+@contextlib.contextmanager
+def staged(subject: Subject, running: int, *, slices: bool = False) -> Iterator[Stage]:
+    """With `slices` the node has a cgroup v2 tree, and bayplan moves the pool there."""
+    with contextlib.ExitStack() as stack:
+        stage = Stage(subject, stack, running, slices)
+        try:
+            stage.connect(stack)
+            yield stage
+        except (Dropped, Refused, TimeoutError) as error:
+            said = (stage.folder / "log").read_text(errors="replace")[-2000:]
+            raise SystemExit(f"{subject.name} failed: {error}. Its last words:\n{said}") from None
