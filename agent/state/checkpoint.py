@@ -43,7 +43,7 @@ class Checkpoint:
         ledger = Ledger()
         for copy, (generation, rows) in sorted(found.items(), key=lambda item: -item[1][0]):
             try:
-                ledger = _decode(rows)
+                ledger = decode(rows)
             except (ValueError, TypeError, LookupError, AttributeError) as error:
                 self._discard(copy, f"a row cannot be read: {error!r}")
                 found[copy] = 0, {}
@@ -70,9 +70,11 @@ class Checkpoint:
         for copy in self._copies:
             try:
                 if copy not in self._behind:
-                    copy.commit(encoded, self._generation, self._total)
+                    self._write(copy, encoded)
                 elif len(self._behind) == len(self._copies) or self._behind[copy] <= time.monotonic():
-                    self._catch_up(copy)
+                    self._write(copy, None)
+                    del self._behind[copy]
+                    self._faults.pop(copy, None)
             except (OSError, sqlite3.Error) as error:
                 self._fail(copy, error)
         return len(self._behind) < len(self._copies)
@@ -81,16 +83,18 @@ class Checkpoint:
         for copy in self._copies:
             copy.close()
 
-    def _catch_up(self, copy: Database) -> None:
+    def _write(self, copy: Database, changes: list[tuple[Key, str | None]] | None) -> None:
+        """None for all rows. Some damage shows only in a write, and is no fault of the disk's."""
         try:
-            copy.rewrite(self._rows, self._generation, self._total)
+            if changes is None:
+                copy.rewrite(self._rows, self._generation, self._total)
+            else:
+                copy.commit(changes, self._generation, self._total)
         except sqlite3.DatabaseError as error:
             if isinstance(error, sqlite3.OperationalError):
                 raise
             self._discard(copy, str(error))
             copy.rewrite(self._rows, self._generation, self._total)
-        del self._behind[copy]
-        self._faults.pop(copy, None)
 
     def _read(self, copy: Database) -> tuple[int, dict[Key, str]]:
         try:
@@ -114,9 +118,9 @@ class Checkpoint:
         self._behind[copy] = time.monotonic() + RETRY_SECONDS
 
 
-def _decode(rows: dict[Key, str]) -> Ledger:
+def decode(rows: dict[Key, str]) -> Ledger:
     ledger = Ledger()
-    for (table, key), value in rows.items():
-        ledger.tables[table].put(key, codec.decoder(_ROWS[table])(json.loads(value)))
+    for (table, key), value in zip(rows, json.loads(f"[{','.join(rows.values())}]"), strict=True):
+        ledger.tables[table].put(key, codec.decoder(_ROWS[table])(value))
     ledger.accept()
     return ledger

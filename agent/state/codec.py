@@ -12,18 +12,19 @@ from typing import Any
 
 Convert = Callable[[Any], Any]
 _REQUIRED = object()
+_PLAIN = (str, int, float, bool, types.NoneType)
 
 
 def encode(value: Any) -> Any:
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, _PLAIN):
         return value
     if not isinstance(value, tuple):
         return {key: encode(item) for key, item in value.items()}
     if defaults := _defaults(type(value)):
         return {
-            name: encode(item)
+            name: item if type(item) in _PLAIN else encode(item)
             for (name, default), item in zip(defaults, value, strict=True)
-            if item != default
+            if item is not default and item != default
         }
     return [encode(item) for item in value]
 
@@ -50,8 +51,26 @@ def decoder(hint: Any) -> Convert:
         items = [decoder(argument) for argument in arguments]
         return lambda value: tuple(item(each) for item, each in zip(items, value, strict=True))
     if hasattr(hint, "_fields"):
-        fields = {name: decoder(field) for name, field in typing.get_type_hints(hint).items()}
-        return lambda value: hint(**{name: fields[name](each) for name, each in value.items()})
+        return _record_decoder(hint)
     if hint in (str, int, float, bool):
         return typing.cast(Convert, hint)
     raise NotImplementedError(f"a checkpoint cannot hold {hint}")
+
+
+def _record_decoder(kind: Any) -> Convert:
+    """Fills in a list, since a call with keywords would take most of the time of a load."""
+    hints = typing.get_type_hints(kind)
+    fields = {name: (index, decoder(hints[name])) for index, name in enumerate(kind._fields)}
+    defaults = [default for _, default in _defaults(kind)]
+    required = hints.keys() - kind._field_defaults.keys()
+
+    def decode(value: Any) -> Any:
+        if not required <= value.keys():
+            raise LookupError(f"a {kind.__name__} lacks {sorted(required - value.keys())}")
+        items = defaults.copy()
+        for name, each in value.items():
+            index, convert = fields[name]
+            items[index] = convert(each)
+        return tuple.__new__(kind, items)
+
+    return decode

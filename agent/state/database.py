@@ -16,6 +16,7 @@ PRAGMA user_version = {FORMAT};
 """
 # SQLite does not notice a flipped bit in a value, or a lost row. This row holds a digest of all the others.
 _SEAL = ("", "seal")
+_FEW = 4
 
 
 class Damaged(Exception):
@@ -25,6 +26,12 @@ class Damaged(Exception):
 def digest(key: Key, value: str | None) -> int:
     """The digests of a file's rows are combined by exclusive or, so a commit need not read the others."""
     return 0 if value is None else zlib.crc32(f"{key[0]}\0{key[1]}\0{value}".encode())
+
+
+def _is_write_protected(path: str) -> bool:
+    """SQLite would read such a file happily, and then blame the disk for every commit."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(19)[18:] > b"\2"
 
 
 class Database:
@@ -39,6 +46,8 @@ class Database:
         if not os.path.exists(self.path):
             return 0, {}
         try:
+            if self._connection is None and _is_write_protected(self.path):
+                raise Damaged("its header forbids writing")
             connection = self._open()
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
@@ -52,15 +61,19 @@ class Database:
             if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN")):
                 raise
             raise Damaged(str(error)) from None
-        if left:
+        if left or None in rows.values():  # a page that was cut short reads as rows of NULL
             raise Damaged("its rows do not match their digest")
         return generation, rows
 
     def commit(self, changes: Iterable[tuple[Key, str | None]], generation: int, total: int) -> None:
-        connection = self._open()
+        connection, rows = self._open(), (*changes, (_SEAL, f"{generation} {total}"))
+        words = [word for key, value in rows for word in (*key, value)]
+        if len(rows) <= _FEW and None not in words:  # as most events are: one statement is a transaction too
+            connection.execute(f"REPLACE INTO rows VALUES (?, ?, ?){', (?, ?, ?)' * (len(rows) - 1)}", words)
+            return
         with connection:
             connection.execute("BEGIN")
-            for key, value in (*changes, (_SEAL, f"{generation} {total}")):
+            for key, value in rows:
                 if value is None:
                     connection.execute("DELETE FROM rows WHERE kind = ? AND key = ?", key)
                 else:
