@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import types
 
 from agent import files
 from agent.cgroups import paths
@@ -50,7 +51,10 @@ class Kernel:
             put(self.root, f"{CPU}/cpu{cpu}/power/pm_qos_resume_latency_us", 0)
             for name, value in (CLOCK | {"affected_cpus": cpu}).items():
                 put(self.root, f"{CPU}/cpufreq/policy{cpu}/{name}", value)
-            (self.root / f"{CPU}/cpu{cpu}/cpufreq").symlink_to(f"../cpufreq/policy{cpu}")
+            if not (link := self.root / f"{CPU}/cpu{cpu}/cpufreq").is_symlink():
+                link.symlink_to(f"../cpufreq/policy{cpu}")
+
+    put = staticmethod(put)
 
     def folder(self, cgroup, controller="cpuset"):
         return self.mount / (controller if self.version == 1 else "") / cgroup.lstrip("/")
@@ -71,7 +75,7 @@ class Kernel:
         for step in paths.lineage(cgroup):
             for name, value in content.items():
                 if not (self.folder(step) / name).exists():
-                    put(self.folder(step), name, value)
+                    self.put(self.folder(step), name, value)
 
     def read(self, cgroup, name="cpuset.cpus"):
         return files.read(self.folder(cgroup, name.partition(".")[0]) / name)
@@ -108,7 +112,31 @@ class Kernel:
         self.writes.append((path.removeprefix(f"{self.root}/"), value))
         self._write(path, value)
         if name == "cpuset.cpus.exclusive" and folder.endswith(".scope"):
-            put(folder, "cpuset.cpus.effective", value)
+            self.put(folder, "cpuset.cpus.effective", value)
+
+
+class SharedKernel(Kernel):
+    """For several processes, each with its own instance: none of them ever sees half of a write."""
+
+    def __init__(self, root):
+        super().__init__(types.SimpleNamespace(root=root), types.SimpleNamespace(setattr=lambda *_: None))
+        self._write = self._overwrite
+
+    def serve_this_process(self):
+        files.set_attribute = self._set
+
+    def put(self, folder, name, value):
+        os.makedirs(folder, exist_ok=True)
+        self._replace(f"{folder}/{name}", value)
+
+    def _overwrite(self, path, value):
+        os.stat(path)
+        self._replace(path, value)
+
+    def _replace(self, path, value):
+        draft = self.root.with_name(f"draft-{os.getpid()}")
+        draft.write_text(f"{value}\n")
+        os.rename(draft, path)
 
 
 def cgroup_of(container):
@@ -148,5 +176,5 @@ class CgroupCluster(Cluster):
 
     def _write_cpuset(self, container):
         cpu, folder = container.linux.resources.cpu, self.kernel.folder(cgroup_of(container))
-        put(folder, "cpuset.cpus", cpu.cpus)
-        put(folder, "cpuset.mems", cpu.mems)
+        self.kernel.put(folder, "cpuset.cpus", cpu.cpus)
+        self.kernel.put(folder, "cpuset.mems", cpu.mems)

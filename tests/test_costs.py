@@ -1,0 +1,144 @@
+"""The causes of speed: what the agent imports, and what each event writes. `make bench` has the times.
+
+The relay's and the OCI clients' imports are held beside their other tests.
+"""
+
+import collections
+import contextlib
+import operator
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from agent.hooks import channel
+from agent.hooks.nri.session import METHODS
+from agent.state.database import Database
+from tests.fakes.cluster import Cluster, cpus
+from tests.fakes.host import DirectRuntime, Host
+from tests.fakes.kernel import CgroupCluster, Kernel
+from tests.fakes.runtime import PATIENCE, FakeRuntime
+from tests.faults.noise import counted_calls
+
+LIBRARIES = {"agent", "anyio", "google", "sniffio", "typing_extensions"}
+SLOW = (
+    "agent.api",
+    "agent.cli",
+    "agent.install",
+    "agent.simulate",
+    "agent.gen.rpc",
+    "argparse",
+    "http",
+    "email",
+)
+
+# The most for each event that writes at all: commits, rows in them, files replaced and kernel files written.
+SHARED = {
+    "CreateContainer": (1, 1, 0, 0),
+    "PostCreateContainer": (1, 1, 0, 0),
+    "StartContainer": (1, 1, 0, 0),
+    "StopContainer": (1, 1, 0, 0),
+    "Synchronize": (0, 0, 0, 1),
+}
+PINNED = SHARED | {
+    "CreateContainer": (1, 2, 5, 4),
+    "StartContainer": (1, 1, 1, 1),
+    "StopContainer": (1, 3, 5, 4),
+    "RemovePodSandbox": (1, 1, 0, 0),
+}
+
+
+@pytest.fixture
+def host():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Host(folder)
+
+
+def test_the_agent_pins_its_first_container_without_the_slow_imports(host):
+    command = [sys.executable, "-m", "agent", "serve", "--config", host.config]
+    # `serve` itself is loaded before the relay says anything, and the relay ignores the environment.
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    with (
+        open(host.folder / "log", "w") as log,
+        FakeRuntime(host.nri, timeout=PATIENCE) as runtime,
+        subprocess.Popen(command, env=environment, stderr=log) as serve,
+    ):
+        try:
+            cluster = Cluster(runtime)
+            cluster.synchronize()
+            assert len(cpus(cluster.run("db", 2))) == 2
+            text = (host.folder / "log").read_text().partition("bayplan relay:")[2]
+        finally:
+            serve.terminate()
+    after_site = text.partition("| site\n")[2]
+    loaded = set(re.findall(r"^import time:.*\| +(\S+)$", after_site, re.MULTILINE))
+    assert "agent.engine.events" in loaded
+    # Looking for a module that is not there is listed too.
+    tops = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names - {"org"}
+    assert tops <= LIBRARIES
+    assert [name for name in sorted(loaded) if name.startswith(SLOW)] == []
+
+
+@contextlib.contextmanager
+def node(host, monkeypatch, running):
+    kernel = Kernel(host, monkeypatch)
+    with contextlib.closing(DirectRuntime(host)) as agent:
+        cluster = CgroupCluster(agent, kernel)
+        for number in range(running):
+            cluster.plant(f"web{number}", 0.1, "burstable")
+        cluster.synchronize()
+        for qos in "guaranteed", "burstable":
+            cluster.delete(cluster.run("first", 2, qos))
+        yield cluster
+
+
+@pytest.mark.parametrize(("qos", "expected"), [("burstable", SHARED), ("guaranteed", PINNED)])
+def test_what_each_event_of_a_life_writes(host, monkeypatch, qos, expected):
+    with node(host, monkeypatch, 3) as cluster:
+        agent, found, now = cluster.runtime, {}, collections.Counter()
+        commit, replace, call = Database.commit, os.replace, agent.call
+
+        def counted_commit(copy, changes, *more):
+            if copy.path.startswith(str(host.state)):
+                now.update(commits=1, rows=len(changes))
+            commit(copy, changes, *more)
+
+        def counted_call(kind, message):
+            now.clear()
+            cluster.kernel.writes.clear()
+            reply = call(kind, message)
+            if any(counts := (now["commits"], now["rows"], now["files"], len(cluster.kernel.writes))):
+                found[METHODS[kind & channel.KIND]] = counts
+            return reply
+
+        monkeypatch.setattr(Database, "commit", counted_commit)
+        monkeypatch.setattr(os, "replace", lambda *paths: now.update(files=1) or replace(*paths))
+        monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("an event waits for the disk"))
+        monkeypatch.setattr(agent, "call", counted_call)
+        cluster.delete(cluster.run("db", 2, qos))
+        cluster.synchronize()
+        assert found["CreateContainer"][0] == 1
+        for event, counts in found.items():
+            assert all(map(operator.le, counts, expected.get(event, (0, 0, 0, 0)))), (event, counts)
+
+
+@pytest.mark.parametrize("qos", ["burstable", "guaranteed"])
+def test_a_life_takes_no_more_calls_among_many_containers(host, monkeypatch, qos):
+    calls = []
+    for running in 2, 100:
+        with node(Host(host.folder / f"{running:03}"), monkeypatch, running) as cluster:
+            handle, calls = cluster.runtime.handlers.handle, [*calls, 0]
+
+            def counted(*request, handle=handle, calls=calls):
+                with counted_calls() as count:
+                    reply = handle(*request)
+                calls[-1] += count.calls
+                return reply
+
+            cluster.runtime.handlers.handle = counted
+            cluster.delete(cluster.run("db", 2, qos))
+        monkeypatch.undo()
+    assert 0 < calls[1] < calls[0] + 98
