@@ -1,6 +1,5 @@
 """The benchmark still runs, and judges rightly. Its times mean nothing here."""
 
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -19,12 +18,16 @@ def test_every_row_gives_its_figures(tmp_path):
         "--idle-seconds=0.01",
         f"--disk={tmp_path}",
     ]
-    peer = ["--peer", "other", f"{shlex.quote(sys.executable)} -m bench.nri.nothing {{socket}}"]
-    command = [sys.executable, "-m", "bench.nri", *rows, *tiny, *peer]
+    command = [sys.executable, "-m", "bench.nri", *rows, *tiny]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
     table = {cells[0]: cells[1:] for line in output.splitlines() if (cells := line[2:].split(" | "))[1:]}
     assert table.keys() >= report.TARGETS.keys() - {"Cold start, starved, ms"}
-    assert table["Create, shared, ms"][3].endswith("x)")
+
+
+def test_a_peer_is_shown_with_its_ratio():
+    results = {"Synchronize, ms": {250: {"bayplan": [2, 2, 3], "peer": [100]}}}
+    *_, row = report.table(results, ["bayplan", "peer"])
+    assert row == "| Synchronize, ms | 250 | 2.00 / 3.00 | 100.00 (50.0x) | 40 | met |"
 
 
 def test_a_target_is_missed_by_a_slow_median_or_by_growth():

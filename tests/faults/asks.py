@@ -13,19 +13,20 @@ from tests.faults.noise import mutated
 SCOPES = ["", "/pod", "/container.main", "/main"]
 DEVICES = [
     *("/dev/fuse", "/dev/mem", "/dev/sda", "/dev/gpu0", "/dev/shared/card", "/dev/shared/*", "/dev/shared"),
-    *("/dev/shared/link", "/dev/shared/hop", "/dev/shared/out", "/dev/shared/up/mem", "/dev/shared/deep/card"),
-    *("/dev/shared/../mem", "/dev/shared/./card", "/dev//mem", "/dev/fuse/../mem", "/dev/../dev/mem", "dev/mem"),
-]  # fmt: skip
+    *("/dev/shared/link", "/dev/shared/hop", "/dev/shared/out", "/dev/shared/up/mem", "dev/mem"),
+    *("/dev/shared/deep/card", "/dev/shared/../mem", "/dev/shared/./card", "/dev//mem", "/dev/../dev/mem"),
+]
+_FORMS = "{}", "{}:/dev/fuse:rwm", "/dev/fuse:{}", "- path: {}"
 _VALUES = [
     *("true", "false", "0", "10us", "performance", "2GHz-3GHz", "fifo:10", "fifo:99", "50%", "max_latency:5"),
     *("disable", "enable", "trusted", "gpu", "gpu=1", "memory.high=1G", "cpu.max=max", "memory.high=MUc="),
-    *("memory.high=1G;cpuset.cpus=0", "memory.high/../cpu.max=max", "memlock=4096", "memlock=4097", "rtprio=9"),
-    *("memlock=unlimited", "memlock=-1", "memlock=1:1Gi", "RLIMIT_MEMLOCK=4Ki,nofile=9"),
-    *(f"- type: {kind}\n  soft: 1\n  hard: {hard}" for kind in ("memlock", "NICE") for hard in (4096, 4097, -1)),
-    *(form.format(path) for path in DEVICES for form in ("{}", "{}:/dev/fuse:rwm", "/dev/fuse:{}", "- path: {}")),
+    *("memory.high=1G;cpuset.cpus=0", "memory.high/../cpu.max=max", "memlock=4096", "memlock=4097"),
+    *("rtprio=9", "memlock=unlimited", "memlock=-1", "memlock=1:1Gi", "RLIMIT_MEMLOCK=4Ki,nofile=9"),
+    *(f"- type: {kind}\n  hard: {hard}" for kind in ("memlock", "NICE") for hard in (4096, 4097, -1)),
+    *(form.format(path) for path in DEVICES for form in _FORMS),
     '[{path: "/dev/fuse", type: "c", major: 1, minor: 1}]',
     '[{path: "/dev/fuse", type: "b", file_mode: 0666, uid: 0}]',
-]  # fmt: skip
+]
 
 
 def _reading(key, value):

@@ -1,4 +1,4 @@
-"""Every campaign has a short form and, with FAULTS=full, a long one. SEED chooses another run of either."""
+"""Every campaign has a short form. FAULTS is a percentage of its full size, and SEED chooses another run."""
 
 import os
 import random
@@ -12,18 +12,18 @@ from tests.fakes.host import Host
 
 pytest.register_assert_rewrite("tests.faults.churn", "tests.faults.node")
 
-FULL = os.environ.get("FAULTS") == "full"
+SHARE = float(os.environ.get("FAULTS", "0")) / 100
 SEED = int(os.environ.get("SEED", "1"))
 
 
 class Campaign:
-    full = FULL
+    full = SHARE >= 1
 
     def __init__(self):
         self.chance, self.counts = random.Random(SEED), Counter()
 
     def size(self, short, full):
-        return full if FULL else short
+        return max(short, round(full * SHARE))
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ class Node:
         if pid := self.dials.agent:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal)
-            wait_for(lambda: self.dials.agent != pid, "the agent's end")
+            wait_for(lambda: self.dials.agent != pid or self._manager.poll(), "the agent's end")
 
     def on_disk(self, script):
         """Runs where the state directory, $0, is a small file system that nobody else sees."""

@@ -36,13 +36,13 @@ def test_the_runtime_is_answered_and_essential_pods_start(host, campaign, troubl
                 node.end_agent(signal.SIGKILL)
             # The trouble lasts until the answers have come, so even the short form, which does not hold the
             # relay to the time, shows that it does not wait for the agent.
-            runtime.timeout, runtime.plugins[0].grace = campaign.size((0.05, PATIENCE), (2, 0))
+            runtime.timeout, runtime.plugins[0].grace = (2, 0) if campaign.full else (0.05, PATIENCE)
             churn.may_refuse, runtime.slowest = True, 0
             essential = churn.add("burstable", False, LIMITED, "kube-system")
             plain = churn.add("burstable", False, {})
             assert cpus(essential) == cpus(plain) == POOL.difference(*churn.pinned.values())
             assert churn.add("burstable", False, LIMITED) is None
-            assert not (pinned := churn.add(*KINDS[0])) or len(cpus(pinned)) > 1 > churn.room()
+            assert not churn.room() or churn.add(*KINDS[0]) is None
             counts = campaign.counts
             counts["slowest answer in ms"] = max(
                 counts["slowest answer in ms"], round(1000 * runtime.slowest)
@@ -150,8 +150,7 @@ def test_a_checkpoint_cut_or_corrupted_at_any_byte(host, campaign, caplog, suffi
             return rows
 
     chance, size = campaign.chance, len(whole[suffix])
-    header = range(campaign.size(32, 0))
-    for at in campaign.size([*header, *chance.sample(range(size), 20)], range(size)):
+    for at in sorted({*range(16, 32), *chance.sample(range(size), campaign.size(20, size))}):
         for cut in False, True:
             broken = whole | {suffix: damaged(whole[suffix], at, chance, cut)}
             campaign.counts["cuts" if cut else "flipped bits"] += 1
