@@ -25,7 +25,7 @@ from tests.faults.noise import counted_calls
 
 LIBRARIES = {"agent", "anyio", "google", "sniffio", "typing_extensions"}
 SLOW = (
-    "agent.api",
+    "agent.api.control",
     "agent.cli",
     "agent.install",
     "agent.simulate",

@@ -10,7 +10,7 @@ ROOT = Path(agent.__file__).parent
 # From the bottom up. A part may import those on its own line and on the lines before it. The most specific
 # name decides where a module belongs.
 LAYERS = [
-    "errors files halt gen",
+    "errors files halt text gen",
     "topology",
     "workload",
     "policy",
@@ -20,7 +20,7 @@ LAYERS = [
     "engine",
     "hooks api",
     "daemon",
-    "cli install simulate",
+    "cli install simulate bundle manual",
     "__main__",
 ]
 # These decide, and leave the I/O to their callers.
