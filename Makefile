@@ -2,7 +2,7 @@ PYTHON ?= python3
 PREFIX ?= /opt/bayplan
 BIN := .venv/bin
 
-.PHONY: test lint fast demo install proto
+.PHONY: test lint fast demo bench faults install proto
 
 test: lint
 	$(BIN)/pytest
@@ -17,6 +17,15 @@ lint: .venv/ready
 
 demo: .venv/ready
 	$(BIN)/python -m testnode.demo
+
+# What is measured is an installation like a node's. ARGS='shared --running 250' runs one row.
+bench: .venv/ready
+	test -x build/bench/bin/pip || $(call venv,build/bench)
+	build/bench/bin/pip install --quiet .
+	$(BIN)/python -m bench.nri --bayplan build/bench/bin/bayplan $(ARGS)
+
+faults: .venv/ready
+	FAULTS=$(or $(FAULTS),100) $(BIN)/pytest -q tests/faults
 
 # The agent gets an environment of its own, so the system's Python packages cannot break it.
 install:

@@ -1,10 +1,13 @@
 """`python -m agent.daemon --config FILE`, as systemd or `bayplan serve` starts it."""
 
 import gc
+import os
 import sys
 
 # Start-up makes many objects and no garbage, and a container is waiting.
 gc.disable()
+# makedirs gives its mode to the last folder only.
+os.umask(os.umask(0o022) | 0o022)
 
 from agent.daemon.startup import main  # noqa: E402
 

@@ -69,7 +69,7 @@ class Upkeep:
             self._tell_subscribers()
 
     def _needs_settling(self) -> bool:
-        return self._real and bool(attributes.unsettled(self._effects.undo))
+        return bool(attributes.unsettled(self._effects.undo))
 
     async def _settle(self) -> None:
         for path in attributes.unsettled(self._effects.undo):
@@ -77,7 +77,9 @@ class Upkeep:
             if (record := self._effects.undo.records.get(path)) is None or record.settled:
                 continue
             try:
-                await anyio.to_thread.run_sync(attributes.tell_systemd, path, record, abandon_on_cancel=True)
+                if self._real:  # else there is nobody to tell, but the records must not pile up
+                    tell = attributes.tell_systemd
+                    await anyio.to_thread.run_sync(tell, path, record, abandon_on_cancel=True)
                 attributes.settle(self._effects.undo, path, record)
             except OSError as error:
                 log.warning("systemd has not been told of %s: %s", path, error)

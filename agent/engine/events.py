@@ -78,6 +78,7 @@ class Engine:
                 actual = [cpusets.in_effect(self._tree, ledger, container) for container in observed]
                 sharing = {c.cpus for c in actual if c.id in rows and not rows[c.id].placement.order}
                 intake.adopt(self.around, ledger, [c for c in actual if c.id not in rows], sharing, now)
+            intake.note_missed(ledger, containers if door == NRI else ())
             repair.run(self.around.pools, ledger)
             self._watch.make_room(rows.values())
             due = []

@@ -74,6 +74,18 @@ def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], 
             ledger.claims.put(key, None if ledger.facts.boot else claim._replace(sandbox="", since=now))
 
 
+def note_missed(ledger: Ledger, containers: Sequence[Container]) -> None:
+    """A runtime that has no cpuset on record for a container never had the reply to its creation."""
+    note = "it was created while bayplan was away, and lacks its rlimits and devices; restart it"
+    for grant in (ledger.grants.rows[container.id] for container in containers if not container.cpus):
+        request = grant.request
+        known = grant.oci or request.wants == settings.UNTOUCHED or note in request.notes
+        if (request.rlimits or grant.devices or request.picks) and not known:
+            ledger.grants.put(
+                grant.id, grant._replace(request=request._replace(notes=(*request.notes, note)))
+            )
+
+
 def catch_up(around: Surroundings, ledger: Ledger, grant: Grant, container: Container) -> None:
     """For a known container, which may have been started or resized unseen."""
     # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
