@@ -2,7 +2,7 @@ PYTHON ?= python3
 PREFIX ?= /opt/bayplan
 BIN := .venv/bin
 
-.PHONY: test lint fast demo install proto
+.PHONY: test lint fast demo install dist deb proto
 
 test: lint
 	$(BIN)/pytest
@@ -23,6 +23,12 @@ install:
 	test -x $(PREFIX)/bin/pip || $(call venv,$(PREFIX))
 	$(PREFIX)/bin/pip install --quiet .
 	$(PREFIX)/bin/bayplan install
+
+# The .deb is for this machine's architecture and for the minor version of $(PYTHON).
+dist deb: .venv/ready
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	$(BIN)/python deb/build.py dist/*.whl dist
 
 proto: .venv/ready
 	rm -rf agent/gen && mkdir -p agent/gen/rpc && touch agent/gen/__init__.py

@@ -2,13 +2,14 @@
 
 import io
 import os
+import re
 import shutil
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
-from testnode import host
+from testnode import cache, host
 from testnode.flavours import System
 from testnode.image import VENVS, Parts
 from testnode.ssh import Ssh
@@ -43,6 +44,29 @@ def _run_in_copy(ssh: Ssh, folder: Path, script: str) -> str:
     return ssh.run(f"{prepare}\n{script}", True, TIMEOUT, buffer.getvalue())
 
 
+def _build_wheel(parts: Parts, tree: Path, folder: Path) -> None:
+    offline = ["--no-deps", "--no-index", "--find-links", str(parts.wheels)]
+    host.run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", folder, tree)
+
+
+def build_deb(parts: Parts, version: str) -> bytes:
+    """The working tree as this version, built at full speed in a chroot of the guest's system."""
+    with tempfile.TemporaryDirectory(dir=cache.directory()) as scratch:
+        root = Path(scratch, "root")
+        host.run("cp", "-al", parts.debian, root)  # nothing below writes to a file that exists
+        tree = _copy_working_tree(root / "tmp/tree")
+        project = tree / "pyproject.toml"
+        project.write_text(re.sub(r'(?m)^version = ".*"', f'version = "{version}"', project.read_text()))
+        _build_wheel(parts, tree, tree / "dist")
+        shutil.copytree(parts.wheels, root / "tmp/wheels")
+        script = """
+            cd /tmp/tree; python3 -m venv .venv
+            PIP_NO_INDEX=1 PIP_FIND_LINKS=/tmp/wheels .venv/bin/python deb/build.py dist/*.whl dist
+        """
+        host.run("chroot", root, "env", "-i", "PATH=/usr/sbin:/usr/bin", "HOME=/tmp", "sh", "-ec", script)
+        return next(tree.glob("dist/*.deb")).read_bytes()
+
+
 def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
     if how not in system.installs:
         raise host.NodeError(f"cannot install by {how!r} on {system.suite}: use {', '.join(system.installs)}")
@@ -53,8 +77,7 @@ def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
             return _run_in_copy(ssh, tree, "make install")
         sent = Path(scratch, "sent")
         if how == "wheel":
-            offline = ["--no-deps", "--no-index", "--find-links", str(parts.wheels)]
-            host.run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", sent, tree)
+            _build_wheel(parts, tree, sent)
             source = "./*.whl"
         else:
             _git(tree, "init")

@@ -1,11 +1,13 @@
 """`bayplan install`."""
 
+import contextlib
 import os
-from argparse import ArgumentParser, Namespace
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
 
-from agent.cli import reconcile
 from agent.errors import SetupError
-from agent.install import doors, installer
+from agent.install import doors, installer, systemctl
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -16,17 +18,41 @@ def declare(parser: ArgumentParser) -> None:
         metavar="nri|wrapper|hooks",
         help="how events reach bayplan; several with commas. Default: as before, at first nri",
     )
+    parser.add_argument(
+        "--required",
+        action=BooleanOptionalAction,
+        help="have the runtime create no container while the relay is away, but for exempt pods. "
+        "Default: as before, at first not",
+    )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="show a diff of every change and the effect on running containers, and change nothing",
+    )
 
 
 def run(arguments: Namespace) -> None:
     chosen = doors.choose(arguments.door)
+    with as_root("installing"):
+        if not systemctl.is_running():
+            raise SetupError("systemd is not running here; use `bayplan serve` instead")
+        config = os.path.abspath(arguments.config)
+        installer.install(config, chosen, say, required=arguments.required, dry_run=arguments.dry_run)
+    if chosen - {doors.NRI} and not arguments.dry_run:
+        from agent.cli import reconcile
+
+        reconcile.run(arguments)  # no relay's Synchronize tells the agent of these doors' containers
+
+
+@contextlib.contextmanager
+def as_root(doing: str) -> Iterator[None]:
     if os.geteuid():
-        raise SetupError("installing needs root; use sudo")
-    if not os.path.isdir("/run/systemd/system"):
-        raise SetupError("systemd is not running here; use `bayplan serve` instead")
+        raise SetupError(f"{doing} needs root, even for a dry run; use sudo")
     try:
-        installer.install(os.path.abspath(arguments.config), chosen, print)
+        yield
     except OSError as error:
         raise SetupError(f"{error}; correct that and run this again") from None
-    if chosen - {doors.NRI}:
-        reconcile.run(arguments)  # no relay's Synchronize tells the agent of these doors' containers
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr if line.startswith("WARNING") else sys.stdout, flush=True)

@@ -1,60 +1,100 @@
 """What has to change in containerd for a choice of doors."""
 
+import contextlib
 import json
 import os
 import shutil
-import tempfile
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 
 from tomlkit.exceptions import TOMLKitError
 
 from agent import files
 from agent.errors import SetupError
-from agent.install import containerd_text, edits, hooks, runtimes
-from agent.install.containerd_text import Handler
+from agent.install import containerd_files, containerd_text, hooks, runtimes, toml_text, validator
+from agent.install.containerd_text import CRI, NRI_NAMES, Handler
 from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
-from agent.install.runtimes import Table
+from agent.install.runtimes import Setup, Table, below
 
-CONFIG = "/etc/containerd/config.toml"
 BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
-_SPEC = "bayplan-spec-{}.json"  # beside the configuration, since CRI does not start without it
+SPEC = "bayplan-spec-{}.json"  # beside the configuration, since CRI does not start without it
+_KEYS = validator.CONTAINERD
 
 
-def plan(command: list[str], doors: Doors, programs: Programs) -> list[Edit]:
-    path = Path(runtimes.option(command, "-c", "--config") or CONFIG)
-    dump = _dump(command[0], path)
+def plan(command: list[str], doors: Doors, required: bool | None, programs: Programs) -> Setup:
+    """With None for `required`, that stays as it is."""
+    path = containerd_files.main(command)
+    dump = containerd_files.dump(command[0], path)
     present = containerd_text.handlers(dump)
     wanted, specs = {}, {}
     for name, table in present.items():
         old = Handler.of(table)
         spec = _source(old.base_spec)
         if HOOKS in doors:
-            made = path.with_name(_SPEC.format(name))
+            made = path.with_name(SPEC.format(name))
             specs[made], spec = _spec(command[0], spec, programs.hook), str(made)
         globs = containerd_text.annotations(old.annotations, bool(doors - {NRI}))
         wanted[name] = Handler(_binary(old.binary, WRAPPER in doors, programs), spec, globs)
 
-    nri = dump.get("plugins", {}).get(containerd_text.NRI)
-    if NRI in doors and nri is None:
-        raise SetupError("this containerd has no NRI; upgrade it to 1.7 or later, or use --door wrapper")
-    before = edits.current(path) or "version = 2\n"
-    try:
-        text = containerd_text.set_handlers(before, present, wanted)
-        if text != before:
-            _try_out(command[0], path, text, wanted)
-        if NRI not in doors:
-            text = containerd_text.restore_nri(text)
-        elif nri.get("disable"):
-            text = containerd_text.enable_nri(text)
-    except (ValueError, TOMLKitError) as error:
-        raise SetupError(f"{path}: {error}; give that table a header of its own") from None
-    return [
+    nri = nri_table(dump, doors)
+    checks = below(nri, validator.TABLE)
+    if required is None:
+        required = NRI in doors and validator.requires(checks, _KEYS)
+    if required:
+        validator.check_present(checks, _KEYS)
+    before = containerd_files.read(path) or {path.resolve(): "version = 2\n"}
+    texts = dict(before)
+    with _editing(file := containerd_files.last_word(texts, CRI)):
+        version = containerd_files.version(texts, file)
+        texts[file] = containerd_text.set_handlers(texts[file], present, wanted, version)
+    for file in texts:
+        with _editing(file):
+            if not required and validator.requires(checks, _KEYS):
+                texts[file] = containerd_text.release(texts[file])
+            if NRI not in doors:
+                texts[file] = containerd_text.restore_nri(texts[file])
+    with _editing(file := containerd_files.last_word(texts, NRI_NAMES)):
+        version = containerd_files.version(texts, file)
+        if NRI in doors and nri.get("disable"):
+            texts[file] = containerd_text.enable_nri(texts[file], version)
+        if required:
+            texts[file] = containerd_text.require(texts[file], validator.requiring(checks, _KEYS), version)
+    if texts != before:
+        _check(containerd_files.try_out(command[0], texts), path, wanted, NRI in doors, required)
+    changes = [
         *(Edit(made, spec) for made, spec in specs.items()),
-        *([Edit(path.resolve(), text)] if text != before else []),
+        *(Edit(file, text, theirs=True) for file, text in texts.items() if text != before[file]),
         *(Edit(made, None) for made in _unused(path, specs, dump, wanted)),
     ]
+    return Setup(
+        changes, serves=bool(wanted), exemption=validator.exemption(checks, _KEYS) if required else ""
+    )
+
+
+def nri_table(dump: Table, doors: Doors) -> Table:
+    if NRI in doors and containerd_text.NRI not in below(dump, "plugins"):
+        raise SetupError("this containerd has no NRI; upgrade it to 1.7 or later, or use --door wrapper")
+    return below(dump, "plugins", containerd_text.NRI)
+
+
+def withdrawn(path: Path, text: str, programs: Programs) -> str:
+    """The text without anything that needs bayplan, whoever wrote it."""
+    with _editing(path):
+        for plugin in CRI.values():
+            above = ("plugins", plugin, "containerd", "runtimes")
+            for name, table in below(tomllib.loads(text), *above).items():
+                old, here = Handler.of(table), (*above, name)
+                if (binary := _binary(old.binary, False, programs)) != old.binary:
+                    text = toml_text.put(text, (*here, "options"), "BinaryName", binary or None)
+                if (spec := _source(old.base_spec)) != old.base_spec:
+                    text = toml_text.put(text, here, "base_runtime_spec", spec or None)
+                if (binary, spec) != old[:2] and old.annotations:
+                    globs = containerd_text.annotations(old.annotations, False)
+                    text = toml_text.put(text, here, "pod_annotations", globs or None)
+        return containerd_text.restore_nri(containerd_text.release(text))
 
 
 def unwrapped_pods() -> int:
@@ -66,9 +106,12 @@ def unwrapped_pods() -> int:
     )
 
 
-def _dump(containerd: str, path: Path) -> Table:
-    # The daemon does without a file, but this command does not.
-    return runtimes.dump(containerd, "--config", str(path) if path.exists() else os.devnull, "config", "dump")
+@contextlib.contextmanager
+def _editing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TOMLKitError) as error:
+        raise SetupError(f"{path}: {error}; give that table a header of its own") from None
 
 
 def _binary(binary: str, wrapped: bool, programs: Programs) -> str:
@@ -84,7 +127,7 @@ def _binary(binary: str, wrapped: bool, programs: Programs) -> str:
 
 def _source(spec: str) -> str:
     """The base spec that the operator gave the runtime, if any."""
-    if not Path(spec).match(_SPEC.format("*")):
+    if not Path(spec).match(SPEC.format("*")):
         return spec
     try:
         return str(json.loads(Path(spec).read_bytes())[hooks.SOURCE])
@@ -110,18 +153,18 @@ def _unused(path: Path, specs: dict[Path, str], dump: Table, wanted: dict[str, H
     """Spares a spec that the operator has given to a runtime of another kind."""
     others = (it for name, it in containerd_text.all_handlers(dump).items() if name not in wanted)
     used = {*specs, *(Path(Handler.of(table).base_spec) for table in others)}
-    return sorted(set(path.parent.glob(_SPEC.format("*"))) - used)
+    return sorted(set(path.parent.glob(SPEC.format("*"))) - used)
 
 
-def _try_out(containerd: str, path: Path, text: str, wanted: dict[str, Handler]) -> None:
-    """Asks containerd what it would make of the text, because an imported file can overrule it."""
-    # Imports are relative to the file.
-    with tempfile.NamedTemporaryFile("w", dir=path.parent if path.exists() else None, prefix=".") as draft:
-        draft.write(text)
-        draft.flush()
-        found = containerd_text.handlers(_dump(containerd, Path(draft.name)))
-    for name, handler in wanted.items():
-        if Handler.of(found.get(name, {})) != handler:
-            raise SetupError(
-                f"a file that {path} imports overrules its runtime {name}; move the CRI settings into {path}"
-            )
+def _check(dump: Table, path: Path, wanted: dict[str, Handler], nri: bool, required: bool) -> None:
+    """How files are merged differs between versions, so containerd has the say."""
+    found, table = containerd_text.handlers(dump), below(dump, "plugins", containerd_text.NRI)
+    wrong = [f"its runtime {name}" for name, it in wanted.items() if Handler.of(found.get(name, {})) != it]
+    if nri and table.get("disable"):
+        wrong.append("turning NRI on")
+    if validator.requires(below(table, validator.TABLE), _KEYS) != required:
+        wrong.append("its required plugins")
+    if wrong:
+        raise SetupError(
+            f"a file that {path} imports overrules {wrong[0]}; keep each plugin's settings in one file"
+        )

@@ -5,11 +5,12 @@ import tomllib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.install import toml_text
+from agent.install import toml_text, validator
 from agent.install.runtimes import Table, below
 from agent.policy.annotations import KEYS, SUFFIX
 
 NRI = "io.containerd.nri.v1.nri"
+NRI_NAMES = {1: "nri", 2: NRI, 3: NRI}
 CRI = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
 SHIM = "io.containerd.runc.v2"
 
@@ -19,7 +20,7 @@ GLOBS = [
     for key in (f"*{SUFFIX}", *sorted(key for key in KEYS if not key.endswith(SUFFIX)))
     for scope in ("", "/*")
 ]
-_MARK = " # set by bayplan"
+_KEYS = validator.CONTAINERD
 
 
 class Handler(NamedTuple):
@@ -57,10 +58,12 @@ def annotations(globs: list[str], wanted: bool) -> list[str]:
     return theirs + GLOBS if wanted else theirs
 
 
-def set_handlers(text: str, present: Mapping[str, Table], wanted: Mapping[str, Handler]) -> str:
+def set_handlers(
+    text: str, present: Mapping[str, Table], wanted: Mapping[str, Handler], version: int = 0
+) -> str:
     """`present` is what containerd makes of the text, its defaults included."""
     document = tomllib.loads(text)
-    runtimes = ("plugins", CRI[min(document.get("version", 1), 3)], "containerd", "runtimes")
+    runtimes = ("plugins", CRI[_version(text, version)], "containerd", "runtimes")
     for name, handler in wanted.items():
         table, options = (*runtimes, name), (*runtimes, name, "options")
         old = Handler.of(present[name])
@@ -81,14 +84,31 @@ def set_handlers(text: str, present: Mapping[str, Table], wanted: Mapping[str, H
     return text
 
 
-def enable_nri(text: str) -> str:
+def enable_nri(text: str, version: int = 0) -> str:
     """Marks the line, since NRI that someone else turned on is not bayplan's to turn off."""
-    # A file of version 1 names a plugin by the last part alone.
-    name = NRI if tomllib.loads(text).get("version", 1) > 1 else "nri"
-    # Other tables have a `disable` too, and a value that none can have tells this one from them.
-    text = toml_text.put(text, ("plugins", name), "disable", _MARK)
-    return re.sub(f'"{_MARK}"([^\r\n]*)', rf"false\1{_MARK}", text)
+    return toml_text.put_marked(text, ("plugins", NRI_NAMES[_version(text, version)]), "disable", False)
 
 
 def restore_nri(text: str) -> str:
-    return re.sub(rf"(\bdisable\s*=\s*)false([^\r\n]*){_MARK}", r"\1true\2", text)
+    return re.sub(rf"(\bdisable\s*=\s*)false([^\r\n]*){toml_text.MARK}", r"\1true\2", text)
+
+
+def require(text: str, settings: Table, version: int = 0) -> str:
+    table = ("plugins", NRI_NAMES[_version(text, version)], validator.TABLE)
+    for key, value in settings.items():
+        text = (toml_text.put_marked if key == _KEYS.enable else toml_text.put)(text, table, key, value)
+    return text
+
+
+def release(text: str) -> str:
+    """Takes bayplan off the required plugins, and turns the validator off if it is on only for that."""
+    for table in {("plugins", name, validator.TABLE) for name in NRI_NAMES.values()}:
+        if validator.lists_bayplan(checks := below(tomllib.loads(text), *table), _KEYS):
+            text = toml_text.put(text, table, _KEYS.plugins, validator.others(checks, _KEYS))
+            value = "true" if validator.others(checks, _KEYS) else "false"
+            text = re.sub(rf"(\benable\s*=\s*)true([^\r\n]*){toml_text.MARK}", rf"\1{value}\2", text)
+    return text
+
+
+def _version(text: str, given: int) -> int:
+    return given or min(int(tomllib.loads(text).get("version", 1)), 3)

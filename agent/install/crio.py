@@ -1,39 +1,83 @@
 """What has to change in CRI-O for a choice of doors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import tomlkit
 
-from agent.install import hooks, runtimes
+from agent.errors import SetupError
+from agent.install import hooks, runtimes, validator
 from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
-from agent.install.runtimes import Table, below
+from agent.install.runtimes import Setup, Table, below
 
 CONFIG, FOLDER = "/etc/crio/crio.conf", "/etc/crio/crio.conf.d"
 _NRI = "90-bayplan.conf"
 _WRAPPERS = "zz-bayplan.conf"  # the last file to name a runtime wins
+_REQUIRED = "zz-bayplan-required.conf"
+_OURS = (_NRI, _WRAPPERS, _REQUIRED)
+_VALIDATOR, _KEYS = ("crio", "nri", validator.TABLE), validator.CRIO
 _NOTE = "# Written by `bayplan install`. Change a runtime in its own file, then install again.\n\n"
 
 
-def plan(command: list[str], doors: Doors, programs: Programs) -> tuple[list[Edit], list[Edit]]:
-    """The edits that need a restart, and those that CRI-O notices by itself."""
-    dump = runtimes.dump(command[0], "status", "config")
-    folder = Path(runtimes.option(command, "-d", "--config-dir") or FOLDER)
-    texts: dict[str, str | None] = {_WRAPPERS: None}
+def plan(command: list[str], doors: Doors, required: bool | None, programs: Programs) -> Setup:
+    """With None for `required`, that stays as it is."""
+    dump, others = runtimes.dump(command[0], "status", "config"), theirs(command)
+    texts: dict[str, str | None] = {_WRAPPERS: None, _REQUIRED: None}
     if WRAPPER in doors:
-        main = Path(runtimes.option(command, "-c", "--config") or CONFIG)
-        others = [runtimes.load(it) for it in (main, *sorted(folder.rglob("*"))) if it.name != _WRAPPERS]
-        texts[_WRAPPERS] = drop_in(dump, others, programs.wrap)
+        texts[_WRAPPERS] = drop_in(dump, [*others.values()], programs.wrap)
     if NRI not in doors:
         texts[_NRI] = None
     elif not below(dump, "crio", "nri").get("enable_nri"):
         texts[_NRI] = "[crio.nri]\nenable_nri = true\n"
-    # CRI-O reads every file in the folder, whatever its name.
-    edits = [Edit(folder / name, text, draft=folder.with_name(f".{name}")) for name, text in texts.items()]
+
+    running, checks = below(dump, *_VALIDATOR), _checks(others)
+    if required is None:
+        required = NRI in doors and validator.requires(running, _KEYS)
+    if not required:
+        check_not_required(others)
+    else:
+        validator.check_present(running, _KEYS)
+        if settings := validator.requiring(checks, _KEYS):
+            texts[_REQUIRED] = _NOTE + tomlkit.dumps({"crio": {"nri": {validator.TABLE: settings}}})
     folders = below(dump, "crio", "runtime").get("hooks_dir")
-    return edits, hooks.drop_ins(programs.hook if HOOKS in doors else None, folders, "CRI-O")
+    return Setup(
+        [_edit(command, name, text) for name, text in texts.items()],
+        hooks.drop_ins(programs.hook if HOOKS in doors else None, folders, "CRI-O"),
+        serves=HOOKS in doors or bool(texts[_WRAPPERS]),
+        exemption=validator.exemption(checks, _KEYS) if required else "",
+    )
+
+
+def removals(command: list[str]) -> list[Edit]:
+    return [_edit(command, name, None) for name in _OURS]
+
+
+def theirs(command: list[str]) -> dict[Path, Table]:
+    """The operator's files, in the order in which CRI-O reads them."""
+    main = Path(runtimes.option(command, "-c", "--config") or CONFIG)
+    paths = (main, *sorted(_folder(command).rglob("*")))
+    return {path: runtimes.load(path) for path in paths if path.name not in _OURS}
+
+
+def check_not_required(others: Mapping[Path, Table]) -> None:
+    if validator.requires(_checks(others), _KEYS):
+        path = [it for it, file in others.items() if _KEYS.plugins in below(file, *_VALIDATOR)][-1]
+        raise SetupError(f"{path} requires bayplan; take it out of {_KEYS.plugins} there and restart CRI-O")
+
+
+def _checks(others: Mapping[Path, Table]) -> Table:
+    return {key: value for file in others.values() for key, value in below(file, *_VALIDATOR).items()}
+
+
+def _folder(command: list[str]) -> Path:
+    return Path(runtimes.option(command, "-d", "--config-dir") or FOLDER)
+
+
+def _edit(command: list[str], name: str, text: str | None) -> Edit:
+    # CRI-O reads every file in the folder, whatever its name.
+    return Edit(_folder(command) / name, text, draft=_folder(command).with_name(f".{name}"))
 
 
 def drop_in(dump: Table, files: Sequence[Table], wrap: Callable[[str], str | None]) -> str | None:

@@ -1,13 +1,17 @@
-"""Changes to files that runtimes read, and taking them back."""
+"""Changes to files: showing them, making them, and taking them back."""
 
+import contextlib
+import difflib
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from agent import files
-from agent.errors import SetupError
-from agent.install import systemctl
+
+# containerd's configuration can hold a registry's password, and a diff ends up in logs.
+_SECRET = re.compile(r"(?i)^(.*?(?:password|auth|token|secret)\w*[\"']?\s*=).*")
 
 
 class Edit(NamedTuple):
@@ -15,6 +19,13 @@ class Edit(NamedTuple):
     text: str | None  # None removes the file
     mode: int | None = None  # by default the one that it has
     draft: Path | None = None  # for a folder in which even a half-written file would be read
+    link: bool = False  # the text is where a symbolic link leads
+    theirs: bool = False  # the file is the operator's, and has to be put back one day
+
+    def before(self) -> str | None:
+        if self.link:
+            return os.readlink(self.path) if self.path.is_symlink() else None
+        return current(self.path)
 
 
 def current(path: Path) -> str | None:
@@ -24,32 +35,57 @@ def current(path: Path) -> str | None:
 def apply(edits: Iterable[Edit]) -> None:
     """In order, so a file can be whole before the next refers to it."""
     for edit in edits:
+        if edit.text is None or edit.link:
+            edit.path.unlink(missing_ok=True)
         if edit.text is None:
-            if edit.path.exists():
-                edit.path.unlink()
             continue
-        mode = edit.mode or (edit.path.stat().st_mode & 0o777 if edit.path.exists() else 0o644)
         # Rootless Podman fails on a folder that it cannot read, whatever root's umask was.
-        for folder in reversed(edit.path.parents):
-            if not folder.exists():
-                folder.mkdir()
-                folder.chmod(0o755)
+        for folder in missing_folders([edit]):
+            folder.mkdir()
+            folder.chmod(0o755)
+        if edit.link:
+            edit.path.symlink_to(edit.text)
+            continue
+        old = edit.path.stat() if edit.path.exists() else None
+        mode = edit.mode or (old.st_mode & 0o777 if old else 0o644)
         files.replace(str(edit.draft or edit.path), edit.text, mode, durable=True)
         if edit.draft:
             os.replace(edit.draft, edit.path)
+        if old:
+            os.chown(edit.path, old.st_uid, old.st_gid)
 
 
 def needed(edits: Iterable[Edit]) -> list[Edit]:
-    return [edit for edit in edits if edit.text != current(edit.path)]
+    """Of several for one file, the last counts."""
+    return [edit for edit in {edit.path: edit for edit in edits}.values() if edit.text != edit.before()]
 
 
-def apply_and_restart(unit: str, edits: list[Edit]) -> None:
-    undo = [edit._replace(text=current(edit.path)) for edit in reversed(edits)]
-    try:
-        apply(edits)
-        systemctl.run("restart", unit)
-    except (SetupError, OSError) as error:
-        apply(needed(undo))
-        systemctl.run("reset-failed", unit)  # or its start limit may refuse the next try
-        systemctl.run("restart", unit)
-        raise SetupError(f"{unit} could not be set up, so its configuration is as it was. {error}") from None
+def inverse(edits: Iterable[Edit]) -> list[Edit]:
+    """What would take these back, once they are made."""
+    undo = []
+    for edit in edits:
+        mode = edit.path.stat().st_mode & 0o777 if edit.path.exists() else None
+        undo.append(edit._replace(text=edit.before(), mode=mode))
+    return undo[::-1]
+
+
+def missing_folders(edits: Iterable[Edit]) -> list[Path]:
+    """Those that the edits would make, each before any inside it."""
+    return sorted(
+        {it for edit in edits if edit.text is not None for it in edit.path.parents if not it.exists()}
+    )
+
+
+def remove_if_empty(folders: Iterable[Path]) -> None:
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def described(edit: Edit, *, diff: bool) -> Iterator[str]:
+    before = edit.before()
+    verb = "create" if before is None else "remove" if edit.text is None else "change"
+    yield f"  {verb} {edit.path}" + (f" -> {edit.text}" if edit.link and edit.text else "")
+    if diff and not edit.link:
+        lines = difflib.unified_diff((before or "").splitlines(), (edit.text or "").splitlines(), lineterm="")
+        yield from ("    " + _SECRET.sub(r"\1 (hidden)", line) for line in list(lines)[2:])

@@ -1,107 +1,242 @@
-"""Leaves a working node. Running it again, also from another environment, is an upgrade."""
+"""Leaves a working node, or the node as it was. Running it again, from any environment, upgrades."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from agent import files
-from agent.errors import counted
+from agent.errors import SetupError, counted
 from agent.hooks.oci import bundles
-from agent.install import containerd, crio, doors, edits, hooks, podman, runtimes, systemctl, templates
+from agent.install import (
+    containerd,
+    crio,
+    doors,
+    edits,
+    hooks,
+    leftovers,
+    podman,
+    preview,
+    rancher,
+    receipt,
+    restarting,
+    runtimes,
+    systemctl,
+    templates,
+    units,
+)
 from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
+from agent.install.runtimes import Setup
+from agent.install.units import RELAY
 from agent.policy import config_files
+from agent.policy.config import Paths
 
 UNITS = Path("/etc/systemd/system")
 UDEV = Path("/etc/udev/rules.d")
 COMMAND = Path("/usr/local/bin/bayplan")
-SOCKETS = ("bayplan.socket", "bayplan-control.socket")
-AGENT, RELAY = "bayplan.service", "bayplan-relay.service"
 
 Say = Callable[[str], None]
 
 
-def install(config: str, chosen: Doors, say: Say) -> None:
-    paths = config_files.load(config).paths
-    units = templates.units(config, paths)
-    programs, runtime = Programs(paths), runtimes.running()
-    with_restart, without = _plan(runtime, chosen, programs, say)
-    scripts = programs.edits()
+class Plan(NamedTuple):
+    config: str
+    paths: Paths
+    doors: Doors
+    runtime: str | None  # the unit
+    setup: Setup  # with only the edits that are needed
+    units: dict[str, str]
+    own: list[Edit]  # all of bayplan's own files, as they are to be
+    notes: Sequence[str] = ()
 
-    Path(config).parent.joinpath("conf.d").mkdir(parents=True, exist_ok=True)
-    os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
-    edits.apply(scripts)
-    _install_units(units)
-    say(f"Installed {', '.join([*units, *(script.path.name for script in scripts)])}.")
 
-    if runtime and with_restart:
-        edits.apply_and_restart(runtime, with_restart)
-        say(f"Changed {_listed(with_restart)} and restarted {runtime}. Containers kept running.")
-    if without:
-        edits.apply(without)
-        say(f"Changed {_listed(without)}.")
-    edits.apply([doors.record(chosen)])
-
-    # The relay goes last, so that it serves until the other doors are open.
-    if NRI in chosen:
-        _start_relay(runtime, say)
+def install(
+    config: str, chosen: Doors, say: Say, *, required: bool | None = None, dry_run: bool = False
+) -> None:
+    if required and NRI not in chosen:
+        raise SetupError("--required is about the NRI plugin; add nri to --door, or leave --required out")
+    loaded = config_files.load(config)
+    plan = _plan(config, loaded.paths, chosen, required)
+    setup = plan.setup
+    for line in _summary(plan, diffs=dry_run):
+        say(line)
+    for line in preview.lines(config, loaded, podman=bool(chosen - {NRI}), exemption=setup.exemption):
+        say(line)
+    for line in _warnings(plan):
+        say(line)
+    if dry_run:
+        say("Nothing was changed.")
     else:
-        systemctl.run("disable", "--now", RELAY)
-    if others := sorted(chosen - {NRI}):
-        files.replace(os.path.join(paths.run_dir, bundles.MISSED), "")
-        if runtime or podman.installed():
-            say(f"bayplan is set up for the {' and the '.join(others)}. `bayplan status` shows its work.")
-        else:
-            say("Found no Podman and no running containerd or CRI-O. Install again once there is one.")
+        # The relay of a generated configuration may have to wait for the operator.
+        connects = bool(plan.runtime) and not setup.advice
+        _carry_out(plan, wait=connects)
+        for line in _outcome(plan, connects):
+            say(line)
+    for line in setup.advice:
+        say(line)
 
 
-def _plan(runtime: str | None, chosen: Doors, programs: Programs, say: Say) -> tuple[list[Edit], list[Edit]]:
-    """The edits for which the runtime has to restart, and the others."""
-    with_restart: list[Edit] = []
-    # Hooks that no reader claims below are left from an earlier choice.
-    without = hooks.drop_ins(None, None, "")
-    if runtime == runtimes.CONTAINERD:
+def upgrade(say: Say) -> None:
+    """Puts this version's units and programs to work. It restarts no runtime, and checks nothing."""
+    last, chosen = receipt.load(), doors.choose(None)
+    paths = config_files.find_paths(last.config)._replace(run_dir=last.run_dir, state_dir=last.state_dir)
+    texts = templates.units(last.config, paths)
+    plan = Plan(last.config, paths, chosen, None, Setup(), texts, _own(texts, Programs(paths), chosen))
+    _carry_out(plan, wait=systemctl.is_active(RELAY) and bool(runtimes.running()))
+    say("bayplan is upgraded. No container has moved.")
+    if chosen - {NRI}:
+        say("Run `bayplan install` so that the wrapper and the hooks get any new annotations too.")
+
+
+def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Plan:
+    programs, generated, notes = Programs(paths), rancher.running(), []
+    runtime = generated.unit if generated else runtimes.running()
+    if generated:
+        setup = rancher.plan(generated, chosen, required, programs, paths)
+    elif runtime == runtimes.CONTAINERD:
         needed = chosen
         if chosen == {WRAPPER} and (older := containerd.unwrapped_pods()):
             needed |= {HOOKS}
-            say(f"Hooks will serve {counted(older, 'pod')} from before the wrapper. Install again later.")
-        with_restart = containerd.plan(runtimes.command(runtime), needed, programs)
+            notes.append(
+                f"Hooks will serve {counted(older, 'pod')} from before the wrapper. Install again later."
+            )
+        setup = containerd.plan(runtimes.command(runtime), needed, required, programs)
     elif runtime:
-        with_restart, watched = crio.plan(runtimes.command(runtime), chosen, programs)
-        without += watched
-    without += podman.plan(chosen, programs)
-    return edits.needed(with_restart), edits.needed({edit.path: edit for edit in without}.values())
-
-
-def _install_units(units: dict[str, str]) -> None:
-    moved = any(files.read(str(UNITS / name)) not in (None, units[name].strip()) for name in SOCKETS)
-    edits.apply(Edit(UNITS / name, text, 0o644) for name, text in units.items())
-    # udev notices a new file by itself.
-    edits.apply([Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644)])
-    _link_command()
-    systemctl.run("enable", *SOCKETS)  # which reloads systemd too
-    systemctl.run("stop", AGENT)  # the next event starts the new one
-    systemctl.run("restart" if moved else "start", *SOCKETS)
-
-
-def _start_relay(runtime: str | None, say: Say) -> None:
-    systemctl.run("enable", RELAY)
-    if runtime:
-        systemctl.run("restart", RELAY)
-        say("bayplan is connected to the runtime. `bayplan status` shows what it has decided.")
+        setup = crio.plan(runtimes.command(runtime), chosen, required, programs)
+    elif required is None:
+        setup = Setup()
     else:
-        systemctl.run("restart", "--no-block", RELAY)
-        say("Neither containerd nor CRI-O is running. bayplan will connect once one runs with NRI on.")
+        raise SetupError("no runtime is running to require bayplan or not; start containerd or CRI-O first")
+    # Hooks that no reader claims are left from an earlier choice.
+    without = [*hooks.drop_ins(None, None, ""), *setup.without, *podman.plan(chosen, programs)]
+    setup = setup._replace(with_restart=edits.needed(setup.with_restart), without=edits.needed(without))
+    if runtime and setup.with_restart:
+        restarting.check_harmless(runtime)
+    texts = templates.units(config, paths)
+    return Plan(config, paths, chosen, runtime, setup, texts, _own(texts, programs, chosen), notes)
 
 
-def _link_command() -> None:
+def _own(texts: dict[str, str], programs: Programs, chosen: Doors) -> list[Edit]:
+    own = [*programs.edits(), *(Edit(UNITS / name, text, 0o644) for name, text in texts.items())]
+    # udev notices a new file by itself.
+    own.append(Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644))
+    installed = units.among(map(Path, receipt.load().files), UNITS)
+    own += [Edit(UNITS / name, None) for name in installed if name not in texts]
+    # The package has its command in /usr/bin, which a link to another environment would hide.
     script = Path(sys.executable).with_name("bayplan")
-    if script.exists() and script != COMMAND and (COMMAND.is_symlink() or not COMMAND.exists()):
-        COMMAND.unlink(missing_ok=True)
-        COMMAND.symlink_to(script)
+    if script != COMMAND and (COMMAND.is_symlink() or not COMMAND.exists()):
+        own.append(Edit(COMMAND, str(script) if script.exists() else None, link=True))
+    return [*own, doors.record(chosen)]
 
 
-def _listed(changed: list[Edit]) -> str:
-    return ", ".join(str(edit.path) for edit in changed)
+def _summary(plan: Plan, *, diffs: bool) -> Iterator[str]:
+    setup, own = plan.setup, edits.needed(plan.own)
+    if own:
+        yield "bayplan's own files:"
+    for edit in own:
+        yield from edits.described(edit, diff=diffs)
+    if setup.with_restart or setup.without:
+        yield "The runtimes' configuration:"
+    else:
+        yield "No runtime's configuration changes."
+    for edit in (*setup.with_restart, *setup.without):
+        yield from edits.described(edit, diff=diffs or edit.theirs)
+    if setup.with_restart:
+        yield f"  restart {plan.runtime}, which leaves containers running"
+    enabled = [*units.triggers(plan.units), *([RELAY] if NRI in plan.doors else [])]
+    yield f"Units to enable and start: {', '.join(enabled)}"
+    yield from plan.notes
+
+
+def _warnings(plan: Plan) -> Iterator[str]:
+    if plan.setup.exemption:
+        yield (
+            "bayplan is required: while its relay is away, the runtime creates containers only for pods with "
+            f'the annotation {plan.setup.exemption}: "true". Give that to all essential pods.'
+        )
+    for name in preview.static_managers(plan.paths):
+        yield (
+            f"WARNING: the kubelet's {name} manager is static, and will fight bayplan over cpusets. "
+            "That is safe only in observe mode or with the kubelet stopped; see docs/migration.md."
+        )
+
+
+def _carry_out(plan: Plan, *, wait: bool) -> None:
+    paths, setup, last = plan.paths, plan.setup, receipt.load()
+    own, had = edits.needed(plan.own), units.among(UNITS.glob("bayplan*"), UNITS)
+    conf_d = Path(plan.config).with_name("conf.d")
+    theirs = [*setup.with_restart, *setup.without]
+    folders = edits.missing_folders(
+        [*own, *theirs, Edit(conf_d / "any", ""), Edit(Path(paths.state_dir, "any"), "")]
+    )
+    record = last.after([*plan.own, *theirs], folders)._replace(
+        python=sys.executable, config=plan.config, run_dir=paths.run_dir, state_dir=paths.state_dir
+    )
+    restart = restarting.Restart(plan.runtime, paths) if plan.runtime and setup.with_restart else None
+    changed, relayed = units.among((it.path for it in own), UNITS), NRI in doors.choose(None)
+
+    def apply(changes: Sequence[Edit]) -> None:
+        back = edits.inverse(changes)
+        undo.callback(lambda: edits.apply(edits.needed(back)))
+        edits.apply(changes)
+
+    # Each step's undoing is noted before the step, and they run in reverse.
+    with restarting.or_else(undo := contextlib.ExitStack()):
+        undo.callback(edits.remove_if_empty, folders)
+        undo.callback(_resume, had, changed, relayed)
+        apply([record.edit()])
+        conf_d.mkdir(parents=True, exist_ok=True)
+        os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
+        units.retire([name for name in had if name in changed and name not in plan.units])
+        apply(own)
+        if not had:
+            undo.callback(leftovers.clear, paths)
+        undo.callback(units.retire, [name for name in changed if name not in had and name in plan.units])
+        units.start(plan.units, [name for name in changed if name in had])
+        if restart:
+            undo.callback(restart.again)
+            apply(setup.with_restart)
+            restart.run()
+        apply(setup.without)
+        # The relay goes last, so that it serves until the other doors are open.
+        if NRI in plan.doors:
+            units.start_relay(wait=wait)
+        else:
+            systemctl.run("disable", "--now", RELAY)
+    if plan.doors - {NRI}:
+        files.replace(os.path.join(paths.run_dir, bundles.MISSED), "")
+
+
+def _resume(had: list[str], changed: list[str], relayed: bool) -> None:
+    """With the files of the installation before, if there was one."""
+    if not had:
+        systemctl.run("daemon-reload")
+        return
+    units.start({name: edits.current(UNITS / name) or "" for name in had}, changed)
+    if relayed:
+        units.start_relay(wait=False)
+    else:
+        systemctl.run("disable", "--now", RELAY)
+
+
+def _outcome(plan: Plan, connected: bool) -> Iterator[str]:
+    if NRI in plan.doors and connected:
+        yield "bayplan is connected to the runtime. `bayplan status` shows what it has decided."
+    elif NRI in plan.doors:
+        yield "bayplan is installed, and will connect once containerd or CRI-O runs with NRI on."
+    if others := " and the ".join(sorted(plan.doors - {NRI})):
+        served = [
+            name for name in (plan.setup.serves and plan.runtime, podman.installed() and "Podman") if name
+        ]
+        if served:
+            yield f"bayplan is set up for the {others} in {' and '.join(served)}."
+        if not (plan.runtime or served):
+            yield "Found no Podman and no running containerd or CRI-O. Install again once there is one."
+        elif plan.runtime and not (plan.setup.serves or plan.setup.advice):
+            yield (
+                f"WARNING: no pod will come through the {others}: {plan.runtime} has CRI turned off, or no "
+                "handler for runc or its like. Install again once it has one."
+            )

@@ -23,11 +23,16 @@ def installed() -> bool:
     return bool(shutil.which("podman", path=programs.SEARCH))
 
 
+def theirs() -> list[Table]:
+    """The engine's table in each of the operator's files."""
+    paths = (*CONFIGS, *sorted(DROP_IN.parent.glob("*.conf")))
+    return [below(runtimes.load(path), "engine") for path in paths if path != DROP_IN]
+
+
 def plan(doors: Doors, made: programs.Programs) -> list[Edit]:
     if not installed():
         return [Edit(DROP_IN, None)]
-    paths = (*CONFIGS, *sorted(DROP_IN.parent.glob("*.conf")))
-    engines = [below(runtimes.load(path), "engine") for path in paths if path != DROP_IN]
+    engines = theirs()
     folders = None
     for engine in engines:
         if (listed := engine.get("hooks_dir")) is not None:

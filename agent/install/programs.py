@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from agent.errors import SetupError
@@ -21,10 +22,11 @@ HOOK, WRAPPER = "bayplan-hook", "bayplan-runtime"
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _HEAD = b"#!/bin/sh\n# Wraps: "
+_LEFT = "# Left by `bayplan uninstall` for containers that name it. Delete it once they are gone.\n"
 
 
 class Programs:
-    """Collects the wrappers that configurations need. None is ever removed: running containers name them."""
+    """Collects the wrappers that configurations need. Installing removes none: containers name them."""
 
     def __init__(self, paths: Paths, python: str = sys.executable, root: str = launch.ROOT) -> None:
         self._paths, self._python, self._root = paths, python, root
@@ -66,6 +68,15 @@ class Programs:
                 raise SetupError(f"{real} is bayplan's wrapper, which would call itself; restore the runtime")
             texts[wrapper] = self._fill("runtime.sh", "wrapper", real)
         return [Edit(Path(path), text, 0o755) for path, text in texts.items()]
+
+    def retired(self, named: Callable[[str], bool]) -> list[Edit]:
+        """Removes the programs. Those that are still `named` somewhere stay, and only pass calls on."""
+        texts = {self.hook: f"#!/bin/sh\n{_LEFT}exit 0\n"}
+        for wrapper in map(str, sorted(FOLDER.glob(f"{WRAPPER}*"))):
+            if real := _wrapped(wrapper):
+                texts[wrapper] = f'{_HEAD.decode()}{json.dumps(real)}\n{_LEFT}exec {shlex.quote(real)} "$@"\n'
+        present = {path: text for path, text in texts.items() if os.path.exists(path)}
+        return [Edit(Path(path), text if named(path) else None, 0o755) for path, text in present.items()]
 
     def _fill(self, script: str, client: str, runtime: str = "") -> str:
         command = launch.lean(f"agent.hooks.oci.{client}", self._python, self._root)

@@ -5,15 +5,27 @@ import re
 import shlex
 import subprocess
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent.errors import SetupError
 from agent.install import systemctl
+from agent.install.edits import Edit
 
 CONTAINERD, CRIO = "containerd.service", "crio.service"
 
 Table = dict[str, Any]
+
+
+class Setup(NamedTuple):
+    """What a runtime needs."""
+
+    with_restart: Sequence[Edit] = ()
+    without: Sequence[Edit] = ()  # it notices these by itself
+    serves: bool = False  # some handler of it will call the wrapper or the hooks, if those are chosen
+    exemption: str = ""  # if bayplan will be required, the annotation that exempts a pod
+    advice: Sequence[str] = ()  # what the operator has to do, where the configuration is generated
 
 
 def running() -> str | None:

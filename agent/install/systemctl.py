@@ -1,14 +1,25 @@
 """systemd, by its command."""
 
+import os
 import subprocess
 
 from agent.errors import SetupError
 
+_PATIENCE = 600  # CRI-O's unit has no limit of its own
+
+
+def is_running() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
 
 def run(*arguments: str) -> str:
-    done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True, check=False)
+    words = ["systemctl", *arguments]
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, check=False, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"`{' '.join(words)}` has not finished in {_PATIENCE} s") from None
     if done.returncode:
-        raise SetupError(f"`systemctl {' '.join(arguments)}` failed: {done.stderr.strip()}")
+        raise SetupError(f"`{' '.join(words)}` failed: {done.stderr.strip()}")
     return done.stdout
 
 
@@ -18,3 +29,7 @@ def show(unit: str, name: str) -> str:
 
 def is_active(unit: str) -> bool:
     return show(unit, "ActiveState") == "active"
+
+
+def states(*units: str) -> list[str]:
+    return run("show", "--value", "--property", "ActiveState", *units).split()

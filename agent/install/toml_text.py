@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 import tomllib
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Array, InlineTable
+
+MARK = " # set by bayplan"
 
 
 def put(text: str, table: Sequence[str], key: str, value: object) -> str:
@@ -29,6 +32,16 @@ def put(text: str, table: Sequence[str], key: str, value: object) -> str:
             if _pruned(tomllib.loads(edited)) == _pruned(expected):
                 return edited
     raise ValueError(f"{key} in {_header(table)} cannot be edited as it is written")
+
+
+def put_marked(text: str, table: Sequence[str], key: str, value: bool) -> str:
+    # Other tables may have this key too, and a value that none can have tells this one from them.
+    text = put(text, table, key, MARK)
+    return re.sub(f'"{MARK}"([^\r\n]*)', rf"{str(value).lower()}\1{MARK}", text)
+
+
+def unmarked(text: str) -> str:
+    return text.replace(MARK, "")
 
 
 def _in_place(text: str, table: Sequence[str], key: str, value: object) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from agent.install import programs
+from tests.install.kit import Node
 
 
 @pytest.fixture
@@ -15,3 +16,10 @@ def folder(monkeypatch):
         monkeypatch.setattr(programs, "FOLDER", root / "local")
         monkeypatch.setattr(programs, "SEARCH", f"{root}/local:{root}/bin")
         yield root
+
+
+@pytest.fixture
+def node(folder, monkeypatch):
+    made = Node(folder, monkeypatch)
+    yield made
+    made.cri.close()

@@ -1,74 +1,32 @@
-"""Whole installations into a folder, with systemd and the runtimes played by stand-ins."""
+"""Whole installations into a folder."""
 
 import json
 import os
-import sys
+import shutil
 import tomllib
 
 import pytest
 
 from agent.errors import SetupError
-from agent.install import containerd, containerd_text, doors, hooks, installer, podman, systemctl
-from agent.install.containerd_text import CRI, SHIM, Handler
-from tests.install.kit import script
+from agent.install import (
+    containerd_text,
+    hooks,
+    installer,
+    package,
+    podman,
+    receipt,
+    templates,
+    validator,
+)
+from agent.install.containerd_text import CRI, NRI, SHIM
+from tests.fakes.machines import put
+from tests.install.kit import NEW, RUNTIMES, handlers, script
 
-RUNTIMES = f'plugins."{CRI[2]}".containerd.runtimes'
-
-
-class Node:
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.calls, self.running, self.breaks = folder, [], {}, lambda: False
-        for module, name in (installer, "UNITS"), (installer, "UDEV"), (installer, "COMMAND"):
-            monkeypatch.setattr(module, name, folder / name)
-        monkeypatch.setattr(containerd, "BUNDLES", folder / "bundles")
-        monkeypatch.setattr(doors, "RECORD", folder / "doors")
-        monkeypatch.setattr(hooks, "FOLDER", folder / "hooks.d")
-        monkeypatch.setattr(podman, "CONFIGS", ())
-        monkeypatch.setattr(podman, "SEARCH", (f"{folder}/bin",))
-        monkeypatch.setattr(podman, "DROP_IN", folder / "containers.conf.d/ours.conf")
-        monkeypatch.setattr(systemctl, "run", self.systemctl)
-        self.config = folder / "bayplan.toml"
-        self.config.write_text(f'[paths]\nrun_dir = "{folder}/run"\nstate_dir = "{folder}/state"\n')
-        script(folder / "bin/runc")
-        self.crun = script(folder / "bin/crun")
-
-    def systemctl(self, *arguments):
-        if "ActiveState" in arguments:
-            return "active" if arguments[-1] in self.running else "inactive"
-        if "ExecStart" in arguments:
-            command = self.running[arguments[-1]]
-            return f"path={command.split()[0]} ; argv[]={command} ;"
-        self.calls.append(" ".join(arguments))
-        if arguments[0] == "restart" and self.breaks():
-            raise SetupError("it failed")
-        return ""
-
-    def containerd(self, dump='cat "$2"'):
-        script(self.folder / "bin/ctr", """echo '{"process": {"rlimits": []}}'""")
-        path = self.folder / "config.toml"
-        path.write_text(
-            f'version = 2\n[{RUNTIMES}.runc]\nruntime_type = "{SHIM}"\n'
-            f'[{RUNTIMES}.runc.options]\nRoot = "/r"\n'
-            f'[{RUNTIMES}.crun]\nruntime_type = "{SHIM}"\nbase_runtime_spec = "{self.folder}/own.json"\n'
-            f'[{RUNTIMES}.crun.options]\nBinaryName = "{self.crun}" # mine\n'
-        )
-        (self.folder / "own.json").write_text('{"own": 1}')
-        self.running["containerd.service"] = f"{script(self.folder / 'bin/containerd', dump)} -c {path}"
-        return path
-
-    def install(self, *names):
-        self.calls.clear()
-        installer.install(str(self.config), doors.choose(names), lambda line: None)
+VALIDATOR = f'[plugins."{NRI}".default_validator]'
 
 
-@pytest.fixture
-def node(folder, monkeypatch):
-    return Node(folder, monkeypatch)
-
-
-def handlers(path):
-    tables = containerd_text.handlers(tomllib.loads(path.read_text()))
-    return {name: Handler.of(table) for name, table in tables.items()}
+def checks(path):
+    return tomllib.loads(path.read_text())["plugins"][NRI]["default_validator"]
 
 
 def test_containerd_goes_through_the_doors_and_back(node, folder):
@@ -81,7 +39,7 @@ def test_containerd_goes_through_the_doors_and_back(node, folder):
     assert handlers(path)["runc"].binary == f"{folder}/local/bayplan-runtime"
     assert handlers(path)["crun"].binary == f"{folder}/local/bayplan-runtime-crun"
     assert "disable = true" in path.read_text()
-    assert (folder / "run/oci-missed").read_text() == ""
+    assert (node.host.run / "oci-missed").read_text() == ""
 
     node.install()
     assert "restart containerd.service" not in node.calls
@@ -98,33 +56,196 @@ def test_containerd_goes_through_the_doors_and_back(node, folder):
 
 
 def test_a_containerd_without_nri_takes_the_other_doors(node):
-    node.containerd()
+    node.containerd({})
     with pytest.raises(SetupError, match="--door wrapper"):
         node.install()
     node.install("wrapper")
 
 
-def test_a_runtime_that_does_not_start_gets_its_files_back(node, folder):
+@pytest.mark.parametrize("before", [None, "nri"])
+@pytest.mark.parametrize("fault", ["start", "answer", "relay"])
+def test_after_a_failure_everything_is_as_it_was(node, fault, before):
     path = node.containerd()
-    original = path.read_text()
-    node.breaks = lambda: path.read_text() != original
-    with pytest.raises(SetupError, match="as it was"):
-        node.install("hooks")
-    assert (path.read_text(), node.calls[-1]) == (original, "restart containerd.service")
-    assert not list(folder.glob("bayplan-spec-*"))
-    assert doors.choose(None) == {"nri"}
+    if before:
+        node.install(before)
+    first, original = node.snapshot(), path.read_text()
+    failing = {"start": "containerd.service", "relay": "bayplan-relay.service"}.get(fault)
+    node.breaks = lambda unit: unit == failing and path.read_text() != original
+    node.cri.answers = lambda: fault != "answer" or path.read_text() == original
+    with pytest.raises(SetupError, match=r"(it failed|unknown service.*)\nEverything is as it was"):
+        node.install("nri", "hooks")
+    assert node.snapshot() == first
+    after = node.calls[node.calls.index("reset-failed containerd.service") + 1 :]
+    assert after[0] == "restart containerd.service"
+    if before:
+        assert after[-1] == "restart --no-block bayplan-relay.service"
+    else:
+        assert [call.split()[0] for call in after if "bayplan.socket" in call] == ["stop", "disable"]
 
 
-def test_an_edit_that_an_import_overrules_is_not_made(node, folder):
-    node.containerd(dump=f"cat {folder}/config.toml")
-    with pytest.raises(SetupError, match="imports overrules"):
-        node.install("wrapper")
+def test_a_containerd_that_never_served_cri_need_not_afterwards_and_is_not_called_set_up(node):
+    node.containerd(text="version = 2\n")
+    node.cri.answers = lambda: False
+    said = node.install("nri", "wrapper")
+    assert "restart containerd.service" in node.calls
+    assert "no pod will come through the wrapper" in said
+    assert "set up" not in said
+
+
+def test_a_restart_that_would_end_containers_is_refused(node):
+    node.containerd()
+    node.kill_mode = "control-group"
+    with pytest.raises(SetupError, match="would end its containers"):
+        node.install()
     assert not node.calls
 
 
+def test_a_dry_run_shows_every_change_but_no_password_and_makes_none(node):
+    path = node.containerd(text=f'version = 2\n[plugins."{NRI}"]\ndisable = true\npassword = "sesame"\n')
+    first = node.snapshot()
+    said = node.install(dry_run=True)
+    assert (node.snapshot(), node.calls) == (first, [])
+    assert "    -disable = true\n    +disable = false # set by bayplan\n     password = (hidden)" in said
+    assert "    +ListenStream=" in said
+    real = node.install()
+    made = {it for it, (_, content) in node.snapshot().items() if content and it not in first}
+    assert {it for it in made if f"  create {it}" not in said} == {receipt.path()}
+    assert f"  change {path}\n" in real and "+disable = false" in real
+
+    second = node.snapshot()
+    assert "No runtime's configuration changes" in node.install()
+    assert node.snapshot() == second
+
+
+def test_the_imported_file_that_has_the_last_word_is_the_one_edited(node, folder):
+    path = node.containerd()
+    path.write_text(main := 'imports = ["d/*.toml"]\n' + path.read_text())
+    put(folder, "d/1.toml", f'[plugins."{NRI}"]\ndisable = true')
+    put(folder, "d/bayplan.toml", f'version = 2\n[{RUNTIMES}.gpu]\nruntime_type = "{SHIM}"')
+    first = node.snapshot()
+    node.install("nri", "wrapper")
+    assert path.read_text() == main
+    assert "disable = false" in (folder / "d/1.toml").read_text()
+    assert handlers(folder / "d/bayplan.toml")["gpu"].binary == f"{folder}/local/bayplan-runtime"
+    node.uninstall()
+    assert node.snapshot() == first
+
+
+@pytest.mark.parametrize("door", ["nri", "wrapper"])
+def test_an_edit_that_containerd_would_not_heed_is_not_made(node, folder, door):
+    path = node.containerd()
+    script(folder / "bin/containerd", f"""cat {path}; echo '[plugins."{NRI}"]\ndisable = true'""")
+    with pytest.raises(SetupError, match="imports overrules"):
+        node.install(door)
+    assert not node.calls
+
+
+def test_version_3_has_its_own_table(node, folder):
+    table = f"plugins.'{CRI[3]}'.containerd.runtimes.runc"
+    path = node.containerd(NEW, f"version = 3\n[{table}]\nruntime_type = '{SHIM}'\n")
+    assert "set up for the wrapper in containerd.service" in node.install("nri", "wrapper")
+    assert handlers(path)["runc"].binary == f"{folder}/local/bayplan-runtime"
+    assert list(tomllib.loads(path.read_text())["plugins"]) == [CRI[3]]
+
+
+@pytest.mark.parametrize("end", [{"required": False}, {}])
+def test_bayplan_is_required_until_that_or_the_door_is_taken_back(node, end):
+    path = node.containerd(NEW)
+    assert f'{validator.EXEMPTION}: "true"' in node.install(required=True)
+    exemption = {"tolerate_missing_plugins_annotation": validator.EXEMPTION}
+    assert checks(path) == {"enable": True, "required_plugins": ["bayplan"], **exemption}
+    assert "is required" in node.install()
+    assert "restart containerd.service" not in node.calls
+    node.install("nri" if end else "wrapper", **end)
+    assert checks(path) == {"enable": False, "required_plugins": [], **exemption}
+
+
+def test_the_operators_validator_keeps_its_plugins_and_its_exemption(node):
+    theirs = 'enable = true\nrequired_plugins = ["x"]\ntolerate_missing_plugins_annotation = "mine"\n'
+    path = node.containerd(NEW, text := f"version = 3\n{VALIDATOR}\n{theirs}")
+    assert 'annotation mine: "true"' in node.install(required=True)
+    assert path.read_text() == text.replace('"x"', '"x", "bayplan"')
+    node.install(required=False)
+    assert path.read_text() == text
+
+
+def test_required_is_refused_where_it_cannot_be_had_or_would_do_more(node):
+    with pytest.raises(SetupError, match="start containerd or CRI-O first"):
+        node.install(required=True)
+    node.containerd()
+    with pytest.raises(SetupError, match=r"upgrade to containerd 2\.2"):
+        node.install(required=True)
+    with pytest.raises(SetupError, match="add nri to --door"):
+        node.install("wrapper", required=True)
+    node.containerd(NEW, f"version = 3\n{VALIDATOR}\nreject_oci_hook_adjustment = true\n")
+    with pytest.raises(SetupError, match="and with it reject_oci_hook_adjustment"):
+        node.install(required=True)
+    node.crio()
+    with pytest.raises(SetupError, match=r"upgrade to CRI-O 1\.34"):
+        node.install(required=True)
+    assert not node.calls
+
+
+def test_crio_requires_bayplan_beside_the_operators_plugins(node, folder):
+    table = "[crio.nri.default_validator]\nnri_enable_default_validator = true\n"
+    put(folder, "crio.conf", theirs := f'{table}nri_validator_required_plugins = ["x"]')
+    node.crio(theirs)
+    node.install(required=True)
+    assert tomllib.loads((folder / "crio.d/zz-bayplan-required.conf").read_text())["crio"]["nri"] == {
+        "default_validator": {
+            "nri_validator_required_plugins": ["x", "bayplan"],
+            "nri_validator_tolerate_missing_plugins_annotation": validator.EXEMPTION,
+        }
+    }
+    node.install(required=False)
+    assert os.listdir(folder / "crio.d") == ["90-bayplan.conf"]
+    put(folder, "crio.conf", theirs.replace("x", "50-bayplan"))
+    with pytest.raises(SetupError, match=r"crio\.conf requires bayplan"):
+        node.uninstall()
+
+
+def test_every_unit_that_can_be_enabled_is_and_one_that_is_dropped_goes(node, folder, monkeypatch):
+    monkeypatch.setattr(templates, "_FOLDER", shutil.copytree(templates.RULES.parent, folder / "shipped"))
+    for name in "bayplan-x.path", "bayplan-x.timer":
+        put(folder / "shipped", name, "[Install]\nWantedBy=x.target")
+    node.install()
+    for verb in "enable", "start":
+        named = set(next(call for call in node.calls if call.startswith(verb)).split())
+        assert {"bayplan-x.path", "bayplan-x.timer", "bayplan.socket"} <= named
+        assert "bayplan-reconcile.timer" not in named
+    (folder / "shipped/bayplan-x.path").unlink()
+    node.install()
+    assert node.calls[:2] == ["stop bayplan-x.path", "disable --no-reload bayplan-x.path"]
+    assert not (installer.UNITS / "bayplan-x.path").exists()
+
+
+def test_the_package_upgrades_and_removes_only_its_own_installation(node, folder, monkeypatch):
+    node.containerd()
+    first = node.snapshot()
+    assert (package.main("configure"), node.calls, node.snapshot()) == (0, [], first)
+    node.install("nri", "wrapper")
+    installed = node.snapshot()
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.executable", "/another/python")
+        assert (package.main("configure"), package.main("remove"), node.snapshot()) == (0, 0, installed)
+
+    (installer.UNITS / "bayplan.service").write_text("the old version's")
+    put(folder, "conf.d/test.toml", "[wrong")
+    node.running["bayplan-relay.service"] = ""
+    node.calls.clear()
+    assert package.main("configure") == 0
+    node.host.configure()
+    assert node.snapshot() == installed
+    assert [call for call in node.calls if call.startswith("restart")] == ["restart bayplan-relay.service"]
+    (stopped,) = (set(call.split()) for call in node.calls if call.startswith("stop"))
+    assert stopped & {"bayplan.service", "bayplan-relay.service", "bayplan.socket"} == {"bayplan.service"}
+
+    assert package.main("remove") == 0
+    assert not (folder / "local").exists() and "bayplan" not in (folder / "containerd.toml").read_text()
+
+
 def test_crio_gets_one_drop_in_for_each_door(node, folder):
-    program = script(folder / "bin/crio", "print('[crio.runtime.runtimes.crun]')", sys.executable)
-    node.running["crio.service"] = f"{program} --config={folder}/crio.conf -d {folder}/crio.d"
+    node.crio()
     for door, drop_ins in ("nri", ["90-bayplan.conf"]), ("wrapper", ["zz-bayplan.conf"]), ("hooks", []):
         node.install(door)
         assert os.listdir(folder / "crio.d") == drop_ins

@@ -1,8 +1,11 @@
 """The main job, with the real kubelet. The tests run in order, and later ones look at earlier ones' pods."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from testnode import probes
+from agent.topology import cpulist
+from testnode import image, probes, product
 from testnode.pods import container, pod
 from testnode.wait import until
 from tests.node import scene
@@ -169,13 +172,69 @@ def test_after_a_reboot_a_container_has_its_old_cpus(node, tuned):
     node.delete("second")
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
-def test_it_does_the_same_when_installed_elsewhere(node, how):
-    node.delete("tuned")
-    node.install(how)
-    assert f"/opt/from-{how}/" in node.sh("systemctl show -p ExecStart bayplan")
-    node.apply(scene.tuned())
+PROFILE = """
+[profiles.dpdk]
+load_balancing = false
+interrupts = false
+rlimits = { memlock = "unlimited" }
+devices = ["/dev/fuse"]
+"""
+# Every name where the installer writes, and the runtime's configuration.
+FOOTPRINT = """
+    find /etc/{containerd,containers,systemd,udev} /usr/{local/bin,share/containers} | sort
+    cat /etc/containerd/config.toml
+"""
+
+
+def pinned_in_status(node):
+    return probes.numbers(scene.status(node)["pools"]["exclusive"])
+
+
+def test_a_new_user_installs_the_package_upgrades_it_and_leaves_no_trace(node):
+    with ThreadPoolExecutor() as pool:
+        debs = pool.map(lambda version: product.build_deb(node.machine.parts, version), ("1.0", "1.1"))
+        node.delete("tuned")
+        node.sh("bayplan uninstall --purge", timeout=product.TIMEOUT)
+        for name, deb in zip(("old", "new"), debs, strict=True):
+            node.sh(f"cat >/tmp/{name}.deb", input=deb)
+    footprint, settings = node.sh(FOOTPRINT), scene.lasting(probes.host_settings(node))
+    assert footprint.endswith((image.OVERLAYS / "common/etc/containerd/config.toml").read_text())
+    assert "bayplan" not in footprint
+
+    node.sh("dpkg -i /tmp/old.deb", timeout=product.TIMEOUT)
+    assert node.sh(FOOTPRINT) == footprint
+    scene.configure(node, PROFILE)
+    assert "default/neighbour/main" in node.sh("bayplan install", timeout=product.TIMEOUT)
+    manifest = scene.tuned()
+    manifest["metadata"]["annotations"] = {"profile.bayplan/container.main": "dpdk"}
+    node.apply(manifest)
     node.wait_running("tuned")
-    scene.check(node)
-    node.delete("tuned")
-    scene.eventually(lambda: scene.check_released(node), "the CPUs to return")
+    node.wait_for_exec("tuned", "main")
+    main = scene.check(node)
+    assert pinned_in_status(node) == main.cpus
+
+    pids = f"systemctl show --value -p MainPID bayplan-relay {node.runtime}"
+    relay, runtime = node.sh(pids).split()
+    node.sh("dpkg -i /tmp/new.deb", timeout=product.TIMEOUT)
+    assert [a == b for a, b in zip(node.sh(pids).split(), (relay, runtime), strict=True)] == [False, True]
+    assert node.sh("echo /usr/lib/bayplan/*/lib/*/*/bayplan-*").count("bayplan-1.1.dist-info") == 2
+    assert (probes.process(node, main.pid), pinned_in_status(node)) == (main, main.cpus)
+    assert probes.unbalanced(node) == main.cpus
+
+    node.sh("bayplan uninstall; dpkg --purge bayplan", timeout=product.TIMEOUT)
+    assert node.sh(FOOTPRINT) == footprint
+    assert probes.process(node, main.pid) == main, "its CPUs and no quota, also after the reload"
+    assert (probes.unbalanced(node), probes.exclusive_lists(node)) == (set(), "")
+    assert scene.lasting(probes.host_settings(node)) == settings
+    assert not node.sh("pgrep -f 'agent[.]'; ls -d /{etc,usr/lib,var/lib}/bayplan 2>/dev/null", check=False)
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_another_environment_takes_over_a_pinned_pod_as_it_stands(node, tuned, how):
+    scene.configure(node, PROFILE)
+    kept = f"default/tuned/main: {cpulist.render(cpulist.of(tuned.cpus))}\n"
+    assert kept in node.install(how)
+    assert f"/opt/from-{how}/" in node.sh("systemctl show -p ExecStart bayplan")
+    assert probes.process(node, tuned.pid) == tuned
+    assert probes.unbalanced(node) == tuned.cpus
+    assert probes.container(node, "neighbour", "main").cpus == scene.ORDINARY - tuned.cpus

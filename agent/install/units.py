@@ -1,0 +1,50 @@
+"""Enabling, starting and stopping bayplan's units."""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from agent.install import systemctl
+
+RELAY = "bayplan-relay.service"
+_TRIGGERS = (".socket", ".timer", ".path")
+
+
+def triggers(texts: Mapping[str, str]) -> list[str]:
+    """The units that every installation enables. They start the services."""
+    return [
+        name for name, text in texts.items() if name.endswith(_TRIGGERS) and "[Install]" in text.splitlines()
+    ]
+
+
+def among(paths: Iterable[Path], folder: Path) -> list[str]:
+    return sorted({it.name for it in paths if it.parent == folder and it.suffix in (".service", *_TRIGGERS)})
+
+
+def start(texts: Mapping[str, str], changed: Collection[str]) -> None:
+    """A socket whose unit is the same stays open, so no event finds it closed."""
+    wanted = triggers(texts)
+    systemctl.run("enable", *wanted)  # which reloads systemd too
+    # Whatever calls for one next starts the new version.
+    services = (name for name in texts if name.endswith(".service") and name != RELAY)
+    systemctl.run("stop", *map(_with_instances, services))
+    if moved := [name for name in wanted if name in changed]:
+        systemctl.run("restart", *moved)
+    systemctl.run("start", *wanted)
+
+
+def start_relay(*, wait: bool) -> None:
+    """By a restart: after a stop, systemd would close the connection that it keeps for the relay."""
+    systemctl.run("enable", RELAY)
+    systemctl.run("restart", *(() if wait else ("--no-block",)), RELAY)
+
+
+def retire(names: Collection[str]) -> None:
+    """Before their files go."""
+    if names and systemctl.is_running():
+        systemctl.run("stop", *map(_with_instances, names))
+    if names:
+        systemctl.run("disable", "--no-reload", *names)
+
+
+def _with_instances(name: str) -> str:
+    return name.replace("@.", "@*.")

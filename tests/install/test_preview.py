@@ -1,0 +1,121 @@
+"""What `bayplan install` says before it does anything."""
+
+import json
+import tomllib
+
+import pytest
+
+from agent.cgroups import paths
+from agent.errors import SetupError
+from agent.install import preview, validator
+from agent.install.containerd_text import CRI, NRI, SHIM
+from tests.fakes.kernel import Kernel
+from tests.fakes.machines import put
+from tests.install.kit import NEW, OLD, script
+from tests.oci.kit import in_pod
+
+
+def plant(node, kernel, name, count, qos, cpus="", **more):
+    _, spec = in_pod(name, count, qos, **more)
+    put(node.folder, f"bundles/{name}/config.json", json.dumps(spec))
+    put(node.host.root, f"run/crun/{name}/status", json.dumps({"bundle": f"{node.folder}/bundles/{name}"}))
+    kernel.make(cgroup := paths.expand(spec["linux"]["cgroupsPath"]))
+    for file, text in ("cgroup.threads", 7), ("cpuset.cpus", cpus), ("cpuset.cpus.effective", cpus or "0-15"):
+        put(kernel.folder(cgroup), file, text)
+
+
+def sections(said):
+    found = {}
+    for line in said[said.index("running containers") :].splitlines():
+        if line.startswith("    "):
+            found[next(reversed(found))].append(line.strip())
+        elif line.startswith("  "):
+            found[line.strip(" :")] = []
+    return found
+
+
+def test_each_running_container_is_told_its_fate(node, monkeypatch):
+    kernel = Kernel(node.host, monkeypatch)
+    node.containerd(NEW)
+    plant(node, kernel, "static", 2, "guaranteed", "4-5")
+    plant(node, kernel, "unpinned", 2, "guaranteed")
+    plant(node, kernel, "settled", 0.1, "burstable", "2-3,6-15", namespace="kube-system")
+    plant(node, kernel, "web\x1b", 0.1, "burstable", namespace="kube-system")
+    plant(node, kernel, "pause", 0.1, "burstable", kind="sandbox")
+    node.cri.annotations = {
+        "web\x1b": {"devices.bayplan": "/dev/mem"},
+        "settled": {validator.EXEMPTION: "true"},
+    }
+    before = kernel.snapshot()
+    *fates, (_, exposed) = sections(node.install(required=True, dry_run=True)).items()
+    fates, web = dict(fates), r"kube-system/web\x1b/main"
+    (refusal,) = fates.pop(preview.REFUSE)
+    assert refusal.startswith(web) and "devices.allow" in refusal
+    assert fates == {
+        preview.KEEP: ["default/static/main: 4-5"],
+        preview.MOVE: [
+            f"{it}: 0-15 becomes 2-3,6-15, losing 0-1,4-5" for it in ("default/unpinned/main", web)
+        ],
+        preview.STAY: ["kube-system/settled/main"],
+        preview.PIN: ["default/unpinned/main"],
+    }
+    assert exposed == [web]
+    assert (kernel.snapshot(), kernel.writes) == (before, [])
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "manager"),
+    [
+        ("cpu_manager_state", '{"policyName":"static"}', "CPU"),
+        ("config.yaml", "memoryManagerPolicy: Static", "memory"),
+        ("config.yaml", "# cpuManagerPolicy: static\ncpuManagerPolicy: none", None),
+    ],
+)
+def test_a_static_manager_gives_a_warning_and_no_refusal(node, file, text, manager):
+    put(node.host.root, f"var/lib/kubelet/{file}", text)
+    warnings = [line for line in node.install().splitlines() if line.startswith("WARNING")]
+    assert [f"{manager} manager" in it and "docs/migration.md" in it for it in warnings] == [True] * bool(
+        manager
+    )
+    assert "enable bayplan-relay.service" in node.calls
+
+
+def generated(node, unit, programs, defaults, text):
+    data = node.folder / "rancher" / unit.partition("-")[0]
+    node.containerd()  # Docker's
+    node.containerd_program(data / programs / "containerd", defaults)
+    script(data / programs / "runc")
+    put(data, "agent/etc/containerd/config.toml", text)
+    node.running[f"{unit}.service"] = "/bin/it server"
+    return data / "agent/etc/containerd"
+
+
+def advice(said):
+    return "\n".join(
+        line[4:] for line in said[said.index("leaves that alone") :].splitlines() if line[:4] == "    "
+    )
+
+
+def test_k3s_is_told_what_to_add_to_its_template(node):
+    folder = generated(node, "k3s-agent", "data/current/bin", OLD, "version = 2")
+    first = node.snapshot()
+    said = node.install()
+    assert f"Add this to {folder}/config.toml.tmpl:" in said and "systemctl restart k3s-agent.service" in said
+    assert advice(said) == f'{{{{ template "base" . }}}}\n[plugins."{NRI}"]\ndisable = false'
+    assert first.items() <= node.snapshot().items()
+    assert [call for call in node.calls if "restart" in call] == ["restart --no-block bayplan-relay.service"]
+
+
+def test_rke2_is_told_of_a_drop_in_and_bayplan_stays_while_that_requires_it(node):
+    table = f'[plugins."{CRI[3]}".containerd.runtimes.runc]\nruntime_type = "{SHIM}"'
+    folder = generated(node, "rke2-server", "bin", NEW, f'version = 3\nimports = ["d/*.toml"]\n{table}')
+    said = node.install("nri", "wrapper", required=True)
+    assert f"Put this in {folder}/d/bayplan.toml:" in said and "set up" not in said
+    plugins = tomllib.loads(advice(said))["plugins"]
+    assert plugins[NRI]["default_validator"]["required_plugins"] == ["bayplan"]
+    with open(plugins[CRI[3]]["containerd"]["runtimes"]["runc"]["options"]["BinaryName"]) as wrapper:
+        assert f'# Wraps: "{node.folder}/rancher/rke2/bin/runc"' in wrapper.read()
+    put(folder, "d/bayplan.toml", advice(said))
+    with pytest.raises(SetupError, match=r"d/bayplan\.toml requires bayplan"):
+        node.uninstall()
+    assert not node.calls
