@@ -86,7 +86,7 @@ def upgrade(say: Say) -> None:
     texts = templates.units(last.config, paths)
     plan = Plan(last.config, paths, chosen, None, Setup(), texts, _own(texts, Programs(paths), chosen))
     _carry_out(plan, wait=systemctl.is_active(RELAY) and bool(runtimes.running()))
-    say("bayplan is upgraded. No container has moved.")
+    say("The running installation is upgraded.")
     if chosen - {NRI}:
         say("Run `bayplan install` so that the wrapper and the hooks get any new annotations too.")
 

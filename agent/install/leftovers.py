@@ -1,6 +1,7 @@
 """Puts the host back from the undo records, and clears the agent's files. It needs no working agent."""
 
 import contextlib
+import fcntl
 import shutil
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def pending(paths: Paths) -> dict[str, Record]:
 def clear(paths: Paths) -> None:
     """With the agent stopped. Raises SetupError, and keeps the records, if something cannot be put back."""
     run_dir = Path(paths.run_dir)
+    _check_no_agent(run_dir / "agent.lock")
     if (run_dir / undo.FILE).exists() and (failures := _put_back(paths)):
         raise SetupError(f"{'; '.join(failures)}; run `bayplan uninstall` again, or reboot")
     for folder in run_dir, Path(paths.state_dir):
@@ -44,6 +46,16 @@ def clear(paths: Paths) -> None:
 def is_only_ours(folder: Path) -> bool:
     """The configuration may name a folder that holds other things too."""
     return "bayplan" in folder.name
+
+
+def _check_no_agent(lock: Path) -> None:
+    with contextlib.suppress(FileNotFoundError), lock.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(
+                "an agent runs outside systemd; stop `bayplan serve` and run this again"
+            ) from None
 
 
 def _put_back(paths: Paths) -> list[str]:

@@ -106,6 +106,8 @@ def _running(tree: Tree, config: Config, podman: bool) -> Iterator[Container]:
                 quota = files.read(tree.file(each.cgroup, tree.quota_file)) or ""
                 cpus = tree.mask(each.cgroup, CPUS) and tree.effective(each.cgroup, CPUS)
                 mems = tree.mask(each.cgroup, MEMS)
+                # A spec does not name its runtime's version, so no refusal is blamed on that.
+                each = each._replace(runtime=each.runtime and each.runtime._replace(version="99"))
                 yield each._replace(running=True, throttled=quota[:1].isdigit(), cpus=cpus, mems=mems)
 
 

@@ -54,7 +54,7 @@ def _in_place(text: str, table: Sequence[str], key: str, value: object) -> str:
         inner = inner[name]
     if value is None:
         del inner[key]
-    elif isinstance(value, list):
+    elif isinstance(value, list) and value:
         if key not in inner or not inner[key]:
             inner[key] = tomlkit.array().multiline(not isinstance(inner, InlineTable))
         _refill(inner[key], value)

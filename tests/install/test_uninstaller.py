@@ -4,6 +4,7 @@ import tomllib
 import pytest
 
 from agent import files
+from agent.daemon import startup
 from agent.errors import SetupError
 from agent.install import containerd_files, installer, receipt
 from agent.install.containerd_text import CRI, NRI, SHIM
@@ -156,6 +157,14 @@ def test_what_the_kernel_refuses_is_reported_and_tried_again(node, tuned):
     node.uninstall()
     assert kernel.snapshot() == first
     assert not installer.UNITS.exists()
+
+
+def test_the_host_is_left_to_an_agent_that_still_runs(node, tuned):
+    _, kernel, _ = tuned
+    before = kernel.snapshot()
+    with startup._only_agent(str(node.host.run)), pytest.raises(SetupError, match="stop `bayplan serve`"):
+        node.uninstall()
+    assert kernel.snapshot() == before
 
 
 @pytest.mark.parametrize(("state", "goes"), [("bayplan-state", True), ("lib", False)])
