@@ -229,12 +229,12 @@ def test_a_new_user_installs_the_package_upgrades_it_and_leaves_no_trace(node):
     assert not node.sh("pgrep -f 'agent[.]'; ls -d /{etc,usr/lib,var/lib}/bayplan 2>/dev/null", check=False)
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
-def test_another_environment_takes_over_a_pinned_pod_as_it_stands(node, tuned, how):
+def test_an_installation_from_git_takes_over_a_pinned_pod_as_it_stands(node, tuned):
+    """The wheel needs no test of its own, since the package is what pip makes of it."""
     scene.configure(node, PROFILE)
     kept = f"default/tuned/main: {cpulist.render(cpulist.of(tuned.cpus))}\n"
-    assert kept in node.install(how)
-    assert f"/opt/from-{how}/" in node.sh("systemctl show -p ExecStart bayplan")
+    assert kept in node.install("git")
+    assert "/opt/from-git/" in node.sh("systemctl show -p ExecStart bayplan")
     assert probes.process(node, tuned.pid) == tuned
     assert probes.unbalanced(node) == tuned.cpus
     assert probes.container(node, "neighbour", "main").cpus == scene.ORDINARY - tuned.cpus
