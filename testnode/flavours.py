@@ -1,6 +1,6 @@
 """The kinds of node that can be booted. They share the machine's shape, QEMU and Kubernetes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ TRIXIE = System(
     python="3.13",
     driver="systemd",
     installs=("make", "wheel", "git"),
-    packages=("git", "irqbalance", "podman"),
+    packages=("git", "irqbalance", "podman", "fuse-overlayfs"),
     disabled=("irqbalance.service",),
 )
+FORKY = replace(TRIXIE, suite="forky", python="3.14")
 BOOKWORM = System(
     suite="bookworm",
     python="3.11",
@@ -46,4 +47,5 @@ FLAVOURS = {
     "trixie": Flavour(TRIXIE),
     "bookworm": Flavour(BOOKWORM, CGROUP_V1),
     "bookworm-v2": Flavour(BOOKWORM),
+    "forky": Flavour(FORKY),
 }

@@ -1,6 +1,7 @@
 """The guest's disk. Whatever can be done here is, since the guest may run 40 times slower."""
 
 import shutil
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,7 +137,7 @@ def _add_credentials(folder: Path, root: Path) -> None:
 
 def _configure_systemd(root: Path, system: System) -> None:
     (root / "etc/resolv.conf").write_text("")
-    _inside(root, "systemd-machine-id-setup")
+    (root / "etc/machine-id").write_text(f"{uuid.uuid4().hex}\n")
     _inside(root, "systemctl", "enable", *ENABLED)
     for unit in system.disabled:
         _inside(root, "systemctl", "disable", unit)

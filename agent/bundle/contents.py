@@ -18,7 +18,7 @@ from agent.policy.config import Paths
 from agent.topology import cpulist
 from agent.topology.sysfs import CPU, NODE
 
-_STATE = ("checkpoint.db*", "*/checkpoint.db*", "undo.json", "fallback.json", "counters.json")
+_STATE = ("checkpoint.db*", "*/checkpoint.db*", "undo.json", "fallback.json", "counters.json", "bypass*")
 _MACHINE = (
     *(f"{CPU}/{name}" for name in ("online", "present", "isolated", "nohz_full")),
     *(f"{CPU}/cpu[0-9]*/{name}" for name in ("topology/*_list", "cpu_capacity")),

@@ -23,17 +23,18 @@ COMMANDS = {
     "notify": "run a notifier that pods have declared, at most once",
     "notifications": "list the notifiers that have run, and their results",
     "reconcile": "read the machine again, and repair what needs it",
-    "release": "free the CPUs and devices of one container that is stuck",
     "repin": "move pinned containers off CPUs that have been reserved since",
-    "kubelet-state": "print the grants as a cpu_manager_state, to hand them to the kubelet",
+    "release": "free the CPUs and devices of one container that is stuck",
     "bypass": "let every container through unchanged, or stop doing so",
-    "install": "install the units and programs, set the runtimes up and start bayplan",
     "bundle": "pack the state and the logs for a bug report",
+    "install": "install the units and programs, set the runtimes up and start bayplan",
+    "uninstall": "put back the runtimes' configuration and the host, and remove the units",
+    "kubelet-state": "print the grants as a cpu_manager_state, to hand them to the kubelet",
     "completion": "print the script that completes these commands in a shell",
     "publish": "bring the node's topology object, condition and taint up to date",
-    "pod-resources": "serve the PodResources API; this is what bayplan-pod-resources.service runs",
     "serve": "run the NRI door in the foreground, without systemd",
     "relay": "hold the NRI connection; this is what bayplan-relay.service runs",
+    "pod-resources": "serve the PodResources API; this is what bayplan-pod-resources.service runs",
 }
 
 

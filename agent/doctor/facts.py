@@ -12,10 +12,10 @@ from agent.cgroups.tree import CPUS, Tree
 from agent.cli import client
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan import v1
-from agent.hooks import presence
+from agent.hooks import bypass, presence
 from agent.hooks.channel import CONTROL_SOCKET
 from agent.install import doors, systemctl
-from agent.policy.config import Paths
+from agent.policy.config import Config, Paths
 
 SOCKETS, AGENT, RELAY = (
     ("bayplan.socket", "bayplan-control.socket"),
@@ -49,7 +49,8 @@ class Facts(NamedTuple):
     bypassed: bool = False
 
 
-def gather(main: str, paths: Paths) -> Facts:
+def gather(main: str, config: Config) -> Facts:
+    paths = config.paths
     root, tree = paths.host_root, Tree(paths.host_root)
     problems, failure = _ask_agent(main, paths)
     with_cpusets = [each for each in tree.children("") if os.path.exists(tree.file(each, CPUS))]
@@ -70,6 +71,8 @@ def gather(main: str, paths: Paths) -> Facts:
         ),
         agent_problems=problems,
         agent_failure=failure,
+        observing=config.agent.mode == "observe",
+        bypassed=bypass.is_on(paths.run_dir, paths.state_dir),
     )
 
 

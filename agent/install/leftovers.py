@@ -33,6 +33,7 @@ def clear(paths: Paths) -> None:
     for folder in run_dir, Path(paths.state_dir):
         for file in (it for pattern in (*_DECISIONS, undo.FILE) for it in folder.glob(pattern)):
             file.unlink()
+    Path(paths.metrics).unlink(missing_ok=True)  # or node_exporter would serve it for ever
     if is_only_ours(run_dir):
         for entry in run_dir.glob("*"):
             if not entry.is_dir():

@@ -96,12 +96,13 @@ class Desk:
     def expect(self, pod: Pod) -> None:
         """Has a new pod's plugins started, and gRPC imported, while the runtime is busy with its sandbox."""
         config, names = self.around.config, set[str]()
-        used = [text.strip() for key, text in pod.annotations.items() if key.startswith(_PROFILE)]
+        notes = {key.strip().lower(): text for key, text in pod.annotations.items()}
+        used = [text.strip() for key, text in notes.items() if key.startswith(_PROFILE)]
         if any("plugins" in profile.settings for profile in config.profiles.values()):
             for profile in filter(None, map(config.profiles.get, (*used, profiles.matching(pod, config)))):
                 if matches(pod.namespace, profile.namespaces):
                     names.update(profile.settings.get("plugins", ()))
-        for key, text in pod.annotations.items():
+        for key, text in notes.items():
             if key.startswith(_KEY) and len(text) <= annotations.LONGEST:
                 with contextlib.suppress(ValueError):
                     asked = plugins.parse_wishes(text)

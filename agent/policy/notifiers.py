@@ -37,7 +37,7 @@ class Notifier(NamedTuple):
 
 def declared(notes: Mapping[str, str], container: str) -> dict[str, Notifier]:
     """One container's, by name, whatever else is wrong with its pod's annotations. Raises Refusal."""
-    ours = {key: text for key, text in notes.items() if key.partition("/")[0] == KEY}
+    ours = {key: text for key, text in notes.items() if key.partition("/")[0].strip().lower() == KEY}
     setting = annotations.read(ours, container, Runtime()).get("notifiers")
     return setting.value if setting else {}
 
