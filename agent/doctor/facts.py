@@ -15,7 +15,7 @@ from agent.gen.rpc.bayplan import v1
 from agent.hooks import bypass, presence
 from agent.hooks.channel import CONTROL_SOCKET
 from agent.install import doors, systemctl
-from agent.policy.config import Config, Paths
+from agent.policy.config import Paths
 
 SOCKETS, AGENT, RELAY = (
     ("bayplan.socket", "bayplan-control.socket"),
@@ -49,8 +49,7 @@ class Facts(NamedTuple):
     bypassed: bool = False
 
 
-def gather(main: str, config: Config) -> Facts:
-    paths = config.paths
+def gather(main: str, paths: Paths) -> Facts:
     root, tree = paths.host_root, Tree(paths.host_root)
     problems, failure = _ask_agent(main, paths)
     with_cpusets = [each for each in tree.children("") if os.path.exists(tree.file(each, CPUS))]
@@ -71,7 +70,6 @@ def gather(main: str, config: Config) -> Facts:
         ),
         agent_problems=problems,
         agent_failure=failure,
-        observing=config.agent.mode == "observe",
         bypassed=bypass.is_on(paths.run_dir, paths.state_dir),
     )
 

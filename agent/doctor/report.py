@@ -6,7 +6,7 @@ from agent.doctor import admission, checks, facts, rivals, snapshot
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding
 from agent.doctor.rehearsal import Stage
 from agent.errors import counted
-from agent.policy import unheeded
+from agent.policy import config_files, unheeded
 
 
 class Refused(NamedTuple):
@@ -34,8 +34,9 @@ class Report(NamedTuple):
 
 def make(main: str) -> Report:
     # The agent goes first, so that the snapshot has what it does on waking.
-    node = facts.gather(main, now.config)
+    node = facts.gather(main, config_files.find_paths(main))
     now = snapshot.take(main)
+    node = node._replace(observing=now.config.agent.mode == "observe")
     stage = Stage(now)
     rehearsal = stage.play(now.config)
     admitted = admission.admit(now.texts, stage.containers, stage.request)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.doctor import admission, facts
+from agent.doctor import admission
 from agent.gen import nri_pb2 as nri
 from tests.fakes.machines import put
 
@@ -170,12 +170,12 @@ def test_processes_and_files_give_the_rivals_away(host, cri, bayplan):
 
 
 @pytest.mark.parametrize(("state", "problems"), [("observing", []), ("bypassed", ["agent", "kubelet"])])
-def test_an_observer_has_no_rivals_and_a_bypass_is_a_problem(
-    host, cri, bayplan, monkeypatch, state, problems
-):
+def test_an_observer_has_no_rivals_and_a_bypass_is_a_problem(host, cri, bayplan, state, problems):
     put(host.root, "var/lib/kubelet/config.yaml", "cpuManagerPolicy: static")
-    gather = facts.gather
-    monkeypatch.setattr(facts, "gather", lambda *given: gather(*given)._replace(**{state: True}))
+    if state == "observing":
+        host.configure('[agent]\nmode = "observe"')
+    else:
+        put(host.run, "bypass", "")
     assert [it.partition(":")[0] for it in said(bayplan("doctor", "--json")[1], "problem")] == problems
 
 
