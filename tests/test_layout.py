@@ -10,17 +10,17 @@ ROOT = Path(agent.__file__).parent
 # From the bottom up. A part may import those on its own line and on the lines before it. The most specific
 # name decides where a module belongs.
 LAYERS = [
-    "errors files halt text gen",
+    "errors files halt text gen kit",
     "topology",
     "workload",
     "policy",
     "placement",
     "state",
     "cgroups host policy.config_files",
-    "engine",
-    "hooks api",
+    "engine plugins daemon.chore",
+    "hooks api notify cluster.inventory cluster.herald",
     "daemon",
-    "cli install simulate bundle manual",
+    "cli install simulate bundle manual doctor cluster",
     "__main__",
 ]
 # These decide, and leave the I/O to their callers.

@@ -56,7 +56,7 @@ async def serve(
     server = Server(
         [
             _Control(engine, doors, on_call),
-            Operations(engine, on_call),
+            Operations(engine, doors, on_call),
             notify.Notifications(engine, on_call),
             inventory.Service(engine, doors, on_call),
         ]

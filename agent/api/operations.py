@@ -10,12 +10,13 @@ from agent.engine import operations
 from agent.engine.events import Engine
 from agent.errors import Refusal
 from agent.gen.rpc.bayplan import v1
+from agent.hooks.doors import Doors
 from agent.placement import handover
 
 
 class Operations(v1.OperationsBase):
-    def __init__(self, engine: Engine, on_call: Callable[[], None]) -> None:
-        self._engine, self._on_call = engine, on_call
+    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+        self._engine, self._doors, self._on_call = engine, doors, on_call
 
     async def release(self, message: v1.ReleaseRequest) -> v1.Changes:
         with self._call():
@@ -40,6 +41,8 @@ class Operations(v1.OperationsBase):
         try:
             if self._engine.books.observing:
                 raise Refusal('no grant is real in observe mode; set agent.mode = "apply" first')
+            if self._doors.bypassed:
+                raise Refusal("the grants are out of date while bypass is on; run `bayplan bypass off` first")
             yield
         except Refusal as refusal:
             raise GRPCError(Status.FAILED_PRECONDITION, str(refusal)) from None

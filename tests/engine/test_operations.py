@@ -103,3 +103,7 @@ def test_the_commands_reach_the_agent(served):  # noqa: F811
         served.command("release", "db")
     assert (failed.value.returncode, "--force" in failed.value.stderr) == (1, True)
     assert "released CPUs 4-5" in served.command("release", "db", "--force")
+    served.command("bypass", "on")
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        served.command("repin", "--all")
+    assert "bypass off" in failed.value.stderr
