@@ -18,9 +18,9 @@ LAYERS = [
     "state",
     "cgroups host policy.config_files",
     "engine plugins daemon.chore",
-    "hooks api notify cluster.inventory cluster.herald",
+    "hooks api notify cluster",
     "daemon",
-    "cli install simulate bundle manual doctor cluster",
+    "cli install simulate bundle manual doctor cluster.publisher",
     "__main__",
 ]
 # These decide, and leave the I/O to their callers.
