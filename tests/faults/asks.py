@@ -26,6 +26,10 @@ _VALUES = [
     *(form.format(path) for path in DEVICES for form in _FORMS),
     '[{path: "/dev/fuse", type: "c", major: 1, minor: 1}]',
     '[{path: "/dev/fuse", type: "b", file_mode: 0666, uid: 0}]',
+    *("{mode: MPOL_INTERLEAVE}", "{mode: MPOL_INTERLEAVE, nodes: allowed-mems}"),
+    *("{policy: SCHED_FIFO, priority: 10}", "{policy: SCHED_RR, priority: 99}"),
+    *('{"numaTopologyPolicy": "Restricted"}', '{"requiredCPUBindPolicy": "FullPCPUs"}'),
+    *("{reload: {signal: HUP}}", "counted/seats=1"),
 ]
 
 
@@ -42,7 +46,9 @@ def taken():
         for scope in SCOPES:
             try:
                 scopes += (
-                    [scope] if any(_reading(key + scope, word) for word in ("?", "disable", "enable")) else []
+                    [scope]
+                    if any(_reading(key + scope, word) for word in ("?", "disable", "enable", "true"))
+                    else []
                 )
             except Refusal as refusal:
                 if remedy := str(refusal).partition("cannot be")[2]:
