@@ -56,6 +56,13 @@ def main_pid(node):
     return int(node.sh(f"systemctl show -P MainPID {COUNTED}"))
 
 
+def credentials(node):
+    """It may have left when idle, and systemd's executor keeps some capabilities until it becomes Python."""
+    node.sh(f"systemctl start {COUNTED}")
+    fields = node.sh(f"awk '/^(Name|Uid|CapEff):/ {{print $2}}' /proc/{main_pid(node)}/status", check=False)
+    return fields.split()[1:] if fields.startswith("python") else None
+
+
 def test_the_shipped_plugin_is_activated_allocates_is_killed_and_loses_nothing(node, plugins):
     assert not main_pid(node)
     asks = {"plugins.bayplan": "counted/seats=2,extras"}
@@ -71,13 +78,13 @@ def test_the_shipped_plugin_is_activated_allocates_is_killed_and_loses_nothing(n
     # systemd made the socket, but what counts is who answers on it.
     node.put("/etc/bayplan/config.toml", CONFIG + 'user = "root"')
     (problem,) = until(lambda: scene.status(node)["problems"], "the next check", scene.PATIENCE)
-    pid = main_pid(node)
-    uid, capabilities = node.sh(f"awk '/^(Uid|CapEff):/ {{print $2}}' /proc/{pid}/status").split()
+    uid, capabilities = until(lambda: credentials(node), "the plugin to run", scene.PATIENCE)
     assert (int(uid) > 0, int(capabilities, 16)) == (True, 0)
     assert f"plugin counted is served by user {uid}, but plugins.counted.user is root" in problem
     node.put("/etc/bayplan/config.toml", CONFIG + FOR_EXTRAS)
 
-    node.sh(f"systemctl kill -s KILL {COUNTED}; systemctl kill -s KILL bayplan.service")
+    for unit in COUNTED, "bayplan":
+        node.sh(f"systemctl start {unit}; systemctl kill -s KILL --kill-whom=main {unit}")
     node.apply(pod("second", container("main"), annotations={"plugins.bayplan": "counted/seats"}))
     node.wait_running("second")
     assert node.exec("second", "main", "echo $SEATS").strip() == "seats-2"
