@@ -49,6 +49,8 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
 
     found, unread = _with_annotations(found, config.paths)
     yield f"{counted(len(found), 'running container')}, of which none is restarted:"
+    if config.agent.mode == "observe":
+        yield "  In observe mode all stay as they are. Without it, they would:"
     for title, entries in _fates(file, tree, found).items():
         if entries:
             yield f"  {title}:"

@@ -14,6 +14,7 @@ from testnode.node import Node
 pytest.register_assert_rewrite("tests.node.scene")
 
 ATTACH = os.environ.get("BAYPLAN_NODE") == "attach"
+INSTEAD = os.environ.get("BAYPLAN_NODE_FLAVOUR")  # runs the default flavour's tests, and no others
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -21,6 +22,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     names = marker.args if (marker := metafunc.definition.get_closest_marker("flavour")) else (DEFAULT,)
     if not names or not set(names) <= FLAVOURS.keys():
         pytest.fail(f"{names} are not flavours: choose from {', '.join(FLAVOURS)}", pytrace=False)
+    if INSTEAD and DEFAULT in names:
+        names = (INSTEAD,)
     if "node" in metafunc.fixturenames:
         metafunc.parametrize("node", names, indirect=True, scope="session")
 
@@ -44,8 +47,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items.sort(
         key=lambda item: (item in flavours, list(FLAVOURS).index(flavours.get(item, DEFAULT)), written[item])
     )
-    if ATTACH and (machine := Machine.find()):
-        others = [item for item in items if flavours.get(item, machine.flavour) != machine.flavour]
+    if only := INSTEAD or (ATTACH and (machine := Machine.find()) and machine.flavour):
+        others = [item for item in items if flavours.get(item, only) != only]
         config.hook.pytest_deselected(items=others)
         items[:] = [item for item in items if item not in others]
 

@@ -2,7 +2,10 @@
 
 import json
 
+import yaml
+
 from testnode import probes
+from testnode.busybox import IMAGE
 from testnode.pods import container, pod
 from testnode.wait import until
 
@@ -37,6 +40,13 @@ def tuned(name="tuned", cpu=4, **options):
 
 def neighbour(name="neighbour"):
     return pod(name, container("main", "100m", guaranteed=False, user=1000))
+
+
+def from_manual(text):
+    """With the image and the node that there are."""
+    given = yaml.safe_load(text)
+    containers = [each | {"image": IMAGE, "imagePullPolicy": "Never"} for each in given["spec"]["containers"]]
+    return given | {"spec": pod("")["spec"] | given["spec"] | {"containers": containers}}
 
 
 def status(node):

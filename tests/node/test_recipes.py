@@ -1,18 +1,9 @@
 """The manual's recipes as they are printed, but for the images."""
 
-import yaml
-
-from testnode import pods, probes
-from testnode.busybox import IMAGE
+from testnode import probes
 from testnode.wait import until
 from tests import manual
 from tests.node import scene
-
-
-def manifest(text):
-    given = yaml.safe_load(text)
-    containers = [each | {"image": IMAGE, "imagePullPolicy": "Never"} for each in given["spec"]["containers"]]
-    return given | {"spec": pods.pod("")["spec"] | given["spec"] | {"containers": containers}}
 
 
 def with_the_nodes_programs(pod):
@@ -29,7 +20,7 @@ def test_each_recipe_gives_what_it_says(node):
     node.sh("modprobe -a vfio rdma_ucm; rm -f /etc/bayplan/config.toml")
     for number, text in enumerate(manual.blocks("recipes.md", "toml").values()):
         node.put(f"/etc/bayplan/conf.d/recipe-{number}.toml", text)
-    given = list(map(manifest, manual.blocks("recipes.md", "yaml").values()))
+    given = list(map(scene.from_manual, manual.blocks("recipes.md", "yaml").values()))
     with_the_nodes_programs(given[2])
     names = du, ranks, build, collector = ["{namespace}/{name}".format(**each["metadata"]) for each in given]
     try:

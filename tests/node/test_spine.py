@@ -1,5 +1,6 @@
 """The main job, with the real kubelet. The tests run in order, and later ones look at earlier ones' pods."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +9,7 @@ from agent.topology import cpulist
 from testnode import image, probes, product
 from testnode.pods import container, pod
 from testnode.wait import until
+from tests import manual
 from tests.node import scene
 
 
@@ -208,10 +210,16 @@ def test_a_new_user_installs_the_package_upgrades_it_and_leaves_no_trace(node):
     manifest = scene.tuned()
     manifest["metadata"]["annotations"] = {"profile.bayplan/container.main": "dpdk"}
     node.apply(manifest)
+    recipe = "Management pods on the reserved CPUs"
+    node.put("/etc/bayplan/conf.d/recipe.toml", manual.blocks("recipes.md", "toml")[recipe])
+    node.apply(scene.from_manual(manual.blocks("recipes.md", "yaml")[recipe]))
     node.wait_running("tuned")
+    node.wait_running("monitoring/collector")
     node.wait_for_exec("tuned", "main")
     main = scene.check(node)
     assert pinned_in_status(node) == main.cpus
+    assert re.search(r"reserved +1 container.*\n +monitoring/collector/main", node.sh("bayplan status"))
+    node.delete("monitoring/collector")
 
     pids = f"systemctl show --value -p MainPID bayplan-relay {node.runtime}"
     relay, runtime = node.sh(pids).split()

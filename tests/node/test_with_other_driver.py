@@ -13,7 +13,7 @@ def test_it_does_the_same_under_the_other_driver(node):
     scene.configure(node)
     try:
         node.apply(scene.neighbour())
-        node.apply(scene.tuned(runtime_class="crun" if node.flavour == "trixie" else None))
+        node.apply(scene.tuned(runtime_class="crun" if node.flavour != "bookworm" else None))
         node.wait_running("neighbour")
         node.wait_running("tuned")
         node.wait_for_exec("tuned", "main")

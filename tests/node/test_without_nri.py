@@ -118,7 +118,7 @@ def test_podman_gets_the_same_from_the_wrapper(node, first):
 def test_hooks_alone_give_what_they_lastingly_can(node, first):
     install(node, "hooks")
     manifest = scene.tuned()
-    if v2 := node.flavour == "trixie":
+    if v2 := node.flavour != "bookworm":
         del manifest["metadata"]["annotations"]["devices.bayplan/container.main"]
         node.apply(pod("denied", container("main", "100m"), annotations={"devices.bayplan": "/dev/fuse"}))
     node.apply(manifest)
