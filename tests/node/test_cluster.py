@@ -46,6 +46,7 @@ def publishing(node):
     node.sh("rm /etc/bayplan/config.toml; bayplan reconcile")
     until(lambda: state(node, "bayplan-publish.timer") == "inactive", "the timer to stop")
     node.sh("rm -f /run/bayplan/publish/due; systemctl stop bayplan-publish")
+    node.sh("systemctl reset-failed bayplan-publish", check=False)  # a last run may have found nothing set
     gone = {"status": {"conditions": [{"type": "BayplanReady", "$patch": "delete"}]}}
     node.api.request("PATCH", f"/api/v1/nodes/{NODE_NAME}/status", gone)
     node.kubectl("delete", "-f", str(CRD))
