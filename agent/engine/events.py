@@ -66,6 +66,8 @@ class Engine:
         with self.books.event() as now:
             if door == NRI:
                 intake.prune(ledger, pods, containers, now)
+            if not ledger.facts.synchronized:
+                self._forget_moved(containers, now)
             unstarted = [grant.id for grant in ledger.grants.pinned.values() if grant.phase != STARTED]
             for container, grant in [(each, rows[each.id]) for each in containers if each.id in rows]:
                 if door == NRI:
@@ -265,6 +267,14 @@ class Engine:
                 None, map(self.ledger.grants.rows.get, (*self.ledger.facts.carried, *singles))
             ):
                 self.books.mark_astray(grant)
+
+    def _forget_moved(self, containers: Sequence[Container], now: float) -> None:
+        """After observe mode, a container that another manager has moved is to be adopted where it is."""
+        pools, ledger, rows = self.around.pools, self.ledger, self.ledger.grants.rows
+        known = [cpusets.observed(self._tree, each) for each in containers if each.id in rows]
+        for each in [c for c in known if c.cpus not in (0, orders.for_one(pools, ledger, rows[c.id]).cpus)]:
+            if rows[each.id].request.whole_cpus:  # any other would be adopted as shared
+                lifecycle.stop(ledger, each.id, now, seen=False)
 
     def _known(self, container: Container, now: float) -> Grant | None:
         """Older runtimes leave a container that is being created out of Synchronize."""

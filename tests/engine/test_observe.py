@@ -75,3 +75,19 @@ def test_a_running_agent_follows_a_change_of_mode(served):  # noqa: F811
         served.synchronize()
     status = json.loads(shown.result())
     assert (status["mode"], status["problems"], status["containers"][0]["pool"]) == ("apply", [], "shared")
+
+
+def test_what_another_manager_has_done_meanwhile_is_adopted_as_it_stands(host, agent, cluster):
+    moved, kept, raised = cluster.run("moved", 2), cluster.run("kept", 2), cluster.plant("raised", 2)
+    cluster.synchronize()
+    host.configure(OBSERVE)
+    agent.restart_agent()
+    cluster.synchronize()
+    moved.linux.resources.cpu.cpus, raised.linux.resources.cpu.cpus = "8-9", "10-11"
+    new = cluster.plant("new", 2, cpus="2-3")
+
+    host.configure()
+    agent.restart_agent()
+    cluster.synchronize()
+    assert [cpus(each) for each in (moved, kept, raised, new)] == [{8, 9}, {4, 5}, {10, 11}, {2, 3}]
+    assert granted(agent) == {"moved": "8-9", "kept": "4-5", "raised": "10-11", "new": "2-3"}
