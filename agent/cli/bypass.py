@@ -6,8 +6,10 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
+from agent import files
 from agent.errors import SetupError
 from agent.hooks import bell, bypass, channel
+from agent.install import doors
 from agent.policy import config_files
 from agent.policy.config import Paths
 
@@ -21,12 +23,13 @@ def run(arguments: Namespace) -> int:
     paths = config_files.find_paths(arguments.config)
     if os.path.exists(paths.run_dir) and not os.access(paths.run_dir, os.X_OK):
         raise SetupError(f"{paths.run_dir} is for root only; use sudo")
-    problems = []
+    problems, places = [], dict.fromkeys((_installed(arguments.config, paths), paths))
     try:
         if arguments.state == "on":
-            problems = _turn_on(paths)
+            problems = [problem for each in places for problem in _turn_on(each)]
         elif arguments.state == "off":
-            problems = _turn_off(paths) + _catch_up(arguments.config, paths)
+            problems = [problem for each in places for problem in _turn_off(each)]
+            problems += _catch_up(arguments.config, paths)
     except OSError as error:
         remedy = "use sudo" if isinstance(error, PermissionError) else "make room in paths.run_dir"
         raise SetupError(f"cannot write {error.filename}: {error.strerror}; {remedy}") from None
@@ -35,6 +38,15 @@ def run(arguments: Namespace) -> int:
     for problem in problems:
         print(f"bayplan: {problem}", file=sys.stderr)
     return 3 if problems else 0
+
+
+def _installed(config: str, paths: Paths) -> Paths:
+    """Where the running relay and the OCI clients look, though the configuration may have changed since."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        saved = json.loads(files.read(str(doors.RECORD.with_name("installed.json"))) or "")
+        if saved["config"] == os.path.abspath(config):
+            return paths._replace(run_dir=saved["run_dir"], state_dir=saved["state_dir"])
+    return paths
 
 
 def _say(on: bool, kept: bool) -> str:

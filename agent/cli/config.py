@@ -77,7 +77,10 @@ def _judge(main: str, candidate: str) -> Verdict:
     if moved := [
         f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)
     ]:
-        warnings.append(f"a change of {some(moved, 6)} waits for `bayplan install`, which restarts bayplan")
+        warnings.append(
+            f"a change of {some(moved, 6)} needs `bayplan install` at once: the next agent goes by the new "
+            "paths, while its sandbox and the relay keep the old ones"
+        )
     return Verdict(
         valid=True,
         files=tuple(texts),

@@ -96,4 +96,4 @@ def test_it_validates_without_a_runtime_and_says_what_it_could_not_see(host, bay
     file.write_text(file.read_text().replace("nri.sock", "other.sock"))
     status, printed = bayplan("config", "check", file)
     assert (status, printed[:6]) == (0, "valid:")
-    assert "no container was checked" in printed and "paths.nri_socket waits" in printed
+    assert "no container was checked" in printed and "paths.nri_socket needs" in printed

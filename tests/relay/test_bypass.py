@@ -12,6 +12,7 @@ import pytest
 from agent.cli import bypass as command
 from agent.hooks import bypass
 from agent.hooks.channel import CREATE, START, SYNCHRONIZE
+from agent.install import doors
 from tests.engine.conftest import host  # noqa: F401
 from tests.engine.test_serve import served  # noqa: F401
 from tests.fakes.cluster import cpus
@@ -105,3 +106,13 @@ def test_an_idle_relay_sleeps_without_a_timeout(relay, runtime, turn, state):
     # Of poll and ppoll alike, the third argument is the timeout: -1 or none.
     with open(f"/proc/{relay.process.pid}/syscall") as file:
         assert int(file.read().split()[3], 16) & 0xFFFFFFFF in (0, 0xFFFFFFFF)
+
+
+def test_it_reaches_the_installed_relay_after_an_edit_of_the_paths(home, turn, monkeypatch):
+    monkeypatch.setattr(doors, "RECORD", home / "doors")
+    old = {"run_dir": f"{home}/old-run", "state_dir": f"{home}/old-state"}
+    (home / "installed.json").write_text(json.dumps({"config": f"{home}/config.toml", **old}))
+    assert turn("on") == (0, True, True)
+    assert bypass.is_on(**old) and bypass.is_on(str(home), f"{home}/state")
+    assert turn("off") == (0, False, False)
+    assert not bypass.is_on(**old)
