@@ -73,6 +73,8 @@ def _judge(main: str, candidate: str) -> Verdict:
         )
     if now.listing.containers and not now.ledger.facts.synchronized:
         warnings.append("bayplan has not served this node yet, so `at once` means when it does")
+    if loaded.agent.mode == "observe":
+        warnings.append("in observe mode nothing moves, and containers start without their settings")
     before = now.config.paths if now.applied is None else config.parse(now.applied).paths
     if moved := [
         f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)

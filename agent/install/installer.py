@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from agent import files
 from agent.errors import SetupError, counted
+from agent.hooks import bypass
 from agent.hooks.oci import bundles
 from agent.install import (
     containerd,
@@ -63,6 +64,8 @@ def install(
     setup = plan.setup
     for line in _summary(plan, diffs=dry_run):
         say(line)
+    if loaded.agent.mode == "observe":
+        say("bayplan only observes, and changes no container. Without agent.mode it would be so:")
     for line in preview.lines(config, loaded, podman=bool(chosen - {NRI}), exemption=setup.exemption):
         say(line)
     for line in _warnings(plan):
@@ -157,6 +160,8 @@ def _warnings(plan: Plan) -> Iterator[str]:
             "bayplan is required: while its relay is away, the runtime creates containers only for pods with "
             f'the annotation {plan.setup.exemption}: "true". Give that to all essential pods.'
         )
+    if bypass.is_on(plan.paths.run_dir, plan.paths.state_dir):
+        yield "WARNING: the bypass is on, so no container gets its settings until `bayplan bypass off`."
     for name in preview.static_managers(plan.paths):
         yield (
             f"WARNING: the kubelet's {name} manager is static, and will fight bayplan over cpusets. "

@@ -97,3 +97,9 @@ def test_it_validates_without_a_runtime_and_says_what_it_could_not_see(host, bay
     status, printed = bayplan("config", "check", file)
     assert (status, printed[:6]) == (0, "valid:")
     assert "no container was checked" in printed and "paths.nri_socket needs" in printed
+
+
+def test_a_change_of_mode_is_pointed_out(cri, cluster, bayplan, candidate):
+    cluster.run("pinned", 2)
+    (warning,) = bayplan("config", "check", "--json", candidate(more='agent.mode = "observe"'))[1]["warnings"]
+    assert "without their settings" in warning

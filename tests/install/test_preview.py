@@ -63,6 +63,17 @@ def test_each_running_container_is_told_its_fate(node, monkeypatch):
     assert (kernel.snapshot(), kernel.writes) == (before, [])
 
 
+def test_observing_and_the_bypass_are_not_passed_over(node, monkeypatch):
+    plant(node, Kernel(node.host, monkeypatch), "web", 0.1, "burstable")
+    node.host.configure('agent.mode = "observe"')
+    said = node.install()
+    assert said.index("only observes") < said.index(preview.MOVE)
+    node.host.configure()
+    put(node.host.state, "bypass", "")
+    (warning,) = [line for line in node.install().splitlines() if line.startswith("WARNING")]
+    assert "`bayplan bypass off`" in warning
+
+
 @pytest.mark.parametrize(
     ("file", "text", "manager"),
     [
