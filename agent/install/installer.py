@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from agent import files
 from agent.errors import SetupError, counted
-from agent.hooks import bypass
+from agent.hooks import bell, bypass
 from agent.hooks.oci import bundles
 from agent.install import (
     containerd,
@@ -75,7 +75,10 @@ def install(
     else:
         # The relay of a generated configuration may have to wait for the operator.
         connects = bool(plan.runtime) and not setup.advice
+        again = bool(receipt.load().files)
         _carry_out(plan, wait=connects)
+        if again:  # the relay has kept its connection, and with that has heard of no container anew
+            bell.ring(plan.paths.run_dir, bell.SYNCHRONIZE)
         for line in _outcome(plan, connects):
             say(line)
     for line in setup.advice:

@@ -1,12 +1,14 @@
 """What `bayplan install` says before it does anything."""
 
 import json
+import socket
 import tomllib
 
 import pytest
 
 from agent.cgroups import paths
 from agent.errors import SetupError
+from agent.hooks import bell
 from agent.install import preview, validator
 from agent.install.containerd_text import CRI, NRI, SHIM
 from tests.fakes.kernel import Kernel
@@ -130,3 +132,13 @@ def test_rke2_is_told_of_a_drop_in_and_bayplan_stays_while_that_requires_it(node
     with pytest.raises(SetupError, match=r"d/bayplan\.toml requires bayplan"):
         node.uninstall()
     assert not node.calls
+
+
+def test_installing_again_has_the_relay_synchronize(node):
+    node.containerd()
+    node.install()
+    node.host.run.mkdir(exist_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as relay:
+        relay.bind(str(node.host.run / bell.SOCKET))
+        node.install()
+        assert relay.recv(1) == bell.SYNCHRONIZE
