@@ -73,6 +73,8 @@ def last_good(main: str) -> dict[str, str] | None:
 
 def find_paths(main: str) -> Paths:
     """Where things are, as far as even a wrong configuration says."""
+    with contextlib.suppress(SetupError):
+        return config.parse(read(main)).paths
     found: dict[str, str] = {}
     for name in _names(main):
         table = ""

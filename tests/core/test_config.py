@@ -140,6 +140,12 @@ def test_files_as_windows_saves_them(write, tmp_path, encoding):
         assert config_files.load(main).cpu.reserved == 0b10
 
 
+def test_a_drop_in_may_put_a_path_back_to_its_default(tmp_path):
+    put(tmp_path, "config.toml", '[paths]\nrun_dir = "/run/other"')
+    put(tmp_path, "conf.d/back.toml", '[paths]\nrun_dir = "/run/bayplan"')
+    assert config_files.find_paths(f"{tmp_path}/config.toml") == config.Paths()
+
+
 def test_a_named_file_must_exist(tmp_path):
     with pytest.raises(SetupError, match=r"absent\.toml: No such file"):
         config_files.load(str(tmp_path / "absent.toml"))
