@@ -60,6 +60,12 @@ def install(
     if required and NRI not in chosen:
         raise SetupError("--required is about the NRI plugin; add nri to --door, or leave --required out")
     loaded = config_files.load(config)
+    old = loaded.paths._replace(run_dir=receipt.load().run_dir or loaded.paths.run_dir)
+    if old != loaded.paths and leftovers.pending(old):
+        raise SetupError(
+            f"{old.run_dir} has the only record of the host's own settings; put paths.run_dir back, "
+            "or run `bayplan uninstall` first"
+        )
     plan = _plan(config, loaded.paths, chosen, required)
     setup = plan.setup
     for line in _summary(plan, diffs=dry_run):

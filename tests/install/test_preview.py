@@ -11,7 +11,8 @@ from agent.errors import SetupError
 from agent.hooks import bell
 from agent.install import preview, validator
 from agent.install.containerd_text import CRI, NRI, SHIM
-from tests.fakes.kernel import Kernel
+from tests.fakes.host import DirectRuntime
+from tests.fakes.kernel import CgroupCluster, Kernel
 from tests.fakes.machines import put
 from tests.install.kit import NEW, OLD, script
 from tests.oci.kit import in_pod
@@ -142,3 +143,16 @@ def test_installing_again_has_the_relay_synchronize(node):
         relay.bind(str(node.host.run / bell.SOCKET))
         node.install()
         assert relay.recv(1) == bell.SYNCHRONIZE
+
+
+def test_the_undo_records_are_not_left_behind_in_an_old_run_dir(node, monkeypatch):
+    node.install()
+    kernel = Kernel(node.host, monkeypatch)
+    cluster = CgroupCluster(DirectRuntime(node.host), kernel)
+    cluster.synchronize()
+    cluster.run("db", 2)
+    cluster.runtime.close()
+    node.host.run = node.folder / "bayplan-elsewhere"
+    node.host.configure()
+    with pytest.raises(SetupError, match="`bayplan uninstall` first"):
+        node.install()
