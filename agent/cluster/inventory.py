@@ -49,8 +49,10 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
         claims=[v1.Claim(it.uid, it.name, render(it.cpus)) for it in ledger.claims.rows.values() if it.name],
         refusals=[
             v1.Refusal(row.uid, row.name, row.message, row.last, row.crowded_since)
-            for row in ledger.refusals.rows.values()
+            for seat, row in ledger.refusals.rows.items()
             if row.event != "update"  # a container whose resize is refused runs on
+            # So does one that has got past bayplan since, as under the bypass.
+            and not (seat in grants.seated and grants.seated[seat].since > row.last)
         ],
         started_pods=sorted({grant.uid for grant in grants.rows.values() if grant.phase == STARTED}),
     )

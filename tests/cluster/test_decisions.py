@@ -141,6 +141,17 @@ def test_a_refused_resize_evicts_nobody(cluster):
     assert taken(cluster.runtime).refusals == []
 
 
+def test_a_container_that_has_started_unseen_since_its_refusal_is_not_evicted(cluster):
+    cluster.run("holder", 10)
+    cluster.refusal(pod := cluster.run_pod("crowded"), 6)
+    assert taken(cluster.runtime).refusals[0].crowded_since
+    passed = cluster.describe(pod, cpu=6)
+    passed.state = passed.RUNNING
+    cluster.containers[passed.id] = passed
+    cluster.synchronize()
+    assert taken(cluster.runtime).refusals == []
+
+
 def test_only_the_nri_door_needs_the_relay():
     assert health.judge(Inventory(synchronized=True), uses_nri=True).reason == "RelayDown"
     assert health.judge(Inventory(relay_connected=True), uses_nri=True).reason == "RelayDown"
