@@ -24,17 +24,18 @@ class Pod(NamedTuple):
     def of(cls, item: dict[str, Any]) -> "Pod":
         metadata, spec = item["metadata"], item["spec"]
         owners = [it["kind"] for it in metadata.get("ownerReferences", ()) if it.get("controller")]
-        static = "kubernetes.io/config.mirror" in metadata.get("annotations", ())
+        # The uid under which the kubelet runs a static pod. Its mirror in the API has another.
+        static = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
         main, init = spec["containers"], spec.get("initContainers", [])
         restarting = [it for it in main if it.get("restartPolicy", spec.get("restartPolicy")) != "Never"]
         restarting += [it for it in init if it.get("restartPolicy") == "Always"]
         return cls(
-            metadata["uid"],
+            static or metadata["uid"],
             metadata["namespace"],
             metadata["name"],
             item.get("status", {}).get("phase", PENDING),
             leaving="deletionTimestamp" in metadata,
-            movable=bool(owners) and not static and not {"DaemonSet", "Node"}.intersection(owners),
+            movable=bool(owners) and static is None and not {"DaemonSet", "Node"}.intersection(owners),
             containers=frozenset(it["name"] for it in (*main, *init)),
             restarting=frozenset(it["name"] for it in restarting),
         )

@@ -152,6 +152,11 @@ def test_a_container_that_has_started_unseen_since_its_refusal_is_not_evicted(cl
     assert taken(cluster.runtime).refusals == []
 
 
+def test_a_static_pod_is_known_by_the_uid_that_the_runtime_has():
+    mirror = Pod.of(manifest("Node", "Running", annotations={"kubernetes.io/config.mirror": "hash"}))
+    assert not pods.in_flux([mirror], Inventory(started_pods=["hash"]))
+
+
 def test_only_the_nri_door_needs_the_relay():
     assert health.judge(Inventory(synchronized=True), uses_nri=True).reason == "RelayDown"
     assert health.judge(Inventory(relay_connected=True), uses_nri=True).reason == "RelayDown"
