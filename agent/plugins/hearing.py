@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from agent.errors import Refusal, counted
+from agent.errors import NoRoom, Refusal, counted
 from agent.placement import crowding, lifecycle, loans
 from agent.placement.ledger import Grant, seat
 from agent.placement.loans import Allocation, Loan
@@ -44,8 +44,14 @@ def create(
         lifecycle.stop(ledger, replaced.id, now)
     with contextlib.ExitStack() as stack:
         hearings = [_Hearing(desk, name, container, began, stack) for name in request.plugins]
-        for hearing in hearings:
-            request = hearing.admit(request)
+        try:
+            for hearing in hearings:
+                request = hearing.admit(request)
+        except NoRoom:
+            # CPUs that it could never have are the weightier reason. The event is undone either way.
+            with contextlib.suppress(NoRoom):
+                crowding.create(desk.around.pools, ledger, container, request, now)
+            raise
         vet(grant := crowding.create(desk.around.pools, ledger, container, request, now))
         grant = grant._replace(request=grant.request._replace(links=links))
         for hearing in hearings:
@@ -75,7 +81,7 @@ class _Hearing:
 
     def admit(self, request: Request) -> Request:
         counts, around = request.plugins[self._name], self._desk.around
-        offer = Offer(self._name, self._check_up(), counts, self._desk.ledger)
+        offer = Offer(self._name, self._check_up(), counts, self._desk.ledger, self._container.pod.uid)
         with self._asking():
             admission = calls.admit(self._line, self._container, request, counts, offer.free)
         self._heed(admission.refusal)

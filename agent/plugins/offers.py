@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from agent.errors import Refusal, counted
+from agent.errors import NoRoom, Refusal, counted
 from agent.placement import loans, picks
 from agent.placement.ledger import Ledger
 from agent.policy.request import Pick
@@ -38,10 +38,21 @@ class Offer:
     Call it after the releases: a device that is still on loan is not free, even if its container has gone.
     """
 
-    def __init__(self, plugin: str, inventory: Inventory, counts: Mapping[str, int], ledger: Ledger) -> None:
+    def __init__(
+        self, plugin: str, inventory: Inventory, counts: Mapping[str, int], ledger: Ledger, uid: str
+    ) -> None:
         self._plugin, self._inventory, self._counts, self._ledger = plugin, inventory, counts, ledger
         self._held = picks.held(ledger)
         self._lent = {d for loan in ledger.loans.rows.values() if loan.plugin == plugin for d in loan.devices}
+        own = {member.key for grant in ledger.grants.of_pod(uid) for member in grant.placement.devices}
+        others = self._held - own
+        roomy = Counter(
+            item.pool
+            for name, item in inventory.items.items()
+            if not item.fault and (name not in self._lent or loans.label(plugin, name) in others)
+        )
+        # Whether it could have all that it asks for without the other pods.
+        self._shortage = NoRoom if roomy >= Counter(counts) else Refusal
         self.free = [name for pool, number in counts.items() for name in self._free_in(pool, number)]
 
     def _is_held(self, name: str) -> bool:
@@ -66,7 +77,7 @@ class Offer:
         }
         taken = [f"{n} {'is' if n == 1 else 'are'} {why}" for why, n in parts.items() if n]
         of_which = f", of which {listed(taken, 'and')}" if taken else ""
-        raise Refusal(f"{asks}, but this node has {len(items)}{of_which}; ask for fewer or make room")
+        raise self._shortage(f"{asks}, but this node has {len(items)}{of_which}; ask for fewer or make room")
 
     @property
     def links(self) -> tuple[Link, ...]:

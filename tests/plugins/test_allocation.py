@@ -38,6 +38,23 @@ def test_devices_are_held_alone_and_counted(bench):
     assert "no such pool on this node; use seats" in bench.refused("c", "x/chairs")
 
 
+@pytest.mark.parametrize(
+    ("pod", "wish", "cpu", "crowded"),
+    [
+        ("other", "x/seats=2", 2, True),
+        ("other", "x/seats=3", 2, False),  # one is unhealthy
+        ("other", "x/seats", 99, False),
+        ("holder", "x/seats", 0, False),
+    ],
+)
+def test_devices_that_other_pods_hold_are_a_lack_of_room(bench, pod, wish, cpu, crowded):
+    bench.script(list={"devices": [*SEATS["devices"][:2], SEATS["devices"][2] | {"fault": "too hot"}]})
+    holder = bench.pods[bench.ask("holder", "x/seats=2").pod_id]
+    refusal = bench.refusal(holder, name="second") if pod == "holder" else bench.refused(pod, wish, cpu)
+    (row,) = bench.runtime.engine.ledger.refusals.rows.values()
+    assert bool(row.crowded_since) == crowded, refusal
+
+
 def test_status_and_explain_show_an_allocation_but_not_its_values(bench):
     bench.script({"variables": ["KEY"]}, allocate={"variables": {"KEY": "secret"}})
     bench.ask("db", "x/seats=2")
