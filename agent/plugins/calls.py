@@ -1,6 +1,7 @@
 """The plugin API in the agent's terms. What comes back is well formed, but not yet known to be permitted."""
 
 import re
+import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +24,8 @@ from agent.workload import Container
 
 VERSIONS = [1]
 _MOST_DEVICES, _MOST_LINKS = 1024, 256
+# For all the releases of one check. A device that stays busy must leave time for the others.
+_BUSY_SECONDS = 0.1
 _ID = "[A-Za-z0-9_.:-]{1,63}"
 _ADDRESS = r"([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])?"
 
@@ -57,10 +60,10 @@ def open_line(path: str, name: str, rules: Plugin, pools: Pools, root: str, held
 
 def check_up(line: Line, owed: Iterable[Loan], released: list[Loan]) -> Checkup:
     """Adds to `released` as it goes, so that those count even if the plugin fails later."""
-    stuck = ""
+    stuck, patient_until = "", time.monotonic() + _BUSY_SECONDS
     for loan in owed:
         try:
-            _release(line, loan)
+            _release(line, loan, patient_until)
             released.append(loan)
         except Failed as failure:
             stuck = str(failure)
@@ -82,8 +85,8 @@ def allocate(line: Line, container: Container, grant: Grant, devices: tuple[str,
     return line.call("Allocate", lambda stub: stub.allocate(allocation), _changes)
 
 
-def _release(line: Line, loan: Loan) -> None:
-    line.call("Release", lambda stub: stub.release(_lent(loan)), lambda _: None)
+def _release(line: Line, loan: Loan, patient_until: float) -> None:
+    line.call("Release", lambda stub: stub.release(_lent(loan)), lambda _: None, patient_until)
 
 
 def _lent(loan: Loan) -> v1.Allocation:

@@ -6,6 +6,7 @@ which the caller can walk away from whatever the plugin does.
 
 import asyncio
 import itertools
+import math
 import socket
 import threading
 import time
@@ -89,10 +90,14 @@ class Line:
         step: str,
         ask: Callable[[v1.PluginStub], Awaitable[Reply]],
         read: Callable[[Reply | None], Result],
+        patient_until: float = math.inf,
     ) -> Result:
-        """`read` gets None if the plugin lacks the call, and may raise anything at a reply that is unfit."""
+        """`read` gets None if the plugin lacks the call, and may raise anything at a reply that is unfit.
+
+        After `patient_until`, UNAVAILABLE is an error like any other.
+        """
         self._step, self._setback = step, ""
-        future = asyncio.run_coroutine_threadsafe(self._persist(step, ask, read), self._loop)
+        future = asyncio.run_coroutine_threadsafe(self._persist(step, ask, read, patient_until), self._loop)
         try:
             return future.result(max(self.deadline - time.monotonic(), 0))
         except TimeoutError:
@@ -113,7 +118,11 @@ class Line:
         self._channel = None
 
     async def _persist(
-        self, step: str, ask: Callable[[v1.PluginStub], Awaitable[Any]], read: Callable[[Any], Result]
+        self,
+        step: str,
+        ask: Callable[[v1.PluginStub], Awaitable[Any]],
+        read: Callable[[Any], Result],
+        patient_until: float,
     ) -> Result:
         pauses = itertools.chain(_PAUSES, itertools.repeat(_LONGEST_PAUSE))
         while True:
@@ -123,7 +132,9 @@ class Line:
                 return read(await self._reply(ask(stub)))
             except GRPCError as error:
                 self._setback = f"has failed at {self._step}: {said(error.message or error.status.name)}"
-                if error.status != Status.UNAVAILABLE:
+                if error.status != Status.UNAVAILABLE or (
+                    self._step == step and time.monotonic() > patient_until
+                ):
                     raise (Failed if self._step == step else Fault)(self._setback) from None
             except (OSError, StreamTerminatedError) as error:
                 if self._channel and self._channel.meter.received > _MOST_BYTES:

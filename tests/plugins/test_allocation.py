@@ -174,6 +174,15 @@ def test_a_device_whose_release_fails_is_kept_from_others(bench):
     assert bench.got(bench.ask("c")) == "x/s0"
 
 
+def test_a_release_that_stays_busy_keeps_back_only_its_own_device(bench):
+    gone = bench.ask("a")
+    bench.script({"timeout_seconds": 5, "required": True}, release={"mishaps": ["retry"] * 100})
+    bench.delete(gone)
+    assert bench.got(bench.ask("b")) == "x/s1"
+    assert not health.unhealthy(bench.runtime.engine)
+    assert "has failed at Release: busy" in health.problems(bench.runtime.engine)[0]
+
+
 def test_allocations_outlive_the_checkpoint_and_cannot_be_forged(bench):
     first, forger = bench.ask("a"), bench.run("forger")
     first.variables.append(f"BAYPLAN_PLUGINS={bench.got(first)}".encode())
