@@ -112,6 +112,11 @@ class Desk:
     def owed(self) -> list[Loan]:
         return [] if self.observing else [it for it in self.ledger.loans.rows.values() if not self._used(it)]
 
+    def forgive(self) -> None:
+        """An observer has nothing released, so the loans that it has adopted would never end."""
+        for loan in [it for it in self.ledger.loans.rows.values() if not self._used(it)]:
+            self.ledger.loans.put(loan.key, None)
+
     def _used(self, loan: Loan) -> bool:
         grant = self.ledger.grants.rows.get(loan.id)
         return bool(grant and any(each.plugin == loan.plugin for each in grant.allocations))

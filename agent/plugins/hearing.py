@@ -42,6 +42,8 @@ def create(
     # Its predecessor's devices have to be released before they can be offered to it.
     if replaced := ledger.grants.seated.get(seat(container.pod.uid, container.name)):
         lifecycle.stop(ledger, replaced.id, now)
+    if desk.observing:
+        desk.forgive()
     with contextlib.ExitStack() as stack:
         hearings = [_Hearing(desk, name, container, began, stack) for name in request.plugins]
         try:

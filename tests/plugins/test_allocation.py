@@ -199,6 +199,18 @@ def test_allocations_outlive_the_checkpoint_and_cannot_be_forged(bench):
     assert bench.loans()[-1] == ("release", "a", "s0")
 
 
+def test_an_observer_takes_the_devices_of_a_container_that_has_gone_for_free(bench):
+    gone = bench.ask("a", "x/seats=3")
+    gone.variables.append(f"BAYPLAN_PLUGINS={bench.got(gone)}".encode())
+    bench.script(extra='[agent]\nmode = "observe"')
+    bench.runtime.restart_agent()
+    bench.synchronize()
+    bench.delete(gone)
+    bench.ask("b")
+    assert not bench.runtime.engine.ledger.refusals.rows
+    assert not bench.calls("release")
+
+
 def test_a_profile_brings_a_plugin_that_an_annotation_cannot_shake_off(bench):
     profile = '[profiles.audited]\nmatch.namespaces = ["default"]\nplugins = ["x"]'
     bench.script({"namespaces": ["other"]}, extra=profile)
