@@ -1,6 +1,7 @@
 """The plugin that comes with bayplan: pools of licences, or of SR-IOV functions. See docs/plugins.md."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ class Counted(Plugin):
             if why := _mistake(pool):
                 raise Refuse(f"plugins.{setup.name}.config.{name} {why}")
         self._pools, self._root = config, setup.host_root
+        self._held = {device for allocation in setup.allocations for device in allocation.devices}
 
     def list_devices(self) -> v1.Inventory:
         return v1.Inventory([device for name in self._pools for device in self._devices(name)])
@@ -36,14 +38,26 @@ class Counted(Plugin):
 
     def _devices(self, name: str) -> Iterator[v1.Device]:
         pool = self._pools[name]
-        for each in pool.get("ids") or (f"{name}-{number}" for number in range(pool.get("count", 0))):
-            yield v1.Device(each, name)
+        yield from (v1.Device(each, name) for each in pool.get("ids", ()))
+        if "count" in pool:
+            yield from self._numbered(name, pool["count"])
         for parent in pool.get("functions_of", ()):
             if ":" not in parent:  # an interface
                 parent = os.path.basename(os.path.realpath(f"{self._root}/sys/class/net/{parent}/device"))
             entries = files.names(self._folder(parent))
             for address in sorted(self._link(parent, each) for each in entries if each.startswith("virtfn")):
                 yield v1.Device(address, name, self._fault(parent, address), address)
+
+    def _numbered(self, pool: str, count: int) -> Iterator[v1.Device]:
+        """After the count is lowered, each one that is still out keeps a free one back."""
+        names = [f"{pool}-{number}" for number in range(count)]
+        beyond = sorted(
+            it for it in self._held.difference(names) if re.fullmatch(f"{re.escape(pool)}-[0-9]+", it)
+        )
+        kept = dict(zip((it for it in reversed(names) if it not in self._held), beyond, strict=False))
+        for name in names:
+            fault = f"{kept[name]}, which is beyond the count, is in use" if name in kept else ""
+            yield v1.Device(name, pool, fault)
 
     def _fault(self, parent: str, address: str) -> str:
         if (driver := self._link(address, "driver")) != _DRIVER:

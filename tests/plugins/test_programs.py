@@ -69,6 +69,19 @@ def test_the_shipped_plugin_gives_out_licences_and_healthy_functions(bench, star
     assert "plugins.counted.config.seats needs a count from 0 to 1024" in bench.refused("b", "counted/seats")
 
 
+def test_a_lowered_count_holds_for_the_licences_that_are_out(bench, start):
+    start("counted", *COUNTED)
+    bench.table("counted", config={"seats": {"count": 4}})
+    held = [bench.ask(pod, "counted/seats") for pod in "abcd"]
+    bench.table("counted", config={"seats": {"count": 2}})
+    bench.delete(held[0])
+    bench.delete(held[1])
+    assert "which is beyond the count, is in use" in bench.refused("e", "counted/seats")
+    bench.delete(held[3])
+    bench.ask("e", "counted/seats")
+    bench.refused("f", "counted/seats")
+
+
 def test_the_manuals_plugin_works_with_the_manuals_configuration(bench, start):
     text = (ROOT / "docs/plugins.md").read_text().partition("## Writing a plugin")[2]
     program, table = (re.search(f"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("python", "toml"))
