@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from agent.api import cri
 from agent.engine.events import Engine
@@ -23,12 +24,15 @@ log = logging.getLogger(__name__)
 
 class Announcer:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._runner = engine, Runner(engine)
+        self._engine = engine
+        # By namespace, so that one tenant's slow commands do not hold up another's.
+        self._runners: WeakValueDictionary[str, Runner] = WeakValueDictionary()
         self._records = Records(engine.around.source.paths.state_dir)
         self._in_doubt: dict[str, int] = {}  # runs in a row with no known outcome, by container id
 
     async def announce(self, grant: Grant, unsettled: Callable[[Grant], str]) -> str:
         """Returns why it should be tried again. A notifier that has run and failed is no such reason."""
+        own = self._runners.setdefault(grant.namespace, Runner(self._engine))
         try:
             async with runner.connect(self._engine) as runtime:
                 pod = await runtime.sandbox(grant.sandbox)
@@ -38,7 +42,7 @@ class Announcer:
                         continue
                     if why := unsettled(grant):  # another change has begun during a wait
                         return why
-                    result = await self._runner.run(runtime, target, name, notifier)
+                    result = await own.run(runtime, target, name, notifier)
                     await self._record(name, result)
                     if result.outcome == runner.UNKNOWN:
                         self._in_doubt[grant.id] = self._in_doubt.get(grant.id, 0) + 1

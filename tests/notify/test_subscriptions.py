@@ -9,6 +9,7 @@ from agent.gen.rpc.runtime.v1 import Outcome
 from agent.hooks import channel
 from agent.notify import subscriptions
 from agent.topology import cpulist
+from testnode.wait import until
 from tests.fakes import machines
 from tests.fakes.cluster import resources
 from tests.fakes.kernel import cgroup_of
@@ -87,6 +88,20 @@ def test_a_shared_container_gets_a_file_and_changes_during_a_run_are_told_once(c
     cri.gate.set()
     cluster.runtime.finish()
     assert told == ["6-15", "10-15"]
+
+
+def test_slow_commands_hold_up_no_other_namespace(cluster, cri, told, monkeypatch):
+    monkeypatch.setattr("agent.notify.runner.MOST_AT_ONCE", 1)
+    slow, db = (cluster.run(name, 2, annotations=NOTES, namespace=name) for name in ("slow", "db"))
+    cri.gate.clear()
+    try:
+        cluster.update(slow, cpu=3)
+        eventually(lambda: told, "the first notifier to start")
+        cluster.update(db, cpu=3)
+        until(lambda: len(told) == 2, "the second notifier to start", 20, 0.02)
+    finally:
+        cri.gate.set()
+    cluster.runtime.finish()
 
 
 def test_a_repair_is_told(host, cluster, told):
