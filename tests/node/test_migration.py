@@ -3,11 +3,16 @@
 import json
 
 from testnode import probes
+from testnode.image import VENVS
 from testnode.pods import container, pod
 from tests import manual
 from tests.node import scene
 
-STEPS = manual.blocks("migration.md", "sh")
+# Uninstalling removes the command's link.
+STEPS = {
+    title: f"PATH=$PATH:{VENVS['make']}/bin\n{text}"
+    for title, text in manual.blocks("migration.md", "sh").items()
+}
 
 
 def seen(node, *names):
