@@ -34,6 +34,7 @@ _MACHINE = (
 _UNITS = (
     *("bayplan.service", "bayplan.socket", "bayplan-control.socket", "bayplan-relay.service"),
     *("bayplan-reconcile.service", "bayplan-reconcile.timer"),
+    *("bayplan-publish.service", "bayplan-pod-resources.service", "bayplan-plugin-counted.service"),
 )
 # Not all of them, since a unit's environment may hold a proxy's password.
 _PROPERTIES = (

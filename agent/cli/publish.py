@@ -1,7 +1,5 @@
 """`bayplan publish`."""
 
-import contextlib
-import socket
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
@@ -17,14 +15,12 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from agent.cluster import kube, objects, publisher
+    from agent.cluster import publisher
 
     config = Source(arguments.config).current()
     if not (kubeconfig := arguments.kubeconfig or config.cluster.kubeconfig):
         raise SetupError("this node publishes nothing; set cluster.kubeconfig")
-    name = config.cluster.node_name or socket.gethostname().strip().lower()
-    with contextlib.closing(kube.Api(kubeconfig)) as api:
-        work = publisher.Publisher(config, objects.Objects(api, name), partial(print, flush=True))
+    with publisher.connected(config, kubeconfig, partial(print, flush=True)) as work:
         if arguments.withdraw:
             work.withdraw()
         else:

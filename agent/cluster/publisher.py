@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 
 import anyio
 
-from agent.cluster import asking, health, marks, pods, topology
+from agent.cluster import asking, health, kube, marks, pods, topology
 from agent.cluster.health import Health
 from agent.cluster.kube import Declined
 from agent.cluster.objects import Objects
@@ -132,3 +133,10 @@ def _take(mark: str) -> bool:
     except OSError as error:
         raise SetupError(f"cannot remove {mark}: {error.strerror}; run this as root") from None
     return True
+
+
+@contextlib.contextmanager
+def connected(config: Config, kubeconfig: str, say: Callable[[str], None]) -> Iterator[Publisher]:
+    name = config.cluster.node_name or socket.gethostname().strip().lower()
+    with contextlib.closing(kube.Api(kubeconfig)) as api:
+        yield Publisher(config, Objects(api, name), say)

@@ -18,6 +18,7 @@ from agent.topology import cpulist
 from agent.topology.machine import Machine
 
 _JOURNAL = "see `journalctl -u 'bayplan*'`"
+_AGENTS_SHARE = 1.6
 _NRI_SINCE = {"containerd": (1, 7), "cri-o": (1, 26, 2)}
 
 
@@ -152,6 +153,12 @@ def configuration(now: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
         yield found._replace(remedy=f"{found.remedy}; until then {instead}")
     else:
         yield Finding("configuration", OK, f"{some(now.texts)}: valid" if now.texts else "none: the defaults")
+    for name in (name for name, it in now.config.plugins.items() if it.timeout_seconds > _AGENTS_SHARE):
+        message = f"if plugin {name} hangs, its timeout can get other containers refused"
+        remedy = (
+            f"keep plugins.{name}.timeout_seconds under 80 % of the runtime's NRI timeout, by default 2 s"
+        )
+        yield Finding("configuration", WARNING, message, remedy)
     for fate in rehearsal.fates:
         if fate.grant and (taken := fate.grant.cpus & rehearsal.pools.reserved):
             pod = fate.container.pod

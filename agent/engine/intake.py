@@ -80,7 +80,7 @@ def note_missed(ledger: Ledger, containers: Sequence[Container]) -> None:
     for grant in (ledger.grants.rows[container.id] for container in containers if not container.cpus):
         request = grant.request
         known = grant.oci or request.wants == settings.UNTOUCHED or note in request.notes
-        if (request.rlimits or grant.devices or request.picks) and not known:
+        if (request.rlimits or grant.devices or request.picks or request.plugins) and not known:
             ledger.grants.put(
                 grant.id, grant._replace(request=request._replace(notes=(*request.notes, note)))
             )

@@ -7,14 +7,17 @@ from agent.engine.events import Engine
 from agent.errors import Refusal, quoted
 from agent.placement import lifecycle, vacating
 from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.placement.loans import Loan, label
 from agent.topology.cpulist import named, render
 
-_SHORTEST_ID = 4
+_SHORTEST_ID = 12  # as runtimes print them; a shorter one could be a pod's name too
 
 
 def release(engine: Engine, name: str, *, force: bool) -> str:
     """Frees what one container holds, and says what that was."""
     ledger, tree = engine.ledger, engine.effects.tree
+    if owed := [it for it in engine.plugins.owed() if _fits(name, it.namespace, it.pod, it.name, it.id)]:
+        return _write_off(engine, owed, force=force)
     with engine.books.event() as now:
         found = [grant for grant in _named(ledger, name) if grant.placement.holds_any]
         if not found:
@@ -47,6 +50,20 @@ def release(engine: Engine, name: str, *, force: bool) -> str:
     return outcome
 
 
+def _write_off(engine: Engine, owed: Sequence[Loan], *, force: bool) -> str:
+    what = ", ".join(
+        sorted({label(it.plugin, each) for it in owed for each in it.devices} or {owed[0].plugin})
+    )
+    if not force:
+        raise Refusal(f"a plugin has yet to clean up {what}; mend it, or add --force to do without")
+    with engine.books.event():
+        for loan in owed:
+            engine.ledger.loans.put(loan.key, None)
+    outcome = f"released {what} without its plugin"
+    engine.books.chronicle.add("released", outcome, level="warning")
+    return outcome
+
+
 def repin(engine: Engine, name: str) -> list[str]:
     """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
     ledger, moves = engine.ledger, []
@@ -69,7 +86,10 @@ def repin(engine: Engine, name: str) -> list[str]:
 
 
 def _named(ledger: Ledger, name: str) -> Sequence[Grant]:
+    return [g for g in ledger.grants.rows.values() if _fits(name, g.namespace, g.pod, g.name, g.id)]
+
+
+def _fits(name: str, namespace: str, pod: str, container: str, identifier: str) -> bool:
     """`name` is POD, NAMESPACE/POD, NAMESPACE/POD/CONTAINER, or the start of a container's id."""
-    grants = ledger.grants.rows.values()
-    by_name = [g for g in grants if name in (g.pod, f"{g.namespace}/{g.pod}", g.label)]
-    return by_name or [g for g in grants if len(name) >= _SHORTEST_ID and g.id.startswith(name)]
+    by_id = len(name) >= _SHORTEST_ID and identifier.startswith(name)
+    return by_id or name in (pod, f"{namespace}/{pod}", f"{namespace}/{pod}/{container}")

@@ -15,7 +15,8 @@ from agent.state.undo import Record, Undo
 _KEPT = ("pod quotas", "containers' own", "announced")
 # After time without bayplan these would be wrong, and a later installation would act on them.
 _DECISIONS = ("checkpoint.db*", "fallback.json", "bypass", "publishing")
-_MOUNTED = "containers"  # running containers have their files from here
+# Running containers have their files from the first. The sockets in the second are other programs'.
+_IN_USE = ("containers", "plugins")
 
 
 def pending(paths: Paths) -> dict[str, Record]:
@@ -38,7 +39,7 @@ def clear(paths: Paths) -> None:
         for entry in run_dir.glob("*"):
             if not entry.is_dir():
                 entry.unlink()
-            elif entry.name != _MOUNTED or not any(entry.iterdir()):
+            elif entry.name not in _IN_USE or not any(entry.iterdir()):
                 shutil.rmtree(entry)
         with contextlib.suppress(OSError):
             run_dir.rmdir()

@@ -76,10 +76,30 @@ def uninstall(config: str, say: Say, *, purge: bool = False, dry_run: bool = Fal
         say("Nothing was changed.")
         return
     _carry_out(plan, paths)
+    if trouble := _withdraw(last.config or config):
+        say(f"The cluster may still have this node's taint, condition and topology object: {trouble}")
     for folder in purged:
         shutil.rmtree(folder)
     edits.remove_if_empty(map(Path, last.folders))
     say("bayplan is uninstalled. Running containers keep their cpusets, and pinned ones stay free of quota.")
+
+
+def _withdraw(config: str) -> str:
+    """Returns what went wrong. A taint that stayed would keep new pods away for good."""
+    try:
+        loaded = config_files.Source(config).current()
+    except SetupError:
+        return ""
+    if not loaded.cluster.kubeconfig:
+        return ""
+    from agent.cluster import publisher
+
+    try:
+        with publisher.connected(loaded, loaded.cluster.kubeconfig, lambda _: None) as work:
+            work.withdraw()
+    except SetupError as error:
+        return f"{error}; `bayplan publish --withdraw` or kubectl removes them"
+    return ""
 
 
 def _plan(last: Receipt, paths: Paths) -> Plan:

@@ -1,5 +1,6 @@
 """From a container and the configuration to a request: defaults, then a profile, then annotations."""
 
+import contextlib
 from typing import Protocol
 
 from agent.errors import Refusal, counted, quoted
@@ -65,9 +66,13 @@ def resolve(
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
-    for name in "rlimits", "devices", "device_pools", "cgroup", "notifiers", "plugins":
+    for name in "rlimits", "devices", "device_pools", "cgroup":
         asked.pop(name, None)
-    return _choose(container, asked, config, runtime)[0]
+    declared, wished = asked.pop("notifiers", None), asked.pop("plugins", None)
+    request, profile, _ = _choose(container, asked, config, runtime)
+    with contextlib.suppress(Refusal):  # or what a plugin has lent it would be lent again
+        request = request._replace(plugins=_plugins(wished, profile, config, container))
+    return request._replace(subscribed=bool(declared and any(it.on for it in declared.value.values())))
 
 
 def check_pinnable(request: Request) -> None:

@@ -17,6 +17,7 @@ from agent.cluster.pods import Pod
 from agent.cluster.topology import fingerprint
 from agent.errors import SetupError
 from agent.hooks import bypass
+from agent.install import uninstaller
 from testnode import host as machine
 from testnode.wait import until
 from tests.cluster.plane import NODE, OTHER, PODS, TOPOLOGIES, Plane, amounts, attributes
@@ -108,8 +109,11 @@ def test_the_object_and_the_condition_follow_the_grants(served, plane, configure
     publish()
     assert plane.topology()["zones"] == empty["zones"]
 
-    served.host.configure(f'[cluster]\nnode_name = "{NODE}"')
-    served.command("publish", "--withdraw", "--kubeconfig", plane.kubeconfig(identity))
+    if identity == "own":
+        assert uninstaller._withdraw(str(served.host.config)) == ""
+    else:
+        served.host.configure(f'[cluster]\nnode_name = "{NODE}"')
+        served.command("publish", "--withdraw", "--kubeconfig", plane.kubeconfig(identity))
     assert (plane.topology(), list(plane.conditions())) == (None, ["Ready"])
 
 

@@ -191,3 +191,9 @@ def test_a_stale_socket_is_not_taken_for_nri(host, cri, bayplan, listed, message
 def test_the_drop_in_is_new_and_read_last(last):
     name = Path(admission.file_name("/e/zzzz.toml", ["/e/zzzz.toml", f"/e/conf.d/{last}"]))
     assert (name.parent, name.suffix, name.name > last) == (Path("/e/conf.d"), ".toml", True)
+
+
+def test_a_plugin_that_may_outlast_the_runtimes_patience_is_a_warning(host, cri, bayplan):
+    host.configure("[plugins.slow]\ntimeout_seconds = 3\n[plugins.quick]")
+    (warning,) = [it for it in said(bayplan("doctor", "--json")[1], "warning") if "hangs" in it]
+    assert "plugin slow" in warning

@@ -43,7 +43,7 @@ def test_release_takes_nothing_from_a_live_container_without_force(tunable):
         with pytest.raises(Refusal, match=words):
             operations.release(engine, name, force=False)
     with pytest.raises(Refusal, match="name one"):
-        operations.release(engine, "0000", force=True)
+        operations.release(engine, "0" * 12, force=True)
 
     operations.release(engine, live.id, force=True)
     after = cluster.run("after", 2)

@@ -179,3 +179,12 @@ def test_a_purge_deletes_only_folders_that_are_bayplans_alone(node, folder, stat
     node.uninstall(purge=True)
     assert not (folder / "etc/bayplan").exists()
     assert (folder / state / "more").exists() != goes
+
+
+def test_a_cluster_that_cannot_be_told_is_reported_and_stops_nothing(node, folder):
+    node.containerd()
+    node.host.configure(f'[cluster]\nkubeconfig = "{folder}/absent"')
+    node.install()
+    said = node.uninstall()
+    assert "may still have this node's taint" in said
+    assert "bayplan is uninstalled" in said

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from agent.api import report
+from agent.engine import operations
+from agent.errors import Refusal
 from agent.plugins import health
 from tests.fakes import machines
 from tests.fakes.cluster import cpus, mems
@@ -250,3 +252,32 @@ def test_a_sandbox_warms_the_plugins_that_its_pod_may_use(bench, annotations, na
     bench.script({"namespaces": ["default"]}, extra=profiles)
     bench.run_pod("a", annotations=annotations, namespace=namespace)
     assert bench.runtime.engine.plugins.due() == warmed
+
+
+def test_a_device_is_not_lent_twice_when_its_holder_would_now_be_refused(bench):
+    bench.script(extra="[rlimits.max]\nnofile = 4096")
+    first = bench.ask("a", rlimits="nofile=4096")
+    first.variables.append(f"BAYPLAN_PLUGINS={bench.got(first)}".encode())
+    bench.script(extra="[rlimits.max]\nnofile = 1024")
+    bench.runtime.close()
+    for file in (*bench.host.state.glob("checkpoint.db*"), *bench.host.run.glob("checkpoint.db*")):
+        file.unlink()
+    bench.runtime.restart_agent()
+    bench.synchronize()
+    assert bench.got(bench.ask("b")) != bench.got(first)
+
+
+def test_a_container_that_started_without_its_plugin_has_a_note(bench):
+    bench.plant("a", 0, "burstable", {"plugins.bayplan": "x/seats"})
+    bench.synchronize()
+    assert "restart it" in report.status(bench.runtime.engine).containers[0].notes[0]
+
+
+def test_an_operator_can_write_off_a_release_that_keeps_failing(bench):
+    bench.script(release={"mishaps": ["bug"] * 50})
+    bench.delete(bench.ask("a", "x/seats=3"))
+    bench.errands()
+    with pytest.raises(Refusal, match="--force"):
+        operations.release(bench.runtime.engine, "a", force=False)
+    operations.release(bench.runtime.engine, "a", force=True)
+    assert bench.got(bench.ask("b")) == "x/s0"
