@@ -6,10 +6,16 @@ import os
 def read(path: str) -> str | None:
     """The text without surrounding white space, or None if it cannot be read."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace").strip(" \t\r\n\0")
+        descriptor = os.open(path, os.O_RDONLY)  # a file object would double the system calls
+        try:
+            parts = []
+            while part := os.read(descriptor, 8192):
+                parts.append(part)
+        finally:
+            os.close(descriptor)
     except OSError:
         return None
+    return b"".join(parts).decode(errors="replace").strip(" \t\r\n\0")
 
 
 def names(folder: str) -> list[str]:
@@ -21,14 +27,20 @@ def names(folder: str) -> list[str]:
 
 def replace(path: str, text: str, mode: int = 0o600, *, durable: bool = False) -> None:
     """Readers see the old text or the new, whenever the writer dies. `durable` covers power loss too."""
-    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-    draft = f"{path}.new"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        os.fchmod(file.fileno(), mode)  # whatever the umask
-        file.write(text.encode())
+    draft, flags, rest = f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, text.encode()
+    try:
+        descriptor = os.open(draft, flags, mode)
+    except (FileNotFoundError, NotADirectoryError):
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        descriptor = os.open(draft, flags, mode)
+    try:
+        os.fchmod(descriptor, mode)  # whatever the umask
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
         if durable:
-            file.flush()
-            os.fsync(file.fileno())
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
     os.replace(draft, path)
 
 

@@ -1,5 +1,6 @@
 """Sets of CPUs or NUMA nodes: bit masks inside, the kernel's list format ("0-3,8") outside."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -13,6 +14,11 @@ _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 
 def parse(text: str) -> Mask:
     """Raises ValueError for anything but a list. An empty list is the empty set."""
+    # Every event brings the same few lists. A long one may come from a pod, and is not worth its memory.
+    return _parse_short(text) if len(text) <= 1024 else _parse(text)
+
+
+def _parse(text: str) -> Mask:
     mask = 0
     for part in text.split(",") if text.strip() else ():
         match = _RANGE.fullmatch(part)
@@ -23,6 +29,10 @@ def parse(text: str) -> Mask:
     return mask
 
 
+_parse_short = functools.lru_cache(maxsize=64)(_parse)
+
+
+@functools.lru_cache(maxsize=64)
 def render(mask: Mask) -> str:
     runs = re.finditer("1+", bin(mask)[:1:-1])
     return ",".join(str(r.start()) if len(r[0]) == 1 else f"{r.start()}-{r.end() - 1}" for r in runs)
