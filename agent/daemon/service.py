@@ -104,6 +104,8 @@ class Service:
                 log.error("closing a connection: %s", error)
 
     def _handle(self, kind: int, body: bytes) -> tuple[int, bytes]:
+        source = self._engine.around.source
+        source.held = True  # the check of the mode has just looked at the files
         try:
             return self._doors.handle(kind, body)
         except Exception:
@@ -112,6 +114,8 @@ class Service:
                 return channel.OK, b""
             # A refusal would hit essential pods too. Without a reply, the door's fallback decides.
             raise channel.ProtocolError("the request has no reply") from None
+        finally:
+            source.held = False
 
     async def _receive(self, connection: socket.socket) -> bytes:
         while True:

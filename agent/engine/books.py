@@ -40,6 +40,7 @@ class Books:
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
         self._unwritten: list[Order] = []  # for containers that no reply to a runtime reaches
+        self._summarized: tuple[object, str] = None, ""
         self.revision = 0  # rises whenever a pinned grant changes
         self.disturbances = 0  # rises when others are about to write a pinned pod's cgroups, and tell nobody
         if self.ledger.facts.boot != boot:
@@ -86,11 +87,12 @@ class Books:
 
     def find_slices(self, pod_cgroups: Iterable[str]) -> None:
         """Starts to rely on the slices that go with these pods. The commit narrows them."""
-        known = set(self.ledger.facts.slices)
+        known = set(before := self.ledger.facts.slices)
         for parent, cgroup in {cgroup.rpartition("/")[0]: cgroup for cgroup in pod_cgroups}.items():
             if self._uses_slices and parent not in known:
                 known.update(slices.of_qos(self.effects.tree, cgroup))
-        self.ledger.note(slices=tuple(sorted(known)))
+        if (found := tuple(sorted(known))) != before:
+            self.ledger.note(slices=found)
 
     @property
     def needs_repair(self) -> bool:
@@ -164,7 +166,14 @@ class Books:
 
     @property
     def pools_moved(self) -> bool:
-        return self.ledger.facts.told != orders.summary(self.around.pools, self.ledger)
+        return self.ledger.facts.told != self._summary()
+
+    def _summary(self) -> str:
+        """Asked for after every event, though few change it."""
+        basis = self.around.pools, self.ledger.grants.held, self.ledger.facts.slices
+        known, text = self._summarized
+        self._summarized = basis, text if basis == known else orders.summary(self.around.pools, self.ledger)
+        return self._summarized[1]
 
     def orders_due(self, own: str = "", *, force: bool = False) -> list[Order]:
         """For a reply to carry, and so noted as sent. `own` is the event's container, which is left out."""
@@ -179,7 +188,7 @@ class Books:
             ledger.note(
                 carried=tuple(sorted(singles.union(ledger.facts.carried) & ledger.grants.rows.keys()))
             )
-        if (summary := orders.summary(pools, ledger)) != ledger.facts.told or force:
+        if (summary := self._summary()) != ledger.facts.told or force:
             due += orders.for_pools(pools, ledger, singles | {own})
             ledger.note(told=summary)
         return self.for_reply(order for order in due if order.cpus)

@@ -1,6 +1,7 @@
 """Reads the configuration from disk, follows changes to it, and keeps the last good one."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -18,8 +19,13 @@ _LAST_GOOD = "last-good-config.json"
 log = logging.getLogger(__name__)
 
 
+@functools.lru_cache(maxsize=1)
+def _drop_ins(main: str) -> str:
+    return os.path.join(os.path.dirname(main), "conf.d")
+
+
 def _names(main: str) -> list[str]:
-    folder = os.path.join(os.path.dirname(main), "conf.d")
+    folder = _drop_ins(main)
     extra = [name for name in files.names(folder) if name.lower().endswith(".toml") and name[0] != "."]
     return [main, *(os.path.join(folder, name) for name in extra)]
 
@@ -89,6 +95,8 @@ def find_paths(main: str) -> Paths:
 class Source:
     """The configuration in force: the files if they are right, else the last ones that were."""
 
+    held = False  # while true, the files are not looked at again
+
     def __init__(self, main: str) -> None:
         """Raises SetupError if the files are wrong and none were ever right."""
         self._main = main
@@ -108,7 +116,7 @@ class Source:
         self._config = complete(self._config, self.paths)
 
     def current(self) -> Config:
-        if (stamp := self._stat()) != self._stamp:
+        if not self.held and (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
                 texts = read(self._main)
@@ -137,7 +145,9 @@ class Source:
     def _stat(self) -> list[object]:
         stamps: list[object] = []
         for name in _names(self._main):
-            with contextlib.suppress(OSError):
+            try:
                 status = os.stat(name)
-                stamps.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
+            except OSError:
+                continue
+            stamps.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
         return stamps
