@@ -1,5 +1,6 @@
 """What the runtime has to be told, so that containers are where the ledger says. No I/O."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -72,12 +73,17 @@ def for_pools(pools: Pools, ledger: Ledger, skip: Collection[str]) -> list[Order
     """For the containers whose cpuset follows a pool, but those below a slice only if theirs has changed."""
     settled = not slices_moved(pools, ledger)
     # Those with no placement are alike within a pool. Any other may have a cpuset of its own.
-    alike: dict[object, list[Grant]] = {}
+    alike: defaultdict[object, list[str]] = defaultdict(list)
+    rows, plain = ledger.grants.rows, ledger.grants.plain
     for name, grants in ledger.grants.in_slice.items():
         sheltered = name in ledger.facts.slices
-        for grant in () if sheltered and settled else grants.values():
-            if grant.id not in skip and lifecycle.follows_pool(grant):
+        for key in () if sheltered and settled else grants:
+            if key in skip:
+                continue
+            if key in plain:  # as nearly all are, so this makes no call to find out
+                if plain[key] != settings.UNTOUCHED:
+                    alike[plain[key], sheltered, False].append(key)
+            elif lifecycle.follows_pool(grant := rows[key]):
                 special = grant.placement.order or grant.placement.nodes
-                kind = grant.request.pool, sheltered, grant.outside
-                alike.setdefault(grant.id if special else kind, []).append(grant)
-    return [Order([grant.id for grant in group], cpuset(pools, ledger, group[0])) for group in alike.values()]
+                alike[key if special else (grant.request.pool, sheltered, grant.outside)].append(key)
+    return [Order(ids, cpuset(pools, ledger, rows[ids[0]])) for ids in alike.values()]

@@ -234,6 +234,7 @@ class Grants(Table[Grant]):
         self.provisional: dict[str, Grant] = {}
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
         self.in_slice: dict[str, dict[str, Grant]] = {}
+        self.plain: dict[str, str] = {}  # the pools of those in Kubernetes that have no placement
         self.named: dict[str, Grant] = {}  # those that share CPUs of their user's choice
         self.subscribed: dict[str, Grant] = {}
         self.wounded: set[str] = set()  # those that have lost CPUs
@@ -249,6 +250,7 @@ class Grants(Table[Grant]):
                 del self.seated[old.seat]
             self.provisional.pop(key, None)
             del self.in_slice[old.slice][key]
+            self.plain.pop(key, None)
             self.named.pop(key, None)
             self.subscribed.pop(key, None)
             self.wounded.discard(key)
@@ -276,6 +278,8 @@ class Grants(Table[Grant]):
             if row.placement != NOWHERE:
                 self.placed.setdefault(row.uid, {})[key] = row
                 self._charge(row, 1)
+            elif not row.outside:
+                self.plain[key] = row.request.pool
 
     def _charge(self, grant: Grant, sign: int) -> None:
         for totals in self.charged, self.charged_to.setdefault(grant.uid, {}):

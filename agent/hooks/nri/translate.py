@@ -1,5 +1,6 @@
 """NRI's messages to the engine's terms, and back. No I/O."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 from agent.cgroups import hugetlb, paths, shares
@@ -147,12 +148,10 @@ def _updates(orders: Iterable[Order], field: int, own: str = "") -> bytes:
         update = nri.Update(ignore_failure=order.ids[0] != own)
         _set(update.linux.resources, order)
         tail = update.SerializeToString()
-        heads: dict[int, bytes] = {}
-        for name in map(str.encode, order.ids):
-            if (head := heads.get(len(name))) is None:
-                key = wire.prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, len(name))
-                head = heads[len(name)] = wire.prefix(field, len(key) + len(name) + len(tail)) + key
-            parts += (head, name, tail)
+        for length, names in itertools.groupby(map(str.encode, order.ids), len):
+            key = wire.prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, length)
+            head = wire.prefix(field, len(key) + length + len(tail)) + key
+            parts += (head, (tail + head).join(names), tail)
     return b"".join(parts)
 
 
