@@ -10,8 +10,11 @@ from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
 from agent.hooks.nri import translate
 from agent.hooks.nri.briefing import Briefing
-from agent.placement.ledger import NRI
+from agent.placement.ledger import NRI, PROVISIONAL
 from agent.workload import Container, Runtime
+
+# The events at which no request is made for a pod or container, known or not.
+_BRIEF = channel.STOP_POD, channel.REMOVE_POD, channel.POST_START, channel.STOP, channel.REMOVE
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +57,13 @@ class Handlers:
             engine.meet(Runtime(greeting.runtime_name, greeting.runtime_version))
             return b""
         if kind == channel.SYNCHRONIZE:
-            due = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body)))
+            due = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body), self._is_settled))
             if answered:
                 engine.lost(due)
             return translate.updates_reply(due)
         event = nri.Event.FromString(body)
-        pod = translate.pod(event.pod)
+        brief = kind in _BRIEF or (kind == channel.START and self._is_settled(event.container.id))
+        pod = translate.pod(event.pod, brief=brief)
         if kind == channel.RUN_POD:
             engine.run_pod(pod)
         elif kind == channel.STOP_POD:
@@ -67,9 +71,14 @@ class Handlers:
         elif kind == channel.REMOVE_POD:
             engine.remove_pod(pod)
         else:
-            container = translate.container(event.container, pod)
+            container = translate.container(event.container, pod, brief=brief)
             return self._for_container(kind, answered, container, event.wanted)
         return b""
+
+    def _is_settled(self, container_id: str) -> bool:
+        """A provisional grant may expire as the event begins, and then its container is adopted."""
+        grant = self._engine.ledger.grants.rows.get(container_id)
+        return grant is not None and grant.phase != PROVISIONAL
 
     def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
         engine = self._engine

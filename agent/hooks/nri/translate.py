@@ -1,7 +1,7 @@
 """NRI's messages to the engine's terms, and back. No I/O."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from agent.cgroups import hugetlb, paths, shares
 from agent.engine import bulletins
@@ -16,45 +16,53 @@ from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
 from agent.workload import Container, DeviceNode, Pod, Size
 
+_RUNNING = nri.Container.RUNNING, nri.Container.PAUSED
 
-def pod(message: nri.Pod) -> Pod:
-    cgroup = paths.expand(message.linux.cgroup_parent)
+
+def pod(message: nri.Pod, *, brief: bool = False) -> Pod:
+    """`brief` leaves out what only a request is made from, which is most of the work."""
+    linux = message.linux
+    cgroup = paths.expand(linux.cgroup_parent)
     return Pod(
         sandbox=message.id,
         uid=message.uid or message.id,
         namespace=message.namespace,
         name=message.name,
-        annotations=dict(message.annotations),
+        annotations={} if brief else dict(message.annotations),
         cgroup=cgroup,
         guaranteed=paths.is_guaranteed(cgroup),
-        total=size(message.linux.totals),
-        labels=dict(message.labels),
+        total=size(linux.totals),
+        labels={} if brief else dict(message.labels),
         runtime_handler=message.runtime_handler,
-        netns=next((each.path for each in message.linux.namespaces if each.type == "network"), ""),
+        netns="" if brief else next((each.path for each in linux.namespaces if each.type == "network"), ""),
     )
 
 
-def container(message: nri.Container, owner: Pod) -> Container:
-    resources = message.linux.resources
+def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Container:
+    linux = message.linux
+    resources, devices = linux.resources, () if brief else linux.devices
+    cpu = resources.cpu
     return Container(
         id=message.id,
         name=message.name or message.id,  # CRI-O has no name for a container that no kubelet made
         pod=owner,
         size=size(resources),
-        cgroup=paths.expand(message.linux.cgroups_path),
-        cpus=_mask(resources.cpu.cpus),
-        mems=_mask(resources.cpu.mems),
-        throttled=resources.cpu.quota.value > 0,
-        running=message.state in (nri.Container.RUNNING, nri.Container.PAUSED),
-        devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in message.linux.devices),
-        told_devices=_told(message.variables, "BAYPLAN_DEVICES") if message.linux.devices else (),
+        cgroup=paths.expand(linux.cgroups_path),
+        cpus=_mask(cpu.cpus),
+        mems=_mask(cpu.mems),
+        throttled=cpu.quota.value > 0,
+        running=message.state in _RUNNING,
+        devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in devices) if devices else (),
+        told_devices=_told(message.variables, "BAYPLAN_DEVICES") if devices else (),
         hides_huge_pages=not resources.huge_pages,
-        told_plugins=_told(message.variables, plugins.VARIABLE),
+        told_plugins=() if brief else _told(message.variables, plugins.VARIABLE),
     )
 
 
-def _told(variables: Iterable[bytes], name: str) -> tuple[str, ...]:
+def _told(variables: Sequence[bytes], name: str) -> tuple[str, ...]:
     prefix = f"{name}=".encode()
+    if prefix not in b"".join(variables[:]):  # far quicker than a look at each
+        return ()
     told = next((each.removeprefix(prefix) for each in variables if each.startswith(prefix)), b"")
     return tuple(told.decode(errors="replace").split(",")) if told else ()
 
@@ -65,12 +73,17 @@ def wanted(resources: nri.Resources, current: Container) -> Container:
     )
 
 
-def snapshot(message: nri.Snapshot) -> tuple[list[Pod], list[Container]]:
-    pods = {each.id: pod(each) for each in message.pods}
+def snapshot(
+    message: nri.Snapshot, settled: Callable[[str], bool] = lambda _: False
+) -> tuple[list[Pod], list[Container]]:
+    """`settled` says by its id whether a container has its request already."""
+    stopped = nri.Container.STOPPED
+    alive = [(each, settled(each.id)) for each in message.containers if each.state != stopped]
+    needed = {each.pod_id for each, brief in alive if not brief}
+    pods = {each.id: pod(each, brief=each.id not in needed) for each in message.pods}
     containers = [
-        container(each, pods.get(each.pod_id) or Pod(each.pod_id, each.pod_id, "", ""))
-        for each in message.containers
-        if each.state != nri.Container.STOPPED
+        container(each, pods.get(each.pod_id) or Pod(each.pod_id, each.pod_id, "", ""), brief=brief)
+        for each, brief in alive
     ]
     return list(pods.values()), containers
 
@@ -79,7 +92,8 @@ def size(resources: nri.Resources) -> Size:
     cpu, memory = resources.cpu, {}
     if (limit := resources.memory.limit.value) > 0:
         memory[machine.RAM] = limit
-    memory |= hugetlb.by_kind((pages.page_size, pages.limit) for pages in resources.huge_pages)
+    if huge := resources.huge_pages:
+        memory |= hugetlb.by_kind((pages.page_size, pages.limit) for pages in huge)
     return Size(shares.millicpus(cpu.shares.value, cpu.quota.value, cpu.period.value), memory)
 
 
