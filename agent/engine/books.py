@@ -15,7 +15,8 @@ from agent.engine.surroundings import Surroundings
 from agent.errors import NoRoom, Refusal
 from agent.host import kernel
 from agent.placement import lifecycle, refusals, repair
-from agent.placement.ledger import Grant, seat
+from agent.placement.ledger import CREATED, PROVISIONAL, Grant, seat
+from agent.policy import tuning
 from agent.state import modes
 from agent.state.checkpoint import Checkpoint
 from agent.workload import Container
@@ -126,6 +127,8 @@ class Books:
         self.astray.update(new.id for _, new in pairs if new and new.astray)
         self.ledger.accept()
         self.chronicle.committed(pairs)
+        if self._only_confirms(pairs):
+            pairs = []
         touched = [grant.placement for pair in pairs for grant in pair if grant]
         if any(placement.order for placement in touched):
             self.revision += 1
@@ -137,6 +140,16 @@ class Books:
             or any(placement.holds_any for placement in touched)
         ):
             self._refresh_bulletins()
+
+    def _only_confirms(self, pairs: list[tuple[Grant | None, Grant | None]]) -> bool:
+        """That a container has been created asks nothing of the host, unless tuning is about."""
+        old, new = pairs[0] if len(pairs) == 1 else (None, None)
+        return (
+            bool(old and old.placement.order and old.phase == PROVISIONAL)
+            and new == (old and old._replace(phase=CREATED))
+            and not self.effects.failures
+            and all(grant.request.tuned == tuning.NONE for grant in self.ledger.grants.pinned.values())
+        )
 
     def apply(self, *, thorough: bool = False) -> None:
         """Between events only."""
