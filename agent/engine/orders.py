@@ -36,7 +36,7 @@ def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
 
 def _below_slice(pools: Pools, pool: str, held: Mask) -> Mask:
     """The pool with nothing pinned, unless pinning has driven it to other CPUs altogether."""
-    whole, now = (lifecycle.pool_cpus(pools, pool, taken) for taken in (0, held))
+    whole, now = lifecycle.pool_cpus(pools, pool, 0), lifecycle.pool_cpus(pools, pool, held)
     return whole if whole & ~held == now else now
 
 

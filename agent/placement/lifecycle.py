@@ -150,7 +150,7 @@ def record(ledger: Ledger, grant: Grant) -> Grant:
 
 def advance(ledger: Ledger, grant: Grant, phase: str) -> None:
     if phase != CREATED or grant.phase == PROVISIONAL:
-        ledger.grants.put(grant.id, grant._replace(phase=phase))
+        ledger.grants.put(grant.id, grant if grant.phase == phase else grant._replace(phase=phase))
 
 
 def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) -> None:

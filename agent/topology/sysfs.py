@@ -1,5 +1,6 @@
 """Reads a machine from sysfs, one file for each core and cache rather than for each CPU."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -17,8 +18,13 @@ NODE = "sys/devices/system/node"
 UNKNOWN_SIZE = 1 << 62
 
 
+@functools.lru_cache(maxsize=1)
+def _online_file(root: str) -> str:
+    return os.path.join(root, CPU, "online")
+
+
 def online(root: str) -> Mask:
-    path = os.path.join(root, CPU, "online")
+    path = _online_file(root)
     try:
         if mask := cpulist.parse(files.read(path) or ""):
             return mask

@@ -1,5 +1,6 @@
 """NRI's messages to the engine's terms, and back. No I/O."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -17,12 +18,14 @@ from agent.topology.cpulist import Mask
 from agent.workload import Container, DeviceNode, Pod, Size
 
 _RUNNING = nri.Container.RUNNING, nri.Container.PAUSED
+# The events of one pod come close together.
+_expand = functools.lru_cache(maxsize=32)(paths.expand)
 
 
 def pod(message: nri.Pod, *, brief: bool = False) -> Pod:
     """`brief` leaves out what only a request is made from, which is most of the work."""
     linux = message.linux
-    cgroup = paths.expand(linux.cgroup_parent)
+    cgroup = _expand(linux.cgroup_parent)
     return Pod(
         sandbox=message.id,
         uid=message.uid or message.id,
@@ -47,7 +50,7 @@ def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Con
         name=message.name or message.id,  # CRI-O has no name for a container that no kubelet made
         pod=owner,
         size=size(resources),
-        cgroup=paths.expand(linux.cgroups_path),
+        cgroup=_expand(linux.cgroups_path),
         cpus=_mask(cpu.cpus),
         mems=_mask(cpu.mems),
         throttled=cpu.quota.value > 0,
