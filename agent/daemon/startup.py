@@ -30,8 +30,6 @@ def main(arguments: list[str]) -> int:
         with _only_agent(source.paths.run_dir):
             source.remember()
             engine = Engine(Surroundings(source))
-            gc.freeze()
-            gc.enable()
             service = Service(engine, sockets.get("events"), sockets.get("control"))
             with (
                 contextlib.closing(engine.books.checkpoint),
@@ -45,6 +43,9 @@ def main(arguments: list[str]) -> int:
 
 
 async def _serve(service: Service, recorder: Recorder) -> None:
+    # Only now, since anyio imports its backend when it is run.
+    gc.freeze()
+    gc.enable()
     async with anyio.create_task_group() as tasks:
         await tasks.start(activation.on_termination, service.leave)
         if parent := os.environ.get("BAYPLAN_PARENT"):
