@@ -8,14 +8,19 @@ import contextlib
 import operator
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 
+import anyio
 import pytest
 
+from agent.daemon.service import Service
+from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
 from agent.hooks.nri.session import METHODS
+from agent.placement import lifecycle
 from agent.state.database import Database
 from tests.fakes.cluster import Cluster, cpus
 from tests.fakes.host import DirectRuntime, Host
@@ -142,3 +147,77 @@ def test_a_life_takes_no_more_calls_among_many_containers(host, monkeypatch, qos
             cluster.delete(cluster.run("db", 2, qos))
         monkeypatch.undo()
     assert 0 < calls[1] < calls[0] + 98
+
+
+def test_a_reply_takes_a_call_or_two_for_each_update(host):
+    with contextlib.closing(DirectRuntime(host)) as agent:
+        cluster, calls = Cluster(agent), []
+        for more in 2, 100:
+            for _ in range(more):
+                cluster.plant(f"web{len(cluster.pods)}", 0.01, "burstable")
+            cluster.synchronize()
+            pod = cluster.run_pod("db")
+            cluster.delete(cluster.run("first", 2))
+            container = cluster.describe(pod, cpu=2)
+            with counted_calls() as count:
+                reply = agent.send(channel.CREATE, pod, container)
+            calls.append(count.calls)
+    assert len(nri.CreateReply.FromString(reply).updates) == 102
+    assert calls[1] < calls[0] + 2 * 100
+
+
+def test_confirming_a_creation_leaves_the_host_alone(host, monkeypatch):
+    with node(host, monkeypatch, 3) as cluster:
+        pod, passes = cluster.run_pod("db"), []
+        container = cluster.create(cluster.describe(pod, cpu=2))
+        monkeypatch.setattr(cluster.runtime.engine.effects, "apply", lambda *_, **__: passes.append(1))
+        cluster.runtime.send(channel.POST_CREATE, pod, container)
+        assert not passes
+        cluster.runtime.send(channel.START, pod, container)
+        assert passes
+
+
+def test_synchronize_translates_in_full_only_what_it_may_adopt(host, monkeypatch):
+    with contextlib.closing(DirectRuntime(host)) as agent:
+        cluster, seen, synchronize = Cluster(agent), {}, agent.engine.synchronize
+        cluster.synchronize()
+        pods = {name: cluster.run_pod(name, annotations={"a": "b"}) for name in ("known", "mixed", "late")}
+        for name in "known", "mixed":
+            cluster.run(pods[name], 0.1)
+        unknown = cluster.describe(pods["mixed"], "unknown", 0.1)
+        cluster.containers[unknown.id] = unknown
+        cluster.create(cluster.describe(pods["late"], cpu=0.1))
+        monkeypatch.setattr(lifecycle, "PROVISIONAL_SECONDS", -1)
+
+        def noted(listed, containers):
+            seen.update({each.pod.name: bool(each.pod.annotations) for each in containers})
+            return synchronize(listed, containers)
+
+        monkeypatch.setattr(agent.engine, "synchronize", noted)
+        cluster.synchronize()
+    assert seen == {"known": False, "mixed": True, "late": True}
+
+
+def test_each_request_looks_at_the_configuration_once(host, monkeypatch):
+    looked, stat = [], os.stat
+
+    async def main(engine, listener, door):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Service(engine, listener, None).run)
+            for requests in 1, 2, 3:
+                door.sendall(channel.frame(channel.CONFIGURE))
+                await anyio.wait_readable(door)
+                assert door.recv(100) == channel.frame(channel.OK)
+                assert looked.count(str(host.config)) == requests
+            tasks.cancel_scope.cancel()
+
+    with (
+        contextlib.closing(DirectRuntime(host)) as agent,
+        socket.socket(socket.AF_UNIX) as listener,
+        socket.socket(socket.AF_UNIX) as door,
+    ):
+        listener.bind(str(host.folder / "events"))
+        listener.listen()
+        door.connect(listener.getsockname())
+        monkeypatch.setattr(os, "stat", lambda path, **more: looked.append(path) or stat(path, **more))
+        anyio.run(main, agent.engine, listener, door)
