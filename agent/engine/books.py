@@ -15,7 +15,8 @@ from agent.engine.surroundings import Surroundings
 from agent.errors import NoRoom, Refusal
 from agent.host import kernel
 from agent.placement import lifecycle, refusals, repair
-from agent.placement.ledger import Grant, seat
+from agent.placement.ledger import CREATED, PROVISIONAL, Grant, seat
+from agent.policy import tuning
 from agent.state import modes
 from agent.state.checkpoint import Checkpoint
 from agent.workload import Container
@@ -40,6 +41,7 @@ class Books:
         # Containers that the runtime may not have put where the ledger says.
         self.astray = {grant.id for grant in self.ledger.grants.rows.values() if grant.astray}
         self._unwritten: list[Order] = []  # for containers that no reply to a runtime reaches
+        self._summarized: tuple[object, str] = None, ""
         self.revision = 0  # rises whenever a pinned grant changes
         self.disturbances = 0  # rises when others are about to write a pinned pod's cgroups, and tell nobody
         if self.ledger.facts.boot != boot:
@@ -86,11 +88,12 @@ class Books:
 
     def find_slices(self, pod_cgroups: Iterable[str]) -> None:
         """Starts to rely on the slices that go with these pods. The commit narrows them."""
-        known = set(self.ledger.facts.slices)
+        known = set(before := self.ledger.facts.slices)
         for parent, cgroup in {cgroup.rpartition("/")[0]: cgroup for cgroup in pod_cgroups}.items():
             if self._uses_slices and parent not in known:
                 known.update(slices.of_qos(self.effects.tree, cgroup))
-        self.ledger.note(slices=tuple(sorted(known)))
+        if (found := tuple(sorted(known))) != before:
+            self.ledger.note(slices=found)
 
     @property
     def needs_repair(self) -> bool:
@@ -124,6 +127,8 @@ class Books:
         self.astray.update(new.id for _, new in pairs if new and new.astray)
         self.ledger.accept()
         self.chronicle.committed(pairs)
+        if self._only_confirms(pairs):
+            pairs = []
         touched = [grant.placement for pair in pairs for grant in pair if grant]
         if any(placement.order for placement in touched):
             self.revision += 1
@@ -135,6 +140,16 @@ class Books:
             or any(placement.holds_any for placement in touched)
         ):
             self._refresh_bulletins()
+
+    def _only_confirms(self, pairs: list[tuple[Grant | None, Grant | None]]) -> bool:
+        """That a container has been created asks nothing of the host, unless tuning is about."""
+        old, new = pairs[0] if len(pairs) == 1 else (None, None)
+        return (
+            bool(old and old.placement.order and old.phase == PROVISIONAL)
+            and new == (old and old._replace(phase=CREATED))
+            and not self.effects.failures
+            and all(grant.request.tuned == tuning.NONE for grant in self.ledger.grants.pinned.values())
+        )
 
     def apply(self, *, thorough: bool = False) -> None:
         """Between events only."""
@@ -164,7 +179,14 @@ class Books:
 
     @property
     def pools_moved(self) -> bool:
-        return self.ledger.facts.told != orders.summary(self.around.pools, self.ledger)
+        return self.ledger.facts.told != self._summary()
+
+    def _summary(self) -> str:
+        """Asked for after every event, though few change it."""
+        basis = self.around.pools, self.ledger.grants.held, self.ledger.facts.slices
+        known, text = self._summarized
+        self._summarized = basis, text if basis == known else orders.summary(self.around.pools, self.ledger)
+        return self._summarized[1]
 
     def orders_due(self, own: str = "", *, force: bool = False) -> list[Order]:
         """For a reply to carry, and so noted as sent. `own` is the event's container, which is left out."""
@@ -179,7 +201,7 @@ class Books:
             ledger.note(
                 carried=tuple(sorted(singles.union(ledger.facts.carried) & ledger.grants.rows.keys()))
             )
-        if (summary := orders.summary(pools, ledger)) != ledger.facts.told or force:
+        if (summary := self._summary()) != ledger.facts.told or force:
             due += orders.for_pools(pools, ledger, singles | {own})
             ledger.note(told=summary)
         return self.for_reply(order for order in due if order.cpus)
