@@ -91,3 +91,14 @@ def test_what_another_manager_has_done_meanwhile_is_adopted_as_it_stands(host, a
     cluster.synchronize()
     assert [cpus(each) for each in (moved, kept, raised, new)] == [{8, 9}, {4, 5}, {10, 11}, {2, 3}]
     assert granted(agent) == {"moved": "8-9", "kept": "4-5", "raised": "10-11", "new": "2-3"}
+
+
+def test_a_container_that_was_moved_meanwhile_is_adopted_with_its_annotations(host, agent, cluster):
+    moved = cluster.run("moved", 2, annotations={"numa.bayplan": "restricted"})
+    host.configure(OBSERVE)
+    agent.restart_agent()
+    moved.linux.resources.cpu.cpus = "10-11"
+    host.configure()
+    agent.restart_agent()
+    cluster.synchronize()
+    assert (cpus(moved), agent.engine.ledger.grants.rows[moved.id].request.numa) == ({10, 11}, "restricted")

@@ -76,9 +76,10 @@ class Handlers:
         return b""
 
     def _is_settled(self, container_id: str) -> bool:
-        """A provisional grant may expire as the event begins, and then its container is adopted."""
-        grant = self._engine.ledger.grants.rows.get(container_id)
-        return grant is not None and grant.phase != PROVISIONAL
+        """A provisional grant may expire as the event begins, and any from before observe mode be dropped."""
+        ledger = self._engine.ledger
+        grant = ledger.grants.rows.get(container_id)
+        return grant is not None and grant.phase != PROVISIONAL and ledger.facts.synchronized
 
     def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
         engine = self._engine
