@@ -2,9 +2,12 @@ PYTHON ?= python3
 PREFIX ?= /opt/bayplan
 BIN := .venv/bin
 
-.PHONY: test lint fast demo bench faults install dist deb proto
+.PHONY: test test-all lint fast demo bench faults install dist deb proto
 
 test: lint
+	$(BIN)/pytest -m 'not extended'
+
+test-all: lint
 	$(BIN)/pytest
 
 fast: lint

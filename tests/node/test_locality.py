@@ -49,6 +49,7 @@ def gate(node, name):
     return node.pid(name, "gate")
 
 
+@pytest.mark.extended
 def test_a_small_init_container_does_not_trap_its_pod_on_a_node_that_is_too_small(node, run):
     asks = {"numa-scope.bayplan": "pod", "numa.bayplan": "single-numa-node"}
     init = [container("gate", 1, command=GATE)]

@@ -82,6 +82,7 @@ def crowd(node):
         node.delete(*CROWDS, "pinned")
 
 
+@pytest.mark.extended
 def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(node, crowd):
     asks = {"profile.bayplan/container.private": "private", "cgroup.bayplan": "memory.high=48M"}
     members = container("sidecar", "100m"), container("plain", 2), container("private", 4)

@@ -138,6 +138,7 @@ def test_killing_the_agent_in_the_middle_of_a_creation_loses_nothing(node):
     scene.check(node)
 
 
+@pytest.mark.extended
 def test_crun_leaves_no_quota_on_a_container_that_a_resize_pins(node):
     def quota_becomes(expected):
         assert probes.container(node, "grown", "main").quota == expected
