@@ -103,4 +103,5 @@ def check_released(node):
 
 def lasting(settings):
     """The kernel lets no cgroup with processes have an empty cpuset again, and every CPU means the same."""
-    return [line for line in settings if not line.endswith("burstable.slice//cpuset.cpus:0-15")]
+    kept = [line for line in settings if not line.endswith("burstable.slice//cpuset.cpus:0-15")]
+    return ["AllowedCPUs=" if line == "AllowedCPUs=0-15" else line for line in kept]  # systemd's copy of it
