@@ -67,6 +67,10 @@ class Container(NamedTuple):
     oci: bool = False  # it comes through the OCI door
     told_plugins: tuple[str, ...] = ()  # what bayplan said that plugins had allocated to it
 
+    @property
+    def label(self) -> str:
+        return f"{self.pod.namespace}/{self.pod.name}/{self.name}"
+
 
 class Runtime(NamedTuple):
     name: str = ""

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 
 from agent.api import cri
-from agent.doctor import facts, pods
+from agent.doctor import facts
 from agent.doctor.facts import Facts
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, some, told
 from agent.doctor.rehearsal import Rehearsal
 from agent.doctor.snapshot import Snapshot
 from agent.errors import counted
 from agent.install.doors import NRI
+from agent.install.units import RELAY
+from agent.placement import vacating
 from agent.policy.config import Config
 from agent.policy.values import listed
 from agent.topology import cpulist
@@ -95,7 +97,7 @@ def _nri(node: Facts, now: Snapshot) -> Iterator[Finding]:
         yield Finding("door", level, f"NRI is off: nothing listens on {socket}", remedy)
     elif _is_installed(node):
         message = "the relay is not connected, so new containers start without their settings"
-        yield Finding("door", PROBLEM, message, f"run `systemctl restart {facts.RELAY}`, and {_JOURNAL}")
+        yield Finding("door", PROBLEM, message, f"run `systemctl restart {RELAY}`, and {_JOURNAL}")
     else:
         yield Finding("door", OK, "NRI is on")
 
@@ -105,7 +107,7 @@ def units(node: Facts) -> Iterator[Finding]:
         if not node.connected:  # else it is `bayplan serve`
             yield Finding("units", WARNING, "bayplan is not installed", "run `bayplan install`")
         return
-    needed = (*facts.SOCKETS, *([facts.RELAY] if NRI in node.doors or not node.doors else []))
+    needed = (*facts.SOCKETS, *([RELAY] if NRI in node.doors or not node.doors else []))
     found = []
     for name, unit in node.units.items():
         if not unit.loaded and (name in needed or name == facts.AGENT):
@@ -140,7 +142,7 @@ def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
         Finding("agent", OK, "it answers")
     ]
     known = now.ledger.grants.rows
-    unknown = [pods.label(each) for each in now.listing.containers if each.running and each.id not in known]
+    unknown = [each.label for each in now.listing.containers if each.running and each.id not in known]
     if unknown and now.ledger.facts.synchronized and not node.observing:
         message = f"it does not know of {some(unknown)}"
         yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
@@ -160,8 +162,8 @@ def configuration(now: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
         )
         yield Finding("configuration", WARNING, message, remedy)
     for fate in rehearsal.fates:
-        if fate.grant and (taken := fate.grant.cpus & rehearsal.pools.reserved):
+        if fate.grant and (taken := vacating.trespass(rehearsal.pools, fate.grant)):
             pod = fate.container.pod
-            message = f"{pods.label(fate.container)} holds the reserved {cpulist.named('CPU', taken)}"
+            message = f"{fate.container.label} holds the reserved {cpulist.named('CPU', taken)}"
             remedy = f"restart it, or run `bayplan repin {pod.namespace}/{pod.name}`"
             yield Finding("configuration", WARNING, message, remedy)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from agent.doctor.rehearsal import Fate, Rehearsal
-from agent.placement import lifecycle
+from agent.placement import lifecycle, vacating
 from agent.placement.pools import Pools
 from agent.policy import settings, tuning
 from agent.policy.request import Request
@@ -39,7 +39,7 @@ def _effects(fate: Fate, pools: Pools, actual: Mask) -> Iterator[tuple[str, str]
         yield REFUSED, fate.refusal
     if not (grant := fate.grant):
         return
-    if taken := grant.cpus & pools.reserved:
+    if taken := vacating.trespass(pools, grant):
         yield ON_RESERVED, f"it holds {cpulist.named('CPU', taken)}, which this configuration reserves"
     now = (actual or pools.machine.online) & pools.machine.online
     if lifecycle.follows_pool(grant) and fate.cpuset != now:

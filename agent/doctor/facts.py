@@ -15,13 +15,11 @@ from agent.gen.rpc.bayplan import v1
 from agent.hooks import bypass, presence
 from agent.hooks.channel import CONTROL_SOCKET
 from agent.install import doors, systemctl
+from agent.install.units import RELAY
 from agent.policy.config import Paths
 
-SOCKETS, AGENT, RELAY = (
-    ("bayplan.socket", "bayplan-control.socket"),
-    "bayplan.service",
-    "bayplan-relay.service",
-)
+SOCKETS = ("bayplan.socket", "bayplan-control.socket")
+AGENT = "bayplan.service"
 PLUGINS = "opt/nri/plugins"
 _SECONDS = 30
 
@@ -62,7 +60,7 @@ def gather(main: str, paths: Paths) -> Facts:
         or "cpuset" in (files.read(tree.file("", "cgroup.controllers")) or "").split(),
         partitions=partitions.available(tree, with_cpusets[0]) if with_cpusets else None,
         doors=frozenset((files.read(root.rstrip("/") + str(doors.RECORD)) or "").split()),
-        units=_units() if root == "/" and os.path.isdir("/run/systemd/system") else {},
+        units=_units() if root == "/" and systemctl.is_running() else {},
         nri_listens=_listens(root, paths.nri_socket),
         connected=presence.is_shown(paths.run_dir) if os.access(paths.run_dir, os.R_OK) else False,
         plugin_files=tuple(

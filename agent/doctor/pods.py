@@ -19,10 +19,6 @@ class Listing(NamedTuple):
     unreadable: tuple[str, ...] = ()
 
 
-def label(container: Container) -> str:
-    return f"{container.pod.namespace}/{container.pod.name}/{container.name}"
-
-
 def fetch(path: str) -> Listing:
     """Raises SetupError."""
     return cri.call(path, _list, _SECONDS)
@@ -45,7 +41,7 @@ async def _list(client: cri.Client) -> Listing:
             continue
         except Refusal:
             unreadable.append(f"{owner.namespace}/{owner.name}/{name}")
-    return Listing(runtime, tuple(sorted(found, key=label)), tuple(sorted(unreadable)))
+    return Listing(runtime, tuple(sorted(found, key=lambda each: each.label)), tuple(sorted(unreadable)))
 
 
 async def _container(client: cri.Client, identifier: str, name: str, sandbox: v1.ListedSandbox) -> Container:

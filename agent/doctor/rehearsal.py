@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.cgroups import hugetlb
 from agent.doctor.snapshot import Snapshot
 from agent.engine import fitness, intake
 from agent.engine.effects import Effects
@@ -18,7 +17,7 @@ from agent.policy import config_files, resolve
 from agent.policy.config import Config
 from agent.policy.request import Request
 from agent.topology.cpulist import Mask
-from agent.workload import Container, Size
+from agent.workload import Container
 
 
 class Fate(NamedTuple):
@@ -35,20 +34,12 @@ class Rehearsal(NamedTuple):
     fates: list[Fate]
 
 
-class _Fixed(config_files.Source):
-    def __init__(self, settled: Config) -> None:
-        self._config, self.paths, self.problem = settled, settled.paths, ""
-
-    def current(self) -> Config:
-        return self._config
-
-
 class Stage:
     """Raises SetupError if the machine cannot be read."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._paths, self._runtime = snapshot.config.paths, snapshot.listing.runtime
-        self._around = around = Surroundings(_Fixed(snapshot.config))
+        self._around = around = Surroundings(config_files.Fixed(snapshot.config))
         around.is_real = False
         self._ledger = ledger = copy.deepcopy(snapshot.ledger)
         self._effects = Effects(self._paths.host_root, self._paths.run_dir, ledger.facts.boot)
@@ -87,15 +78,9 @@ class Stage:
         return Rehearsal(pools, pools.shared(self._ledger.grants.held), fates)
 
     def _completed(self, container: Container, grants: Mapping[str, Grant]) -> Container:
-        pod, grant = container.pod, grants.get(container.id)
-        if pod.guaranteed and (
-            pages := hugetlb.limits(self._effects.tree, pod.cgroup, self._around.page_sizes)
-        ):
-            pod = pod._replace(total=pod.total.updated(Size(0, pages)))
-        size = container.size
+        container = self._around.with_pod_huge_pages(self._effects.tree, container)
+        size, grant = container.size, grants.get(container.id)
         if grant and grant.request.size.millicpus:  # CRI-O's spec does not follow a resize
             size = size._replace(millicpus=grant.request.size.millicpus)
         # The OCI door knows no runtime's version.
-        return container._replace(
-            pod=pod, size=size, runtime=container.runtime if grant and grant.oci else None
-        )
+        return container._replace(size=size, runtime=container.runtime if grant and grant.oci else None)

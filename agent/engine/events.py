@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from agent.cgroups import hugetlb
 from agent.engine import cpusets, fitness, intake, orders
 from agent.engine.books import Books
 from agent.engine.bulletins import Notice
@@ -107,7 +106,7 @@ class Engine:
         self, container: Container, *, vet: Callable[[Grant], None] | None = None, tell: bool = True
     ) -> Created:
         """`vet` may refuse what the door cannot carry out. `tell` is false where it cannot edit the spec."""
-        container = self._with_pod_huge_pages(container)
+        container = self.around.with_pod_huge_pages(self._tree, container)
         huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
         with self.books.refusable(container, "create"), self.books.event(memory=huge) as now:
             pools, request = self.around.pools, self.around.request(container, self.ledger.facts.runtime)
@@ -297,12 +296,6 @@ class Engine:
             return others
         with self.books.event():
             return self.books.orders_due(own.id, force=True)
-
-    def _with_pod_huge_pages(self, container: Container) -> Container:
-        pod = container.pod
-        if pod.guaranteed and (pages := hugetlb.limits(self._tree, pod.cgroup, self.around.page_sizes)):
-            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
-        return container
 
     def _forget_ended_pods(self) -> None:
         """containerd never reports the end of a pod that is older than its own last start."""

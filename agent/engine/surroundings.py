@@ -6,6 +6,8 @@ import re
 from functools import cached_property
 
 from agent import files
+from agent.cgroups import hugetlb
+from agent.cgroups.tree import Tree
 from agent.host import device_nodes, kernel
 from agent.host.locator import HostLocator
 from agent.placement.pools import Pools
@@ -16,7 +18,7 @@ from agent.policy.devices import Device
 from agent.policy.request import Request
 from agent.topology import sysfs
 from agent.topology.machine import Machine, huge_pages
-from agent.workload import Container, Runtime
+from agent.workload import Container, Runtime, Size
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,12 @@ class Surroundings:
         names = files.names(os.path.join(self.root, "sys/kernel/mm/hugepages"))
         found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
         return [huge_pages(int(match[1]) << 10) for match in found]
+
+    def with_pod_huge_pages(self, tree: Tree, container: Container) -> Container:
+        pod = container.pod
+        if pod.guaranteed and (pages := hugetlb.limits(tree, pod.cgroup, self.page_sizes)):
+            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
+        return container
 
     def request(self, container: Container, runtime: Runtime) -> Request:
         request = resolve.resolve(

@@ -41,7 +41,7 @@ def static_managers(paths: Paths) -> list[str]:
 
 def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
     tree = Tree(config.paths.host_root)
-    found = sorted(_running(tree, config, podman), key=_label)
+    found = sorted(_running(tree, config, podman), key=lambda each: each.label)
     if not found:
         yield "No running container is affected."
         return
@@ -62,7 +62,7 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
         bare := [it for it in found if matches(it.pod.namespace, essential) and not _exempt(it, exemption)]
     ):
         yield "  Are essential but not exempt, so they cannot restart while the relay is away:"
-        yield from (f"    {printable(_label(each))}" for each in bare)
+        yield from (f"    {printable(each.label)}" for each in bare)
 
 
 def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[str]]:
@@ -73,7 +73,7 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
     with node.engine([], shape=None, folder=None, file=file) as engine:
         engine.synchronize([each.pod for each in found], found)
         for each in found:
-            grant, label = engine.ledger.grants.rows[each.id], _label(each)
+            grant, label = engine.ledger.grants.rows[each.id], each.label
             now, then = (
                 tree.effective(each.cgroup, CPUS),
                 lifecycle.cpuset(engine.around.pools, engine.ledger, grant),
@@ -140,7 +140,3 @@ def _with_annotations(found: list[Container], paths: Paths) -> tuple[list[Contai
 def _exempt(container: Container, key: str) -> bool:
     notes, scopes = container.pod.annotations, (f"/container.{container.name}", "/pod", "")
     return next((notes[key + scope] for scope in scopes if key + scope in notes), "") in _TRUE
-
-
-def _label(container: Container) -> str:
-    return f"{container.pod.namespace}/{container.pod.name}/{container.name}"

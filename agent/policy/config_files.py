@@ -153,3 +153,13 @@ class Source:
                 continue
             stamps.append((name, status.st_ino, status.st_size, status.st_ctime_ns))
         return stamps
+
+
+class Fixed(Source):
+    """For a rehearsal: one configuration, whatever the files say."""
+
+    def __init__(self, settled: Config) -> None:
+        self._config, self.paths, self.problem = settled, settled.paths, ""
+
+    def current(self) -> Config:
+        return self._config

@@ -20,14 +20,6 @@ from agent.workload import Runtime
 RUNTIME = Runtime("containerd", "2.3.0")
 
 
-class _Fixed(config_files.Source):
-    def __init__(self, settled: Config) -> None:
-        self._config, self.paths, self.problem = settled, settled.paths, ""
-
-    def current(self) -> Config:
-        return self._config
-
-
 class _Still(Surroundings):
     """Questions are answered from `root`. Changes go to `scratch`, where the engine finds no host."""
 
@@ -39,8 +31,8 @@ class _Still(Surroundings):
         nowhere = Paths(*(os.path.join(scratch, name) for name in Paths._fields))
         inert = nowhere._replace(state_dir=scratch, run_dir=scratch)
         # Surroundings take their root now, for reading. The engine takes its own later, for writing.
-        super().__init__(_Fixed(settled._replace(paths=inert._replace(host_root=root))))
-        self.source = _Fixed(settled._replace(paths=inert))
+        super().__init__(config_files.Fixed(settled._replace(paths=inert._replace(host_root=root))))
+        self.source = config_files.Fixed(settled._replace(paths=inert))
         self.config = self.source.current()
 
     def refresh(self, *, memory: bool = False) -> None:
