@@ -66,8 +66,13 @@ def _debian(name: str, suite: str, options: list[str], packages: list[str], mirr
 
 
 def qemu(mirror: str | None) -> Path:
-    # Not the machine's own QEMU: 7.2 crashes a guest with 16 emulated CPUs.
-    return _debian("qemu", "trixie", ["--variant=extract"], ["qemu-system-x86"], mirror)
+    # With 16 emulated CPUs, bookworm's QEMU 7.2 crashes the guest. In trixie's 10.0, a CPU that sets its
+    # timer while another sizes a PCI BAR can reach the wrong device: the timer dies, or QEMU aborts.
+    backports = [
+        """--setup-hook=sed -i '1{p;s/ trixie / trixie-backports /}' "$1/etc/apt/sources.list\"""",
+        '--aptopt=APT::Default-Release "trixie-backports"',
+    ]
+    return _debian("qemu", "trixie", ["--variant=extract", *backports], ["qemu-system-x86"], mirror)
 
 
 def debian(system: System, mirror: str | None) -> Path:

@@ -79,7 +79,7 @@ class Node:
                 ready, hangs = self.api.ready() and self._is_ready(previous), False
             except TimeoutError:
                 ready, hangs = False, True
-            # Now and then an emulated CPU comes up with a dead timer, and such a boot never recovers.
+            # A boot in which an emulated CPU has lost its timer never recovers.
             if (hangs or self.machine.timer_faults() > faults) and resets < MOST_RESETS:
                 host.say("a virtual CPU's timer is dead; resetting the machine")
                 self.machine.reset()
