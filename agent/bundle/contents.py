@@ -4,21 +4,25 @@ import glob
 import json
 import os
 import platform
+import sqlite3
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import NamedTuple
 
+from agent.bundle import checkpoints
 from agent.bundle.secrets import redacted, without_urls
 from agent.host import kubelet
 from agent.policy import config_files
 from agent.policy.config import Paths
+from agent.state.database import Damaged
 from agent.topology import cpulist
 from agent.topology.sysfs import CPU, NODE
 
-_STATE = ("checkpoint.db*", "*/checkpoint.db*", "undo.json", "fallback.json", "counters.json", "bypass*")
+_CHECKPOINTS = ("checkpoint.db", "checkpoint.db.damaged", "*/checkpoint.db", "*/checkpoint.db.damaged")
+_STATE = ("undo.jsonl", "fallback.json", "counters.json", "bypass*")
 _MACHINE = (
     *(f"{CPU}/{name}" for name in ("online", "present", "isolated", "nohz_full")),
     *(f"{CPU}/cpu[0-9]*/{name}" for name in ("topology/*_list", "cpu_capacity")),
@@ -61,6 +65,7 @@ def collect(config: str) -> Iterator[Member]:
         if not os.access(folder, os.R_OK | os.X_OK):
             why = "needs root" if os.path.exists(folder) else "is not there"
             yield Member(name, failure=f"{folder} {why}")
+        yield from _copies(name, folder, _CHECKPOINTS, _checkpoint)
         yield from _copies(name, folder, _STATE)
     for member in _copies("state", paths.state_dir, ["history.jsonl*"]):
         yield member._replace(data=without_urls(member.data))
@@ -135,13 +140,6 @@ def _machine(paths: Paths) -> Iterator[Member]:
         yield Member("machine/var/lib/kubelet/config.yaml", text.encode())
 
 
-def _copies(prefix: str, folder: str, patterns: Sequence[str]) -> Iterator[Member]:
-    for pattern in patterns:
-        for name in sorted(glob.glob(pattern, root_dir=folder)):
-            if not name.endswith("-shm"):  # SQLite rebuilds it
-                yield _copy(f"{prefix}/{name}", os.path.join(folder, name))
-
-
 def _copy(name: str, path: str) -> Member:
     if not os.path.isfile(path):
         return Member(name, failure=f"{path} is no regular file")
@@ -151,3 +149,22 @@ def _copy(name: str, path: str) -> Member:
             return Member(name, data, failure="it is cut short" if file.read(1) else "")
     except OSError as error:
         return Member(name, failure=f"{path}: {error.strerror}")
+
+
+def _checkpoint(name: str, path: str) -> Member:
+    if not os.path.isfile(path):
+        return Member(name, failure=f"{path} is no regular file")
+    try:
+        return Member(name, checkpoints.redacted(path))
+    except Damaged:  # whose message may quote a row
+        return Member(name, failure=f"it is damaged, so it cannot be redacted; keep {path} for questions")
+    except (OSError, sqlite3.Error) as error:
+        return Member(name, failure=f"cannot make a redacted copy of {path}: {error}")
+
+
+def _copies(
+    prefix: str, folder: str, patterns: Sequence[str], copy: Callable[[str, str], Member] = _copy
+) -> Iterator[Member]:
+    for pattern in patterns:
+        for name in sorted(glob.glob(pattern, root_dir=folder)):
+            yield copy(f"{prefix}/{name}", os.path.join(folder, name))

@@ -2,17 +2,18 @@
 
 import re
 
-_MARK = b"REDACTED"
+MARK = b"REDACTED"
 _URL = re.compile(rb"""\b(https?://)(?:[^\s/"']*@)?([\w.:\[\]-]*)([/?#][^\s"'\\]*)?""", re.IGNORECASE)
 _SETTING = re.compile(
-    rb"""((?:token|password|passwd|secret|authorization|credentials?|api[_-]?key)["']?[ \t]*[=:][ \t]*)"""
+    rb"""((?:token|password|passwd|secret|authorization|credentials?|(?:api|licen[cs]e)[_-]?key)"""
+    rb"""["']?[ \t]*[=:][ \t]*)"""
     rb"""(?:"{3}[\s\S]*?"{3}|'{3}[\s\S]*?'{3}|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|.+)""",
     re.IGNORECASE,
 )
 
 
 def redacted(text: bytes) -> bytes:
-    return _SETTING.sub(rb'\1"%s"' % _MARK, without_urls(text))
+    return _SETTING.sub(rb'\1"%s"' % MARK, without_urls(text))
 
 
 def without_urls(text: bytes) -> bytes:
@@ -21,4 +22,4 @@ def without_urls(text: bytes) -> bytes:
 
 
 def _url(found: re.Match[bytes]) -> bytes:
-    return found[1] + found[2] + (b"/" + _MARK if found[3] not in (None, b"/") else b"")
+    return found[1] + found[2] + (b"/" + MARK if found[3] not in (None, b"/") else b"")

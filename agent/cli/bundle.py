@@ -20,8 +20,8 @@ _ABOUT = """\
 It holds the version, the configuration, the checkpoint, the undo records, the fallback file, the history,
 the output of status and doctor, bayplan's journal, the state of its units, and the machine's topology.
 It names this host, and its namespaces, pods, containers and devices. It has no container's command line or
-files, and what looks like a credential is redacted. But the checkpoint holds, unredacted, the variables
-that resource plugins gave to containers. Look through it before you publish it.
+files. The values of resource plugins' variables are redacted, and so is what looks like a credential.
+Look through it before you publish it.
 """
 _REPLAY = "To try manifests on this machine: bayplan simulate --sysfs machine MANIFEST...\n"
 
