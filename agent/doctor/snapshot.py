@@ -7,10 +7,9 @@ import shutil
 import tempfile
 from typing import NamedTuple
 
-from agent import files
 from agent.api import cri
 from agent.cgroups.tree import CPUS, Tree
-from agent.doctor import pods
+from agent.doctor import pods, processes
 from agent.doctor.pods import Listing
 from agent.engine import cpusets
 from agent.errors import SetupError
@@ -51,9 +50,8 @@ def take(main: str) -> Snapshot:
         loaded = config.parse(texts)
     paths = config_files.find_paths(main) if mistake and not applied else loaded.paths
 
-    commands = _commands(paths.host_root)
-    running = next((words for words in commands if os.path.basename(words[0]) == "kubelet"), [])
-    found = kubelet.inspect(paths.host_root, paths.kubelet_config, running)
+    commands = processes.commands(paths.host_root)
+    found = processes.inspect_kubelet(paths, commands)
     socket = cri.find_socket(paths)
     if not paths.cri_socket and (endpoint := found.settings.get(kubelet.ENDPOINT)) and endpoint.value:
         socket = paths.host_root.rstrip("/") + endpoint.value.removeprefix("unix://")
@@ -77,13 +75,6 @@ def take(main: str) -> Snapshot:
         ledger=_ledger(paths),
         actual={each.id: tree.effective(each.cgroup, CPUS) or each.cpus for each in observed},
     )
-
-
-def _commands(root: str) -> list[list[str]]:
-    folder = os.path.join(root, "proc")
-    numbers = sorted(int(name) for name in files.names(folder) if name.isdecimal())
-    texts = (files.read(f"{folder}/{number}/cmdline") for number in numbers)
-    return [text.split("\0") for text in texts if text]
 
 
 def _ledger(paths: config.Paths) -> Ledger:

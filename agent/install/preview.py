@@ -1,24 +1,22 @@
 """What installing will do to the containers that run now. The engine says so, on a copy of the machine."""
 
 import contextlib
-import os
-import re
 from collections.abc import Iterator, Sequence
 
 from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.doctor import processes
 from agent.errors import Refusal, SetupError, counted
 from agent.hooks.oci import bundles, documents, pods, translate
+from agent.host import kubelet
 from agent.policy.config import Config, Paths
 from agent.policy.values import matches
+from agent.text import printable
 from agent.topology import cpulist
 from agent.workload import Container
 
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go reads it
-_MANAGERS = {
-    "CPU": ("cpu_manager_state", "cpuManagerPolicy"),
-    "memory": ("memory_manager_state", "memoryManagerPolicy"),
-}
+_MANAGERS = {"CPU": kubelet.CPU_POLICY, "memory": kubelet.MEMORY_POLICY}
 
 KEEP = "Keep the CPUs that they are pinned to"
 MOVE = "Join the shared pool"
@@ -28,15 +26,11 @@ REFUSE = "Will be refused at their next restart"
 
 
 def static_managers(paths: Paths) -> list[str]:
-    """The kubelet's state files tell its policy however that was given, and its configuration the next."""
-    folder = os.path.join(paths.host_root, "var/lib/kubelet")
-    config = files.read(paths.kubelet_config or f"{folder}/config.yaml") or ""
-    return [
-        name
-        for name, (state, key) in _MANAGERS.items()
-        if re.search(rf"(?im)^[^#\n]*{key}\W+static", config)
-        or re.search(r"(?i)policyName\W+static", files.read(f"{folder}/{state}") or "")
-    ]
+    """Those that are set to be static, or last ran so."""
+    found = processes.inspect_kubelet(paths, processes.commands(paths.host_root))
+    said = *found.settings.items(), *found.states.items()
+    static = {key for key, policy in said if policy.value.lower() == "static"}
+    return [name for name, key in _MANAGERS.items() if key in static]
 
 
 def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
@@ -45,12 +39,8 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
     if not found:
         yield "No running container is affected."
         return
-    from agent.cli.terminal import printable
-
     found, unread = _with_annotations(found, config.paths)
     yield f"{counted(len(found), 'running container')}, of which none is restarted:"
-    if config.agent.mode == "observe":
-        yield "  In observe mode all stay as they are. Without it, they would:"
     for title, entries in _fates(file, tree, found).items():
         if entries:
             yield f"  {title}:"

@@ -1,6 +1,7 @@
 """What `bayplan install` says before it does anything."""
 
 import json
+import re
 import socket
 import tomllib
 
@@ -71,6 +72,7 @@ def test_observing_and_the_bypass_are_not_passed_over(node, monkeypatch):
     node.host.configure('agent.mode = "observe"')
     said = node.install()
     assert said.index("only observes") < said.index(preview.MOVE)
+    assert len([line for line in said.splitlines() if " observe" in line]) == 1
     node.host.configure()
     put(node.host.state, "bypass", "")
     (warning,) = [line for line in node.install().splitlines() if line.startswith("WARNING")]
@@ -92,6 +94,21 @@ def test_a_static_manager_gives_a_warning_and_no_refusal(node, file, text, manag
         manager
     )
     assert "enable bayplan-relay.service" in node.calls
+
+
+@pytest.mark.parametrize(
+    ("flags", "managers"),
+    [
+        ("--cpu-manager-policy=static", ["CPU"]),
+        ("--memory-manager-policy Static", ["memory"]),
+        ("--config /etc/kubelet.yaml", ["CPU"]),
+        ("--config /etc/kubelet.yaml --cpu-manager-policy=none", []),
+    ],
+)
+def test_the_kubelets_flags_tell_of_a_static_manager_too(node, flags, managers):
+    put(node.host.root, "etc/kubelet.yaml", "cpuManagerPolicy: static")
+    put(node.host.root, "proc/7/cmdline", "\0".join(["/usr/bin/kubelet", *flags.split(), ""]))
+    assert re.findall(r"the kubelet's (\w+) manager is static", node.install(dry_run=True)) == managers
 
 
 def generated(node, unit, programs, defaults, text):
