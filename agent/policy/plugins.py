@@ -75,7 +75,7 @@ def _section(value: object) -> str:
 SCHEMA: dict[str, object] = {
     "user": _user,
     "unit": values.name,
-    "namespaces": values.each(values.name),
+    "namespaces": values.each(values.lower_name),
     "required": values.switch,
     "timeout_seconds": values.seconds,
     "devices": values.each(devices.parse_path),

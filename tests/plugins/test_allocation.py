@@ -220,6 +220,11 @@ def test_a_profile_brings_a_plugin_that_an_annotation_cannot_shake_off(bench):
     assert "add it to plugins.x.namespaces" in bench.refused("c", "x/seats")
 
 
+def test_a_plugins_namespaces_are_read_in_lower_case(bench):
+    bench.script({"namespaces": ["Default"]})
+    assert bench.got(bench.ask("a", "x")) == "x"
+
+
 @pytest.mark.parametrize("wish", ["x=2", "x/seats=0", "x/seats=33", "../x", "x/seats,x/seats", "x/a/b"])
 def test_a_malformed_wish_reaches_no_plugin(bench, wish):
     assert "write PLUGIN or PLUGIN/POOL=COUNT" in bench.refused("a", wish)
