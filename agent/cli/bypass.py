@@ -34,7 +34,12 @@ def run(arguments: Namespace) -> int:
         remedy = "use sudo" if isinstance(error, PermissionError) else "make room in paths.run_dir"
         raise SetupError(f"cannot write {error.filename}: {error.strerror}; {remedy}") from None
     on, kept = bypass.is_on(paths.run_dir, paths.state_dir), bypass.is_kept(paths.state_dir)
-    print(json.dumps({"on": on, "on_after_reboot": kept}, indent=2) if arguments.json else _say(on, kept))
+    if arguments.json:
+        from agent.cli import terminal  # only now, so that the switch does not wait for rich
+
+        terminal.print_json({"on": on, "on_after_reboot": kept})
+    else:
+        print(_say(on, kept))
     for problem in problems:
         print(f"bayplan: {problem}", file=sys.stderr)
     return 3 if problems else 0

@@ -1,6 +1,5 @@
 """`bayplan config check`."""
 
-import json
 import os
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import NamedTuple
@@ -48,7 +47,7 @@ def declare(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     verdict = _judge(os.path.abspath(arguments.config), arguments.file)
     if arguments.json:
-        print(json.dumps(verdict._asdict() | {"effects": [it._asdict() for it in verdict.effects]}, indent=2))
+        terminal.print_json(verdict._asdict() | {"effects": [it._asdict() for it in verdict.effects]})
     else:
         _show(verdict, Console(highlight=False))
     grave = any(effect.kind in (effects.REFUSED, effects.ON_RESERVED) for effect in verdict.effects)

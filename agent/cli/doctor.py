@@ -1,6 +1,5 @@
 """`bayplan doctor`."""
 
-import json
 import os
 from argparse import ArgumentParser, Namespace
 
@@ -31,7 +30,7 @@ def run(arguments: Namespace) -> int:
             for name in ("findings", "refused", "ignored")
         }
         admit = {"file": found.file, "toml": found.toml}
-        print(json.dumps({"healthy": healthy, **lists, "admit": admit}, indent=2))
+        terminal.print_json({"healthy": healthy, **lists, "admit": admit})
     else:
         _show(found, Console(highlight=False))
     return 0 if healthy else 3

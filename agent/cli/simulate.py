@@ -1,12 +1,12 @@
 """`bayplan simulate`."""
 
 import dataclasses
-import json
 import sys
 from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
+from agent.cli import terminal
 from agent.errors import SetupError
 from agent.simulate import documents, kubelet, manifests, node, report, view
 
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> int:
         warnings += kubelet.overbooked(engine, workload.pods)
         result = report.build(engine, played, workload.skipped, warnings)
     if arguments.json:
-        Console().out(json.dumps(dataclasses.asdict(result), indent=2), highlight=False)
+        terminal.print_json(dataclasses.asdict(result))
     else:
         view.show(result, Console(), explain=arguments.explain)
     return REFUSED if result.refused else 0
