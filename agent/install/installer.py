@@ -23,6 +23,7 @@ from agent.install import (
     rancher,
     receipt,
     restarting,
+    rollback,
     runtimes,
     systemctl,
     templates,
@@ -198,7 +199,7 @@ def _carry_out(plan: Plan, *, wait: bool) -> None:
         edits.apply(changes)
 
     # Each step's undoing is noted before the step, and they run in reverse.
-    with restarting.or_else(undo := contextlib.ExitStack()):
+    with rollback.or_else(undo := contextlib.ExitStack()):
         undo.callback(edits.remove_if_empty, folders)
         undo.callback(_resume, had, changed, relayed)
         apply([record.edit()])

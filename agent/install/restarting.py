@@ -1,8 +1,6 @@
 """Restarting the runtime, and making sure that it is back."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 from agent.errors import SetupError
 from agent.install import runtimes, systemctl
@@ -30,16 +28,16 @@ class Restart:
 
         self.unit, self._tried = unit, False
         self._socket = cri.socket_path(paths, Runtime("cri-o" if unit == runtimes.CRIO else "containerd"))
-        self._served = not silence(self._socket)  # Docker's containerd does not
+        self._served = not _silence(self._socket)  # Docker's containerd does not
 
     def run(self) -> None:
         self._tried = True
         systemctl.run("restart", self.unit)
         # containerd tells systemd that it is ready even if its CRI plugin has failed.
         deadline = time.monotonic() + PATIENCE
-        while self._served and (why := silence(self._socket)):
+        while self._served and (why := _silence(self._socket)):
             if time.monotonic() > deadline:
-                raise SetupError(f"{self.unit} has started but does not answer on {self._socket}: {why}")
+                raise SetupError(f"{self.unit} has started but does not serve CRI: {why}")
             time.sleep(0.2)
 
     def again(self) -> None:
@@ -49,40 +47,12 @@ class Restart:
             self.run()
 
 
-@contextlib.contextmanager
-def or_else(undo: contextlib.ExitStack) -> Iterator[None]:
-    """Unwinds the stack if the block fails or is interrupted. A step that fails stops no other."""
-    try:
-        yield
-    except BaseException as error:
-        try:
-            undo.close()
-        except (SetupError, OSError) as second:
-            raise SetupError(f"{error}\nTaking the changes back has failed as well: {second}") from None
-        if isinstance(error, SetupError | OSError):
-            raise SetupError(f"{error}\nEverything is as it was. `journalctl -e` has the reason.") from None
-        raise
-
-
-def silence(socket: str) -> str:
+def _silence(socket: str) -> str:
     """Why the runtime does not say its version. Empty if it does."""
-    import anyio
-    from grpclib.client import Channel, UnaryUnaryMethod
-    from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
-
-    from agent.gen.rpc.runtime.v1 import Nothing
-
-    async def ask() -> None:
-        with anyio.fail_after(_CALL_SECONDS):
-            async with Channel(path=socket) as channel:
-                await UnaryUnaryMethod(channel, "/runtime.v1.RuntimeService/Version", Nothing, Nothing)(
-                    Nothing()
-                )
+    from agent.api import cri
 
     try:
-        anyio.run(ask)
-    except GRPCError as error:
-        return error.message or error.status.name
-    except (OSError, ProtocolError, StreamTerminatedError) as error:
-        return str(error) or "no reply"
+        cri.call(socket, cri.Client.version, _CALL_SECONDS)
+    except SetupError as error:
+        return str(error)
     return ""

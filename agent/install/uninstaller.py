@@ -26,6 +26,7 @@ from agent.install import (
     rancher,
     receipt,
     restarting,
+    rollback,
     runtimes,
     systemctl,
     templates,
@@ -188,7 +189,7 @@ def _summary(plan: Plan, paths: Paths, *, diffs: bool) -> Iterator[str]:
 
 def _carry_out(plan: Plan, paths: Paths) -> None:
     # The runtimes let go first. If one fails at that, bayplan goes on serving it.
-    with restarting.or_else(undo := contextlib.ExitStack()):
+    with rollback.or_else(undo := contextlib.ExitStack()):
         for unit, changes in plan.theirs.items():
             if restart := restarting.Restart(unit, paths) if unit in plan.restarts else None:
                 undo.callback(restart.again)
