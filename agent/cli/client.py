@@ -14,6 +14,7 @@ from agent.errors import SetupError
 from agent.gen.rpc.bayplan.v1 import ControlStub
 from agent.hooks.channel import CONTROL_SOCKET
 from agent.policy import config_files
+from agent.text import printable
 
 _TIMEOUT = 60
 _ATTEMPTS = 3  # a call can meet an agent that is just leaving
@@ -31,7 +32,7 @@ def call(config: str, method: Callable[[ControlStub], Awaitable[Reply]]) -> Repl
         raise SetupError(f"nothing listens on {path}; run `bayplan install` or `bayplan serve`") from None
     except GRPCError as error:
         why = error.message or f"the agent answers {error.status.name}"
-        raise SetupError(terminal.printable(why)) from None
+        raise SetupError(printable(why)) from None
     except (OSError, ProtocolError, StreamTerminatedError):
         raise SetupError("the agent does not answer; see `journalctl -u bayplan.service`") from None
 

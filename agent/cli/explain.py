@@ -1,6 +1,5 @@
 """`bayplan explain`."""
 
-import time
 from argparse import ArgumentParser, Namespace
 
 from agent.cli import client, terminal
@@ -27,5 +26,5 @@ def run(arguments: Namespace) -> None:
             terminal.say(console, f"  {reason}")
         if refusal := each.refusal:
             times = "once, at" if refusal.times == 1 else f"{refusal.times} times, last at"
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(refusal.last))
+            when = terminal.moment(refusal.last)
             terminal.say(console, f"  {refusal.event} refused {times} {when}: {refusal.message}", "red")

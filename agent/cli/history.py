@@ -1,6 +1,5 @@
 """`bayplan history`. It reads the files itself, so it works when the agent does not."""
 
-import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from agent.cli import terminal
@@ -49,7 +48,7 @@ def run(arguments: Namespace) -> None:
     if left_out := len(found) - len(shown):
         terminal.say(console, f"({left_out} earlier; --limit 0 shows all)", "dim")
     for entry in shown:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
+        when = terminal.moment(entry.time)
         terminal.say(console, f"{when}  {entry.event:8}  {entry.sentence}", _STYLES.get(entry.level, ""))
 
 

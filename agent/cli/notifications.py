@@ -1,12 +1,11 @@
 """`bayplan notifications`."""
 
-import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 
 from rich.console import Console
 
-from agent.cli import client, notify, terminal
+from agent.cli import client, outcomes, terminal
 from agent.gen.rpc.bayplan import v1
 
 
@@ -26,19 +25,19 @@ def run(arguments: Namespace) -> None:
     elif not found.notifications:
         terminal.say(Console(), "no notifier has been run")
     elif arguments.id:
-        notify.show(found.notifications[0], Console())
+        outcomes.show(found.notifications[0], Console())
     else:
         titles = "TIME", "ID", "NOTIFIER", "CONTAINER", "OUTCOME", "MESSAGE"
         terminal.table(Console(), titles, (row for each in found.notifications for row in _rows(each)))
 
 
 def _rows(notification: v1.Notification) -> Iterator[terminal.Row]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(notification.time))
+    when = terminal.moment(notification.time)
     head = when, notification.id, notification.notifier
     if not notification.results:
-        yield terminal.Row((*head, "-", "-", notify.why_empty(notification)))
+        yield terminal.Row((*head, "-", "-", outcomes.why_empty(notification)))
     for each in notification.results:
-        yield terminal.Row((*head, notify.label(each), each.outcome, each.message), notify.style(each))
+        yield terminal.Row((*head, outcomes.label(each), each.outcome, each.message), outcomes.style(each))
 
 
 def _number(text: str) -> int:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
+from agent.text import printable
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask, parse
 from agent.topology.machine import DRAM, RAM
@@ -148,7 +149,7 @@ class Picture:
 
     def _gauge(self, memory: v1.Memory, node: v1.Node) -> Text:
         name = node.memory_type if memory.kind == RAM and node.memory_type != DRAM else memory.kind
-        name = terminal.printable(name)
+        name = printable(name)
         if not memory.total:
             return Text(f"{name} of unknown size", "dim")
         filled = min(-(-memory.charged * _BAR // memory.total), _BAR)

@@ -5,6 +5,7 @@ import locale
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from agent.text import printable as printable
+from agent.text import printable
 
 
 class Row(NamedTuple):
@@ -29,6 +30,10 @@ def console() -> Console:
 
 def shown(console: Console, text: str) -> str:
     return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def print_json(document: object, *, one_line: bool = False) -> None:
