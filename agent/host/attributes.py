@@ -24,9 +24,7 @@ class Kind(NamedTuple):
     theirs: bool = False  # another program writes them too, and its latest value is the one to put back
     one_way: bool = False  # never put back, since their owner writes them when bayplan lets go
     lasting: bool = False  # one that cannot be read may come back with bayplan's value, as a CPU's do
-    tolerated: tuple[
-        int, ...
-    ] = ()  # the errors with which the kernel says that a file is not for anyone to set
+    tolerated: tuple[int, ...] = ()  # the errors with which the kernel says that nobody may set a file
     blank: str = ""  # means the same as an empty value, which a cpuset with processes does not take
 
 
@@ -38,6 +36,8 @@ class Outcome(NamedTuple):
 
 def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: bool) -> Outcome:
     """Only a thorough run looks at files that should be right already."""
+    if not (wanted or undo.of(kind.name)):
+        return Outcome({}, [])
     records: dict[str, Record | None] = {}
     writes, drifted = {}, []
     for path, value in wanted.items():

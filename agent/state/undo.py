@@ -1,16 +1,22 @@
 """What bayplan has changed on the host, written down before the change.
 
 The file lives in the run directory, apart from the checkpoint: it outlives damage to that, but not a reboot.
+Its first line has all records, and each further line the changes of one write. A node with quiet CPUs has a
+record for each interrupt, and no event should pay for those.
 """
 
+import contextlib
 import json
 import logging
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent import files
 
-FILE = "undo.json"
+FILE = "undo.jsonl"
+_MOST_LINES = 200
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +27,7 @@ class Record(NamedTuple):
     value: str | None  # what bayplan wants there; None once it has been put back
     was: str = ""  # what was there just before `value` was written, or what lingers
     settled: bool = True  # systemd, which would revert the file or has to act on it, has been told
-    lingers: bool = (
-        False  # the kernel does not take `before` yet, so the file has something that means the same
-    )
+    lingers: bool = False  # the kernel does not take `before` yet, so the file has its equivalent
 
 
 class Undo:
@@ -32,22 +36,55 @@ class Undo:
     def __init__(self, run_dir: str, boot: str) -> None:
         self._path, self._boot = os.path.join(run_dir, FILE), boot
         self.records: dict[str, Record] = {}
+        self._by_kind: defaultdict[str, dict[str, Record]] = defaultdict(dict)
+        self._room = 0  # for more lines; none while the file is not known to end in a whole one
         if text := files.read(self._path):
             try:
-                saved = json.loads(text)
-                if saved["boot"] == boot:
-                    self.records = {path: Record(*fields) for path, fields in saved["records"].items()}
+                self._load(*text.splitlines())
             except (ValueError, LookupError, TypeError, AttributeError):
                 log.error("%s is damaged; a reboot will put back what bayplan changed before now", self._path)
 
     def of(self, kind: str) -> dict[str, Record]:
-        return {path: record for path, record in self.records.items() if record.kind == kind}
+        return self._by_kind[kind].copy()
 
-    def write(self, changes: dict[str, Record | None]) -> None:
+    def write(self, changes: Mapping[str, Record | None]) -> None:
         """None removes a record. Raises OSError, and then the host must be left as it is."""
-        if not changes:
+        if not (news := {path: it for path, it in changes.items() if it != self.records.get(path)}):
             return
-        records = {path: record for path, record in (self.records | changes).items() if record}
-        if records != self.records:
+        room, self._room = self._room, 0
+        if not (room and self._append(json.dumps(news))):
+            records = {path: record for path, record in (self.records | news).items() if record}
             files.replace(self._path, json.dumps({"boot": self._boot, "records": records}))
-            self.records = records
+            room = _MOST_LINES
+        self._room = room - 1
+        self._enter(news)
+
+    def _load(self, first: str, *later: str) -> None:
+        if (saved := json.loads(first))["boot"] != self._boot:
+            return
+        writes = [saved["records"], *map(json.loads, later[:-1])]
+        with contextlib.suppress(ValueError):  # a full disk has cut it short, so its change was never made
+            writes += map(json.loads, later[-1:])
+        for write in writes:
+            self._enter({path: fields and Record(*fields) for path, fields in write.items()})
+
+    def _append(self, line: str) -> bool:
+        try:
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        except FileNotFoundError:
+            return False
+        try:
+            return os.write(descriptor, f"\n{line}".encode()) > len(line)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
+        finally:
+            os.close(descriptor)
+
+    def _enter(self, changes: Mapping[str, Record | None]) -> None:
+        for path, record in changes.items():
+            if (old := self.records.get(path)) and not (record and record.kind == old.kind):
+                del self._by_kind[old.kind][path]
+            if record:
+                self.records[path] = self._by_kind[record.kind][path] = record
+            else:
+                self.records.pop(path, None)
