@@ -16,6 +16,7 @@ import tempfile
 import anyio
 import pytest
 
+from agent.daemon.reception import Reception
 from agent.daemon.service import Service
 from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
@@ -49,9 +50,9 @@ SHARED = {
     "Synchronize": (0, 0, 0, 1),
 }
 PINNED = SHARED | {
-    "CreateContainer": (1, 2, 5, 4),
-    "StartContainer": (1, 1, 1, 1),
-    "StopContainer": (1, 3, 5, 4),
+    "CreateContainer": (1, 2, 2, 4),
+    "StartContainer": (1, 1, 0, 1),
+    "StopContainer": (1, 3, 1, 4),
     "RemovePodSandbox": (1, 1, 0, 0),
 }
 
@@ -203,7 +204,7 @@ def test_each_request_looks_at_the_configuration_once(host, monkeypatch):
 
     async def main(engine, listener, door):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(Service(engine, listener, None).run)
+            tasks.start_soon(Service(Reception(engine, listener), None).run)
             for requests in 1, 2, 3:
                 door.sendall(channel.frame(channel.CONFIGURE))
                 await anyio.wait_readable(door)

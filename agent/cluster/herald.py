@@ -23,11 +23,11 @@ class Herald:
         self._engine, self._paths = engine, engine.around.source.paths
         self._enabled = os.path.exists(marks.enabled(self._paths))
         # What an earlier agent has not announced waits for the heartbeat, which may be what started this one.
-        self._announced = self._state()
+        self._announced = engine.books.first_edition
 
     def needed(self) -> bool:
         wanted = bool(self._engine.around.config.cluster.kubeconfig)
-        return wanted != self._enabled or (wanted and self._state() != self._announced)
+        return wanted != self._enabled or (wanted and self._engine.books.edition != self._announced)
 
     async def work(self) -> None:
         try:
@@ -38,9 +38,6 @@ class Herald:
         except OSError as error:
             log.warning("bayplan-publish.service has not been told of a change: %s", error)
 
-    def _state(self) -> object:
-        return self._engine.books.checkpoint.commits, self._engine.around.pools, self._engine.around.config
-
     def _announce(self) -> None:
         # The publisher's unit starts the timer, if this mark is there by then.
         if not self._enabled:
@@ -49,7 +46,7 @@ class Herald:
         due = marks.due(self._paths)
         os.makedirs(os.path.dirname(due), mode=0o700, exist_ok=True)
         os.close(os.open(due, os.O_WRONLY | os.O_CREAT, 0o600))
-        self._announced = self._state()
+        self._announced = self._engine.books.edition
 
     async def _retire(self) -> None:
         with contextlib.suppress(FileNotFoundError):

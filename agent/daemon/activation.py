@@ -6,13 +6,11 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
-
-import anyio
-from anyio.abc import TaskStatus
 
 from agent.errors import SetupError
 from agent.hooks import channel
+
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 _FIRST_DESCRIPTOR = 3
 # So much CPU time counts as progress.
@@ -39,47 +37,26 @@ def notify(message: str) -> None:
             sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
-async def show_life() -> None:
-    """Feeds systemd's watchdog while the event loop turns, or while one long request is using the CPU."""
-    faulthandler.enable()  # a hung agent is aborted, and then says where it was
-    period = int(os.environ.get("WATCHDOG_USEC", "0")) / 4e6
-    if not period or os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
-        return
-    turned = fed = time.monotonic()
+class Watchdog:
+    """Feeds systemd's while the event loop turns, or while one long request is using the CPU."""
 
-    def on_work(*_: object) -> None:
-        nonlocal fed
-        if fed + period < (now := time.monotonic()) < turned + channel.LONGEST_WORK:
-            fed = now
-            notify("WATCHDOG=1")
+    def __init__(self) -> None:
+        faulthandler.enable()  # a hung agent is aborted, and then says where it was
+        ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self.period = int(os.environ.get("WATCHDOG_USEC", "0")) / 4e6 if ours else 0
+        self._turned = self._fed = time.monotonic()
+        if self.period:
+            signal.signal(signal.SIGVTALRM, self._on_work)
+            signal.setitimer(signal.ITIMER_VIRTUAL, _SOME_WORK, _SOME_WORK)
 
-    signal.signal(signal.SIGVTALRM, on_work)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _SOME_WORK, _SOME_WORK)
-    try:
-        while True:
-            turned = fed = time.monotonic()
-            notify("WATCHDOG=1")
-            await anyio.sleep(period)
-    finally:
+    def note_turn(self) -> None:
+        self._turned = self._fed = time.monotonic()
+        notify("WATCHDOG=1")
+
+    def close(self) -> None:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
-
-async def on_termination(
-    then: Callable[[], None], *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
-) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        task_status.started()
-        async for _ in signals:
-            then()
-
-
-async def on_exit_of_parent(pid: int, then: Callable[[], None]) -> None:
-    """An orphan would keep the lock, and the next `bayplan serve` would wait for it."""
-    try:
-        descriptor = os.pidfd_open(pid)
-    except OSError:  # it is gone already, or the kernel has no pidfds
-        while os.getppid() == pid:
-            await anyio.sleep(0.1)
-    else:
-        await anyio.wait_readable(descriptor)
-    then()
+    def _on_work(self, *_: object) -> None:
+        if self._fed + self.period < (now := time.monotonic()) < self._turned + channel.LONGEST_WORK:
+            self._fed = now
+            notify("WATCHDOG=1")

@@ -2,20 +2,22 @@
 
 import contextlib
 import fcntl
-import gc
+import importlib
 import logging
 import os
+import signal
+import socket
 from collections.abc import Iterator
 
-import anyio
-
 from agent.daemon import activation, logs
-from agent.daemon.recorder import Recorder
-from agent.daemon.service import Service
+from agent.daemon.reception import Reception
 from agent.engine.events import Engine
 from agent.engine.surroundings import Surroundings
 from agent.errors import SetupError
 from agent.policy.config_files import Source
+
+# A third of the start. It is loaded piece by piece, and whoever waits is answered in between.
+_EVENT_LOOP = "inspect", "ssl", "subprocess", "asyncio", "anyio.abc", "agent.daemon.lifetime"
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +32,28 @@ def main(arguments: list[str]) -> int:
         with _only_agent(source.paths.run_dir):
             source.remember()
             engine = Engine(Surroundings(source))
-            service = Service(engine, sockets.get("events"), sockets.get("control"))
-            with (
-                contextlib.closing(engine.books.checkpoint),
-                contextlib.closing(Recorder(engine)) as recorder,
-            ):
-                anyio.run(_serve, service, recorder)
+            with contextlib.closing(engine.books.checkpoint):
+                _serve(Reception(engine, sockets.get("events")), sockets.get("control"))
     except SetupError as error:
         log.error("%s", error)
         return 1
     return 0
 
 
-async def _serve(service: Service, recorder: Recorder) -> None:
-    # Only now, since anyio imports its backend when it is run.
-    gc.freeze()
-    gc.enable()
-    async with anyio.create_task_group() as tasks:
-        await tasks.start(activation.on_termination, service.leave)
-        if parent := os.environ.get("BAYPLAN_PARENT"):
-            tasks.start_soon(activation.on_exit_of_parent, int(parent), service.leave)
-        tasks.start_soon(recorder.run)
+def _serve(reception: Reception, control: socket.socket | None) -> None:
+    # These wait for the event loop, which takes its leave of the doors.
+    signal.pthread_sigmask(signal.SIG_BLOCK, activation.STOP_SIGNALS)
+    with contextlib.closing(activation.Watchdog()) as watchdog:
         activation.notify("READY=1")
-        tasks.start_soon(activation.show_life)
-        await service.run()
-        tasks.cancel_scope.cancel()
+        subscribers = reception.engine.ledger.grants.subscribed
+        followed = set(subscribers)
+        for name in _EVENT_LOOP:
+            if subscribers.keys() <= followed:  # the loop has to see a new one's CPUs before they change
+                reception.attend()
+            importlib.import_module(name)
+        from agent.daemon import lifetime
+
+        lifetime.run(reception, control, watchdog)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ class Upkeep:
     def __init__(self, engine: Engine, doors: Doors) -> None:
         self._engine, self._doors, self._effects = engine, doors, engine.effects
         self._real = engine.around.root == "/"  # else the running system is left alone
-        self._disturbances = engine.books.disturbances
+        self._disturbances = 0
         self._failed = ""  # the container of the last nudge that did not work
         herald = Herald(engine)
         self._chores: list[Chore | Errands] = [
@@ -50,9 +50,6 @@ class Upkeep:
             self._tasks = tasks
             for chore in (*self._chores, self._follow_up):
                 tasks.start_soon(chore.run)
-            # An earlier agent may have died between a commit and the host change that goes with it.
-            if self._engine.ledger.facts.synchronized and not self._doors.bypassed:
-                self._engine.books.check_host()
             self.consider()
 
     def consider(self) -> None:

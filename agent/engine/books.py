@@ -47,6 +47,12 @@ class Books:
         if self.ledger.facts.boot != boot:
             with self.event() as now:
                 lifecycle.reboot(self.ledger, boot, now)
+        self.first_edition = self.edition
+
+    @property
+    def edition(self) -> object:
+        """Differs after any commit, and any change of the machine or the configuration."""
+        return self.checkpoint.commits, self.around.pools, self.around.config
 
     @contextlib.contextmanager
     def event(self, *, memory: bool = False) -> Iterator[float]:

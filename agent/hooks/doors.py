@@ -1,16 +1,27 @@
 """Both doors, as the agent's service sees them."""
 
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from agent.engine.events import Engine
 from agent.hooks import bell, bypass, channel
 from agent.hooks.nri import handlers as nri
-from agent.hooks.oci import handlers as oci
+from agent.hooks.oci.survey import Survey
 from agent.placement.ledger import NRI
+
+if TYPE_CHECKING:
+    from agent.hooks.oci import handlers as oci
 
 
 class Doors:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._nri, self._oci = engine, nri.Handlers(engine), oci.Handlers(engine)
-        self._survey = self._oci.survey
+        self._engine, self._nri, self._survey = engine, nri.Handlers(engine), Survey(engine)
+
+    @cached_property
+    def _oci(self) -> "oci.Handlers":
+        from agent.hooks.oci import handlers
+
+        return handlers.Handlers(self._engine, self._survey)
 
     @property
     def bypassed(self) -> bool:

@@ -130,7 +130,7 @@ def _agents_files(stage: Stage) -> set[str]:
     agent = stage.pids()[1]
     python = Path(f"/proc/{agent}/cmdline").read_text().partition("\0")[0]
     script = (
-        "import sys, anyio, agent.daemon.startup; anyio.run(anyio.sleep, 0)\n"
+        "import sys, anyio, agent.daemon.startup, agent.daemon.lifetime; anyio.run(anyio.sleep, 0)\n"
         "for m in list(sys.modules.values()): print(getattr(m, '__cached__', None))"
     )
     modules = subprocess.check_output([python, "-P", "-c", script], text=True).splitlines()

@@ -184,6 +184,9 @@ def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
     cluster.runtime.restart_agent()
     herald = Herald(cluster.runtime.engine)
     assert marks(herald) == (False, True), "or each heartbeat would ask for another"
+    cluster.run("c", 2)
+    herald = Herald(cluster.runtime.engine)
+    assert marks(herald) == (True, True), "the agent answers its first requests before it has a herald"
     host.configure()
     assert marks(herald) == (False, False)
 

@@ -8,6 +8,7 @@ import trio
 import trio.testing
 
 from agent.daemon.chore import Chore
+from agent.daemon.reception import Reception
 from agent.daemon.service import Service
 from agent.hooks import channel
 
@@ -23,7 +24,7 @@ def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_goodbye(host, 
             listener.listen()
             door.connect(listener.getsockname())
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(Service(agent.engine, listener, None).run)
+                tasks.start_soon(Service(Reception(agent.engine, listener), None).run)
                 await anyio.sleep(20)
                 door.sendall(channel.frame(channel.CONFIGURE))
             return trio.current_time(), channel.Reader().feed(door.recv(100))

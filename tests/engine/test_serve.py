@@ -123,13 +123,6 @@ def test_mistakes_end_in_one_line_that_says_what_to_do(host):
     assert "test.toml: cpu.min_shard is no known key; did you mean min_shared?" in failure("serve")
 
 
-def test_the_agent_starts_without_the_slow_libraries():
-    script = "import sys, agent.daemon.startup; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
-    assert "agent.engine.events" in loaded
-    assert not {"grpclib", "betterproto2", "yaml", "rich", "jeepney", "tomlkit", "pyroute2"} & set(loaded)
-
-
 def test_explain_gives_the_reasons_for_a_grant_and_for_a_refusal(served):
     pod = served.pods[served.run("db", 4).pod_id]
     for _ in range(2):

@@ -19,12 +19,13 @@ from pathlib import Path
 import anyio
 
 from agent import files
-from agent.daemon import startup
+from agent.daemon import lifetime, startup  # noqa: F401
 from agent.daemon.service import Service
 from agent.hooks import channel
 from agent.hooks.doors import Doors
 from agent.hooks.nri.outbox import AWAITED
 from agent.state.database import Database
+from agent.state.undo import Undo
 from tests.fakes.kernel import SharedKernel
 
 PLACES = "at a commit", "inside a commit", "at a kernel write", "at a file write", "at a reply", "elsewhere"
@@ -62,6 +63,7 @@ class Saboteur:
         self._surround(files, "set_attribute", "at a kernel write")
         for name in "replace", "mkdir", "unlink", "rmdir", "chmod":
             self._surround(os, name, "at a file write", lambda path, *_: str(path))
+        self._surround(Undo, "_append", "at a file write")
         self._surround(socket.socket, "send", "at a reply")
         connect, handle, leave = sqlite3.connect, Doors.handle, Service.leave
 

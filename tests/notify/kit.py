@@ -14,6 +14,7 @@ from anyio.from_thread import start_blocking_portal
 from grpclib import GRPCError, Status
 from grpclib.server import Server
 
+from agent.daemon.reception import Reception
 from agent.daemon.service import Service
 from agent.engine.events import Engine
 from agent.engine.surroundings import Surroundings
@@ -76,7 +77,7 @@ class Agent(DirectRuntime):
         portal = self._portal = stack.enter_context(start_blocking_portal())
         self.engine = portal.call(lambda: Engine(Surroundings(Source(str(self.host.config)))))
         stack.callback(portal.call, self.engine.books.checkpoint.close)
-        service = Service(self.engine, events, control)
+        service = Service(Reception(self.engine, events), control)
         self.serving = portal.start_task_soon(service.run)
         stack.callback(self.serving.result, 120)
         stack.callback(portal.call, service.leave)

@@ -1,5 +1,6 @@
 """An agent that is slow is told from one that hangs, under systemd and under `bayplan serve`."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ import time
 import anyio
 import pytest
 
-from agent.daemon import activation
+from agent.daemon import activation, lifetime
 from agent.hooks import channel
 from agent.hooks.nri import child
 from agent.hooks.nri.backoff import NEVER
@@ -22,9 +23,9 @@ def heard(manager) -> bool:
 
 
 def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_endless_loop(home, monkeypatch):
-    async def live(manager):
+    async def live(manager, watchdog):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(activation.show_life)
+            tasks.start_soon(lifetime.show_life, watchdog)
             for _ in range(2):
                 await anyio.wait_readable(manager)
                 assert heard(manager)
@@ -49,7 +50,8 @@ def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_end
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(home / "notify"))
         manager.setblocking(False)
-        anyio.run(live, manager)
+        with contextlib.closing(activation.Watchdog()) as watchdog:
+            anyio.run(live, manager, watchdog)
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 

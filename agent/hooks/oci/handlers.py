@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class Handlers:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, survey: Survey) -> None:
         self._engine, self._grants, self._tree = engine, engine.ledger.grants, engine.effects.tree
-        self.survey = Survey(engine)
+        self._survey = survey
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         asked = marshal.loads(body)
@@ -38,10 +38,10 @@ class Handlers:
             return channel.REFUSED, b"the agent came too late"  # the client has gone by the fallback
         try:
             if OCI not in self._engine.ledger.facts.doors:
-                self.survey.look()
+                self._survey.look()
             if replayed:  # the agent before may have died between its commit and its writes
                 self._engine.lost(())
-            self.survey.sweep()
+            self._survey.sweep()
             answer = self._dispatch(step, asked) or {}
             if self._engine.books.observing:
                 answer = {"follow": True} if answer.get("follow") else {}
@@ -54,7 +54,7 @@ class Handlers:
             log.warning("%s is refused: %s", who, error)
             return channel.REFUSED, str(error).encode(errors="replace")
         finally:
-            if not self.survey.nri_is_up:
+            if not self._survey.nri_is_up:
                 self.deliver_owed()
 
     def deliver_owed(self) -> None:
@@ -81,11 +81,11 @@ class Handlers:
             return None
         if step in ("failed", "deleted", "poststop"):
             # A delete may have failed, and a late poststop may find a new container under the same id.
-            if (grant.oci or not self.survey.nri_is_up) and (
+            if (grant.oci or not self._survey.nri_is_up) and (
                 step == "failed" or not self._tree.threads(grant.cgroup)
             ):
-                self.survey.release(grant)
-        elif step != "missed" and (grant.outside or not self.survey.nri_is_up):
+                self._survey.release(grant)
+        elif step != "missed" and (grant.outside or not self._survey.nri_is_up):
             return self._update(step, grant, asked)
         return None
 
@@ -102,7 +102,7 @@ class Handlers:
 
     def _admit(self, found: Container, bundle: str, **options: Any) -> Created:
         created = self._engine.create(pods.completed(found, bundle, self._engine.around.config), **options)
-        self._engine.deliver(created.others, also_by_nri=self.survey.nri_is_up)
+        self._engine.deliver(created.others, also_by_nri=self._survey.nri_is_up)
         return created
 
     def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
@@ -136,7 +136,7 @@ class Handlers:
         for own in (order for order in due if grant.id in order.ids):
             edits.carry_out(resources, own)
         engine.deliver(
-            [order for order in due if grant.id not in order.ids], also_by_nri=self.survey.nri_is_up
+            [order for order in due if grant.id not in order.ids], also_by_nri=self._survey.nri_is_up
         )
         return {"resources": documents.dump(resources), "follow": True}
 
@@ -162,7 +162,7 @@ class Handlers:
             self._engine.start(found._replace(cpus=0))
         except Refusal:
             if held := self._grants.rows.get(state.id):
-                self.survey.release(held)
+                self._survey.release(held)
             raise
         limits = _plain_rlimits(grant)
         return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}

@@ -90,7 +90,7 @@ class Survey:
         )
 
     def _has(self, name: str) -> bool:
-        return os.path.exists(f"{self._run_dir}/{name}")
+        return os.access(f"{self._run_dir}/{name}", os.F_OK)  # os.path.exists raises and catches
 
 
 def _is_ours(found: Container, spec: Table) -> bool:
