@@ -1,7 +1,10 @@
 """What runtimes and the kubelet mean by the names of cgroups. A path here starts at the root cgroup."""
 
+import functools
 import posixpath
 import re
+
+_GUARANTEED = re.compile(r"kubepods(?<=[/-]kubepods)[/-]pod[^/]*$")  # a literal first is found far sooner
 
 
 def expand(name: str) -> str:
@@ -13,14 +16,21 @@ def expand(name: str) -> str:
         unit = scope[1] if scope[1].endswith(".slice") else f"{scope[0]}-{scope[1]}.scope"
         return posixpath.join(expand(parent or "system.slice"), unit.removeprefix("-"))
     if name.endswith(".slice"):
-        words = posixpath.basename(name).removesuffix(".slice").split("-")
-        return "/" + "/".join(f"{'-'.join(words[: n + 1])}.slice" for n, word in enumerate(words) if word)
+        above, dash, last = name.rpartition("/")[2].removesuffix(".slice").rpartition("-")
+        return _slices(above) + (last and f"/{above}{dash}{last}.slice") or "/"
     return posixpath.normpath("/" + name.lstrip("/"))
+
+
+@functools.lru_cache(maxsize=16)  # all pods of a QoS class have the same
+def _slices(stem: str) -> str:
+    """A slice's name lists its ancestors, with a dash between."""
+    words = stem.split("-")
+    return "".join(f"/{'-'.join(words[: n + 1])}.slice" for n, word in enumerate(words) if word)
 
 
 def is_guaranteed(pod_cgroup: str) -> bool:
     """Only the path tells: Guaranteed pods sit right below kubepods, whatever root the kubelet was given."""
-    return bool(re.search(r"[/-]kubepods[/-]pod[^/]*$", pod_cgroup))
+    return bool(_GUARANTEED.search(pod_cgroup))
 
 
 def pod_uid(pod_cgroup: str) -> str:

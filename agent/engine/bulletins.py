@@ -111,7 +111,9 @@ class Bulletins:
     def _post(self, name: str, bulletin: Bulletin) -> bool:
         if self._posted[name] == bulletin:
             return True
-        folder, text = f"{self._root}/{name}", json.dumps(bulletin._asdict(), indent=2)
+        # With `indent`, json would use its slow encoder.
+        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in bulletin._asdict().items())
+        folder, text = f"{self._root}/{name}", f"{{\n{lines}\n}}"
         try:
             # An application that watches the file should hear of changes only.
             if files.read(f"{folder}/{FILE}") != text:

@@ -18,6 +18,7 @@ from agent.policy import tuning
 from agent.state.undo import Undo
 from agent.topology import cpulist, sysfs
 from agent.topology.cpulist import Mask
+from agent.topology.machine import Machine
 
 # The kubelet rewrites a pod's quota at a resize.
 _POD_QUOTAS = Kind("pod quotas", theirs=True)
@@ -40,6 +41,7 @@ class Effects:
         self.slices_failed = False
         self._run_dir = run_dir
         self._steered: tuple[Mask, Mask] | None = None
+        self._present: tuple[Machine | None, str] = None, ""
         self._failing: dict[str, str] = {}
         self._thorough = False
 
@@ -90,13 +92,16 @@ class Effects:
     def _keep(self, kind: Kind, wanted: Mapping[str, str]) -> Callable[[], Outcome]:
         return lambda: attributes.converge(self.undo, kind, wanted, thorough=self._thorough)
 
-    def _cpusets(self, name: str) -> Kind:
-        needed = bool(self.undo.of(name))
-        return Kind(name, blank=cpulist.render(sysfs.present(self.tree.host_root)) if needed else "")
+    def _cpusets(self, name: str, machine: Machine) -> Kind:
+        if not self.undo.of(name):
+            return Kind(name)
+        if self._thorough or self._present[0] is not machine:
+            self._present = machine, cpulist.render(sysfs.present(self.tree.host_root))
+        return Kind(name, blank=self._present[1])
 
     def _narrow_slices(self, pools: Pools, ledger: Ledger) -> None:
         # A slice that is no longer relied on may still hold containers that have not had their update.
-        kind = self._cpusets("slices")
+        kind = self._cpusets("slices", pools.machine)
         lists = dict.fromkeys(self.tree.file(cgroup, CPUS) for cgroup in ledger.facts.slices)
         lists |= dict.fromkeys(attributes.in_force(self.undo, kind))
         wanted = slices.wanted(self.undo, kind, lists, pools.machine.online, ledger.grants.held)
@@ -150,7 +155,7 @@ class Effects:
         else:
             refuge = pools.shared(ledger.grants.held)
             self._attempt(lambda: partitions.converge(tree, undo, wanted, refuge), (), stakes)
-        kind = self._cpusets("shield")
+        kind = self._cpusets("shield", pools.machine)
         pinned = ledger.grants.pinned.values()
         spared = {"/kubepods", "/kubepods.slice", *(paths.lineage(g.cgroup)[0] for g in pinned if g.cgroup)}
         self._attempt(lambda: shield.narrow(tree, undo, kind, online, taken, spared), stakes.values())
