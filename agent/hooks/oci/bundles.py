@@ -28,11 +28,6 @@ def known_to_runtimes(host_root: str, identifier: str = "*") -> dict[str, str]:
     return found
 
 
-def note_missed(run_dir: str, identifier: str, bundle: str) -> None:
-    with contextlib.suppress(OSError), open(os.path.join(run_dir, MISSED), "a") as file:
-        print(identifier, bundle, file=file)
-
-
 def missed(run_dir: str) -> dict[str, str]:
     """Bundles by container id. The list is set aside until `forget_missed`, and clients start a new one."""
     taken = os.path.join(run_dir, TAKEN)

@@ -39,13 +39,18 @@ def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) ->
             return answer
 
 
-def note_bypassed(run_dir: str, line: str = "") -> None:
+def note_missed(run_dir: str, line: str = "") -> None:
     """Has the agent look around at its next event. The line is a new container's id and bundle."""
     try:
         with open(f"{run_dir}/{channel.MISSED}", "ab") as file:
             file.write(f"{line}\n".encode(errors="replace") if line else b"")
     except OSError:
         return
+
+
+def shown(refusal: Refusal) -> str:
+    """As one line, for the runtime to pass on."""
+    return f"bayplan: {' '.join(str(refusal).splitlines())}"
 
 
 def _exchange(path: str, kind: int, body: bytes, deadline: float) -> tuple[int, bytes]:

@@ -55,10 +55,8 @@ def add_devices(spec: Table, devices: Iterable[Device]) -> None:
         node = {"path": device.path, **number, "fileMode": device.mode, "uid": device.uid, "gid": device.gid}
         _merge(spec, ("linux",), "devices", [node], "path")
         # The last rule that fits a device decides.
-        rule, resources = (
-            {"allow": True, **number, "access": device.access},
-            reach(spec, "linux", "resources"),
-        )
+        rule = {"allow": True, **number, "access": device.access}
+        resources = reach(spec, "linux", "resources")
         resources["devices"] = [*(each for each in resources.get("devices") or () if each != rule), rule]
 
 

@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> "NoReturn":
         state = file.read()
     try:
         if bypass.is_on(run_dir, state_dir):
-            client.note_bypassed(run_dir, "" if stage == "poststop" else _id_and_bundle(state))
+            client.note_missed(run_dir, "" if stage == "poststop" else _id_and_bundle(state))
         elif stage in ("createRuntime", "prestart"):
             _create(run_dir, state_dir, state)
         elif stage == "poststop":
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> "NoReturn":
     except client.Unreachable:
         pass  # the agent finds by itself what has ended
     except Refusal as refusal:
-        posix.write(2, f"bayplan: {' '.join(str(refusal).splitlines())}\n".encode(errors="replace"))
+        posix.write(2, f"{client.shown(refusal)}\n".encode(errors="replace"))
         posix._exit(1)
     posix._exit(0)
 

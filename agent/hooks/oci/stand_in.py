@@ -10,7 +10,7 @@ from agent.errors import Refusal
 from agent.hooks import bypass, channel
 from agent.hooks.nri.fallback import Fallback
 from agent.hooks.nri.wire import Message, field, nested
-from agent.hooks.oci import bundles, documents, edits, translate
+from agent.hooks.oci import bundles, client, documents, edits, translate
 from agent.hooks.oci.documents import Table
 from agent.topology import cpulist
 from agent.workload import Container
@@ -25,9 +25,8 @@ class StandIn:
 
     def create(self, bundle: str, content: bytes) -> dict[str, Any]:
         spec = documents.load(content, f"{bundle}/config.json")
-        if not (found := self._container(spec)) or (
-            found.cpus and not found.pod.outside
-        ):  # NRI has placed it
+        found = self._container(spec)
+        if not found or (found.cpus and not found.pod.outside):  # a sandbox, or NRI has placed it
             return {}
         answer: dict[str, Any] = {"follow": True, "missed": self._why}
         if not self._rules:
@@ -42,7 +41,7 @@ class StandIn:
     def created(self, bundle: str, content: bytes) -> None:
         if found := self._container(documents.load(content, f"{bundle}/config.json")):
             self._answer(channel.START, found)
-            bundles.note_missed(self._run_dir, self._id, bundle)
+            client.note_missed(self._run_dir, f"{self._id} {bundle}")
 
     def update(self, content: bytes) -> dict[str, Any]:
         resources = documents.load(content, "the update's resources")
@@ -72,7 +71,7 @@ class StandIn:
             for layer in tree.layers(found.cgroup) if cpus else ():
                 with contextlib.suppress(OSError):  # as with no fallback file
                     files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
-        bundles.note_missed(self._run_dir, state.id, state.bundle)
+        client.note_missed(self._run_dir, f"{state.id} {state.bundle}")
         return {"pid": state.pid, "rlimits": limits}
 
     def _container(self, spec: Table) -> Container | None:

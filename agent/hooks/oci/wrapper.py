@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> "NoReturn":
     try:
         runtime.end_as(step())
     except Refusal as refusal:
-        _complain(call, f"bayplan: {' '.join(str(refusal).splitlines())}")
+        _complain(call, client.shown(refusal))
         posix._exit(1)
 
 
@@ -43,18 +43,18 @@ class _Wrapper:
         call, line = self._call, ""
         status = runtime.run(self._real, call.words)
         if call.command == "create" and not status:
-            line = f"{call.id} {_absolute(call.value('bundle') or '.', posix.getcwd)}"
+            line = f"{call.id} {self._bundle()}"
         if call.command == "delete" and not status:
             self._keep_for_exec({})
-        client.note_bypassed(self._run_dir, line)
+        client.note_missed(self._run_dir, line)
         if not bypass.is_on(self._run_dir, self._state_dir):  # it was turned off meanwhile
             self._tell("missed")
         return status
 
     def create(self) -> int:
         call = self._call
-        bundle = _absolute(call.value("bundle") or ".", posix.getcwd)
-        path = _absolute(call.value("config") or "config.json", lambda: bundle)
+        bundle = self._bundle()
+        path = _absolute(call.value("config") or "config.json", bundle)
         spec = _read(path, "give the runtime a bundle with a config.json")
         try:
             answer = self._ask("create", bundle=bundle, spec=spec)
@@ -123,6 +123,9 @@ class _Wrapper:
         self._tell("deleted")
         return status
 
+    def _bundle(self) -> str:
+        return _absolute(self._call.value("bundle") or ".")
+
     def _ask(self, step: str, **facts: bytes | str) -> "dict[str, Any]":
         return client.ask(self._run_dir, step, client.PATIENCE, id=self._call.id, **facts)
 
@@ -139,8 +142,8 @@ class _Wrapper:
         return StandIn(self._run_dir, self._state_dir, self._call.id, str(why))
 
 
-def _absolute(path: str, folder: "Any") -> str:
-    return path if path.startswith("/") else f"{folder()}/{path}"
+def _absolute(path: str, folder: str = "") -> str:
+    return path if path.startswith("/") else f"{folder or posix.getcwd()}/{path}"
 
 
 def _read(source: str | int, remedy: str) -> bytes:
