@@ -1,1 +1,1 @@
-"""What the agent reads from the host outside sysfs and cgroups."""
+"""The host outside its cgroups: devices, interrupts, power, threads and the kubelet's files."""

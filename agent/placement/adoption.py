@@ -43,7 +43,7 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
             grant = _pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.pinned:
             note = "it started without exclusive CPUs and stays shared; restart it to pin it"
-            grant = grant._replace(request=request._replace(wants=settings.SHARED, insists="", notes=(note,)))
+            grant = grant._replace(request=request.demoted(note))
         elif request.pod_scoped and container.cpus and container.mems:
             nodes = pools.machine.nodes_of(container.cpus)
             grant = grant._replace(placement=_memory(pools, ledger, request, container)._replace(nodes=nodes))

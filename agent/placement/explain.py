@@ -6,7 +6,7 @@ from agent.errors import counted
 from agent.placement import lifecycle, memory
 from agent.placement.ledger import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, Ledger, seat
 from agent.placement.pools import Pools
-from agent.policy import settings
+from agent.policy import settings, tuning
 from agent.policy.request import Request
 from agent.policy.values import listed
 from agent.topology import cpulist
@@ -45,7 +45,7 @@ def _settings(request: Request) -> Iterator[str]:
             value = "on" if value else "off"
         elif name == "memory_type":
             value = ",".join(request.memory_type)
-        word = name.replace("_", "-")
+        word = tuning.spelt(name)
         by_origin.setdefault(origin, []).append(f"{word}={value}" if isinstance(value, str) else word)
     for origin, words in by_origin.items():
         yield f"{origin} sets {listed(words, 'and')}"

@@ -2,7 +2,7 @@
 
 NRI shows one container at a time, so a later one may bring devices or needs that the room did not allow for.
 The room then moves, if it holds nothing but plain shared containers. If not, it grows, unless the policy is
-strict.
+strict. Container scope, `alone`, is also what a container gets when its pod can have no room.
 """
 
 import contextlib

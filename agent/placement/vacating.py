@@ -3,7 +3,6 @@
 from agent.placement import lifecycle
 from agent.placement.ledger import Grant, Ledger, Placement, Why
 from agent.placement.pools import Pools
-from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -34,8 +33,7 @@ def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
 
 def share(ledger: Ledger, grant: Grant) -> Grant:
     """Its devices stay, since they are in the container."""
-    note = "an operator released its exclusive CPUs; restart it to pin it again"
-    request = grant.request._replace(wants=settings.SHARED, insists="", notes=(note,))
+    request = grant.request.demoted("an operator released its exclusive CPUs; restart it to pin it again")
     placement = Placement(devices=grant.placement.devices)
     return lifecycle.record(
         ledger, grant._replace(request=request, placement=placement, astray=True, former=None, why=Why())

@@ -96,6 +96,10 @@ class Request(NamedTuple):
     def pod_scoped(self) -> bool:
         return self.numa_scope == "pod" and self.guaranteed and self.wants in (*PINNED, SHARED)
 
+    def demoted(self, note: str) -> "Request":
+        """For a running container that is to go without exclusive CPUs until it restarts."""
+        return self._replace(wants=SHARED, insists="", notes=(note,))
+
     def why_not_pinned(self) -> str:
         """The cause and its remedy, to end a sentence."""
         if self.wants not in PINNED:
