@@ -3,12 +3,14 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import agent
 
 ROOT = Path(agent.__file__).parent
 
-# From the bottom up. A part may import those on its own line and on the lines before it. The most specific
-# name decides where a module belongs.
+# From the bottom up. A part may import those on its own line and on the lines before it, so the parts
+# of one line may import each other. The most specific name decides where a module belongs.
 LAYERS = [
     "errors files halt text gen kit",
     "topology",
@@ -23,9 +25,14 @@ LAYERS = [
     "cli install simulate bundle manual doctor cluster.publisher",
     "__main__",
 ]
-# These decide, and leave the I/O to their callers.
-PURE = ("policy", "placement", "workload")
-DOES_IO = ("agent.files", "agent.topology.sysfs", "socket", "sqlite3", "subprocess", "time")
+# These decide, and leave the I/O to their callers and to the readers among them.
+PURE = ("topology", "workload", "policy", "placement")
+READERS = ("agent.topology.sysfs", "agent.topology.locality", "agent.topology.memory_types")
+DOES_IO = (
+    *("agent.files", "agent.halt", *READERS, "builtins.open", "builtins.print"),
+    *("anyio", "glob", "logging", "os", "pathlib", "posix", "shutil"),
+    *("socket", "sqlite3", "subprocess", "time"),
+)
 
 PARTS = {part: height for height, line in enumerate(LAYERS) for part in line.split()}
 
@@ -37,26 +44,60 @@ def part_of(module):
     return found[0]
 
 
-def imports():
-    for file in sorted(ROOT.rglob("*.py")):
-        module = ".".join(file.relative_to(ROOT.parent).with_suffix("").parts)
-        if module == "agent.__init__" or part_of(module) == "gen":
-            continue
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from ((module, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{module} has a relative import"
-                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+def is_among(name, modules):
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def names_used(source):
+    """What it imports, by a statement or by giving `import_module` a name, and the built-ins it may call."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import():
+                yield from (alias.name for alias in node.names)
+            case ast.ImportFrom():
+                assert not node.level, f"line {node.lineno} has a relative import"
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            # Called, or handed to a thread with its argument.
+            case ast.Call(args=[*before, ast.Constant(str(name))]) if any(
+                ast.unparse(each).endswith("import_module") for each in (node.func, *before)
+            ):
+                yield name
+            case ast.Call(ast.Name(name)):
+                yield f"builtins.{name}"
+
+
+def faults(module, source):
+    part = part_of(module)
+    pure = part in PURE and module not in READERS
+    for name in names_used(source):
+        # A name such as __version__ is the top package's own.
+        ours = name.startswith("agent.") and not name.startswith("agent.__")
+        if (ours and PARTS[part_of(name)] > PARTS[part]) or (pure and is_among(name, DOES_IO)):
+            yield f"{module} uses {name}"
 
 
 def test_imports_point_down_and_decisions_do_no_io():
     wrong = []
-    for module, imported in imports():
-        # A name such as __version__ is the top package's own.
-        ours = imported.startswith("agent.") and not imported.startswith("agent.__")
-        upward = ours and PARTS[part_of(imported)] > PARTS[part_of(module)]
-        impure = part_of(module) in PURE and f"{imported}.".startswith(tuple(f"{io}." for io in DOES_IO))
-        if upward or impure:
-            wrong.append(f"{module} imports {imported}")
+    for file in sorted(ROOT.rglob("*.py")):
+        module = ".".join(file.relative_to(ROOT.parent).with_suffix("").parts)
+        if module != "agent.__init__" and part_of(module) != "gen":
+            wrong += faults(module, file.read_bytes())
     assert wrong == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import agent.engine.events",
+        "def later():\n    from agent import engine",
+        "if TYPE_CHECKING:\n    from agent.engine.events import Engine",
+        "importlib.import_module('agent.engine.events')",
+        "run_sync(importlib.import_module, 'agent.engine.events')",
+        "from agent.policy import config_files",
+        "from agent.topology import locality",
+        "from os import path",
+        "open('/proc/stat').read()",
+    ],
+)
+def test_each_way_to_break_the_rules_is_seen(source):
+    assert list(faults("agent.placement.search", source))

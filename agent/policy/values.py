@@ -3,7 +3,7 @@
 Each takes what a person wrote, and returns its meaning or raises ValueError with the remedy.
 """
 
-import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -75,7 +75,7 @@ def seconds(value: object) -> float:
 
 def path(value: object) -> str:
     if isinstance(value, str) and (text := value.strip()).startswith("/") and text.isprintable():
-        return os.path.normpath("/" + text.lstrip("/"))
+        return posixpath.normpath("/" + text.lstrip("/"))
     raise ValueError('use an absolute path, such as "/var/lib/bayplan"')
 
 
