@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import statistics
 import time
-from fnmatch import fnmatchcase
 from random import Random
 from typing import NamedTuple
 
@@ -17,11 +16,10 @@ from agent.placement import lifecycle
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.policy import config, resolve
-from agent.policy.devices import Device
 from agent.topology import shapes
-from agent.topology.costs import Site
 from agent.topology.machine import RAM, Machine
-from agent.workload import Container, DeviceNode, Pod, Runtime, Size
+from agent.workload import Container, Pod, Runtime, Size
+from tests.core.rig import FakeHost
 
 CONFIG = config.parse(
     {
@@ -59,36 +57,19 @@ SETTINGS: dict[str, dict[str, str]] = {
 }
 
 
-class Devices:
+def with_devices(machine: Machine) -> FakeHost:
     """Eight GPUs and eight NICs, a pair behind each PCIe switch."""
-
-    def __init__(self, machine: Machine) -> None:
-        self._sites = {}
-        for switch in range(8):
-            node = switch * len(machine.nodes) // 8
-            for path in f"/dev/gpu{switch}", f"/dev/nic{switch}":
-                self._sites[path] = Site(path, node, (f"root{node}", f"switch{switch}", path))
-
-    def device(self, path: str) -> Device:
-        return Device(path, "c", 240, list(self._sites).index(path))
-
-    def nr_open(self) -> int:
-        return 1 << 20
-
-    def site(self, device: DeviceNode) -> Site:
-        return self._sites[device.path]
-
-    def nics(self, netns: str) -> tuple[Site, ...]:
-        return ()
-
-    def paths(self, pattern: str) -> list[str]:
-        return [path for path in self._sites if fnmatchcase(path, pattern)]
+    host = FakeHost()
+    for switch in range(8):
+        for kind in "gpu", "nic":
+            host.plug(f"/dev/{kind}{switch}", switch * len(machine.nodes) // 8, f"switch{switch}")
+    return host
 
 
 def measure(load: Load, annotations: dict[str, str], decisions: int) -> list[float]:
     """Milliseconds of this thread's CPU time for each decision."""
     machine, ledger, random = shapes.machine(load.shape), Ledger(), Random(1)
-    pools, host = Pools.configured(machine, CONFIG), Devices(machine)
+    pools, host = Pools.configured(machine, CONFIG), with_devices(machine)
     running: list[Pod] = []
     times = []
     for serial in range(WARM_UP + decisions):

@@ -1,4 +1,7 @@
-"""What the relay alone costs: `python -m bench.relay`. Its agent answers at once, and does nothing."""
+"""What the relay alone costs: `python -m bench.relay`. Its agent answers at once, and does nothing.
+
+It runs as under systemd, and so keeps a journal, which it does not under `bayplan serve` in `bench.nri`.
+"""
 
 import argparse
 import os

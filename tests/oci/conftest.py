@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from agent.host import device_nodes
 from tests.engine.conftest import host, tunable  # noqa: F401
 from tests.oci.kit import Door
 
@@ -21,7 +22,12 @@ cgroup_keys = ["memory.high"]
 
 
 @pytest.fixture
-def open_door(host, tunable):  # noqa: F811
+def open_door(host, tunable, monkeypatch):  # noqa: F811
+    # Making a device node would take root.
+    lookup = device_nodes.lookup
+    monkeypatch.setattr(
+        device_nodes, "lookup", lambda _, path: lookup("/", path) if path == os.devnull else None
+    )
     doors = []
 
     def make(config="", **kind):
@@ -34,22 +40,10 @@ def open_door(host, tunable):  # noqa: F811
 
 
 @pytest.fixture
-def door(open_door, monkeypatch):
-    _real_null(monkeypatch)
+def door(open_door):
     return open_door()
 
 
 @pytest.fixture
-def v1_door(open_door, monkeypatch):
-    _real_null(monkeypatch)
+def v1_door(open_door):
     return open_door(version=1)
-
-
-def _real_null(monkeypatch):
-    """Making a device node would take root."""
-    from agent.host import device_nodes
-
-    lookup = device_nodes.lookup
-    monkeypatch.setattr(
-        device_nodes, "lookup", lambda _, path: lookup("/", path) if path == os.devnull else None
-    )

@@ -7,16 +7,16 @@ import select
 import shutil
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 from agent.cgroups import paths
 from agent.hooks import channel
+from agent.hooks.nri import launch
 from agent.topology import cpulist
 from tests.fakes.cluster import SLICES
 from tests.fakes.machines import put
 
-ROOT = Path(__file__).parents[2]
+POOL = set(range(2, 16))
+EXCLUSIVE = {"cpus.bayplan": "exclusive"}
 # Its exit status is in the file `fail-COMMAND`, if there is one.
 RUNTIME = """#!/bin/sh
 cd "${0%/*}"
@@ -80,16 +80,7 @@ class Door:
         return path.read_text().splitlines() if path.exists() else []
 
     def client(self, module, *arguments, input=b"", prefix=(), **options):
-        code = f"import sys; sys.path.append({str(ROOT)!r}); from agent.hooks.oci.{module} import main; "
-        command = [
-            sys.executable,
-            "-I",
-            "-S",
-            "-c",
-            code + "main(sys.argv[1:])",
-            self.host.run,
-            self.host.state,
-        ]
+        command = [*launch.lean(f"agent.hooks.oci.{module}"), self.host.run, self.host.state]
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen([*prefix, *command, *arguments], **pipes, **options) as process:
             process.stdin.write(input)

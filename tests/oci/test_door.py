@@ -12,10 +12,7 @@ from agent.hooks import presence
 from agent.hooks.oci import translate
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import cgroup_of
-from tests.oci.kit import by_podman, cpu, in_pod
-
-POOL = set(range(2, 16))
-EXCLUSIVE = {"cpus.bayplan": "exclusive"}
+from tests.oci.kit import EXCLUSIVE, POOL, by_podman, cpu, in_pod
 
 
 @pytest.fixture

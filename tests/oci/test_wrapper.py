@@ -10,16 +10,15 @@ import pytest
 
 from agent import files
 from agent.hooks import bypass
+from agent.hooks.nri import launch
 from agent.hooks.oci.arguments import Call
-from tests.oci.kit import ROOT, by_podman, cpu, in_pod
+from tests.oci.kit import EXCLUSIVE, POOL, by_podman, cpu, in_pod
 
-POOL = set(range(2, 16))
 ALL_FIVE = {
     "rlimits.bayplan": "memlock=unlimited,nproc=50",
     "devices.bayplan": "/dev/null:/dev/sink",
     "load-balancing.bayplan": "off",
 }
-EXCLUSIVE = {"cpus.bayplan": "exclusive"}
 
 
 @pytest.mark.parametrize(
@@ -234,7 +233,7 @@ def test_bypass_reaches_a_wrapper_that_is_waiting_for_the_agent(door):
 
 @pytest.mark.parametrize("module", ["wrapper", "hook"])
 def test_the_clients_import_only_modules_written_in_c(module):
-    script = f"import sys; sys.path.append({str(ROOT)!r}); before = set(sys.modules)\n"
+    script = f"import sys; sys.path.append({launch.ROOT!r}); before = set(sys.modules)\n"
     script += f"import agent.hooks.oci.{module}; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()
     assert {name for name in loaded if name.partition(".")[0] != "agent"} <= {"_socket"}

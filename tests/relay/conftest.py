@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from agent.hooks import channel
 from tests.fakes.runtime import PATIENCE, FakeRuntime
-from tests.relay.kit import Agent, RelayProcess
+from tests.relay.kit import Agent, RelayProcess, synchronize
 
 
 @pytest.fixture
@@ -56,8 +55,5 @@ def later():
 def relay(runtime, agent, start, later):
     """A relay that is synchronized, and connected to the agent."""
     relay = start()
-    handshake = later(runtime.accept)
-    agent.accept()
-    agent.serve(channel.SYNCHRONIZE)
-    handshake.result()
+    synchronize(runtime, agent, later, new_agent=True)
     return relay

@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -57,6 +58,15 @@ def eventually(condition) -> None:
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def synchronize(runtime, agent, later, *, new_agent=False):
+    """`new_agent` is for a relay that has yet to connect to the agent."""
+    handshake = later(runtime.accept)
+    if new_agent:
+        agent.accept()
+    agent.serve(channel.SYNCHRONIZE)
+    handshake.result()
 
 
 def assert_creates(runtime, agent, later, name="app"):
@@ -215,5 +225,4 @@ class RelayProcess:
         return self.process.wait(PATIENCE)
 
     def stop(self) -> int:
-        self.process.terminate()
-        return self.process.wait(PATIENCE)
+        return self.end(signal.SIGTERM)

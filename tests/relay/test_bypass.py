@@ -11,12 +11,12 @@ import pytest
 
 from agent.cli import bypass as command
 from agent.hooks import bypass
-from agent.hooks.channel import CREATE, START, SYNCHRONIZE
+from agent.hooks.channel import CREATE, START
 from agent.install import doors
 from tests.engine.conftest import host  # noqa: F401
 from tests.engine.test_serve import served  # noqa: F401
 from tests.fakes.cluster import cpus
-from tests.relay.kit import assert_creates, container, event, eventually, pod, write_rules
+from tests.relay.kit import assert_creates, container, event, eventually, pod, synchronize, write_rules
 
 
 @pytest.fixture
@@ -48,9 +48,7 @@ def test_it_frees_the_open_request_halts_nothing_and_ends_in_a_synchronize(
 
     agent.reply()
     assert turn("off") == (0, False, False)
-    handshake = later(runtime.accept)
-    agent.serve(SYNCHRONIZE)
-    handshake.result()
+    synchronize(runtime, agent, later)
     assert_creates(runtime, agent, later)
 
 

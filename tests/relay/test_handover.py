@@ -19,6 +19,7 @@ from tests.relay.kit import (
     event,
     eventually,
     pod,
+    synchronize,
     write_rules,
 )
 
@@ -65,18 +66,9 @@ def unit(home, runtime, agent, start, later):
     with closing(Systemd(home)) as systemd:
         unit = Unit(systemd, start)
         unit.start()
-        handshake = later(runtime.accept)
-        agent.accept()
-        agent.serve(SYNCHRONIZE)
-        handshake.result()
+        synchronize(runtime, agent, later, new_agent=True)
         unit.wait_until_ready()
         yield unit
-
-
-def synchronize(runtime, agent, later):
-    handshake = later(runtime.accept)
-    agent.serve(SYNCHRONIZE)
-    handshake.result()
 
 
 def test_a_request_that_comes_between_two_relays_is_served_on_the_same_connection(unit, runtime, agent, home):
@@ -140,10 +132,7 @@ def test_what_the_agent_is_owed_is_handed_over_once_and_in_order(unit, runtime, 
     assert plugin.finish(stream) == PINNED
     unit.kill()
     unit.start()
-    handshake = later(runtime.accept)
-    agent.accept()
-    agent.serve(SYNCHRONIZE)
-    handshake.result()
+    synchronize(runtime, agent, later, new_agent=True)
 
 
 @pytest.mark.parametrize("how", [Unit.leave, Unit.kill])

@@ -22,6 +22,7 @@ from tests.relay.kit import (
     event,
     eventually,
     pod,
+    synchronize,
     write_rules,
 )
 
@@ -149,9 +150,7 @@ def test_a_restarted_runtime_is_found_and_its_new_version_passed_on(relay, runti
 @pytest.mark.parametrize("garbage", [struct.pack(">II", 1, 1 << 30), frames(1, 99, 1, b"\xff")])
 def test_a_bad_frame_costs_only_that_connection(relay, runtime, agent, later, garbage):
     runtime.plugins[0].write(garbage)
-    handshake = later(runtime.accept)
-    agent.serve(channel.SYNCHRONIZE)
-    handshake.result()
+    synchronize(runtime, agent, later)
     assert_creates(runtime, agent, later)
     assert len(runtime.plugins) == 1
     assert "hanging up on containerd" in relay.log()
@@ -164,9 +163,7 @@ def test_a_refused_synchronize_is_tried_again(runtime, agent, start, later):
     agent.serve(channel.SYNCHRONIZE, channel.REFUSED, b"no topology")
     with pytest.raises(Refused, match="no topology"):
         handshake.result()
-    handshake = later(runtime.accept)
-    agent.serve(channel.SYNCHRONIZE)
-    handshake.result()
+    synchronize(runtime, agent, later)
 
 
 @pytest.mark.parametrize("abstract", [False, True])
