@@ -25,6 +25,11 @@ def names(folder: str) -> list[str]:
         return []
 
 
+def installed(run_dir: str, state_dir: str) -> tuple[str, str]:
+    """Under systemd, the folders of the unit's sockets and sandbox count, not the configuration's."""
+    return os.environ.get("BAYPLAN_RUN_DIR", run_dir), os.environ.get("BAYPLAN_STATE_DIR", state_dir)
+
+
 def replace(path: str, text: str, mode: int = 0o600, *, durable: bool = False) -> None:
     """Readers see the old text or the new, whenever the writer dies. `durable` covers power loss too."""
     draft, flags, rest = f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, text.encode()

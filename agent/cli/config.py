@@ -79,8 +79,8 @@ def _judge(main: str, candidate: str) -> Verdict:
         f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)
     ]:
         warnings.append(
-            f"a change of {some(moved, 6)} needs `bayplan install` at once: the next agent goes by the new "
-            "paths, while its sandbox and the relay keep the old ones"
+            f"a change of {some(moved, 6)} needs `bayplan install`: until then, the units and the commands "
+            "go by different paths"
         )
     return Verdict(
         valid=True,

@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
 
-_DEFAULT_PATHS = "/var/run/nri/nri.sock", "/run/bayplan", "/var/lib/bayplan"
+_NRI_SOCKET, _FOLDERS = "/var/run/nri/nri.sock", ("/run/bayplan", "/var/lib/bayplan")
 
 
 def run(arguments: "Namespace") -> None:
@@ -25,12 +25,12 @@ def find_paths(config: str) -> tuple[str, str, str]:
     folder = os.path.join(os.path.dirname(config), "conf.d")
     names = [config, *(os.path.join(folder, name) for name in files.names(folder))]
     if not any("paths" in (files.read(name) or "").lower() for name in names):
-        return _DEFAULT_PATHS
+        return _NRI_SOCKET, *files.installed(*_FOLDERS)
     from agent.policy import config_files
 
     # A wrong configuration must not keep the relay down: containers would start unpinned.
     paths = config_files.find_paths(config)
-    return paths.nri_socket, paths.run_dir, paths.state_dir
+    return paths.nri_socket, *files.installed(paths.run_dir, paths.state_dir)
 
 
 if __name__ == "__main__":

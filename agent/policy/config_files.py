@@ -114,7 +114,8 @@ class Source:
             self._config = config.parse(saved)
             self._complain(error)
         # Sockets and state are open by now, so a change of paths waits for a restart.
-        self.paths = self._config.paths
+        run_dir, state_dir = files.installed(self._config.paths.run_dir, self._config.paths.state_dir)
+        self.paths = self._config.paths._replace(run_dir=run_dir, state_dir=state_dir)
         self._config = complete(self._config, self.paths)
 
     def current(self) -> Config:

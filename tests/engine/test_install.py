@@ -3,9 +3,11 @@ import tomllib
 
 import pytest
 
+from agent.cli import relay
 from agent.errors import SetupError
 from agent.install import containerd_text, templates
 from agent.policy.config import Paths
+from agent.policy.config_files import Source
 
 NRI = "io.containerd.nri.v1.nri"
 
@@ -41,3 +43,14 @@ def test_units_are_filled_in():
     assert not re.findall("@[A-Z_]+@", "".join(units.values()))
     with pytest.raises(SetupError, match="without spaces"):
         templates.units("/etc/my config.toml", Paths())
+
+
+def test_agent_and_relay_keep_to_the_folders_that_were_installed(host, monkeypatch):
+    units = templates.units(str(host.config), Paths(run_dir="/run/old", state_dir="/var/old"))
+    (line,) = {re.search("Environment=(BAYPLAN.*)", units[f"bayplan{u}.service"])[1] for u in ("", "-relay")}
+    for word in line.split():
+        monkeypatch.setenv(*word.split("="))
+    for config in host.config, host.folder / "empty/config.toml":
+        assert relay.find_paths(str(config))[1:] == ("/run/old", "/var/old")
+    paths = Source(str(host.config)).current().paths
+    assert (paths.run_dir, paths.state_dir) == ("/run/old", "/var/old")
