@@ -34,8 +34,7 @@ def _request(around: Surroundings, ledger: Ledger, container: Container) -> Requ
     with contextlib.suppress(Refusal):
         runtime = container.runtime or ledger.facts.runtime
         return resolve.cpus_alone(container, around.config, runtime)._replace(notes=(note,))
-    unasked = around.config.cpu.pin == "guaranteed" and not container.pod.outside
-    wants = settings.EXCLUSIVE if unasked else settings.SHARED
+    wants = settings.EXCLUSIVE if resolve.pins_unasked(container, around.config) else settings.SHARED
     return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
 
 

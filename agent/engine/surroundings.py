@@ -61,7 +61,7 @@ class Surroundings:
         )
         for note in request.notes:
             if self.is_real and note.startswith(unheeded.START):
-                log.warning("%s/%s/%s: %s", container.pod.namespace, container.pod.name, container.name, note)
+                log.warning("%s: %s", container.label, note)
         return request
 
     def device(self, path: str) -> Device | None:

@@ -6,6 +6,7 @@ reply, in order. A relay may be older than the agent that it talks to, so number
 
 SOCKET = "bayplan.sock"
 CONTROL_SOCKET = "control.sock"
+FALLBACK = "fallback.json"  # what the doors go by when the agent cannot answer
 MISSED = "oci-missed"  # beside them: a line for each container that an OCI client has let through
 
 # Requests. The events keep NRI's numbers, and their bodies are NRI's: pod = 1, container = 2, resources = 3.

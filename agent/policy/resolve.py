@@ -63,6 +63,10 @@ def resolve(
     return nearby.located(request, container, pools, config, host.device, locator)
 
 
+def pins_unasked(container: Container, config: Config) -> bool:
+    return config.cpu.pin == "guaranteed" and not container.pod.outside
+
+
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
     """For a container that runs already, whose rlimits and devices are past changing."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
@@ -225,8 +229,7 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         wants = chosen["cpus"].value
     else:
         # A setting that only makes sense for pinned CPUs is an opt-in too.
-        unasked = config.cpu.pin == "guaranteed" and not container.pod.outside
-        wants = settings.EXCLUSIVE if unasked or needing else settings.SHARED
+        wants = settings.EXCLUSIVE if pins_unasked(container, config) or needing else settings.SHARED
     request = Request(
         size=container.size,
         guaranteed=container.pod.guaranteed,

@@ -38,7 +38,7 @@ class CoreShape(NamedTuple):
 
 
 class Machine:
-    """Sockets, dies, nodes, caches and cores each divide the online CPUs among them.
+    """Sockets, nodes, caches and cores each divide the online CPUs among them.
 
     A core lies within one node and one cache. A cache may span nodes, as with sub-NUMA clusters.
     """
@@ -53,7 +53,6 @@ class Machine:
         warnings: tuple[str, ...] = (),
         *,
         sockets: tuple[Mask, ...] = (),
-        dies: tuple[Mask, ...] = (),
         efficient: Mask = 0,
     ) -> None:
         self.online: Final = online
@@ -63,7 +62,6 @@ class Machine:
         self.cores: Final = cores
         self.warnings: Final = warnings
         self.sockets: Final = sockets or (online,)
-        self.dies: Final = dies or self.sockets
         self.efficient: Final = efficient  # the CPUs of efficiency cores; empty where all cores are alike
 
     @cached_property

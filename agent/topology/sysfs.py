@@ -56,7 +56,6 @@ class _Reader:
         caches = self.divide([self.online], self.cache)
         cells = [cell for cpus in node_cpus for cache in caches if (cell := cpus & cache)]
         cores = self.divide(cells, self.core)
-        dies = self.divide(list(sockets), self.die)
         efficient = self.efficient(cores)
         isolated = self.mask(f"{CPU}/isolated") & self.online
         return Machine(
@@ -67,7 +66,6 @@ class _Reader:
             cores=cores,
             warnings=tuple(self.warnings.values()),
             sockets=sockets,
-            dies=dies,
             efficient=efficient,
         )
 
@@ -115,11 +113,6 @@ class _Reader:
         folder = f"{CPU}/cpu{cpu}/topology"
         siblings = self.mask(f"{folder}/package_cpus_list") or self.mask(f"{folder}/core_siblings_list")
         return siblings or self.online
-
-    def die(self, cpu: int) -> Mask:
-        siblings = self.mask(f"{CPU}/cpu{cpu}/topology/die_cpus_list")
-        # Where the kernel knows of no dies, as on Arm, it lists each CPU alone.
-        return siblings if siblings & ~self.core(cpu) else self.online
 
     def efficient(self, cores: tuple[Mask, ...]) -> Mask:
         """Intel lists its efficiency cores. Arm rates each core, and the clearly weaker ones count."""

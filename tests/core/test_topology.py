@@ -18,7 +18,7 @@ def read(root):
 
 def assert_consistent(machine):
     node_cpus = [node.cpus for node in machine.nodes.values()]
-    for groups in (machine.sockets, machine.dies, machine.caches, machine.cores, node_cpus):
+    for groups in (machine.sockets, machine.caches, machine.cores, node_cpus):
         assert cpulist.union(groups) == machine.online
         assert sum(group.bit_count() for group in groups) == machine.online.bit_count()
     assert all(machine.nodes_of(core).bit_count() == 1 for core in machine.cores)
@@ -54,7 +54,7 @@ def test_huge_pages_are_named_as_in_kubernetes():
 def test_two_sockets_with_distant_siblings(tmp_path):
     machine = read(write_sysfs(tmp_path, 2, 2, 2, adjacent=False, isolated="1,5"))
     assert listed(machine.cores) == ["0,4", "1,5", "2,6", "3,7"]
-    assert listed(machine.sockets) == listed(machine.caches) == listed(machine.dies) == ["0-1,4-5", "2-3,6-7"]
+    assert listed(machine.sockets) == listed(machine.caches) == ["0-1,4-5", "2-3,6-7"]
     assert machine.nodes[1].distances == {0: 21, 1: 10}
     assert cpulist.render(machine.isolated) == "1,5"
     assert not machine.warnings
@@ -64,13 +64,6 @@ def test_sub_numa_clusters_share_a_cache(tmp_path):
     machine = read(write_sysfs(tmp_path, 2, 4, 1, nodes=2))
     assert listed(node.cpus for node in machine.nodes.values()) == ["0-1", "2-3", "4-5", "6-7"]
     assert listed(machine.caches) == ["0-3", "4-7"]
-
-
-def test_dies_divide_a_socket_unless_the_kernel_lists_each_cpu_alone(tmp_path):
-    write_sysfs(tmp_path, 2, 4, 1)
-    for cpu, die in enumerate(["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]):
-        put(tmp_path, f"{CPU}/cpu{cpu}/topology/die_cpus_list", die)
-    assert listed(read(tmp_path).dies) == ["0-1", "2-3", "4-7"]
 
 
 def test_offline_cpus_are_present_but_in_no_group(tmp_path):

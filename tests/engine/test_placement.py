@@ -49,11 +49,8 @@ def test_a_picked_device_stays_held_without_the_checkpoint_or_the_permission(hos
     asks = {"device-pools.bayplan": "gpu"}
     first = cluster.run("first", 1, "burstable", asks, namespace="old")
     first.linux.devices.extend(cluster.adjustments[first.id].linux.devices)
-    agent.close()
-    for file in (*host.state.glob("checkpoint.db*"), *host.run.glob("checkpoint.db*")):
-        file.unlink()
     host.configure('device_pools.gpu = { devices = ["/dev/gpu0", "/dev/gpu1"], namespaces = ["default"] }')
-    agent.restart_agent()
+    agent.lose_checkpoint()
     cluster.synchronize()
     second = cluster.run("second", 2, annotations=asks)
     assert [device.path for device in cluster.adjustments[second.id].linux.devices] == ["/dev/gpu1"]

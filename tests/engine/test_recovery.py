@@ -166,17 +166,10 @@ def test_a_grant_that_came_too_late_is_taken_back(cluster, agent, flag):
     assert len(cpus(pinned)) == 2
 
 
-def lose_checkpoint(host, agent):
-    agent.close()
-    for file in (*host.run.glob("checkpoint*"), *host.state.glob("checkpoint*")):
-        file.unlink()
-    agent.restart_agent()
-
-
 def test_the_relays_fallback_outlives_the_checkpoint(host, cluster, agent):
     cluster.run("db", 4)
     before = (host.run / "fallback.json").read_text()
-    lose_checkpoint(host, agent)
+    agent.lose_checkpoint()
     assert (host.run / "fallback.json").read_text() == before
 
 
@@ -185,7 +178,7 @@ def test_a_running_container_is_adopted_before_a_predecessor_that_never_started(
     cluster.create(cluster.describe(pod, cpu=4))
     running = cluster.run(pod, 4)
     before = cpus(running)
-    lose_checkpoint(host, agent)
+    agent.lose_checkpoint()
     cluster.synchronize()
     assert cpus(running) == before
 
@@ -195,7 +188,7 @@ def test_an_rlimit_that_is_no_longer_allowed_does_not_move_an_adopted_container(
     asks = {"cpus.bayplan": "reserved", "rlimits.bayplan": "memlock=4096"}
     monitor = cluster.run("monitor", 1, "burstable", asks)
     host.configure('[cpu]\nallow = ["reserved"]')
-    lose_checkpoint(host, agent)
+    agent.lose_checkpoint()
     cluster.synchronize()
     assert cpus(monitor) == {0, 1}
 

@@ -1,7 +1,6 @@
 """The shared pool at the QoS slices, and cpusets that change behind the agent's back."""
 
 import errno
-import shutil
 
 import pytest
 
@@ -137,11 +136,7 @@ def test_a_mixed_container_is_adopted_beside_shared_ones_that_list_the_whole_poo
     cluster.run("mixed", 2, annotations={"plus-shared.bayplan": "on"})
     held = cluster.runtime.engine.ledger.grants.held
     put(cluster.kernel.folder(cgroup_of(web)), "cpuset.cpus.effective", "4-15")
-    cluster.runtime.close()
-    shutil.rmtree(host.state)
-    for path in host.run.glob("checkpoint.db*"):
-        path.unlink()
-    cluster.runtime.restart_agent()
+    cluster.runtime.lose_checkpoint()
     cluster.synchronize()
     assert cluster.runtime.engine.ledger.grants.held == held == 0b1100
 

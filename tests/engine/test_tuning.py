@@ -17,6 +17,7 @@ from agent.hooks import channel
 from agent.hooks.nri.fallback import Fallback
 from agent.host import irqbalance
 from agent.topology import cpulist
+from tests.core.rig import asking
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import Killed, cgroup_of
 from tests.fakes.machines import CPU, put, set_online
@@ -38,10 +39,6 @@ realtime_budget = "100%"
 """
 QUIET = {"profile.bayplan": "quiet"}
 CRIO = "cri-o", "1.36.3"
-
-
-def asking(**settings):
-    return {f"{name.replace('_', '-')}.bayplan": value for name, value in settings.items()}
 
 
 def irqs(host):

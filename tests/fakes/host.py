@@ -53,6 +53,12 @@ class DirectRuntime:
         self.handlers = Doors(self.engine)
         self.call(channel.CONFIGURE, self.greeting)
 
+    def lose_checkpoint(self):
+        self.close()
+        for file in (*self.host.run.glob("checkpoint*"), *self.host.state.glob("checkpoint*")):
+            file.unlink()
+        self.restart_agent()
+
     def close(self):
         if self.engine:
             self.engine.books.checkpoint.close()

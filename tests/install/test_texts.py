@@ -11,6 +11,7 @@ from agent.install.containerd_text import CRI, GLOBS, SHIM, Handler
 from agent.install.runtimes import below
 from agent.policy.annotations import KEYS
 
+NRI = "io.containerd.nri.v1.nri"
 V2, V3 = (f'plugins."{CRI[version]}".containerd' for version in (2, 3))
 FILES = {
     "bare": "version = 2 # mine",
@@ -119,3 +120,26 @@ def test_podman_keeps_its_runtimes_names():
         "runc": ["/w1", "/gone"],
         "crun": ["/w2", "/usr/bin/crun"],
     }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# mine\nversion = 2\n",
+        'version = 2 # mine\n[plugins]\n  [plugins."io.containerd.grpc.v1.cri"]\n    a = 1\n[debug]\nb = 2',
+        f"version = 3\n[plugins.'{NRI}'] # mine\n  disable = true\n  socket_path = '/x'\n",
+        f'version = 2\r\n# mine\r\n[plugins."{NRI}"]\r\nplugin_request_timeout = "9s"\r\n',
+    ],
+)
+def test_nri_is_turned_on_and_all_else_stays(text):
+    edited, expected = containerd_text.enable_nri(text), tomllib.loads(text)
+    expected.setdefault("plugins", {}).setdefault(NRI, {})["disable"] = False
+    assert tomllib.loads(edited) == expected
+    assert "# mine" in edited
+    expected["plugins"][NRI]["disable"] = True
+    assert tomllib.loads(containerd_text.restore_nri(edited)) == expected
+
+
+def test_nri_that_the_operator_turned_on_stays_on():
+    text = f'version = 2\n[plugins."{NRI}"]\ndisable = false # mine\n'
+    assert containerd_text.restore_nri(text) == text

@@ -8,13 +8,12 @@ import os
 from agent import files
 from agent.engine.events import Engine
 from agent.gen import nri_pb2 as nri
+from agent.hooks import channel
 from agent.hooks.nri import translate
 from agent.placement.pools import Pools
 from agent.policy import annotations, peers, tuning
 from agent.policy.config import Config
 from agent.topology import cpulist
-
-FILE = "fallback.json"
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ class Briefing:
         if self._engine.books.observing:  # without the file, the doors let everything pass
             for folder in paths.state_dir, paths.run_dir:
                 with contextlib.suppress(OSError):
-                    os.unlink(os.path.join(folder, FILE))
+                    os.unlink(os.path.join(folder, channel.FALLBACK))
             return
         if around.config is not self._config:
             self._config, self._rules = around.config, _rules(around.config)
@@ -87,7 +86,7 @@ def _rules(config: Config) -> dict[str, object]:
 
 
 def _write(folder: str, content: dict[str, object]) -> None:
-    path, text = os.path.join(folder, FILE), json.dumps(content)
+    path, text = os.path.join(folder, channel.FALLBACK), json.dumps(content)
     try:
         if files.read(path) != text:
             files.replace(path, text)

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-FILE = "fallback.json"
 
 _SHARES_PER_CPU = 1024
 _REMEDY = "the kubelet will try again, and `journalctl -u 'bayplan*'` on the node shows what is wrong"
@@ -53,7 +52,7 @@ class _Match:
 class Rules:
     """The file's content. Raises ValueError if it is damaged.
 
-    A door that is `blind` to a pod's labels and runtime handler has to take it that they match.
+    A door that is `blind` to a pod's labels, annotations and runtime handler has to take it that they match.
     """
 
     def __init__(self, text: str, blind: bool = False) -> None:
@@ -132,7 +131,7 @@ class Fallback:
     """Reads the first usable file anew for each answer, which is rare, so none is ever stale."""
 
     def __init__(self, directories: list[str], log: "Callable[[str], None]") -> None:
-        self._paths = [f"{directory}/{FILE}" for directory in directories]
+        self._paths = [f"{directory}/{channel.FALLBACK}" for directory in directories]
         self._log = log
 
     def answer(self, kind: int, body: bytes | bytearray) -> tuple[int, bytes]:
