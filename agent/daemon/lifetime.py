@@ -53,7 +53,7 @@ async def _on_exit_of_parent(pid: int, then: Callable[[], None]) -> None:
     """An orphan would keep the lock, and the next `bayplan serve` would wait for it."""
     try:
         descriptor = os.pidfd_open(pid)
-    except OSError:  # it is gone already, or the kernel has no pidfds
+    except (OSError, AttributeError):  # it is gone already, or the kernel or this Python has no pidfds
         while os.getppid() == pid:
             await anyio.sleep(0.1)
     else:

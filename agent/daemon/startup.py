@@ -48,7 +48,8 @@ def _serve(reception: Reception, control: socket.socket | None) -> None:
         subscribers = reception.engine.ledger.grants.subscribed
         followed = set(subscribers)
         for name in _EVENT_LOOP:
-            if subscribers.keys() <= followed:  # the loop has to see a new one's CPUs before they change
+            # The loop has to see a new subscriber's CPUs before they change.
+            if subscribers.keys() <= followed and not reception.superseded:
                 reception.attend()
             importlib.import_module(name)
         from agent.daemon import lifetime

@@ -14,6 +14,8 @@ def send(tree: Tree, cgroup: str, pid: int, number: int) -> None:
     The cgroup says whose a process is, whichever pid namespace the pod shares. crun, and a systemd in the
     container, keep the main process further down.
     """
+    if not (hasattr(os, "pidfd_open") and hasattr(signal, "pidfd_send_signal")):
+        raise SetupError("bayplan's Python was built without pidfds; use the system's Python, or a command")
     try:
         descriptor = os.pidfd_open(pid)
         try:

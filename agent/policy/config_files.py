@@ -68,7 +68,8 @@ def complete(loaded: Config, paths: Paths) -> Config:
 
 def last_good(main: str) -> dict[str, str] | None:
     """The texts that the agent last put in force."""
-    text = files.read(os.path.join(find_paths(main).state_dir, _LAST_GOOD))
+    paths = find_paths(main)
+    text = files.read(os.path.join(files.installed(paths.run_dir, paths.state_dir)[1], _LAST_GOOD))
     try:
         saved = json.loads(text or "")
         config.parse(saved["texts"])

@@ -21,12 +21,22 @@ def test_units_are_filled_in():
 
 
 def test_agent_and_relay_keep_to_the_folders_that_were_installed(tmp_path, monkeypatch):
-    host = Host(tmp_path)
-    units = templates.units(str(host.config), Paths(run_dir="/run/old", state_dir="/var/old"))
+    host, old = Host(tmp_path), ("/run/old", f"{tmp_path}/old")
+    units = templates.units(str(host.config), Paths(run_dir=old[0], state_dir=old[1]))
     (line,) = {re.search("Environment=(BAYPLAN.*)", units[f"bayplan{u}.service"])[1] for u in ("", "-relay")}
     for word in line.split():
         monkeypatch.setenv(*word.split("="))
     for config in host.config, host.folder / "empty/config.toml":
-        assert relay.find_paths(str(config))[1:] == ("/run/old", "/var/old")
-    paths = Source(str(host.config)).current().paths
-    assert (paths.run_dir, paths.state_dir) == ("/run/old", "/var/old")
+        assert relay.find_paths(str(config))[1:] == old
+    for text in "", "a typo, which leaves the last good configuration in force":
+        host.configure(text)
+        source = Source(str(host.config))
+        source.remember()
+        assert (source.current().paths.run_dir, source.current().paths.state_dir) == old
+
+
+def test_only_root_may_use_any_socket():
+    sockets = [text for name, text in templates.units("/c.toml", Paths()).items() if name.endswith(".socket")]
+    assert len(sockets) >= 4
+    for text in sockets:
+        assert re.findall("(?m)^Socket(?:Mode|User|Group)=.*", text) == ["SocketMode=0600"]

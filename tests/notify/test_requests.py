@@ -241,3 +241,5 @@ def test_a_pid_that_changes_hands_during_the_check_is_not_hit(cluster, cri, bayp
 
     monkeypatch.setattr(os, "pidfd_open", unknown_call)
     assert ("Linux 5.3" in bayplan(*RELOAD).out, successor.heard()) == (True, [])
+    monkeypatch.delattr(os, "pidfd_open")
+    assert "built without pidfds" in " ".join(bayplan(*RELOAD).out.split())
