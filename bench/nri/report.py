@@ -22,6 +22,7 @@ TARGETS = {
     "Idle memory, MiB": 10,
     "Idle wake-ups a second": 0,
     "Busy memory, MiB": 45,
+    "Busy memory after a command, MiB": 45,
     "Growth after a tenth of the events, MiB": 1,
     "Cold start, ms": 200,
     "Cold start behind a sandbox, ms": 10,

@@ -15,6 +15,7 @@ from bench.nri.stage import BAYPLAN, Stage, Subject, staged
 
 USUAL = 250  # running containers, at which the targets are stated
 SANDBOX_SECONDS = 0.2
+_PAUSE_SECONDS = 0.02
 _WARM_UP = 10
 _EVENTS_PER_LIFE = 9
 # A peer may need minutes for what takes bayplan a second.
@@ -41,6 +42,11 @@ class Figure(NamedTuple):
     samples: list[float]
 
 
+def _sizes(subject: Subject, effort: Effort) -> list[int]:
+    """A peer's first Synchronize may grow with the square of the containers, and outlast our patience."""
+    return [size for size in effort.sizes if size <= USUAL or not subject.is_peer]
+
+
 def _take(stage: Stage, samples: Iterable[Sample], count: int) -> list[Sample]:
     taken, deadline = [], time.monotonic() + _PEERS_SECONDS
     for sample in itertools.islice(samples, count):
@@ -52,7 +58,7 @@ def _take(stage: Stage, samples: Iterable[Sample], count: int) -> list[Sample]:
 
 def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effort], Iterator[Figure]]:
     def row(subject: Subject, effort: Effort) -> Iterator[Figure]:
-        for running in effort.sizes:
+        for running in _sizes(subject, effort):
             with staged(subject, running, slices=slices) as stage:
                 lives, pids = stage.lives(pinned=pinned), stage.pids()
                 _take(stage, lives, _WARM_UP)
@@ -67,12 +73,23 @@ def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effor
     return row
 
 
+def lone(subject: Subject, effort: Effort) -> Iterator[Figure]:
+    """As on a quiet node, where the agent and the CPUs have gone to sleep since the last event."""
+    for kind in "shared", "pinned":
+        with staged(subject, effort.usual, slices=True) as stage:
+            lives = stage.lives(pinned=kind == "pinned", pause=_PAUSE_SECONDS)
+            taken = _take(stage, lives, max(effort.rounds // 5, 2))
+        yield Figure(f"Create, {kind}, after a pause, ms", effort.usual, [life.create_ms for life in taken])
+
+
 def synchronize(subject: Subject, effort: Effort) -> Iterator[Figure]:
-    for running in effort.sizes:
+    for running in _sizes(subject, effort):
         with staged(subject, running, slices=True) as stage:
-            stage.synchronize()
+            # A runtime sends one for each connection. A peer may take a second for a list of duplicates.
+            again = stage.restart if subject.is_peer else stage.synchronize
+            again()
             with stage.profiled(f"synchronize-{running}"):
-                taken = _take(stage, iter(stage.synchronize, None), max(effort.rounds // 20, 2))
+                taken = _take(stage, iter(again, None), max(effort.rounds // 20, 2))
         yield Figure("Synchronize, ms", running, taken)
 
 
@@ -99,9 +116,13 @@ def busy(subject: Subject, effort: Effort) -> Iterator[Figure]:
         for _ in range(10):
             _take(stage, lives, tenth if stage.ours else min(tenth, 20))
             sizes.append(processes.resident_mib(pids))
+        if stage.ours:
+            stage.command("status")
+            with_grpc = processes.resident_mib(pids)
     yield Figure("Busy memory, MiB", effort.usual, [max(sizes)])
     if stage.ours:
         yield Figure("Growth after a tenth of the events, MiB", effort.usual, [sizes[-1] - sizes[0]])
+        yield Figure("Busy memory after a command, MiB", effort.usual, [with_grpc])
 
 
 def _cold_start(stage: Stage, *, sandbox: bool = False, evicted: Iterable[str] = ()) -> tuple[float, float]:
@@ -163,6 +184,7 @@ ROWS = {
     "shared": _lives("shared", pinned=False, slices=True),
     "pinned": _lives("pinned, updates", pinned=True, slices=False),
     "slices": _lives("pinned, slices", pinned=True, slices=True),
+    "lone": lone,
     "synchronize": synchronize,
     "idle": idle,
     "busy": busy,

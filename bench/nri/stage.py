@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,10 @@ class Subject(NamedTuple):
     command: str  # with {socket}, {host_root}, {state_dir}, {run_dir} and, for bayplan, {config}
     disk: str  # where its state directory goes
     profile: str = ""  # the folder for the agent's profiles
+
+    @property
+    def is_peer(self) -> bool:
+        return self.name not in (BAYPLAN, NOTHING)
 
 
 class Life(NamedTuple):
@@ -63,15 +68,21 @@ class Stage:
             container.state = nri.Container.RUNNING
 
     def connect(self, stack: contextlib.ExitStack) -> None:
-        runtime = stack.enter_context(FakeRuntime(self.folder / "nri.sock", timeout=300))
-        runtime.known_events = -1  # a peer may want later ones
-        self.process = self._start()
-        stack.callback(self.process.wait)
-        stack.callback(self.process.terminate)
-        self.line = stack.enter_context(contextlib.closing(Line(runtime.greet())))
-        self.synchronize()
+        self._runtime = stack.enter_context(FakeRuntime(self.folder / "nri.sock", timeout=300))
+        self._runtime.known_events = -1  # a peer may want later ones
+        self._plugin = stack.enter_context(contextlib.ExitStack())
+        self.restart()
         for container in self._by_id.values():
             self._run(container)
+
+    def restart(self) -> float:
+        """A new process on the same state directory. Returns the milliseconds of its Synchronize."""
+        self._plugin.close()
+        self.process = self._start()
+        self._plugin.callback(self.process.wait)
+        self._plugin.callback(self.process.terminate)
+        self.line = self._plugin.enter_context(contextlib.closing(Line(self._runtime.greet())))
+        return self.synchronize()
 
     def configure(self, idle_seconds: float) -> None:
         text = (
@@ -81,6 +92,13 @@ class Stage:
         )
         machines.put(self.folder, "config.new", text)
         (self.folder / "config.new").replace(self.folder / "config.toml")
+
+    def command(self, name: str) -> None:
+        words = shlex.split(self.subject.command)
+        program = words[: words.index("serve")]
+        subprocess.run(
+            [*program, name, "--config", self.folder / "config.toml"], capture_output=True, check=True
+        )
 
     def pids(self) -> list[int]:
         return processes.family(self.process.pid)
@@ -112,7 +130,7 @@ class Stage:
         self._apply(nri.UpdatesReply.FromString(replies[-1].payload).updates)
         return 1000 * (replies[-1].at - started)
 
-    def lives(self, *, pinned: bool) -> Iterator[Life]:
+    def lives(self, *, pinned: bool, pause: float = 0) -> Iterator[Life]:
         """Each round has every event of a life once, though of three pods, and ends with a stop and a create.
 
         The relay answers six of the nine at once, but the agent takes all in order. So the stop's reply
@@ -123,13 +141,17 @@ class Stage:
         self.send((channel.RUN_POD, current), (channel.CREATE, current))
         while True:
             new = self.workload(pinned=pinned)
-            times = self.send(
+            events = [
                 *((kind, current) for kind in (channel.POST_CREATE, channel.START, channel.POST_START)),
                 *((kind, last) for kind in (channel.REMOVE, channel.STOP_POD, channel.REMOVE_POD)),
                 (channel.RUN_POD, new),
                 (channel.STOP, current),
                 (channel.CREATE, new),
-            )
+            ]
+            times = self.send(*events[: -1 if pause else None])
+            if pause:
+                time.sleep(pause)
+                times += self.send(events[-1])
             last, current = current, new
             yield Life(times[-1], sum(times))
 
@@ -151,7 +173,7 @@ class Stage:
         places = {"socket": "nri.sock", "host_root": "root", "run_dir": "run", "config": "config.toml"}
         places = {key: self.folder / name for key, name in places.items()} | {"state_dir": self.state}
         command = [word.format(**places) for word in shlex.split(self.subject.command)]
-        places["run_dir"].mkdir(0o700)
+        places["run_dir"].mkdir(0o700, exist_ok=True)
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
         if self.ours and self.subject.profile:
             environment["PYTHONPATH"] = str(Path(__file__).with_name("profiling"))
