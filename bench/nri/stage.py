@@ -19,7 +19,7 @@ from agent.cgroups import paths
 from agent.gen import nri_pb2 as nri
 from agent.hooks import channel
 from agent.topology import cpulist
-from bench.nri import load, processes
+from bench.nri import load, processes, sysfs
 from bench.nri.line import Line
 from bench.nri.load import Workload
 from testnode.wait import until
@@ -54,8 +54,7 @@ class Stage:
         # A node has its run directory and the kernel's files in memory.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm", prefix="bench-")))
         self.state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=subject.disk, prefix="bench-")))
-        self._root = machines.write_sysfs(self.folder / "root", cores=32, memory=256 * machines.GIB)
-        machines.put(self._root, "proc/sys/kernel/random/boot_id", "bench")
+        self._root = sysfs.write(self.folder / "root")
         if slices:
             machines.put(self._root, "sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory")
             for cgroup in QOS:
