@@ -60,7 +60,7 @@ def test_pinning_carries_on_from_the_run_directory(host, campaign, trouble):
     if subprocess.run("unshare --mount nsenter --version", shell=True, capture_output=True).returncode:
         pytest.skip("a disk of its own needs root, unshare and nsenter")
     begin, end = {
-        "full": ('! cat /dev/zero > "$0/filler"', 'rm "$0/filler"'),
+        "full": ('! head -c 16M /dev/zero > "$0/filler"', 'rm "$0/filler"'),
         "read-only": ('mount -o remount,ro "$0"', 'mount -o remount,rw "$0"'),
     }[trouble]
     with running(host, own_disk=True) as node:
