@@ -17,7 +17,7 @@ from agent.placement.ledger import OCI, STARTED
 from agent.plugins.errands import Errands
 
 # Nothing says when the runtime has carried out a reply's orders, or the kubelet has reset a pod's quota.
-_AFTER_RESIZE = (0.25, 0.5, 1, 2, 4, 8, 16)
+_RECHECKS = (0.25, 0.5, 1, 2, 4, 8, 16)
 # Before each attempt at something that depends on another daemon. The first lets a burst of events pass.
 _ATTEMPTS = (0.2, 1, 5, 20)
 
@@ -37,7 +37,7 @@ class Upkeep:
             Chore(self._needs_nudge, self._nudge, _ATTEMPTS),
             Errands(engine.plugins),
         ]
-        self._follow_up = Chore(lambda: bool(self._effects.undo.records), self._recheck, _AFTER_RESIZE)
+        self._follow_up = Chore(lambda: bool(self._effects.undo.records), self._recheck, _RECHECKS)
         self._tasks: TaskGroup | None = None
         self._tell_subscribers: Callable[[], None] | None = None
 

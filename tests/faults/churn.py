@@ -49,7 +49,6 @@ class Churn(CgroupCluster):
         self.pinned = {}  # the CPUs, by container id
         self.excused = set()  # containers that lack their settings, and are reported for it
         self.may_refuse = False  # whether the fallback may have to answer
-        self.resizes = True
         self._names = (f"pod{number}" for number in itertools.count())
         self._pristine = self._host_files()
         node.host.configure(CONFIG + config)
@@ -67,7 +66,7 @@ class Churn(CgroupCluster):
             self.stop(container)
             self._send(channel.REMOVE, container)
             self._launch(self.pods[container.pod_id], wants(container) or 0.5)
-        elif roll < 0.5 and container.id in self.pinned and self.resizes:
+        elif roll < 0.5 and container.id in self.pinned:
             self._resize(container, self.chance.randint(1, min(4, wants(container) + self.room())))
         else:
             self.delete(container)

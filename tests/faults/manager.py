@@ -19,7 +19,7 @@ from pathlib import Path
 import anyio
 
 from agent import files
-from agent.daemon import lifetime, startup  # noqa: F401
+from agent.daemon import lifetime, startup, upkeep  # noqa: F401
 from agent.daemon.service import Service
 from agent.hooks import channel
 from agent.hooks.doors import Doors
@@ -40,6 +40,7 @@ class Dials(ctypes.Structure):
         ("anywhere", ctypes.c_bool),  # the points are all calls of functions, not just the writes
         ("stalled", ctypes.c_bool),  # writes to the state directory hang
         ("broken", ctypes.c_bool),  # the agent exits before it has done anything
+        ("hasty", ctypes.c_bool),  # rechecks of the host do not keep the agent for half a minute
         ("ready", ctypes.c_bool),
         ("agent", ctypes.c_int),
         ("starts", ctypes.c_int),
@@ -65,6 +66,8 @@ class Saboteur:
             self._surround(os, name, "at a file write", lambda path, *_: str(path))
         self._surround(Undo, "_append", "at a file write")
         self._surround(socket.socket, "send", "at a reply")
+        if dials.hasty:
+            upkeep._RECHECKS = (0.01,)
         connect, handle, leave = sqlite3.connect, Doors.handle, Service.leave
 
         def traced_connect(*arguments, **options):

@@ -85,8 +85,9 @@ def judge_gap(churn, grants, counts):
 
 def test_the_idle_exit_racing_an_event(host, campaign):
     with running(host) as node:
-        churn, dials = Churn(node, campaign, "[agent]\nidle_seconds = 0.001"), node.dials
-        churn.resizes = False  # after one, the agent stays for half a minute
+        dials = node.dials
+        dials.hasty = True
+        churn = Churn(node, campaign, "[agent]\nidle_seconds = 0.001")
         for _ in range(campaign.size(8, 500)):
             seen = dials.farewells
             wait_for(lambda seen=seen: dials.farewells > seen or not dials.agent, "an idle exit")
