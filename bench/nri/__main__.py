@@ -59,7 +59,7 @@ def main() -> None:
         arguments.events,
         arguments.idle_seconds,
     )
-    kind = subprocess.check_output(["stat", "--file-system", "--format=%T", disk], text=True).strip()
+    kind = subprocess.check_output(["df", "--output=fstype", disk], text=True).split()[-1]
     print(f"{len(os.sched_getaffinity(0))} CPUs, load {os.getloadavg()[0]:.1f}, the checkpoint on {kind}\n")
     results: report.Results = {}
     for row in arguments.rows or ROWS:
