@@ -145,5 +145,6 @@ def qemu(parts: Parts, ports: Ports, flavour: Flavour) -> list[str]:
         *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
         *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
         *_far_devices(),
-        *("-serial", "file:console.log", "-monitor", "unix:monitor,server=on,wait=off"),
+        *("-chardev", "file,id=console,path=console.log,append=on", "-serial", "chardev:console"),
+        *("-qmp", "unix:monitor,server=on,wait=off"),
     ]

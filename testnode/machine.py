@@ -19,6 +19,9 @@ from testnode.host import NodeError
 from testnode.image import Parts
 from testnode.wait import until
 
+# A timer that does not fire, and a stale translation of an instruction that the kernel was patching.
+_EMULATION_FAULTS = b"Possible timer handling issue", b"Oops: int3"
+
 
 def _free_ports() -> Ports:
     with contextlib.ExitStack() as stack:
@@ -115,19 +118,27 @@ class Machine:
         if "Kernel panic" in (console := self.log("console")):
             raise NodeError(f"the guest's kernel panicked:\n{console}")
 
-    def timer_faults(self) -> int:
-        """How often the guest's kernel has reported a CPU whose timer does not fire."""
+    def emulation_faults(self) -> int:
+        """How often the guest's kernel has reported one since the last reset."""
         console = self.folder / "console.log"
-        return console.read_bytes().count(b"Possible timer handling issue") if console.exists() else 0
+        return sum(map(console.read_bytes().count, _EMULATION_FAULTS)) if console.exists() else 0
 
     def reset(self) -> None:
-        with socket.socket(socket.AF_UNIX) as monitor:
+        """Also empties the console's log, so that a panic of the last boot is not held against the next."""
+        with socket.socket(socket.AF_UNIX) as monitor, monitor.makefile("rb") as replies:
             monitor.settimeout(60)
             monitor.connect(str(self.folder / "monitor"))
-            monitor.sendall(b"system_reset\n")
-            seen = b""
-            while seen.count(b"(qemu)") < 2 and (data := monitor.recv(4096)):
-                seen += data
+
+            def order(command: str) -> None:
+                monitor.sendall(f'{{"execute": "{command}"}}'.encode())
+                if not any(line.startswith(b'{"return"') for line in replies):
+                    raise NodeError(f"qemu has not answered {command}:\n{self.log('qemu')}")
+
+            order("qmp_capabilities")
+            order("stop")
+            (self.folder / "console.log").write_bytes(b"")
+            order("system_reset")
+            order("cont")
 
     def stop(self) -> None:
         # Nothing that they hold outlives the run, so a clean shutdown would only take longer.

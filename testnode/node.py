@@ -70,21 +70,25 @@ class Node:
 
     def _wait_for_boot(self, previous: str = "") -> None:
         """`previous` is the id of a boot that is ending."""
-        faults, resets = self.machine.timer_faults(), 0
+        faults, resets = self.machine.emulation_faults(), 0
 
         def booted() -> bool:
             nonlocal faults, resets
-            self.machine.check()
             try:
+                self.machine.check()
                 ready, hangs = self.api.ready() and self._is_ready(previous), False
             except TimeoutError:
                 ready, hangs = False, True
-            # A boot in which an emulated CPU has lost its timer never recovers.
-            if (hangs or self.machine.timer_faults() > faults) and resets < MOST_RESETS:
-                host.say("a virtual CPU's timer is dead; resetting the machine")
+            except NodeError:
+                if self.machine.emulation_faults() == faults or resets == MOST_RESETS:
+                    raise
+                ready, hangs = False, True
+            # Such a boot never recovers, and the next one owes nothing to it.
+            if (hangs or self.machine.emulation_faults() > faults) and resets < MOST_RESETS:
+                host.say("the emulation of a CPU has gone wrong; resetting the machine")
                 self.machine.reset()
                 self.ssh.disconnect()
-                faults, resets = self.machine.timer_faults(), resets + 1
+                faults, resets = 0, resets + 1
                 return False
             return ready
 
