@@ -40,7 +40,8 @@ def first(node):
         node.sh("podman load -qi /opt/busybox.tar")
     install(node, "wrapper")
     assert "bayplan-spec" not in node.sh("cat /etc/containerd/config.toml"), "no hooks help it"
-    node.sh("! ss -Hxl | grep -q nri.sock")
+    # containerd 2 listens unless it is told not to, so there it is enough that no plugin is connected.
+    node.sh(f"! ss -Hx {'' if node.flavour == 'forky' else '--all'} | grep -q nri.sock")
     node.apply(scene.neighbour())
     node.wait_running("neighbour")
     yield probes.host_settings(node)
