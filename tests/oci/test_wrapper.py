@@ -164,6 +164,14 @@ def test_podmans_update_comes_in_a_file_which_stays_as_it_was(door):
     assert (door.resources()["cpu"]["cpus"], file.read_text()) == ("2-5", text)
 
 
+def test_an_update_that_repeats_the_device_rules_keeps_those_of_the_creation(door):
+    name = door.create(*in_pod("db", annotations=ALL_FIVE))
+    created = door.spec(name)["linux"]["resources"]["devices"]
+    for sent in created[:1], created, None:
+        assert door.update(name, {"cpu": cpu(4)} | ({"devices": sent} if sent else {})) == (0, "")
+        assert door.resources().get("devices") == (sent and created)
+
+
 def test_a_delete_that_fails_releases_nothing(door):
     name = door.create(*in_pod("db"))
     (door.host.folder / "fail-delete").write_text("exit 1")

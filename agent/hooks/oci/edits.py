@@ -51,13 +51,19 @@ def rlimit_name(kind: str) -> str:
 
 def add_devices(spec: Table, devices: Iterable[Device]) -> None:
     for device in devices:
-        number = {"type": device.type, "major": device.major, "minor": device.minor}
-        node = {"path": device.path, **number, "fileMode": device.mode, "uid": device.uid, "gid": device.gid}
-        _merge(spec, ("linux",), "devices", [node], "path")
-        # The last rule that fits a device decides.
-        rule = {"allow": True, **number, "access": device.access}
-        resources = reach(spec, "linux", "resources")
-        resources["devices"] = [*(each for each in resources.get("devices") or () if each != rule), rule]
+        rights = {"fileMode": device.mode, "uid": device.uid, "gid": device.gid}
+        _merge(spec, ("linux",), "devices", [{"path": device.path, **_number(device), **rights}], "path")
+        allow_device(reach(spec, "linux", "resources"), device)
+
+
+def allow_device(resources: Table, device: Device) -> None:
+    # The last rule that fits a device decides.
+    rule = {"allow": True, **_number(device), "access": device.access}
+    resources["devices"] = [*(each for each in resources.get("devices") or () if each != rule), rule]
+
+
+def _number(device: Device) -> Table:
+    return {"type": device.type, "major": device.major, "minor": device.minor}
 
 
 def set_variables(spec: Table, variables: Mapping[str, str]) -> None:

@@ -132,6 +132,10 @@ class Handlers:
             engine.updated(current)
             return None
         resources = documents.load(asked["resources"], "the update's resources")
+        # Callers repeat the device rules from their own copy of the spec, and crun refuses any that differ.
+        with documents.well_formed("the update's resources"):
+            for device in grant.devices if grant.oci and resources.get("devices") else ():
+                edits.allow_device(resources, device)
         due = engine.update(current, translate.wanted(resources, current))
         for own in (order for order in due if grant.id in order.ids):
             edits.carry_out(resources, own)
