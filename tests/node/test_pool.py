@@ -144,8 +144,13 @@ def test_a_container_whose_partition_cannot_be_made_never_runs(node):
         until(
             lambda: any(e.startswith("Error") for e in node.events("denied")), "the refusal", scene.PATIENCE
         )
-        assert "load-balancing cannot be set" in node.sh("bayplan explain denied")
-        node.delete("denied")  # under CRI-O, the kubelet keeps trying
+        # Under CRI-O the kubelet keeps trying, and during each try `explain` shows the new grant.
+        until(
+            lambda: "load-balancing cannot be set" in node.sh("bayplan explain denied"),
+            "the explanation",
+            scene.PATIENCE,
+        )
+        node.delete("denied")
         node.sh("test ! -e /run/ran; rmdir /sys/fs/cgroup/rival")
         assert (probes.exclusive_lists(node), probes.unbalanced(node)) == ("", set())
     finally:

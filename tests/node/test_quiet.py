@@ -131,6 +131,10 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
     node.wait_running("killed")
     node.sh(f"kill -9 {node.pid('killed', 'main')} {node.pid('crun', 'main')}")
     ends = {"exits": "Succeeded", "killed": "Failed", "broken": "Failed"}
+    if node.runtime != "containerd.service":  # under CRI-O the creation fails, and the kubelet keeps trying
+        until(lambda: any("/no/such" in e for e in node.events("broken")), "its failure", scene.PATIENCE)
+        node.delete("broken")
+        del ends["broken"]
     until(lambda: {name: phase(name) for name in ends} == ends, "the pods to end", scene.PATIENCE)
     scene.eventually(lambda: check_quiet(node, "runc"), "the others' CPUs to return")
 
