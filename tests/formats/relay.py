@@ -1,0 +1,58 @@
+"""The relay whose handover is a fixture. Release 0.1.0 ran these steps, so they are fixed."""
+
+import os
+import socket
+
+from agent.hooks import channel
+from agent.hooks.nri.handover import Handover
+from agent.hooks.nri.link import Link
+from agent.hooks.nri.outbox import Outbox
+from agent.hooks.nri.switchboard import Switchboard
+
+NRI_SOCKET = "/var/run/nri/nri.sock"
+CONFIGURATION = b"\x12\x0acontainerd\x1a\x052.1.0"
+EVENT = b"\x0a\x04\x0a\x02p1"
+BACKLOG = channel.frame(channel.REMOVE_POD, EVENT) + channel.frame(
+    channel.CREATE | channel.LET_THROUGH, EVENT
+)
+OFFERED = b"\x08\x04\x12\x02p1\x1a\x02c1"
+UNANSWERED, ANSWER = b"a request that was read", b"a reply that may have been sent"
+# How the relay ended: in order, or killed with a request unanswered, or killed while it answered.
+ENDINGS = "left", "killed-reading", "killed-answering"
+
+
+class Relay:
+    """The parts that take part in a handover. It is its own systemd, too."""
+
+    def __init__(self):
+        self.stored, self.log = {}, []
+        self.outbox = Outbox(lambda *_: (channel.OK, b""), self.log.append)
+        self.board = Switchboard(self.outbox, self.log.append)
+        self.handover = Handover(self, NRI_SOCKET, self.board, self.outbox, self.log.append)
+
+    def store(self, name, *descriptors):
+        self.stored[name] = descriptors
+
+    def drop(self, name):
+        self.log.append(f"dropped {name}")
+
+
+def hand_over(ending):
+    """The name in systemd's store, and the bytes of the journal."""
+    relay = Relay()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        link = Link(ours, relay.board.resume(CONFIGURATION, OFFERED))
+        relay.handover.keep(link, 100.5)
+        if ending == "left":
+            relay.outbox.inherit(CONFIGURATION, BACKLOG)
+            relay.outbox.needs_sync = True
+            relay.handover.leave([link], 200.25)
+        else:
+            link.journal.after_read(UNANSWERED, 150.75)
+        if ending == "killed-answering":
+            link.journal.before_send(bytearray(ANSWER), True)
+    [(name, (_, journal))] = relay.stored.items()
+    content = os.pread(journal, 2 << 20, 0)
+    os.close(journal)
+    return name, content

@@ -1,0 +1,75 @@
+"""What passes between processes of two releases: the relay's handover, frames and datagrams."""
+
+import contextlib
+import gzip
+import os
+import socket
+
+import pytest
+
+from agent.hooks import bell, channel
+from agent.hooks.nri import relay as relay_process
+from tests.formats import relay
+from tests.formats.fixtures import RELEASED
+
+
+def released(ending):
+    [file] = (RELEASED / "relay" / ending).iterdir()
+    return file.stem, gzip.decompress(file.read_bytes())
+
+
+@pytest.mark.parametrize("ending", relay.ENDINGS)
+def test_a_handover_has_the_same_name_and_bytes(ending):
+    assert relay.hand_over(ending) == released(ending)
+
+
+@pytest.mark.parametrize(
+    ("ending", "unanswered", "since", "sent", "backlog", "offered"),
+    [
+        ("left", b"", 200.25, b"", relay.BACKLOG, relay.OFFERED),
+        ("killed-reading", relay.UNANSWERED, 150.75, b"", b"", b""),
+        ("killed-answering", b"", 299.0, relay.ANSWER, b"", b""),
+    ],
+    ids=relay.ENDINGS,
+)
+def test_a_handover_is_taken_over(ending, unanswered, since, sent, backlog, offered):
+    name, content = released(ending)
+    journal = os.memfd_create("journal")
+    os.write(journal, content)
+    ours, runtime = socket.socketpair()
+    successor = relay.Relay()
+    [(link, *waiting)] = successor.handover.take_over({name: [ours.detach(), journal]}, 300.0)
+    with runtime, contextlib.closing(link.socket):
+        link.socket.send(b".")
+        assert runtime.recv(100) == sent + b"."
+    os.close(journal)
+    assert waiting == [unanswered, since]
+    assert (link.session.runtime, link.session.configuration) == ("containerd 2.1.0", relay.CONFIGURATION)
+    assert (successor.outbox.backlog(), successor.board.offered_to(link.session)) == (backlog, offered)
+    assert successor.outbox.needs_sync
+
+
+def test_the_frames_keep_their_numbers():
+    pods = channel.RUN_POD, channel.STOP_POD, channel.REMOVE_POD
+    creation = channel.CREATE, channel.POST_CREATE, channel.START, channel.POST_START
+    later = channel.UPDATE, channel.POST_UPDATE, channel.STOP, channel.REMOVE
+    assert (pods, creation, later) == ((1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11))
+    assert (channel.CONFIGURE, channel.SYNCHRONIZE, channel.OCI, channel.KIND) == (16, 17, 18, 0x1F)
+    assert (channel.REPLAYED, channel.LET_THROUGH, channel.TURNED_AWAY) == (0x20, 0x40, 0x80)
+    assert (channel.OK, channel.REFUSED, channel.NEED_SYNC, channel.BYE) == (0, 1, 2, 3)
+    assert channel.frame(0x44, b"body") == b"\0\0\0\x04\x44body"
+    assert channel.Reader().feed(b"\0\0\0\x04\x44body") == [(0x44, b"body")]
+
+
+def test_the_sockets_and_the_lock_keep_their_names():
+    assert (channel.SOCKET, channel.CONTROL_SOCKET) == ("bayplan.sock", "control.sock")
+    assert relay_process._PRESENCE == "presence"
+
+
+@pytest.mark.parametrize(("word", "datagram"), [(bell.LOOK, b"!"), (bell.SYNCHRONIZE, b"s")])
+def test_the_datagrams_that_wake_the_relay(word, datagram, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # pytest's own paths are too long for sockets
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("relay.sock")
+        assert bell.ring(".", word)
+        assert listener.recv(10) == datagram
