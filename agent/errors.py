@@ -21,3 +21,11 @@ def quoted(text: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+class NotPermitted(Refusal):
+    """`entry` is missing from the list at `key`, or is an amount above the ceiling there."""
+
+    def __init__(self, message: str, key: tuple[str, ...], entry: str | int) -> None:
+        super().__init__(message)
+        self.key, self.entry = key, entry

@@ -34,7 +34,7 @@ class Pod(NamedTuple):
     netns: str = ""  # the path of its network namespace; empty for a pod on the host's network
 
     @property
-    def outside(self) -> bool:
+    def standalone(self) -> bool:
         """Such a pod stands for one container, and has no cgroup."""
         return self.namespace == OUTSIDE
 

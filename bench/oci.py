@@ -22,11 +22,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from agent.cli import client
+from agent import config_files
+from agent.api import client
 from agent.gen.rpc.bayplan import v1
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.install import edits, programs
-from agent.policy import config_files
 from agent.topology import cpulist
 from tests.fakes.host import Host
 
@@ -92,7 +92,7 @@ def agent(host: Host) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         log = (os.POSIX_SPAWN_OPEN, 2, str(host.folder / "agent.log"), os.O_WRONLY | os.O_CREAT, 0o600)
         actions: list[tuple[Any, ...]] = [log]
-        for number, name in enumerate((channel.SOCKET, channel.CONTROL_SOCKET), 3):
+        for number, name in enumerate((protocol.SOCKET, protocol.CONTROL_SOCKET), 3):
             with socket.create_server(str(host.run / name), family=socket.AF_UNIX) as listener:
                 spare = fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, 10)  # clear of where they are going
             stack.callback(os.close, spare)

@@ -19,7 +19,7 @@ from agent.policy import config, resolve
 from agent.topology import shapes
 from agent.topology.machine import RAM, Machine
 from agent.workload import Container, Pod, Runtime, Size
-from tests.core.rig import FakeHost
+from tests.fakes.pure_node import FakeHost
 
 CONFIG = config.parse(
     {

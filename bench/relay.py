@@ -15,11 +15,11 @@ import time
 from pathlib import Path
 
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
+from agent.hooks import protocol
 from tests.fakes.runtime import FakeRuntime
 
 EVENTS, CONTAINERS, STARTS = 3000, 2500, 10
-LIFE = range(channel.RUN_POD, channel.REMOVE + 1)
+LIFE = range(protocol.RUN_POD, protocol.REMOVE + 1)
 
 
 def _container(number: int) -> bytes:
@@ -30,10 +30,10 @@ def _container(number: int) -> bytes:
 def _answer_all(listener: socket.socket) -> None:
     while True:
         with listener.accept()[0] as connection:
-            reader = channel.Reader()
+            reader = protocol.Reader()
             while data := connection.recv(1 << 20):
                 for _ in reader.feed(data):
-                    connection.send(channel.frame(channel.OK))
+                    connection.send(protocol.frame(protocol.OK))
 
 
 def _discard(manager: socket.socket) -> None:
@@ -52,7 +52,7 @@ def _mebibytes(pid: int, key: str) -> float:
 
 def _measure(runtime: FakeRuntime, pid: int) -> None:
     pod, container = nri.Pod(id="p" * 64, name="web").SerializeToString(), _container(0)
-    for name, kinds in ("CreateContainer", [channel.CREATE]), ("event of any kind", LIFE):
+    for name, kinds in ("CreateContainer", [protocol.CREATE]), ("event of any kind", LIFE):
         before = _cpu_seconds(pid)
         for number in range(EVENTS):
             runtime.send(kinds[number % len(kinds)], pod, container)
@@ -61,7 +61,7 @@ def _measure(runtime: FakeRuntime, pid: int) -> None:
     containers, before = [_container(number) for number in range(CONTAINERS)], _cpu_seconds(pid)
     runtime.restart()
     runtime.accept([pod], containers, split=5)
-    runtime.send(channel.CREATE, pod, container)
+    runtime.send(protocol.CREATE, pod, container)
     size = sum(map(len, containers)) / 2**20
     print(f"CPU time for a Synchronize of {size:.0f} MiB: {(_cpu_seconds(pid) - before) * 1e3:.0f} ms")
     print(f"Resident after it: {_mebibytes(pid, 'VmRSS'):.1f} MiB; peak: {_mebibytes(pid, 'VmHWM'):.1f} MiB")
@@ -71,7 +71,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder, FakeRuntime(f"{folder}/nri.sock") as runtime:
         listener, manager = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        listener.bind(f"{folder}/{channel.SOCKET}")
+        listener.bind(f"{folder}/{protocol.SOCKET}")
         listener.listen()
         manager.bind(f"{folder}/notify")
         threading.Thread(target=_answer_all, args=[listener], daemon=True).start()

@@ -16,18 +16,18 @@ import tempfile
 import anyio
 import pytest
 
-from agent.daemon.reception import Reception
-from agent.daemon.service import Service
+from agent.daemon.loop import ServeLoop
+from agent.daemon.server import EventServer
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
-from agent.hooks.nri.session import METHODS
+from agent.hooks import protocol
+from agent.hooks.relay.session import METHODS
 from agent.placement import lifecycle
 from agent.state.database import Database
 from tests.fakes.cluster import Cluster, cpus
 from tests.fakes.host import DirectRuntime, Host
 from tests.fakes.kernel import CgroupCluster, Kernel
 from tests.fakes.runtime import PATIENCE, FakeRuntime
-from tests.faults.noise import counted_calls
+from tests.faults.mutations import counted_calls
 
 LIBRARIES = {"agent", "anyio", "google", "sniffio", "typing_extensions"}
 SLOW = (
@@ -81,7 +81,7 @@ def test_the_agent_pins_its_first_container_without_the_slow_imports(host):
             serve.terminate()
     after_site = text.partition("| site\n")[2]
     loaded = set(re.findall(r"^import time:.*\| +(\S+)$", after_site, re.MULTILINE))
-    assert "agent.engine.events" in loaded
+    assert "agent.engine.core" in loaded
     # Looking for a module that is not there is listed too.
     tops = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names - {"org"}
     assert tops <= LIBRARIES
@@ -117,7 +117,7 @@ def test_what_each_event_of_a_life_writes(host, monkeypatch, qos, expected):
             cluster.kernel.writes.clear()
             reply = call(kind, message)
             if any(counts := (now["commits"], now["rows"], now["files"], len(cluster.kernel.writes))):
-                found[METHODS[kind & channel.KIND]] = counts
+                found[METHODS[kind & protocol.KIND]] = counts
             return reply
 
         monkeypatch.setattr(Database, "commit", counted_commit)
@@ -161,7 +161,7 @@ def test_a_reply_takes_a_call_or_two_for_each_update(host):
             cluster.delete(cluster.run("first", 2))
             container = cluster.describe(pod, cpu=2)
             with counted_calls() as count:
-                reply = agent.send(channel.CREATE, pod, container)
+                reply = agent.send(protocol.CREATE, pod, container)
             calls.append(count.calls)
     assert len(nri.CreateReply.FromString(reply).updates) == 102
     assert calls[1] < calls[0] + 2 * 100
@@ -171,10 +171,10 @@ def test_confirming_a_creation_leaves_the_host_alone(host, monkeypatch):
     with node(host, monkeypatch, 3) as cluster:
         pod, passes = cluster.run_pod("db"), []
         container = cluster.create(cluster.describe(pod, cpu=2))
-        monkeypatch.setattr(cluster.runtime.engine.effects, "apply", lambda *_, **__: passes.append(1))
-        cluster.runtime.send(channel.POST_CREATE, pod, container)
+        monkeypatch.setattr(cluster.runtime.engine.tuner, "apply", lambda *_, **__: passes.append(1))
+        cluster.runtime.send(protocol.POST_CREATE, pod, container)
         assert not passes
-        cluster.runtime.send(channel.START, pod, container)
+        cluster.runtime.send(protocol.START, pod, container)
         assert passes
 
 
@@ -204,11 +204,11 @@ def test_each_request_looks_at_the_configuration_once(host, monkeypatch):
 
     async def main(engine, listener, door):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(Service(Reception(engine, listener), None).run)
+            tasks.start_soon(ServeLoop(EventServer(engine, listener), None).run)
             for requests in 1, 2, 3:
-                door.sendall(channel.frame(channel.CONFIGURE))
+                door.sendall(protocol.frame(protocol.CONFIGURE))
                 await anyio.wait_readable(door)
-                assert door.recv(100) == channel.frame(channel.OK)
+                assert door.recv(100) == protocol.frame(protocol.OK)
                 assert looked.count(str(host.config)) == requests
             tasks.cancel_scope.cancel()
 

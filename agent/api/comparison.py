@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 
 from agent import files
-from agent.cgroups import budgets
+from agent.cgroups import rt_runtime
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.gen.rpc.bayplan.v1 import Setting
 from agent.host import interrupts, kernel, power, threads
-from agent.placement import lifecycle, quiet
-from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.placement import lifecycle, own_cpus
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
+from agent.placement.records import STARTED, Grant
 from agent.policy import tuning
 from agent.topology.cpulist import Mask, parse_hex, render
 
@@ -42,7 +43,7 @@ def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator
 
 
 def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> str:
-    root, cpus = tree.host_root, quiet.running(pools, grant)
+    root, cpus = tree.host_root, own_cpus.running(pools, grant)
     match name:
         case "load_balancing":
             balanced = kernel.balanced(root)
@@ -52,13 +53,15 @@ def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> s
             match = re.search(r"^Cpus_allowed:\s*(\S+)", status, re.MULTILINE)
             return _off_unless(parse_hex(match[1]) & cpus) if match else ""
         case "interrupts":
-            left = interrupts.reaching(root, quiet.free_of_interrupts(pools, grant))
-            state = tuning.HOUSEKEEPING if quiet.housekeeping(pools, grant) else tuning.OFF
+            left = interrupts.reaching(root, own_cpus.free_of_interrupts(pools, grant))
+            state = tuning.HOUSEKEEPING if own_cpus.housekeeping(pools, grant) else tuning.OFF
             return f"{left} left" if left else state
         case "realtime":
             return ", ".join(dict.fromkeys(filter(None, map(threads.scheduling, tree.threads(cgroup)))))
         case "realtime_budget":
-            return "" if (budget := budgets.actual(tree, grant.cgroup)) is None else tuning.show(name, budget)
+            return (
+                "" if (budget := rt_runtime.actual(tree, grant.cgroup)) is None else tuning.show(name, budget)
+            )
         case "wake_latency" | "governor" | "frequency":
             return power.actual(root, name, cpus)
     return ""

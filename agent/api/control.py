@@ -11,25 +11,25 @@ from grpclib.server import Server
 from agent.api import notify, report
 from agent.api.operations import Operations
 from agent.cluster import inventory
-from agent.engine.events import Engine
+from agent.doors.dispatch import Dispatcher
+from agent.engine.core import Engine
 from agent.errors import quoted
 from agent.gen.rpc.bayplan import v1
-from agent.hooks.doors import Doors
 
 
 class _Control(v1.ControlBase):
-    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
         self._engine, self._doors, self._on_call = engine, doors, on_call
 
     async def get_status(self, message: v1.GetStatusRequest) -> v1.Status:
         self._doors.catch_up()
         self._on_call()
-        self._engine.around.refresh()
+        self._engine.environment.refresh()
         return report.status(self._engine)
 
     async def explain(self, message: v1.ExplainRequest) -> v1.Explanation:
         self._on_call()
-        self._engine.around.refresh()
+        self._engine.environment.refresh()
         if accounts := report.accounts(self._engine, message.namespace, message.pod):
             return v1.Explanation(accounts)
         name = quoted(f"{message.namespace}/{message.pod}".lstrip("/"))
@@ -39,14 +39,14 @@ class _Control(v1.ControlBase):
     async def reconcile(self, message: v1.ReconcileRequest) -> v1.Reconciled:
         self._doors.reconcile()
         self._on_call()
-        repairs, self._engine.effects.repairs = self._engine.effects.repairs, []
+        repairs, self._engine.tuner.repairs = self._engine.tuner.repairs, []
         return v1.Reconciled(report.problems(self._engine), repairs)
 
 
 async def serve(
     listener: socket.socket,
     engine: Engine,
-    doors: Doors,
+    doors: Dispatcher,
     before: Callable[[], Awaitable[None]],
     on_call: Callable[[], None],
 ) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 from grpclib import GRPCError, Status
 
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan import v1
 

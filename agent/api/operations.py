@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 
 from grpclib import GRPCError, Status
 
+from agent.doors.dispatch import Dispatcher
 from agent.engine import operations
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.errors import Refusal
 from agent.gen.rpc.bayplan import v1
-from agent.hooks.doors import Doors
-from agent.placement import handover
+from agent.placement import kubelet_state
 
 
 class Operations(v1.OperationsBase):
-    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
         self._engine, self._doors, self._on_call = engine, doors, on_call
 
     async def release(self, message: v1.ReleaseRequest) -> v1.Changes:
@@ -29,17 +29,19 @@ class Operations(v1.OperationsBase):
     async def get_kubelet_state(self, message: v1.GetKubeletStateRequest) -> v1.KubeletState:
         engine, strict = self._engine, message.strict_cpu_reservation
         with self._call():
-            if not engine.ledger.facts.synchronized:
+            if not engine.ledger.node_state.synchronized:
                 raise Refusal("the agent does not know which containers run; see `bayplan doctor`")
-            engine.around.refresh()
+            engine.environment.refresh()
             return v1.KubeletState(
-                json.dumps(handover.kubelet_state(engine.around.pools, engine.ledger, strict=strict))
+                json.dumps(
+                    kubelet_state.kubelet_state(engine.environment.pools, engine.ledger, strict=strict)
+                )
             )
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
         try:
-            if self._engine.books.observing:
+            if self._engine.store.observing:
                 raise Refusal('no grant is real in observe mode; set agent.mode = "apply" first')
             if self._doors.bypassed:
                 raise Refusal("the grants are out of date while bypass is on; run `bayplan bypass off` first")

@@ -12,7 +12,7 @@ from grpclib.client import Channel
 from grpclib.exceptions import ProtocolError, StreamTerminatedError
 from grpclib.server import Server
 
-from agent.cluster import asking, overlay
+from agent.cluster import client, overlay
 from agent.errors import SetupError
 from agent.gen.rpc import v1
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory
@@ -59,7 +59,7 @@ class _Lister(v1.PodResourcesListerBase):
     async def _inventory(self) -> Inventory:
         # The kubelet's answer alone would say that nothing is pinned.
         try:
-            return await asking.inventory(self._run_dir)
+            return await client.inventory(self._run_dir)
         except SetupError as error:
             raise GRPCError(Status.UNAVAILABLE, str(error)) from None
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from agent.api import comparison
-from agent.api.problems import problems as problems
-from agent.engine import cpusets, orders
-from agent.engine.events import Engine
+from agent.engine import cpusets, updates
+from agent.engine.core import Engine
+from agent.engine.problems import problems as problems
 from agent.gen.rpc.bayplan import v1
 from agent.placement import explain, lifecycle
-from agent.placement.ledger import STARTED, Grant, Refused
+from agent.placement.records import STARTED, Grant, Refused
 from agent.policy import tuning
 from agent.policy.request import Request
 from agent.topology.cpulist import render
@@ -22,10 +22,10 @@ _OPTIONS = (
 
 
 def status(engine: Engine) -> v1.Status:
-    pools, ledger = engine.around.pools, engine.ledger
+    pools, ledger = engine.environment.pools, engine.ledger
     held, machine = ledger.grants.held, pools.machine
     return v1.Status(
-        runtime=" ".join(ledger.facts.runtime).strip(),
+        runtime=" ".join(ledger.node_state.runtime).strip(),
         pools=v1.Pools(
             online=render(pools.machine.online),
             reserved=render(pools.reserved),
@@ -37,8 +37,8 @@ def status(engine: Engine) -> v1.Status:
         containers=[
             _container(engine, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)
         ],
-        problems=[*problems(engine), *(() if engine.books.observing else _drifted(engine))],
-        mode=engine.books.mode,
+        problems=[*problems(engine), *(() if engine.store.observing else _drifted(engine))],
+        mode=engine.store.mode,
         topology=v1.Topology(
             sockets=list(map(render, machine.sockets)),
             caches=list(map(render, machine.caches)),
@@ -59,7 +59,7 @@ def accounts(engine: Engine, namespace: str, pod: str) -> list[v1.Account]:
     since = {}
     for grant in sorted(filter(asked, ledger.grants.rows.values()), key=lambda grant: grant.since):
         key = grant.namespace, grant.pod, grant.name
-        reasons = explain.reasons(engine.around.pools, ledger, grant)
+        reasons = explain.reasons(engine.environment.pools, ledger, grant)
         found[key], since[key] = v1.Account(*key, _container(engine, grant), reasons), grant.since
     for row in sorted(filter(asked, ledger.refusals.rows.values()), key=lambda row: row.last):
         if row.last >= since.get(key := (row.namespace, row.pod, row.name), 0):
@@ -76,14 +76,14 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
         pod=grant.pod,
         name=grant.name,
         pool=request.pool,
-        cpus=render(lifecycle.cpuset(engine.around.pools, engine.ledger, grant)),
+        cpus=render(lifecycle.cpuset(engine.environment.pools, engine.ledger, grant)),
         mems=render(grant.placement.mems),
-        load_balancing=request.tuned.load_balancing or grant.id in engine.effects.failures,
+        load_balancing=request.tuned.load_balancing or grant.id in engine.tuner.failures,
         profile=request.profile,
         rlimits={kind: str(limit) for kind, limit in request.rlimits.items()},
         devices=[device.path for device in grant.devices] + grant.from_plugins,
         notes=list(grant.notes),
-        settings=list(comparison.settings(engine.effects.tree, engine.around.pools, engine.ledger, grant)),
+        settings=list(comparison.settings(engine.tuner.tree, engine.environment.pools, engine.ledger, grant)),
         exclusive_cpus=render(grant.cpus),
         idle_cpus=render(grant.placement.hidden),
         options=_options(request),
@@ -92,8 +92,8 @@ def _container(engine: Engine, grant: Grant) -> v1.Container:
 
 def _drifted(engine: Engine) -> Iterator[str]:
     for grant in engine.ledger.grants.rows.values():
-        order = orders.for_one(engine.around.pools, engine.ledger, grant)
-        if grant.phase == STARTED and (difference := cpusets.difference(engine.effects.tree, grant, order)):
+        order = updates.for_one(engine.environment.pools, engine.ledger, grant)
+        if grant.phase == STARTED and (difference := cpusets.difference(engine.tuner.tree, grant, order)):
             yield f"{grant.label}: {difference}; `bayplan reconcile` repairs that"
 
 
@@ -104,7 +104,7 @@ def _node(engine: Engine, node: Node) -> v1.Node:
         if total > UNKNOWN_SIZE // 2:
             memory.append(v1.Memory(kind, charged=charged))
         elif total:
-            memory.append(v1.Memory(kind, total, engine.around.pools.capacity[kind][node.id], charged))
+            memory.append(v1.Memory(kind, total, engine.environment.pools.capacity[kind][node.id], charged))
     return v1.Node(node.id, render(node.cpus), node.memory_type, memory)
 
 

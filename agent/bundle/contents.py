@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import NamedTuple
 
+from agent import config_files
 from agent.bundle import checkpoints
 from agent.bundle.secrets import redacted, without_urls
 from agent.host import kubelet
-from agent.policy import config_files
 from agent.policy.config import Paths
 from agent.state.database import Damaged
 from agent.topology import cpulist

@@ -42,9 +42,3 @@ def lineage(path: str) -> list[str]:
     """From the root's child down to the cgroup itself."""
     parts = path.split("/")
     return ["/".join(parts[: depth + 1]) for depth in range(1, len(parts))]
-
-
-def unit(path: str) -> str | None:
-    """The systemd unit that owns a cgroup."""
-    name = posixpath.basename(path)
-    return name if name.endswith((".slice", ".scope")) else None

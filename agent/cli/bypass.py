@@ -6,11 +6,10 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from agent import files
+from agent import config_files, files
+from agent.doors import installed_doors
 from agent.errors import SetupError
-from agent.hooks import bell, bypass, channel
-from agent.install import doors
-from agent.policy import config_files
+from agent.hooks import bypass, protocol, relay_control
 from agent.policy.config import Paths
 
 
@@ -48,7 +47,7 @@ def run(arguments: Namespace) -> int:
 def _installed(config: str, paths: Paths) -> Paths:
     """Where the running relay and the OCI clients look, though the configuration may have changed since."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        saved = json.loads(files.read(str(doors.RECORD.with_name("installed.json"))) or "")
+        saved = json.loads(files.read(str(installed_doors.RECORD.with_name("installed.json"))) or "")
         if saved["config"] == os.path.abspath(config):
             return paths._replace(run_dir=saved["run_dir"], state_dir=saved["state_dir"])
     return paths
@@ -63,7 +62,7 @@ def _turn_on(paths: Paths) -> list[str]:
     # It is in force before the state disk is touched, which may stall.
     _create(paths.run_dir, bypass.ON)
     _remove(paths.run_dir, bypass.OFF)
-    bell.ring(paths.run_dir, bell.LOOK)
+    relay_control.wake(paths.run_dir, relay_control.LOOK)
     try:
         _create(paths.state_dir, bypass.ON)
     except OSError as error:
@@ -79,15 +78,15 @@ def _turn_off(paths: Paths) -> list[str]:
         _create(paths.run_dir, bypass.OFF)
         problems.append(f"cannot remove {error.filename}: {error.strerror}; remove it before a reboot")
     _remove(paths.run_dir, bypass.ON)
-    bell.ring(paths.run_dir, bell.LOOK)
+    relay_control.wake(paths.run_dir, relay_control.LOOK)
     return problems
 
 
 def _catch_up(config: str, paths: Paths) -> list[str]:
     """The relay sees to its own door. The other has nothing resident to do that."""
-    if not os.path.exists(os.path.join(paths.run_dir, channel.MISSED)):
+    if not os.path.exists(os.path.join(paths.run_dir, protocol.MISSED)):
         return []
-    from agent.cli import client
+    from agent.api import client
     from agent.gen.rpc.bayplan import v1
 
     try:

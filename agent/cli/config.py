@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from rich.console import Console
 
+from agent import config_files
 from agent.cli import terminal
-from agent.doctor import effects, snapshot
-from agent.doctor.effects import Effect
+from agent.doctor import config_effects, snapshot
+from agent.doctor.config_effects import Effect
 from agent.doctor.findings import some
-from agent.doctor.rehearsal import Stage
 from agent.errors import SetupError, counted
-from agent.policy import config, config_files
+from agent.policy import config
+from agent.simulate.restart import Stage
 from agent.topology import cpulist
 
 _HEADINGS = {
-    effects.AT_ONCE: "Takes effect at once:",
-    effects.AT_RESTART: "Takes effect at the container's next restart:",
-    effects.REFUSED: "Would be refused at the next restart:",
-    effects.ON_RESERVED: "Stays on reserved CPUs until its restart, or `bayplan repin POD`:",
+    config_effects.AT_ONCE: "Takes effect at once:",
+    config_effects.AT_RESTART: "Takes effect at the container's next restart:",
+    config_effects.REFUSED: "Would be refused at the next restart:",
+    config_effects.ON_RESERVED: "Stays on reserved CPUs until its restart, or `bayplan repin POD`:",
 }
 
 
@@ -50,7 +51,9 @@ def run(arguments: Namespace) -> int:
         terminal.print_json(verdict._asdict() | {"effects": [it._asdict() for it in verdict.effects]})
     else:
         _show(verdict, Console(highlight=False))
-    grave = any(effect.kind in (effects.REFUSED, effects.ON_RESERVED) for effect in verdict.effects)
+    grave = any(
+        effect.kind in (config_effects.REFUSED, config_effects.ON_RESERVED) for effect in verdict.effects
+    )
     return 3 if grave or not verdict.valid else 0
 
 
@@ -70,7 +73,7 @@ def _judge(main: str, candidate: str) -> Verdict:
         warnings.append(
             f"the runtime shows no spec for {some(now.listing.unreadable)}, so those were not checked"
         )
-    if now.listing.containers and not now.ledger.facts.synchronized:
+    if now.listing.containers and not now.ledger.node_state.synchronized:
         warnings.append("bayplan has not served this node yet, so `at once` means when it does")
     if loaded.agent.mode == "observe":
         warnings.append("in observe mode nothing moves, and containers start without their settings")
@@ -89,7 +92,7 @@ def _judge(main: str, candidate: str) -> Verdict:
         reserved=cpulist.render(rehearsal.pools.reserved),
         shared=cpulist.render(rehearsal.shared),
         containers=len(rehearsal.fates),
-        effects=tuple(effects.of(rehearsal, now.actual)),
+        effects=tuple(config_effects.of(rehearsal, now.actual)),
         warnings=tuple(warnings),
     )
 

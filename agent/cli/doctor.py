@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
+from agent import config_files
 from agent.cli import terminal
 from agent.doctor import report
 from agent.doctor.findings import OK, PROBLEM, WARNING
 from agent.errors import SetupError
-from agent.policy import config_files
 
 _STYLES = {OK: "", WARNING: "yellow", PROBLEM: "red"}
 

@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from agent.cli import client, terminal
+from agent.api import client
+from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
 
 
@@ -17,7 +18,7 @@ def run(arguments: Namespace) -> None:
     request = v1.ExplainRequest(namespace=namespace or arguments.namespace, pod=pod)
     explanation = client.call(arguments.config, lambda stub: stub.explain(request))
     if arguments.json:
-        client.print_json(explanation)
+        terminal.print_json(client.as_json(explanation))
         return
     console = terminal.console()
     for each in explanation.containers:

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
+from agent import config_files
 from agent.cli import terminal
 from agent.errors import SetupError, quoted
-from agent.policy import config_files
 from agent.state import history
 
 _STYLES = {"warning": "yellow", "error": "red"}

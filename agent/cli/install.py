@@ -6,8 +6,9 @@ import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 
+from agent.doors import installed_doors
 from agent.errors import SetupError
-from agent.install import doors, installer, systemctl
+from agent.install import installer, systemctl
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -32,13 +33,13 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    chosen = doors.choose(arguments.door)
+    chosen = installed_doors.choose(arguments.door)
     with as_root("installing"):
         if not systemctl.is_running():
             raise SetupError("systemd is not running here; use `bayplan serve` instead")
         config = os.path.abspath(arguments.config)
         installer.install(config, chosen, say, required=arguments.required, dry_run=arguments.dry_run)
-    if chosen - {doors.NRI} and not arguments.dry_run:
+    if chosen - {installed_doors.NRI} and not arguments.dry_run:
         from agent.cli import reconcile
 
         reconcile.run(arguments)  # no relay's Synchronize tells the agent of these doors' containers

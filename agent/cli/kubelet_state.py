@@ -3,7 +3,8 @@
 import json
 from argparse import ArgumentParser, Namespace
 
-from agent.cli import client, terminal
+from agent.api import client
+from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
 
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Collection
 from types import ModuleType
 
+from agent.config_files import DEFAULT
 from agent.errors import SetupError
-from agent.policy.config_files import DEFAULT
 
 COMMANDS = {
     "status": "draw the machine, and show what each container has",

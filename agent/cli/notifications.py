@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from agent.cli import client, outcomes, terminal
+from agent.api import client
+from agent.cli import outcomes, terminal
 from agent.gen.rpc.bayplan import v1
 
 
@@ -21,7 +22,7 @@ def run(arguments: Namespace) -> None:
         arguments.config, lambda stub: v1.NotificationsStub(stub.channel).list_notifications(request)
     )
     if arguments.json:
-        client.print_json(found)
+        terminal.print_json(client.as_json(found))
     elif not found.notifications:
         terminal.say(Console(), "no notifier has been run")
     elif arguments.id:

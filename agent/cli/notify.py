@@ -6,7 +6,8 @@ from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
-from agent.cli import client, outcomes
+from agent.api import client
+from agent.cli import outcomes, terminal
 from agent.gen.rpc.bayplan import v1
 
 _WAIT_SECONDS = 20  # well within the client's patience. Asking again under the same id starts nothing.
@@ -49,7 +50,7 @@ def run(arguments: Namespace) -> int:
         last = ask()
     last.repeated = first.repeated
     if arguments.json:
-        client.print_json(last)
+        terminal.print_json(client.as_json(last))
     else:
         outcomes.show(last, Console())
     if not last.results:

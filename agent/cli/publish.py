@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
+from agent.config_files import Source
 from agent.errors import SetupError
-from agent.policy.config_files import Source
 
 
 def declare(parser: ArgumentParser) -> None:

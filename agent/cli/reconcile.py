@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from agent.cli import client, terminal
+from agent.api import client
+from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
 
 
@@ -13,7 +14,7 @@ def declare(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     outcome = client.call(arguments.config, lambda stub: stub.reconcile(v1.ReconcileRequest()))
     if getattr(arguments, "json", False):  # other commands end with this one
-        client.print_json(outcome)
+        terminal.print_json(client.as_json(outcome))
         return
     console = terminal.console()
     for repair in outcome.repairs:

@@ -7,7 +7,7 @@ import os
 import sys
 
 from agent import files
-from agent.hooks.nri import launch
+from agent.hooks import launch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def find_paths(config: str) -> tuple[str, str, str]:
     names = [config, *(os.path.join(folder, name) for name in files.names(folder))]
     if not any("paths" in (files.read(name) or "").lower() for name in names):
         return _NRI_SOCKET, *files.installed(*_FOLDERS)
-    from agent.policy import config_files
+    from agent import config_files
 
     # A wrong configuration must not keep the relay down: containers would start unpinned.
     paths = config_files.find_paths(config)

@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
-from agent.cli import client, terminal
+from agent.api import client
+from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
 
 

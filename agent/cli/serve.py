@@ -4,8 +4,8 @@ import os
 import sys
 from argparse import Namespace
 
-from agent.hooks.nri import launch
-from agent.policy.config_files import Source
+from agent.config_files import Source
+from agent.hooks import launch
 from agent.topology import sysfs
 
 

@@ -6,9 +6,9 @@ from argparse import ArgumentParser, Namespace
 
 from rich.console import Console
 
-from agent.cli import terminal
+from agent.cli import simulate_output, terminal
 from agent.errors import SetupError
-from agent.simulate import documents, kubelet, manifests, node, report, view
+from agent.simulate import documents, kubelet, manifests, node, report
 
 REFUSED = 3
 
@@ -51,5 +51,5 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         terminal.print_json(dataclasses.asdict(result))
     else:
-        view.show(result, Console(), explain=arguments.explain)
+        simulate_output.show(result, Console(), explain=arguments.explain)
     return REFUSED if result.refused else 0

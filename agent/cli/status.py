@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from agent.cli import client, picture, roster, terminal
+from agent import config_files
+from agent.api import client
+from agent.cli import container_list, cpu_map, terminal
 from agent.errors import SetupError, counted
 from agent.gen.rpc.bayplan import v1
-from agent.policy import config_files
 from agent.state import history
 from agent.topology.cpulist import parse
 
@@ -42,7 +43,7 @@ def run(arguments: Namespace) -> None:
         return
     for status in statuses:
         if arguments.json:
-            client.print_json(status, one_line=arguments.watch)
+            terminal.print_json(client.as_json(status), one_line=arguments.watch)
             continue
         if arguments.watch:
             terminal.say(console, time.strftime("--- %Y-%m-%d %H:%M:%S"))
@@ -55,15 +56,17 @@ def lines(status: v1.Status, console: Console, *, everything: bool = False) -> I
             'OBSERVING: nothing below is applied, since agent.mode is "observe"', "bold reverse yellow"
         )
     yield from terminal.flow(Text(), list(_summary(status, console)), 0, console.width)
-    marks = picture.UNICODE if console.encoding.startswith("utf") else picture.ASCII
-    drawing = picture.Picture(status, marks, console.width)
+    marks = cpu_map.UNICODE if console.encoding.startswith("utf") else cpu_map.ASCII
+    drawing = cpu_map.Picture(status, marks, console.width)
     yield from drawing.lines()
     if everything and status.containers:
         yield Text()
-        yield from roster.table(status.containers, drawing.owners, console)
+        yield from container_list.table(status.containers, drawing.owners, console)
     else:
-        yield from roster.lines(status, drawing.owners, console)
-    remarks = [(f"note: {roster.label(c)}: {note}", "yellow") for c in status.containers for note in c.notes]
+        yield from container_list.lines(status, drawing.owners, console)
+    remarks = [
+        (f"note: {container_list.label(c)}: {note}", "yellow") for c in status.containers for note in c.notes
+    ]
     remarks += [(f"problem: {problem}", "red") for problem in status.problems]
     if remarks:
         yield Text()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from agent.engine.events import Engine
+from agent.doors.dispatch import Dispatcher
+from agent.engine.core import Engine
 from agent.gen.rpc.bayplan.cluster import v1
-from agent.hooks import presence
-from agent.hooks.doors import Doors
-from agent.placement.ledger import STARTED, Grant, Ledger
+from agent.hooks import relay_control
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
+from agent.placement.records import STARTED, Grant
 from agent.plugins import health
 from agent.policy import settings
 from agent.policy.config import Config
@@ -17,27 +18,27 @@ from agent.topology.machine import Node
 
 
 class Service(v1.ClusterBase):
-    def __init__(self, engine: Engine, doors: Doors, on_call: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
         self._engine, self._doors, self._on_call = engine, doors, on_call
 
     async def get_inventory(self, message: v1.GetInventoryRequest) -> v1.Inventory:
-        around = self._engine.around
+        environment = self._engine.environment
         self._doors.catch_up()
-        around.refresh()
+        environment.refresh()
         self._on_call()
-        found = take(around.config, around.pools, self._engine.ledger)
-        found.relay_connected = presence.is_shown(around.config.paths.run_dir)
+        found = take(environment.config, environment.pools, self._engine.ledger)
+        found.relay_connected = relay_control.is_connected(environment.config.paths.run_dir)
         found.unhealthy_plugins = health.unhealthy(self._engine)
         return found
 
 
 def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
     grants = ledger.grants
-    placed = [grant for pod in grants.placed.values() for grant in pod.values() if not grant.outside]
+    placed = [grant for pod in grants.placed.values() for grant in pod.values() if not grant.standalone]
     default = _default_request(config)
     return v1.Inventory(
         observing=config.agent.mode == "observe",
-        synchronized=ledger.facts.synchronized,
+        synchronized=ledger.node_state.synchronized,
         numa=default.numa,
         numa_scope=default.numa_scope,
         pinnable=render(pools.pinnable(settings.EXCLUSIVE)),
@@ -49,10 +50,13 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
         claims=[v1.Claim(it.uid, it.name, render(it.cpus)) for it in ledger.claims.rows.values() if it.name],
         refusals=[
             v1.Refusal(row.uid, row.name, row.message, row.last, row.crowded_since)
-            for seat, row in ledger.refusals.rows.items()
+            for container_key, row in ledger.refusals.rows.items()
             if row.event != "update"  # a container whose resize is refused runs on
             # So does one that has got past bayplan since, as under the bypass.
-            and not (seat in grants.seated and grants.seated[seat].since > row.last)
+            and not (
+                container_key in grants.by_container_key
+                and grants.by_container_key[container_key].since > row.last
+            )
         ],
         started_pods=sorted({grant.uid for grant in grants.rows.values() if grant.phase == STARTED}),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from agent.cluster import health, kube
 from agent.cluster.kube import Api, Declined
-from agent.cluster.pods import Pod
+from agent.cluster.pods import ApiPod
 from agent.errors import SetupError
 
 _VERSION = "topology.node.k8s.io/v1alpha2"
@@ -35,12 +35,12 @@ class Objects:
             return self._call("GET", self._node)
         raise SetupError(f"the cluster has no node {self._name}; set cluster.node_name")
 
-    def pods(self) -> list[Pod]:
+    def pods(self) -> list[ApiPod]:
         # From the server's cache: etcd would have to read all the pods of the cluster.
         found = self._call(
             "GET", f"/api/v1/pods?fieldSelector=spec.nodeName%3D{self._name}&resourceVersion=0"
         )
-        return [Pod.of(item) for item in found["items"] or ()]
+        return [ApiPod.of(item) for item in found["items"] or ()]
 
     def set_condition(self, condition: dict[str, str]) -> None:
         self._call("PATCH", f"{self._node}/status", {"status": {"conditions": [condition]}}, kube.STRATEGIC)
@@ -85,7 +85,7 @@ class Objects:
             if _OURS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
                 self._call("DELETE", self._topology)
 
-    def evict(self, pod: Pod) -> bool:
+    def evict(self, pod: ApiPod) -> bool:
         """False if it has gone, or a namesake has replaced it."""
         eviction = {
             "apiVersion": "policy/v1",

@@ -10,7 +10,7 @@ PENDING, RUNNING = "Pending", "Running"
 _STILL_TRIED = 360
 
 
-class Pod(NamedTuple):
+class ApiPod(NamedTuple):
     uid: str
     namespace: str
     name: str
@@ -21,7 +21,7 @@ class Pod(NamedTuple):
     restarting: frozenset[str] = frozenset()  # those that come back after they stop
 
     @classmethod
-    def of(cls, item: dict[str, Any]) -> "Pod":
+    def of(cls, item: dict[str, Any]) -> "ApiPod":
         metadata, spec = item["metadata"], item["spec"]
         owners = [it["kind"] for it in metadata.get("ownerReferences", ()) if it.get("controller")]
         # The uid under which the kubelet runs a static pod. Its mirror in the API has another.
@@ -45,15 +45,15 @@ class Pod(NamedTuple):
         return self.phase in (PENDING, RUNNING) and not self.leaving
 
 
-def in_flux(pods: Iterable[Pod], inventory: Inventory) -> bool:
+def in_flux(pods: Iterable[ApiPod], inventory: Inventory) -> bool:
     """Whether the kubelet has yet to report a start or an end, of which no event will tell the agent."""
     started = set(inventory.started_pods)
     return any(pod.leaving or (pod.phase == RUNNING) != (pod.uid in started) for pod in pods)
 
 
 def to_evict(
-    pods: Sequence[Pod], inventory: Inventory, after: float, now: float
-) -> Iterator[tuple[Pod, str]]:
+    pods: Sequence[ApiPod], inventory: Inventory, after: float, now: float
+) -> Iterator[tuple[ApiPod, str]]:
     """Each with the sentence that it has been refused with."""
     recent = [row for row in inventory.refusals if now - row.last < _STILL_TRIED]
     for pod in pods:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 
 import anyio
 
-from agent.cluster import asking, health, kube, marks, pods, topology
+from agent.cluster import client, health, kube, pods, topology, trigger
 from agent.cluster.health import Health
 from agent.cluster.kube import Declined
 from agent.cluster.objects import Objects
-from agent.cluster.pods import Pod
+from agent.cluster.pods import ApiPod
+from agent.doors import installed_doors
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory
 from agent.hooks import bypass
-from agent.install import doors
 from agent.policy.config import Config
 
 PAUSE = 2.0  # between two rounds
@@ -33,7 +33,7 @@ class Publisher:
     def run(self) -> None:
         """One round, and more while changes keep coming or the pods are in flux."""
         began = follow_until = time.monotonic()
-        due = marks.due(self._config.paths)
+        due = trigger.due_file(self._config.paths)
         while True:
             if _take(due):
                 follow_until = time.monotonic() + _FOLLOW
@@ -96,14 +96,14 @@ class Publisher:
         if bypass.is_on(paths.run_dir, paths.state_dir):  # then the agent is not even started
             return None, health.BYPASSED, False
         try:
-            inventory = anyio.run(asking.inventory, paths.run_dir)
+            inventory = anyio.run(client.inventory, paths.run_dir)
         except SetupError as error:
             return None, Health(False, "AgentDown", str(error)), False
-        uses_nri = doors.NRI in doors.choose(None)
+        uses_nri = installed_doors.NRI in installed_doors.choose(None)
         # The OCI door has nothing to synchronize with until the boot's first container.
         return inventory, health.judge(inventory, uses_nri), inventory.synchronized or not uses_nri
 
-    def _evict(self, pod: Pod, why: str) -> None:
+    def _evict(self, pod: ApiPod, why: str) -> None:
         try:
             if self._objects.evict(pod):
                 self._say(f"evicted {pod.namespace}/{pod.name}, which was refused: {why!r}")

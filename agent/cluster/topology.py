@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh64_hexdigest, xxh64_intdigest
 
-from agent.cluster.pods import PENDING, RUNNING, Pod
+from agent.cluster.pods import PENDING, RUNNING, ApiPod
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Zone
 from agent.policy.cluster import DEDICATED
 from agent.topology import cpulist
@@ -21,7 +21,7 @@ def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
     return "pfp0v001" + xxh64_hexdigest(struct.pack(f"<{len(hashes)}Q", *hashes))
 
 
-def content(inventory: Inventory, pods: Sequence[Pod], informer_mode: str) -> dict[str, Any]:
+def content(inventory: Inventory, pods: Sequence[ApiPod], informer_mode: str) -> dict[str, Any]:
     """`pods` must be older than `inventory`, or the fingerprint could vouch for a pod that is not counted."""
     listed = [p for p in pods if (p.phase != PENDING if informer_mode == DEDICATED else p.phase == RUNNING)]
     attributes = {
@@ -42,7 +42,7 @@ def content(inventory: Inventory, pods: Sequence[Pod], informer_mode: str) -> di
     }
 
 
-def _awaited(inventory: Inventory, pods: Sequence[Pod]) -> Mask:
+def _awaited(inventory: Inventory, pods: Sequence[ApiPod]) -> Mask:
     """The CPUs of containers that are between two runs."""
     seats = {(pod.uid, name) for pod in pods if pod.alive for name in pod.restarting}
     return cpulist.union(cpulist.parse(it.cpus) for it in inventory.claims if (it.uid, it.container) in seats)

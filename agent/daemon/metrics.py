@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from agent import files
-from agent.api.problems import problems
-from agent.engine.chronicle import EVENTS
-from agent.engine.events import Engine
+from agent.engine.core import Engine
+from agent.engine.event_log import EVENTS
+from agent.engine.problems import problems
 from agent.policy import settings
 from agent.text import printable
 from agent.topology.sysfs import UNKNOWN_SIZE
@@ -25,7 +25,7 @@ Samples = Mapping[tuple[str, ...], int]  # by the labels' values
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._paths = engine, engine.around.source.paths
+        self._engine, self._paths = engine, engine.environment.source.paths
         self._unsaved = Counter({_STARTS: 1})
 
     def count(self, event: str) -> None:
@@ -63,9 +63,9 @@ def _publish(path: str, text: str) -> None:
 
 
 def _families(engine: Engine, counts: Counter[str]) -> Iterator[str]:
-    pools, grants = engine.around.pools, engine.ledger.grants
-    mode = engine.books.mode
-    runtime = " ".join(engine.ledger.facts.runtime).strip()
+    pools, grants = engine.environment.pools, engine.ledger.grants
+    mode = engine.store.mode
+    runtime = " ".join(engine.ledger.node_state.runtime).strip()
     yield _family("info", "Always 1.", ("mode", "runtime"), {(mode, _label(runtime)): 1})
     yield _family("problems", "Problems that `bayplan status` explains.", (), {(): len(problems(engine))})
 
@@ -93,7 +93,7 @@ def _families(engine: Engine, counts: Counter[str]) -> Iterator[str]:
     # There are no more of these than CPUs. A pod and its successor may have one name for a while.
     held: Counter[tuple[str, ...]] = Counter()
     for grant in grants.pinned.values():
-        held[tuple(map(_label, (grant.namespace, grant.pod, grant.name)))] += len(grant.placement.order)
+        held[tuple(map(_label, (grant.namespace, grant.pod, grant.name)))] += len(grant.placement.cpu_order)
     labels = "namespace", "pod", "container"
     yield _family("container_exclusive_cpus", "CPUs that a container has to itself.", labels, held)
 

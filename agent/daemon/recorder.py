@@ -9,7 +9,7 @@ import anyio
 
 from agent.daemon import logs
 from agent.daemon.metrics import Metrics
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.state import history
 from agent.state.history import Entry
 
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 class Recorder:
     def __init__(self, engine: Engine) -> None:
-        self._chronicle = engine.books.chronicle
-        self._folder = engine.around.source.paths.state_dir
+        self._event_log = engine.store.event_log
+        self._folder = engine.environment.source.paths.state_dir
         self._metrics = Metrics(engine)
         self._refusals: dict[tuple[str, ...], float] = {}
         self._failing: set[str] = set()
@@ -35,12 +35,12 @@ class Recorder:
         written, due = -math.inf, anyio.current_time() + 1
         while True:
             news = anyio.Event()
-            self._chronicle.on_news = news.set
-            if not self._chronicle:
+            self._event_log.on_news = news.set
+            if not self._event_log:
                 with anyio.CancelScope(deadline=due):
                     await news.wait()
             await anyio.sleep(_PAUSE)
-            while self._chronicle:
+            while self._event_log:
                 self._record()
                 due = min(due, max(written + _METRICS_SOONEST, anyio.current_time() + 1))
                 await anyio.sleep(0.001)
@@ -50,13 +50,13 @@ class Recorder:
                 due = written + _METRICS_LATEST
 
     def close(self) -> None:
-        while self._chronicle:
+        while self._event_log:
             self._record()
         self._write_metrics()
 
     def _record(self) -> None:
         with self._attempt("the history", "make room in paths.state_dir"):
-            entries = self._chronicle.take(_BATCH)
+            entries = self._event_log.take(_BATCH)
             for entry in entries:
                 self._metrics.count(entry.event)
                 logs.publish(entry)
@@ -67,12 +67,14 @@ class Recorder:
             self._metrics.write()
 
     def _repeats(self, entry: Entry) -> bool:
-        seat = entry.uid, entry.container
+        container_key = entry.uid, entry.container
         if entry.event != "refused":
             if entry.event in ("granted", "changed") and self._refusals:
-                self._refusals = {key: when for key, when in self._refusals.items() if key[:2] != seat}
+                self._refusals = {
+                    key: when for key, when in self._refusals.items() if key[:2] != container_key
+                }
             return False
-        if 0 <= entry.time - self._refusals.get(key := (*seat, entry.message), 0) < _REPEAT_SECONDS:
+        if 0 <= entry.time - self._refusals.get(key := (*container_key, entry.message), 0) < _REPEAT_SECONDS:
             return True
         if len(self._refusals) >= _MOST_REFUSALS:
             self._refusals.clear()

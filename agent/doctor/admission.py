@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import tomlkit
 
-from agent.errors import Refusal
+from agent.errors import NotPermitted, Refusal
 from agent.policy import config, rlimits
 from agent.policy.config import ALL, Config, Key
-from agent.policy.leave import Denied
 from agent.workload import Container
 
 Amendments = dict[Key, tuple[str, ...] | int]
@@ -43,7 +42,7 @@ def admit(texts: Mapping[str, str], containers: Sequence[Container], ask: Ask) -
             try:
                 ask(container, read)
                 return amendments, read
-            except Denied as denied:
+            except NotPermitted as denied:
                 if (wider := amendments | _lifted(denied, container.pod.namespace, read)) == amendments:
                     raise
                 amendments, read = wider, config.parse({**texts, "": _render(wider, base)})
@@ -67,7 +66,7 @@ def _value(read: Config, key: Key) -> Any:
     return found
 
 
-def _lifted(denied: Denied, namespace: str, read: Config) -> Amendments:
+def _lifted(denied: NotPermitted, namespace: str, read: Config) -> Amendments:
     """A list is replaced whole, so it is repeated. The entry is a pod's text, and must not be a pattern."""
     key, table = denied.key, denied.key[0]
     if isinstance(denied.entry, int):

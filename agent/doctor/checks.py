@@ -4,18 +4,18 @@ import os
 import re
 from collections.abc import Iterator
 
-from agent.api import cri
+from agent import cri
 from agent.doctor import facts
-from agent.doctor.facts import Facts
+from agent.doctor.facts import NodeFacts
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, some, told
-from agent.doctor.rehearsal import Rehearsal
 from agent.doctor.snapshot import Snapshot
+from agent.doors.installed_doors import NRI
 from agent.errors import counted
-from agent.install.doors import NRI
 from agent.install.units import RELAY
-from agent.placement import vacating
+from agent.placement import operator_moves
 from agent.policy.config import Config
 from agent.policy.values import listed
+from agent.simulate.restart import Rehearsal
 from agent.topology import cpulist
 from agent.topology.machine import Machine
 
@@ -28,11 +28,11 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", version)[:3]))
 
 
-def _is_installed(node: Facts) -> bool:
+def _is_installed(node: NodeFacts) -> bool:
     return bool(node.doors) or any(unit.loaded for unit in node.units.values())
 
 
-def kernel(node: Facts, machine: Machine, config: Config) -> Iterator[Finding]:
+def kernel(node: NodeFacts, machine: Machine, config: Config) -> Iterator[Finding]:
     shape = f"{counted(machine.online.bit_count(), 'CPU')} on {counted(len(machine.nodes), 'NUMA node')}"
     yield Finding("kernel", OK, f"Linux {node.release}, {shape}" if node.release else shape)
     for warning in machine.warnings:
@@ -46,7 +46,7 @@ def kernel(node: Facts, machine: Machine, config: Config) -> Iterator[Finding]:
         yield Finding("kernel", WARNING, message, "use Linux 6.7 or later, cgroup v1, or isolcpus=")
 
 
-def cgroups(node: Facts) -> Iterator[Finding]:
+def cgroups(node: NodeFacts) -> Iterator[Finding]:
     if node.cgroups and node.cpusets:
         yield Finding("cgroups", OK, f"v{node.cgroups}, with cpusets")
     elif node.cgroups or node.real:
@@ -56,7 +56,7 @@ def cgroups(node: Facts) -> Iterator[Finding]:
         yield Finding("cgroups", OK, "none, as paths.host_root only describes a machine")
 
 
-def runtime(node: Facts, now: Snapshot) -> Iterator[Finding]:
+def runtime(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
     found, paths = now.listing.runtime, now.config.paths
     if now.unreachable:
         # With Podman alone, there is no CRI.
@@ -79,7 +79,7 @@ def runtime(node: Facts, now: Snapshot) -> Iterator[Finding]:
         yield from _nri(node, now)
 
 
-def _nri(node: Facts, now: Snapshot) -> Iterator[Finding]:
+def _nri(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
     found, socket = now.listing.runtime, now.config.paths.nri_socket
     if () < _numbers(found.version) < _NRI_SINCE.get(found.name, ()):
         remedy = "use containerd 1.7 or CRI-O 1.26.2 or later, or run `bayplan install --door wrapper`"
@@ -102,7 +102,7 @@ def _nri(node: Facts, now: Snapshot) -> Iterator[Finding]:
         yield Finding("door", OK, "NRI is on")
 
 
-def units(node: Facts) -> Iterator[Finding]:
+def units(node: NodeFacts) -> Iterator[Finding]:
     if not _is_installed(node):
         if not node.connected:  # else it is `bayplan serve`
             yield Finding("units", WARNING, "bayplan is not installed", "run `bayplan install`")
@@ -122,7 +122,7 @@ def units(node: Facts) -> Iterator[Finding]:
         yield from found or [Finding("units", OK, f"{listed(needed, 'and')} are active")]
 
 
-def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
+def agent(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
     if node.bypassed:
         message = "the bypass is on, so containers start without their settings"
         yield Finding("agent", PROBLEM, message, "run `bayplan bypass off` once the agent works")
@@ -143,7 +143,7 @@ def agent(node: Facts, now: Snapshot) -> Iterator[Finding]:
     ]
     known = now.ledger.grants.rows
     unknown = [each.label for each in now.listing.containers if each.running and each.id not in known]
-    if unknown and now.ledger.facts.synchronized and not node.observing:
+    if unknown and now.ledger.node_state.synchronized and not node.observing:
         message = f"it does not know of {some(unknown)}"
         yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
 
@@ -162,7 +162,7 @@ def configuration(now: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
         )
         yield Finding("configuration", WARNING, message, remedy)
     for fate in rehearsal.fates:
-        if fate.grant and (taken := vacating.trespass(rehearsal.pools, fate.grant)):
+        if fate.grant and (taken := operator_moves.on_reserved(rehearsal.pools, fate.grant)):
             pod = fate.container.pod
             message = f"{fate.container.label} holds the reserved {cpulist.named('CPU', taken)}"
             remedy = f"restart it, or run `bayplan repin {pod.namespace}/{pod.name}`"

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import anyio
 
 from agent import files
+from agent.api import client
 from agent.cgroups import partitions
 from agent.cgroups.tree import CPUS, Tree
-from agent.cli import client
+from agent.doors import installed_doors
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan import v1
-from agent.hooks import bypass, presence
-from agent.hooks.channel import CONTROL_SOCKET
-from agent.install import doors, systemctl
+from agent.hooks import bypass, relay_control
+from agent.hooks.protocol import CONTROL_SOCKET
+from agent.install import systemctl
 from agent.install.units import RELAY
 from agent.policy.config import Paths
 
@@ -30,7 +31,7 @@ class Unit(NamedTuple):
     enabled: bool
 
 
-class Facts(NamedTuple):
+class NodeFacts(NamedTuple):
     real: bool = True  # false for a host root that only describes a machine
     release: str = ""
     cgroups: int = 2
@@ -47,22 +48,22 @@ class Facts(NamedTuple):
     bypassed: bool = False
 
 
-def gather(main: str, paths: Paths) -> Facts:
+def gather(main: str, paths: Paths) -> NodeFacts:
     root, tree = paths.host_root, Tree(paths.host_root)
     problems, failure = _ask_agent(main, paths)
     with_cpusets = [each for each in tree.children("") if os.path.exists(tree.file(each, CPUS))]
     folder = os.path.join(root, PLUGINS)
-    return Facts(
+    return NodeFacts(
         real=root == "/",
         release=files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or "",
         cgroups=tree.version,
         cpusets=tree.version == 1
         or "cpuset" in (files.read(tree.file("", "cgroup.controllers")) or "").split(),
         partitions=partitions.available(tree, with_cpusets[0]) if with_cpusets else None,
-        doors=frozenset((files.read(root.rstrip("/") + str(doors.RECORD)) or "").split()),
+        doors=frozenset((files.read(root.rstrip("/") + str(installed_doors.RECORD)) or "").split()),
         units=_units() if root == "/" and systemctl.is_running() else {},
         nri_listens=_listens(root, paths.nri_socket),
-        connected=presence.is_shown(paths.run_dir) if os.access(paths.run_dir, os.R_OK) else False,
+        connected=relay_control.is_connected(paths.run_dir) if os.access(paths.run_dir, os.R_OK) else False,
         plugin_files=tuple(
             f"{folder}/{name}" for name in files.names(folder) if os.access(f"{folder}/{name}", os.X_OK)
         ),

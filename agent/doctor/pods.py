@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from agent.api import cri
+from agent import cri
 from agent.errors import Refusal
 from agent.gen.rpc.runtime import v1
 from agent.hooks.oci import translate
@@ -47,7 +47,7 @@ async def _list(client: cri.Client) -> Listing:
 async def _container(client: cri.Client, identifier: str, name: str, sandbox: v1.ListedSandbox) -> Container:
     details = await client.details(identifier)
     found = translate.container(identifier, details.spec)
-    if found.pod.outside or not sandbox.metadata:
+    if found.pod.standalone or not sandbox.metadata:
         raise Refusal("the runtime shows no spec for it")
     pod = found.pod
     if pod.guaranteed:

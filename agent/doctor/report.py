@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from agent.doctor import admission, checks, facts, rivals, snapshot
+from agent import config_files
+from agent.doctor import admission, checks, conflicts, facts, snapshot
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding
-from agent.doctor.rehearsal import Stage
 from agent.errors import counted
-from agent.policy import config_files, unheeded
+from agent.policy import peer_warnings
+from agent.simulate.restart import Stage
 
 
 class Refused(NamedTuple):
@@ -49,15 +50,15 @@ def make(main: str) -> Report:
             obstacle = later.refusal and admitted.obstacles.get(container.id, later.refusal)
             refused.append(Refused(pod.namespace, pod.name, container.name, fate.refusal, obstacle))
         if fate.request:
-            notes = [note for note in fate.request.notes if note.startswith(unheeded.START)]
+            notes = [note for note in fate.request.notes if note.startswith(peer_warnings.START)]
         else:
-            notes = unheeded.notes(pod.annotations, container.name, now.listing.runtime)
+            notes = peer_warnings.notes(pod.annotations, container.name, now.listing.runtime)
         ignored += [Ignored(pod.namespace, pod.name, container.name, note) for note in notes]
 
     pod_names = [f"{each.pod.namespace}/{each.pod.name}" for each in stage.containers]
     others = [
-        *rivals.kubelet(now.kubelet, now.config.cpu.reserved or 0),
-        *rivals.plugins((words[0] for words in now.commands), node.plugin_files, pod_names),
+        *conflicts.kubelet(now.kubelet, now.config.cpu.reserved or 0),
+        *conflicts.plugins((words[0] for words in now.commands), node.plugin_files, pod_names),
     ]
     findings = [
         *checks.kernel(node, stage.machine, now.config),
@@ -66,7 +67,7 @@ def make(main: str) -> Report:
         *checks.units(node),
         *checks.agent(node, now),
         *checks.configuration(now, rehearsal),
-        *(map(rivals.while_observing, others) if node.observing else others),
+        *(map(conflicts.while_observing, others) if node.observing else others),
         *([] if now.unreachable else _about_pods(len(stage.containers), refused, ignored)),
     ]
     file = admission.file_name(main, now.texts) if admitted.toml else ""

@@ -7,16 +7,16 @@ import shutil
 import tempfile
 from typing import NamedTuple
 
-from agent.api import cri
+from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
-from agent.doctor import pods, processes
+from agent.doctor import pods
 from agent.doctor.pods import Listing
 from agent.engine import cpusets
 from agent.errors import SetupError
-from agent.host import kernel, kubelet
+from agent.host import kernel, kubelet, processes
 from agent.host.kubelet import Kubelet
 from agent.placement.ledger import Ledger
-from agent.policy import config, config_files
+from agent.policy import config
 from agent.policy.config import Config
 from agent.state import checkpoint
 from agent.topology.cpulist import Mask
@@ -89,6 +89,6 @@ def _ledger(paths: config.Paths) -> Ledger:
                         shutil.copyfile(os.path.join(source, name), os.path.join(copy, name))
             with contextlib.closing(checkpoint.Checkpoint(*copies)) as book:
                 ledger = book.load()
-        if ledger.facts.synchronized and ledger.facts.boot == kernel.boot_id(paths.host_root):
+        if ledger.node_state.synchronized and ledger.node_state.boot == kernel.boot_id(paths.host_root):
             return ledger
     return Ledger()

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 
 from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
-from agent.engine.orders import Order
+from agent.engine.updates import ContainerUpdate
 from agent.host import attributes
-from agent.placement import quiet
-from agent.placement.ledger import Grant, Ledger
+from agent.placement import own_cpus
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
+from agent.placement.records import Grant
 from agent.state.undo import Undo
 from agent.topology import cpulist
 from agent.workload import Container
@@ -29,12 +30,12 @@ def observed(tree: Tree, container: Container) -> Container:
 
 def in_effect(tree: Tree, ledger: Ledger, container: Container) -> Container:
     """Below a narrowed slice, a container runs on less than its cpuset lists."""
-    if container.cpus and os.path.dirname(container.pod.cgroup) in ledger.facts.slices:
+    if container.cpus and os.path.dirname(container.pod.cgroup) in ledger.node_state.slices:
         return container._replace(cpus=tree.effective(container.cgroup, CPUS) or container.cpus)
     return container
 
 
-def difference(tree: Tree, grant: Grant, order: Order) -> str:
+def difference(tree: Tree, grant: Grant, order: ContainerUpdate) -> str:
     """How a container's cgroups differ from its order, as the end of a sentence. Empty if they do not."""
     layers = tree.layers(grant.cgroup)
     for name, noun, wanted in (CPUS, "CPU", order.cpus), (MEMS, "memory node", order.mems):
@@ -48,7 +49,7 @@ def difference(tree: Tree, grant: Grant, order: Order) -> str:
     return ""
 
 
-def write(tree: Tree, undo: Undo, due: Iterable[tuple[Grant, Order]]) -> None:
+def write(tree: Tree, undo: Undo, due: Iterable[tuple[Grant, ContainerUpdate]]) -> None:
     """Moves containers at once, without their runtime."""
     values = {
         tree.file(layer, name): cpulist.render(mask)
@@ -70,8 +71,8 @@ def write(tree: Tree, undo: Undo, due: Iterable[tuple[Grant, Order]]) -> None:
 
 def shortfall(tree: Tree, pools: Pools, grant: Grant) -> str:
     """The kernel takes a cpuset that the cgroups above cannot grant, and runs the container elsewhere."""
-    effective = tree.effective(grant.cgroup, CPUS) if grant.placement.order else 0
-    if effective and (missing := quiet.running(pools, grant) & ~effective):
+    effective = tree.effective(grant.cgroup, CPUS) if grant.placement.cpu_order else 0
+    if effective and (missing := own_cpus.running(pools, grant) & ~effective):
         return (
             f"the kernel does not let it onto its {cpulist.named('CPU', missing)}; look for a cpuset above "
             f"{grant.cgroup} that lacks them, or a partition that has them"

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from agent.engine import fitness
-from agent.engine.events import Engine
+from agent.engine import preflight
+from agent.engine.core import Engine
 from agent.errors import Refusal, quoted
-from agent.placement import lifecycle, vacating
-from agent.placement.ledger import STARTED, Grant, Ledger
-from agent.placement.loans import Loan, label
+from agent.placement import lifecycle, operator_moves
+from agent.placement.ledger import Ledger
+from agent.placement.records import STARTED, Grant, PluginLease, plugin_device_name
 from agent.topology.cpulist import named, render
 
 _SHORTEST_ID = 12  # as runtimes print them; a shorter one could be a pod's name too
@@ -15,10 +15,10 @@ _SHORTEST_ID = 12  # as runtimes print them; a shorter one could be a pod's name
 
 def release(engine: Engine, name: str, *, force: bool) -> str:
     """Frees what one container holds, and says what that was."""
-    ledger, tree = engine.ledger, engine.effects.tree
+    ledger, tree = engine.ledger, engine.tuner.tree
     if owed := [it for it in engine.plugins.owed() if _fits(name, it.namespace, it.pod, it.name, it.id)]:
         return _write_off(engine, owed, force=force)
-    with engine.books.event() as now:
+    with engine.store.event() as now:
         found = [grant for grant in _named(ledger, name) if grant.placement.holds_any]
         if not found:
             raise Refusal(f"no container of {quoted(name)} holds CPUs or devices; see `bayplan status`")
@@ -33,7 +33,7 @@ def release(engine: Engine, name: str, *, force: bool) -> str:
             doubt = "is running" if tree.threads(grant.cgroup) else ""
         if not doubt:
             lifecycle.stop(ledger, grant.id, now, seen=False)
-            ledger.claims.put(grant.seat, None)
+            ledger.claims.put(grant.container_key, None)
             devices = [member.device.path for member in grant.placement.devices]
             held = [named("CPU", grant.cpus)] * bool(grant.cpus) + devices
             outcome = f"{grant.label}: released {', '.join(held)}"
@@ -44,44 +44,46 @@ def release(engine: Engine, name: str, *, force: bool) -> str:
                 f"{grant.label} {doubt}; delete its pod, or add --force to move it to the shared pool"
             )
         else:
-            vacating.share(ledger, grant)
+            operator_moves.share(ledger, grant)
             outcome = f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to the shared pool"
-    engine.books.chronicle.add("released", "at the operator's request", grant, level="warning")
+    engine.store.event_log.add("released", "at the operator's request", grant, level="warning")
     return outcome
 
 
-def _write_off(engine: Engine, owed: Sequence[Loan], *, force: bool) -> str:
+def _write_off(engine: Engine, owed: Sequence[PluginLease], *, force: bool) -> str:
     what = ", ".join(
-        sorted({label(it.plugin, each) for it in owed for each in it.devices} or {owed[0].plugin})
+        sorted(
+            {plugin_device_name(it.plugin, each) for it in owed for each in it.devices} or {owed[0].plugin}
+        )
     )
     if not force:
         raise Refusal(f"a plugin has yet to clean up {what}; mend it, or add --force to do without")
-    with engine.books.event():
-        for loan in owed:
-            engine.ledger.loans.put(loan.key, None)
+    with engine.store.event():
+        for lease in owed:
+            engine.ledger.leases.put(lease.key, None)
     outcome = f"released {what} without its plugin"
-    engine.books.chronicle.add("released", outcome, level="warning")
+    engine.store.event_log.add("released", outcome, level="warning")
     return outcome
 
 
 def repin(engine: Engine, name: str) -> list[str]:
     """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
     ledger, moves = engine.ledger, []
-    with engine.books.event():
-        pools = engine.around.pools
+    with engine.store.event():
+        pools = engine.environment.pools
         if not (found := _named(ledger, name) if name else list(ledger.grants.pinned.values())) and name:
             raise Refusal(f"{quoted(name)} has no container here; see `bayplan status`")
         for grant in sorted(found, key=lambda grant: grant.since):
-            if not vacating.trespass(pools, grant):
+            if not operator_moves.on_reserved(pools, grant):
                 continue
             try:
-                moved = vacating.move(pools, ledger, ledger.grants.rows[grant.id])
-                fitness.check(engine.effects, pools, ledger, moved)
+                moved = operator_moves.move(pools, ledger, ledger.grants.rows[grant.id])
+                preflight.check(engine.tuner, pools, ledger, moved)
             except Refusal as refusal:
                 raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
             moves.append((grant, moved))
     for _, moved in moves:
-        engine.books.chronicle.add("repinned", "at the operator's request", moved, level="warning")
+        engine.store.event_log.add("repinned", "at the operator's request", moved, level="warning")
     return [f"{old.label}: moved from CPUs {render(old.cpus)} to {render(new.cpus)}" for old, new in moves]
 
 

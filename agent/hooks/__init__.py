@@ -1,1 +1,1 @@
-"""The doors through which runtimes reach the agent."""
+"""What the runtime talks to. These programs run outside the agent, and start without site-packages."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent import files
-from agent.cgroups import systemd
+from agent.host import systemd
 from agent.state.undo import Record, Undo
 
 _QUOTAS = ("cpu.max", "cpu.cfs_quota_us")

@@ -11,10 +11,10 @@ from pathlib import Path
 from tomlkit.exceptions import TOMLKitError
 
 from agent import files
+from agent.doors.installed_doors import HOOKS, NRI, WRAPPER, Doors
 from agent.errors import SetupError
 from agent.install import containerd_files, containerd_text, hooks, runtimes, toml_text, validator
 from agent.install.containerd_text import CRI, NRI_NAMES, Handler
-from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
 from agent.install.runtimes import Setup, Table, below

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import tomlkit
 
+from agent.doors.installed_doors import HOOKS, NRI, WRAPPER, Doors
 from agent.errors import SetupError
 from agent.install import hooks, runtimes, validator
-from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
 from agent.install.runtimes import Setup, Table, below

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent import files
+from agent.errors import SetupError
 
 # containerd's configuration can hold a registry's password, and a diff ends up in logs.
 _SECRET = re.compile(r"(?i)^(.*?(?:password|auth|token|secret)\w*[\"']?\s*=).*")
@@ -89,3 +90,18 @@ def described(edit: Edit, *, diff: bool) -> Iterator[str]:
     if diff and not edit.link:
         lines = difflib.unified_diff((before or "").splitlines(), (edit.text or "").splitlines(), lineterm="")
         yield from ("    " + _SECRET.sub(r"\1 (hidden)", line) for line in list(lines)[2:])
+
+
+@contextlib.contextmanager
+def or_else(undo: contextlib.ExitStack) -> Iterator[None]:
+    """Unwinds the stack if the block fails or is interrupted. A step that fails stops no other."""
+    try:
+        yield
+    except BaseException as error:
+        try:
+            undo.close()
+        except (SetupError, OSError) as second:
+            raise SetupError(f"{error}\nTaking the changes back has failed as well: {second}") from None
+        if isinstance(error, SetupError | OSError):
+            raise SetupError(f"{error}\nEverything is as it was. `journalctl -e` has the reason.") from None
+        raise

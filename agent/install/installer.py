@@ -7,34 +7,32 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from agent import files
+from agent import config_files, files
+from agent.doors import installed_doors
+from agent.doors.installed_doors import HOOKS, NRI, WRAPPER, Doors
 from agent.errors import SetupError, counted
-from agent.hooks import bell, bypass
+from agent.hooks import bypass, relay_control
 from agent.hooks.oci import bundles
 from agent.install import (
+    cleanup,
     containerd,
     crio,
-    doors,
     edits,
     hooks,
-    leftovers,
+    k3s,
+    manifest,
     podman,
     preview,
-    rancher,
-    receipt,
     restarting,
-    rollback,
     runtimes,
     systemctl,
     templates,
     units,
 )
-from agent.install.doors import HOOKS, NRI, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.programs import Programs
 from agent.install.runtimes import Setup
 from agent.install.units import RELAY
-from agent.policy import config_files
 from agent.policy.config import Paths
 
 UNITS = Path("/etc/systemd/system")
@@ -61,8 +59,8 @@ def install(
     if required and NRI not in chosen:
         raise SetupError("--required is about the NRI plugin; add nri to --door, or leave --required out")
     loaded = config_files.load(config)
-    old = loaded.paths._replace(run_dir=receipt.load().run_dir or loaded.paths.run_dir)
-    if old != loaded.paths and leftovers.pending(old):
+    old = loaded.paths._replace(run_dir=manifest.load().run_dir or loaded.paths.run_dir)
+    if old != loaded.paths and cleanup.pending(old):
         raise SetupError(
             f"{old.run_dir} has the only record of the host's own settings; put paths.run_dir back, "
             "or run `bayplan uninstall` first"
@@ -82,10 +80,10 @@ def install(
     else:
         # The relay of a generated configuration may have to wait for the operator.
         connects = bool(plan.runtime) and not setup.advice
-        again = bool(receipt.load().files)
+        again = bool(manifest.load().files)
         _carry_out(plan, wait=connects)
         if again:  # the relay has kept its connection, and with that has heard of no container anew
-            bell.ring(plan.paths.run_dir, bell.SYNCHRONIZE)
+            relay_control.wake(plan.paths.run_dir, relay_control.SYNCHRONIZE)
         for line in _outcome(plan, connects):
             say(line)
     for line in setup.advice:
@@ -94,7 +92,7 @@ def install(
 
 def upgrade(say: Say) -> None:
     """Puts this version's units and programs to work. It restarts no runtime, and checks nothing."""
-    last, chosen = receipt.load(), doors.choose(None)
+    last, chosen = manifest.load(), installed_doors.choose(None)
     paths = config_files.find_paths(last.config)._replace(run_dir=last.run_dir, state_dir=last.state_dir)
     texts = templates.units(last.config, paths)
     plan = Plan(last.config, paths, chosen, None, Setup(), texts, _own(texts, Programs(paths), chosen))
@@ -105,10 +103,10 @@ def upgrade(say: Say) -> None:
 
 
 def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Plan:
-    programs, generated, notes = Programs(paths), rancher.running(), []
+    programs, generated, notes = Programs(paths), k3s.running(), []
     runtime = generated.unit if generated else runtimes.running()
     if generated:
-        setup = rancher.plan(generated, chosen, required, programs, paths)
+        setup = k3s.plan(generated, chosen, required, programs, paths)
     elif runtime == runtimes.CONTAINERD:
         needed = chosen
         if chosen == {WRAPPER} and (older := containerd.unwrapped_pods()):
@@ -136,13 +134,13 @@ def _own(texts: dict[str, str], programs: Programs, chosen: Doors) -> list[Edit]
     own = [*programs.edits(), *(Edit(UNITS / name, text, 0o644) for name, text in texts.items())]
     # udev notices a new file by itself.
     own.append(Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644))
-    installed = units.among(map(Path, receipt.load().files), UNITS)
+    installed = units.among(map(Path, manifest.load().files), UNITS)
     own += [Edit(UNITS / name, None) for name in installed if name not in texts]
     # The package has its command in /usr/bin, which a link to another environment would hide.
     script = Path(sys.executable).with_name("bayplan")
     if script != COMMAND and (COMMAND.is_symlink() or not COMMAND.exists()):
         own.append(Edit(COMMAND, str(script) if script.exists() else None, link=True))
-    return [*own, doors.record(chosen)]
+    return [*own, Edit(installed_doors.RECORD, installed_doors.as_text(chosen))]
 
 
 def _summary(plan: Plan, *, diffs: bool) -> Iterator[str]:
@@ -180,7 +178,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
 
 
 def _carry_out(plan: Plan, *, wait: bool) -> None:
-    paths, setup, last = plan.paths, plan.setup, receipt.load()
+    paths, setup, last = plan.paths, plan.setup, manifest.load()
     own, had = edits.needed(plan.own), units.among(UNITS.glob("bayplan*"), UNITS)
     conf_d = Path(plan.config).with_name("conf.d")
     theirs = [*setup.with_restart, *setup.without]
@@ -191,7 +189,7 @@ def _carry_out(plan: Plan, *, wait: bool) -> None:
         python=sys.executable, config=plan.config, run_dir=paths.run_dir, state_dir=paths.state_dir
     )
     restart = restarting.Restart(plan.runtime, paths) if plan.runtime and setup.with_restart else None
-    changed, relayed = units.among((it.path for it in own), UNITS), NRI in doors.choose(None)
+    changed, relayed = units.among((it.path for it in own), UNITS), NRI in installed_doors.choose(None)
 
     def apply(changes: Sequence[Edit]) -> None:
         back = edits.inverse(changes)
@@ -199,7 +197,7 @@ def _carry_out(plan: Plan, *, wait: bool) -> None:
         edits.apply(changes)
 
     # Each step's undoing is noted before the step, and they run in reverse.
-    with rollback.or_else(undo := contextlib.ExitStack()):
+    with edits.or_else(undo := contextlib.ExitStack()):
         undo.callback(edits.remove_if_empty, folders)
         undo.callback(_resume, had, changed, relayed)
         apply([record.edit()])
@@ -208,7 +206,7 @@ def _carry_out(plan: Plan, *, wait: bool) -> None:
         units.retire([name for name in had if name in changed and name not in plan.units])
         apply(own)
         if not had:
-            undo.callback(leftovers.clear, paths)
+            undo.callback(cleanup.clear, paths)
         undo.callback(units.retire, [name for name in changed if name not in had and name in plan.units])
         units.start(plan.units, [name for name in changed if name in had])
         if restart:

@@ -3,12 +3,12 @@
 import sys
 
 from agent.errors import SetupError
-from agent.install import installer, receipt, systemctl, uninstaller
+from agent.install import installer, manifest, systemctl, uninstaller
 
 
 def main(event: str) -> int:
     try:
-        last = receipt.load()
+        last = manifest.load()
         if last.python != sys.executable:
             if event == "configure" and not last.python:
                 print("No runtime was changed. `bayplan install --dry-run` shows what setting up would do.")

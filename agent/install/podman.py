@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tomlkit
 
+from agent.doors.installed_doors import HOOKS, WRAPPER, Doors
 from agent.install import hooks, programs, runtimes
-from agent.install.doors import HOOKS, WRAPPER, Doors
 from agent.install.edits import Edit
 from agent.install.runtimes import Table, below
 

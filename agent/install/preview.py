@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
-from agent.doctor import processes
+from agent.doors.oci import pod_lookup
 from agent.errors import Refusal, SetupError, counted
-from agent.hooks.oci import bundles, documents, pods, translate
-from agent.host import kubelet
+from agent.hooks.oci import bundles, spec_json, translate
+from agent.host import kubelet, processes
 from agent.policy.config import Config, Paths
 from agent.policy.values import matches
 from agent.text import printable
@@ -66,7 +66,7 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
             grant, label = engine.ledger.grants.rows[each.id], each.label
             now, then = (
                 tree.effective(each.cgroup, CPUS),
-                lifecycle.cpuset(engine.around.pools, engine.ledger, grant),
+                lifecycle.cpuset(engine.environment.pools, engine.ledger, grant),
             )
             if grant.cpus:
                 fates[KEEP].append(f"{label}: {cpulist.render(grant.cpus)}")
@@ -76,7 +76,7 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
                 loss = f", losing {cpulist.render(now & ~then)}" if now & ~then else ""
                 fates[MOVE].append(f"{label}: {cpulist.render(now)} becomes {cpulist.render(then)}{loss}")
             try:
-                if engine.around.request(each, node.RUNTIME).pinned and not grant.cpus:
+                if engine.environment.request(each, node.RUNTIME).pinned and not grant.cpus:
                     fates[PIN].append(label)
             except Refusal as refusal:
                 fates[REFUSE].append(f"{label}: {refusal}")
@@ -86,15 +86,15 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
 def _running(tree: Tree, config: Config, podman: bool) -> Iterator[Container]:
     for identifier, bundle in bundles.known_to_runtimes(tree.host_root).items():
         with contextlib.suppress(Refusal):
-            spec = documents.read(f"{bundle}/config.json")
+            spec = spec_json.read(f"{bundle}/config.json")
             each = translate.container(identifier, spec)
             ours = (
                 podman and "/libpod-" in each.cgroup
-                if each.pod.outside
+                if each.pod.standalone
                 else not translate.is_sandbox(spec, each)
             )
             if ours and tree.threads(each.cgroup):
-                each = pods.completed(each, bundle, config._replace(profiles={}))
+                each = pod_lookup.completed(each, bundle, config._replace(profiles={}))
                 quota = files.read(tree.file(each.cgroup, tree.quota_file)) or ""
                 cpus = tree.mask(each.cgroup, CPUS) and tree.effective(each.cgroup, CPUS)
                 mems = tree.mask(each.cgroup, MEMS)
@@ -105,10 +105,10 @@ def _running(tree: Tree, config: Config, podman: bool) -> Iterator[Container]:
 
 def _with_annotations(found: list[Container], paths: Paths) -> tuple[list[Container], str]:
     """A spec lacks its pod's labels and most of its annotations. Also says why the runtime did not tell."""
-    from agent.api import cri
+    from agent import cri
 
     told, why = {}, ""
-    for sandbox, runtime in {it.pod.sandbox: it.runtime for it in found if not it.pod.outside}.items():
+    for sandbox, runtime in {it.pod.sandbox: it.runtime for it in found if not it.pod.standalone}.items():
         try:
             if runtime and (paths.host_root == "/" or paths.cri_socket):
                 told[sandbox] = cri.sandbox(cri.socket_path(paths, runtime), sandbox)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.errors import SetupError
-from agent.hooks.nri import launch
+from agent.hooks import launch
 from agent.install.edits import Edit
 from agent.policy.config import Paths
 

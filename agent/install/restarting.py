@@ -24,7 +24,7 @@ class Restart:
     """Made before the configuration changes. A runtime that serves CRI now has to do so afterwards."""
 
     def __init__(self, unit: str, paths: Paths) -> None:
-        from agent.api import cri
+        from agent import cri
 
         self.unit, self._tried = unit, False
         self._socket = cri.socket_path(paths, Runtime("cri-o" if unit == runtimes.CRIO else "containerd"))
@@ -49,7 +49,7 @@ class Restart:
 
 def _silence(socket: str) -> str:
     """Why the runtime does not say its version. Empty if it does."""
-    from agent.api import cri
+    from agent import cri
 
     try:
         cri.call(socket, cri.Client.version, _CALL_SECONDS)

@@ -10,23 +10,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from agent import config_files
+from agent.doors import installed_doors
 from agent.errors import SetupError
 from agent.hooks.oci import bundles
 from agent.install import (
+    cleanup,
     containerd,
     containerd_files,
     containerd_text,
     crio,
-    doors,
     edits,
     hooks,
     installer,
-    leftovers,
+    k3s,
+    manifest,
     podman,
-    rancher,
-    receipt,
     restarting,
-    rollback,
     runtimes,
     systemctl,
     templates,
@@ -35,10 +35,9 @@ from agent.install import (
 )
 from agent.install.edits import Edit
 from agent.install.installer import Say
+from agent.install.manifest import Manifest
 from agent.install.programs import Programs
-from agent.install.receipt import Receipt
 from agent.install.runtimes import CONTAINERD, CRIO, below
-from agent.policy import config_files
 from agent.policy.config import Paths
 
 # Below the host's root: what else remembers a program's path, beside the bundles.
@@ -58,12 +57,12 @@ class Plan(NamedTuple):
 
 
 def uninstall(config: str, say: Say, *, purge: bool = False, dry_run: bool = False) -> None:
-    last = receipt.load()
+    last = manifest.load()
     paths = config_files.find_paths(last.config or config)
     paths = paths._replace(run_dir=last.run_dir or paths.run_dir, state_dir=last.state_dir or paths.state_dir)
     plan = _plan(last, paths)
-    folders = [it for it in (doors.RECORD.parent, Path(paths.state_dir)) if purge and it.exists()]
-    purged = [folder for folder in folders if leftovers.is_only_ours(folder)]
+    folders = [it for it in (installed_doors.RECORD.parent, Path(paths.state_dir)) if purge and it.exists()]
+    purged = [folder for folder in folders if cleanup.is_only_ours(folder)]
     lines = [*_summary(plan, paths, diffs=dry_run), *(f"  remove {it} and all in it" for it in purged)]
     lines += [
         f"{it} stays, since it may hold more than bayplan's files." for it in folders if it not in purged
@@ -103,7 +102,7 @@ def _withdraw(config: str) -> str:
     return ""
 
 
-def _plan(last: Receipt, paths: Paths) -> Plan:
+def _plan(last: Manifest, paths: Paths) -> Plan:
     live = systemctl.is_running()
     active = [unit for unit in (CONTAINERD, CRIO) if live and systemctl.is_active(unit)]
     commands = {unit: runtimes.command(unit) if unit in active else [] for unit in (CONTAINERD, CRIO)}
@@ -117,11 +116,11 @@ def _plan(last: Receipt, paths: Paths) -> Plan:
 
     crios = crio.theirs(commands[CRIO])
     crio.check_not_required(crios)
-    generated = rancher.configs(rancher.running() if live else None)
+    generated = k3s.configs(k3s.running() if live else None)
     for path, text in generated.items():
         checks = below(tomllib.loads(text), "plugins", containerd_text.NRI, validator.TABLE)
         if validator.lists_bayplan(checks, validator.CONTAINERD):
-            raise SetupError(rancher.still_required(path))
+            raise SetupError(k3s.still_required(path))
 
     configured = str([restored, crios, generated, podman.theirs()]).encode()
     named = _programs_named([configured, *_memories(paths.host_root)])
@@ -146,9 +145,17 @@ def _plan(last: Receipt, paths: Paths) -> Plan:
         *main.parent.glob(containerd.SPEC.format("*")),
     ]
     usual += [edit.path for edit in hooks.drop_ins(None, None, "")]
-    elsewhere = {installer.COMMAND, doors.RECORD, *(edit.path for edit in (*retired, *theirs[CRIO]))}
+    elsewhere = {
+        installer.COMMAND,
+        installed_doors.RECORD,
+        *(edit.path for edit in (*retired, *theirs[CRIO])),
+    }
     own = [Edit(path, None) for path in sorted({*usual, *map(Path, last.files)} - elsewhere)]
-    own += [Edit(installer.COMMAND, None, link=True), Edit(doors.RECORD, None), Edit(receipt.path(), None)]
+    own += [
+        Edit(installer.COMMAND, None, link=True),
+        Edit(installed_doors.RECORD, None),
+        Edit(manifest.path(), None),
+    ]
     return Plan(theirs, restarts, edits.needed(retired), edits.needed(own), notes)
 
 
@@ -177,7 +184,7 @@ def _summary(plan: Plan, paths: Paths, *, diffs: bool) -> Iterator[str]:
             yield from edits.described(edit, diff=diffs or edit.theirs)
         if unit in plan.restarts:
             yield f"  restart {unit}, which leaves containers running"
-    if records := leftovers.pending(paths):
+    if records := cleanup.pending(paths):
         yield f"The host's settings to put back: {', '.join(sorted({it.kind for it in records.values()}))}"
     for path, record in records.items() if diffs else ():
         yield f"  {path}: {record.value!r} becomes {record.before!r}"
@@ -189,7 +196,7 @@ def _summary(plan: Plan, paths: Paths, *, diffs: bool) -> Iterator[str]:
 
 def _carry_out(plan: Plan, paths: Paths) -> None:
     # The runtimes let go first. If one fails at that, bayplan goes on serving it.
-    with rollback.or_else(undo := contextlib.ExitStack()):
+    with edits.or_else(undo := contextlib.ExitStack()):
         for unit, changes in plan.theirs.items():
             if restart := restarting.Restart(unit, paths) if unit in plan.restarts else None:
                 undo.callback(restart.again)
@@ -202,7 +209,7 @@ def _carry_out(plan: Plan, paths: Paths) -> None:
     edits.apply(plan.programs)
     names = units.among((edit.path for edit in plan.own), installer.UNITS)
     units.retire(names)
-    leftovers.clear(paths)
+    cleanup.clear(paths)
     edits.apply(plan.own)
     if names and systemctl.is_running():
         systemctl.run("daemon-reload")

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from agent.errors import SetupError
-from agent.hooks.nri.session import NAME
+from agent.hooks.relay.session import NAME
 from agent.install.runtimes import Table
 
 TABLE = "default_validator"

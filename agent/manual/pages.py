@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from agent.config_files import DEFAULT
 from agent.manual.outline import Argument, Command
 from agent.policy.config import Paths
-from agent.policy.config_files import DEFAULT
 
 _STATUSES = (
     ("0", "Success."),

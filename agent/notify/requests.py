@@ -9,8 +9,8 @@ import time
 import anyio
 from grpclib import GRPCError, Status
 
-from agent.api import cri
-from agent.engine.events import Engine
+from agent import cri
+from agent.engine.core import Engine
 from agent.errors import Refusal, SetupError, quoted
 from agent.gen.rpc.bayplan.v1 import Notification, NotifyRequest, NotifyScope
 from agent.gen.rpc.runtime import v1 as listing
@@ -34,7 +34,7 @@ class Requests:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._records = Records(engine.around.source.paths.state_dir)
+        self._records = Records(engine.environment.source.paths.state_dir)
         self._open: dict[str, tuple[Notification, asyncio.Task[Notification]]] = {}
 
     async def notify(self, request: NotifyRequest) -> Notification:
@@ -70,7 +70,7 @@ class Requests:
         try:
             for earlier in await self._records.latest(1, notification.id):
                 return dataclasses.replace(earlier, repeated=True)
-            self._engine.around.refresh()
+            self._engine.environment.refresh()
             async with runner.connect(self._engine) as runtime:
                 await self._run(runtime, notification, await _find(runtime, notification))
             notification.finished = True

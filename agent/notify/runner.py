@@ -8,9 +8,9 @@ from typing import NamedTuple
 import anyio
 from grpclib import GRPCError, Status
 
-from agent.api import cri
+from agent import cri
 from agent.cgroups import paths
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.errors import SetupError, counted
 from agent.gen.rpc.bayplan.v1 import NotifierResult
 from agent.notify import signals
@@ -43,10 +43,10 @@ class Target(NamedTuple):
 
 
 def connect(engine: Engine) -> AbstractAsyncContextManager[cri.Client]:
-    given = engine.around.config.paths
+    given = engine.environment.config.paths
     if given.host_root != "/" and not given.cri_socket:
         raise SetupError("with paths.host_root set, the running system is left alone; set paths.cri_socket")
-    runtime = engine.ledger.facts.runtime
+    runtime = engine.ledger.node_state.runtime
     path = cri.socket_path(given, runtime) if runtime.name else cri.find_socket(given)
     return cri.connect(path, _RUNTIME_SECONDS)
 
@@ -70,7 +70,7 @@ class Runner:
         return result
 
     async def _signal(self, runtime: cri.Client, target: Target, notifier: Notifier) -> NotifierResult:
-        if why := notifiers.why_no_signals(target.handler, self._engine.around.config):
+        if why := notifiers.why_no_signals(target.handler, self._engine.environment.config):
             return target.result(FAILED, why)
         try:
             with anyio.fail_after(notifier.timeout):
@@ -86,7 +86,7 @@ class Runner:
         if details.pid <= 0 or target.id not in cgroup:
             return target.result(FAILED, "the runtime does not name its process and cgroup; use a command")
         try:
-            tree = self._engine.effects.tree
+            tree = self._engine.tuner.tree
             await anyio.to_thread.run_sync(signals.send, tree, cgroup, details.pid, notifier.signal)
         except SetupError as error:
             return target.result(FAILED, str(error))

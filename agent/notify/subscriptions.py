@@ -15,13 +15,13 @@ from anyio.abc import TaskGroup
 
 from agent import files
 from agent.cgroups.tree import CPUS
-from agent.engine import bulletins, orders
-from agent.engine.events import Engine
-from agent.placement.ledger import STARTED, Grant
+from agent.engine import placement_file, updates
+from agent.engine.core import Engine
+from agent.placement.records import STARTED, Grant
 from agent.topology import cpulist
 
 if TYPE_CHECKING:
-    from agent.notify.announcer import Announcer
+    from agent.notify.on_change import OnChangeNotifier
 
 FILE = "subscriptions.json"
 _OWED = "owed"
@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 class Subscriptions:
     def __init__(self, engine: Engine, tasks: TaskGroup) -> None:
         self._engine, self._tasks = engine, tasks
-        self._path = os.path.join(engine.around.source.paths.run_dir, FILE)
+        self._path = os.path.join(engine.environment.source.paths.run_dir, FILE)
         self._saved = _load(self._path)
         # By container id:
         self._seen = dict(self._saved or {})  # its CPUs at the last look
         self._owed: dict[str, int] = {}  # how many changes it has not been told of
         self._following: set[str] = set()
-        self._announcer: Announcer | None = None
+        self._on_change: OnChangeNotifier | None = None
 
     def consider(self) -> None:
         """After each event."""
@@ -52,13 +52,13 @@ class Subscriptions:
             for key in gone:
                 del self._seen[key]
                 self._owed.pop(key, None)
-            engine.books.bulletins.refresh(engine.around.pools, engine.ledger)
+            engine.store.placement_files.refresh(engine.environment.pools, engine.ledger)
         for key, grant in subscribers.items():
-            bulletin = bulletins.compose(engine.around.pools, engine.ledger, grant)
-            now = f"{bulletin.exclusive_cpus}+{bulletin.shared_cpus}"
+            info = placement_file.compose(engine.environment.pools, engine.ledger, grant)
+            now = f"{info.exclusive_cpus}+{info.shared_cpus}"
             before = self._seen.get(key, _OWED if self._saved is None else now)
             if grant.phase == STARTED:  # any other will find the change in its file
-                engine.books.bulletins.note_start(grant)
+                engine.store.placement_files.note_start(grant)
                 if before != now:
                     self._owed[key] = self._owed.get(key, 0) + 1
             self._seen[key] = now
@@ -71,8 +71,8 @@ class Subscriptions:
     @property
     def _active(self) -> bool:
         engine = self._engine
-        observing = engine.books.observing
-        return bool(engine.ledger.facts.synchronized and engine.effects.tree.version and not observing)
+        observing = engine.store.observing
+        return bool(engine.ledger.node_state.synchronized and engine.tuner.tree.version and not observing)
 
     async def _follow(self, key: str) -> None:
         try:
@@ -87,8 +87,8 @@ class Subscriptions:
     async def _tell(self, key: str) -> bool:
         """False if it has to wait for another event. Each new change gets the whole patience."""
         # gRPC is slow to import, and an event may be waiting.
-        module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.announcer")
-        announcer = self._announcer = self._announcer or module.Announcer(self._engine)
+        module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.on_change")
+        on_change = self._on_change = self._on_change or module.OnChangeNotifier(self._engine)
         first = self._owed.get(key)
         for pause in PAUSES:
             await anyio.sleep(pause)
@@ -97,7 +97,7 @@ class Subscriptions:
             changes, grant = self._owed[key], self._engine.ledger.grants.subscribed.get(key)
             if grant is None:
                 return False
-            why = self._unsettled(grant) or await announcer.announce(grant, self._unsettled)
+            why = self._unsettled(grant) or await on_change.announce(grant, self._unsettled)
             if not why and self._owed.get(key) == changes:
                 del self._owed[key]
             if self._owed.get(key) != first:
@@ -107,17 +107,17 @@ class Subscriptions:
 
     def _unsettled(self, grant: Grant) -> str:
         """Why it is too early to tell the container."""
-        pools, ledger, tree = self._engine.around.pools, self._engine.ledger, self._engine.effects.tree
+        pools, ledger, tree = self._engine.environment.pools, self._engine.ledger, self._engine.tuner.tree
         grant = ledger.grants.rows.get(grant.id, grant)
-        bulletin = bulletins.compose(pools, ledger, grant)
-        wanted = cpulist.parse(bulletin.exclusive_cpus) | cpulist.parse(bulletin.shared_cpus)
+        info = placement_file.compose(pools, ledger, grant)
+        wanted = cpulist.parse(info.exclusive_cpus) | cpulist.parse(info.shared_cpus)
         actual = tree.effective((tree.layers(grant.cgroup) or [""])[-1], CPUS)
-        if not orders.cpuset(pools, ledger, grant):  # others choose the rest of its cpuset
-            wanted = cpulist.parse(bulletin.exclusive_cpus)
+        if not updates.cpuset(pools, ledger, grant):  # others choose the rest of its cpuset
+            wanted = cpulist.parse(info.exclusive_cpus)
             actual &= wanted
         if actual != wanted:
             return f"the kernel has CPUs {cpulist.render(actual) or 'none'}, not {cpulist.render(wanted)}"
-        return "" if self._engine.books.bulletins.says(grant, bulletin) else "its file cannot be written"
+        return "" if self._engine.store.placement_files.says(grant, info) else "its file cannot be written"
 
     def _save(self) -> None:
         content = self._seen | dict.fromkeys(self._owed, _OWED)

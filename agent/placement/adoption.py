@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from agent.placement import cores, lifecycle, loans, picks
-from agent.placement.ledger import ADOPTED, CREATED, STARTED, Grant, Ledger, Placement, Why, seat
+from agent.placement import cores, device_selection, lifecycle, records
+from agent.placement.ledger import Ledger
 from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
+from agent.placement.records import ADOPTED, CREATED, STARTED, Grant, Placement, Why, container_key
 from agent.policy import settings
-from agent.policy.request import Member, Request
+from agent.policy.request import PoolDevice, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.workload import Container
@@ -17,9 +18,9 @@ Found = tuple[Container, Request]
 
 def is_superseded(ledger: Ledger, container: Container) -> bool:
     """Whether an event about an unknown container is a late one, from before it stopped."""
-    place = seat(container.pod.uid, container.name)
+    place = container_key(container.pod.uid, container.name)
     claim = ledger.claims.rows.get(place)
-    return place in ledger.grants.seated or bool(claim and claim.stopped == container.id)
+    return place in ledger.grants.by_container_key or bool(claim and claim.stopped == container.id)
 
 
 def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mask], now: float) -> None:
@@ -37,7 +38,7 @@ def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mas
         grant = grant._replace(
             phase=STARTED if container.running else CREATED,
             had_quota=container.throttled,
-            unserved=not container.running,
+            missed_create=not container.running,
         )
         if _looks_pinned(pools, ledger, container, request, sharing):
             grant = _pinned(pools, ledger, grant, container, cpusets[container.id])
@@ -94,7 +95,7 @@ def _pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset
     if not request.pinned:  # the configuration has changed since it was pinned
         grant = grant._replace(request=request._replace(wants=settings.EXCLUSIVE))
     placement = _memory(pools, ledger, request, found)._replace(
-        order=cores.in_order(pools.machine, found.cpus), hidden=found.cpus & ~cpuset
+        cpu_order=cores.in_order(pools.machine, found.cpus), hidden=found.cpus & ~cpuset
     )
     return grant._replace(placement=placement, why=Why(ADOPTED))
 
@@ -114,8 +115,8 @@ def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     """Its spec shows which members of its pools it was given."""
     if not grant.request.picks:
         return grant
-    has = {device[1:] for device in found.devices} - picks.held(ledger)
-    members: list[Member] = []
+    has = {device[1:] for device in found.devices} - device_selection.held(ledger)
+    members: list[PoolDevice] = []
     for pick in grant.request.picks:
         members += [m for m in pick.members if m.device.number in has and m not in members][: pick.number]
     return grant._replace(
@@ -129,14 +130,16 @@ def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     for plugin, counts in grant.request.plugins.items():
         if not (named := [device for name, _, device in told if name == plugin]):
             continue
-        held = picks.held(ledger)
-        free = (m for device in named if device and (m := loans.member(plugin, device)).key not in held)
+        held = device_selection.held(ledger)
+        free = (
+            m for device in named if device and (m := records.plugin_device(plugin, device)).key not in held
+        )
         members = tuple(free)[: sum(counts.values())]
-        allocation = loans.Allocation(plugin, loans.devices_of(plugin, members))
+        allocation = records.Allocation(plugin, records.devices_of(plugin, members))
         grant = grant._replace(
             placement=grant.placement._replace(devices=grant.placement.devices + members),
             allocations=(*grant.allocations, allocation),
         )
-        loan = loans.Loan(plugin, grant.id, grant.name, grant.namespace, grant.pod, grant.uid)
-        ledger.loans.put(loan.key, loan._replace(devices=allocation.devices))
+        lease = records.PluginLease(plugin, grant.id, grant.name, grant.namespace, grant.pod, grant.uid)
+        ledger.leases.put(lease.key, lease._replace(devices=allocation.devices))
     return grant

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from agent.errors import counted
 from agent.placement import lifecycle, memory
-from agent.placement.ledger import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, Ledger, seat
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
+from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
 from agent.policy import settings, tuning
 from agent.policy.request import Request
 from agent.policy.values import listed
@@ -96,7 +97,7 @@ def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:
 
 
 def _room(ledger: Ledger, grant: Grant) -> Iterator[str]:
-    room = ledger.claims.rows.get(seat(grant.uid, ""))
+    room = ledger.claims.rows.get(container_key(grant.uid, ""))
     if room and grant.request.pod_scoped:
         yield f"its pod is placed as a whole, on NUMA {named('node', room.nodes)}"
 

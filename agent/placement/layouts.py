@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from agent.placement import covers, search
+from agent.placement import search, subsets
 from agent.placement.cores import FreeCores
 from agent.placement.search import Choice, Goal
 from agent.policy import settings
@@ -29,7 +29,7 @@ def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout
     if request.align == request.numa_spread == "none" and request.cores != settings.SPREAD:
         return TIGHTEST
     groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
-    most = covers.fewest([(group & pinnable).bit_count() for group in groups], goal.cpus)
+    most = subsets.fewest([(group & pinnable).bit_count() for group in groups], goal.cpus)
     layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
     if goal.whole and len(machine.core_shapes) > 1:  # enough CPUs may still not add up in whole cores
         plain = Goal(goal.cpus, goal.memory, whole=True)
@@ -50,7 +50,7 @@ def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -
         return choice
     regions = _aligned_regions(machine, goal, layout, free, keep)
     choices = filter(None, (_over_nodes(machine, goal, layout, region, keep) for region in regions))
-    tried = islice(choices, covers.effort(machine).tried)
+    tried = islice(choices, subsets.effort(machine).tried)
     return min(tried, key=lambda choice: choice.cost.rank(goal.prefer), default=None)
 
 
@@ -65,7 +65,7 @@ def _aligned_regions(machine: Machine, goal: Goal, layout: Layout, free: Mask, k
     # Neighbours in the list tend to share a node.
     ids = list(range(len(others)))
     orders = (ids[start:] + ids[:start] for start in ids[:: len(ids) // 16 + 1])
-    for picks in covers.of(sizes, need, min(number, len(others)), orders, covers.effort(machine).listed):
+    for picks in subsets.of(sizes, need, min(number, len(others)), orders, subsets.effort(machine).listed):
         yield near | cpulist.union(others[i] for i in picks)
 
 

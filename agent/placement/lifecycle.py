@@ -6,12 +6,21 @@ A function that raises Refusal may have changed the ledger; the caller rolls the
 import contextlib
 from collections.abc import Callable, Iterator
 
-from agent.errors import Refusal
-from agent.placement import quiet, rooms
-from agent.placement.ledger import CREATED, PROVISIONAL, Claim, Former, Grant, Ledger
+from agent.errors import NoRoom, Refusal
+from agent.placement import own_cpus, pod_scope
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
+from agent.placement.records import (
+    CREATED,
+    PROVISIONAL,
+    BeforeResize,
+    Grant,
+    Refused,
+    RestartClaim,
+    container_key,
+)
 from agent.policy import resolve, settings
-from agent.policy.request import Pick, Request
+from agent.policy.request import DevicePoolRequest, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Size
@@ -21,6 +30,10 @@ PROVISIONAL_SECONDS = 300
 # How long the CPUs of the previous boot wait for their pods.
 REBOOT_SECONDS = 3600
 
+# The kubelet retries for ever and a controller may make pod after pod, so the record must not grow.
+MOST_REFUSALS = 64
+
+_LONGEST = 2000
 _UNKNOWN = Size()
 
 
@@ -44,7 +57,7 @@ def new_grant(container: Container, request: Request, now: float) -> Grant:
 
 def create(pools: Pools, ledger: Ledger, container: Container, request: Request, now: float) -> Grant:
     grant = new_grant(container, request, now)
-    if replaced := ledger.grants.seated.get(grant.seat):
+    if replaced := ledger.grants.by_container_key.get(grant.container_key):
         stop(ledger, replaced.id, now)
     return _place(pools, ledger, grant, container.pod.total)
 
@@ -56,18 +69,23 @@ def resize(
     request = resolve.with_named(grant.request._replace(size=size), *named)
     resolve.check_resizable(grant.request, request)
     had_quota = grant.had_quota or not request.pinned
-    former = Former(grant.request.size, grant.placement, grant.why, grant.request if any(named) else None)
+    former = BeforeResize(
+        grant.request.size, grant.placement, grant.why, grant.request if any(named) else None
+    )
     return _place(
-        pools, ledger, grant._replace(request=request, former=former, had_quota=had_quota), pod_total
+        pools, ledger, grant._replace(request=request, before_resize=former, had_quota=had_quota), pod_total
     )
 
 
 def call_off_resize(ledger: Ledger, grant: Grant) -> None:
     """Unless another container has been given the CPUs since. Then the resize has to stand."""
-    if grant.former:
-        request = grant.former.request or grant.request._replace(size=grant.former.size)
+    if grant.before_resize:
+        request = grant.before_resize.request or grant.request._replace(size=grant.before_resize.size)
         back = grant._replace(
-            request=request, placement=grant.former.placement, why=grant.former.why, former=None
+            request=request,
+            placement=grant.before_resize.placement,
+            why=grant.before_resize.why,
+            before_resize=None,
         )
         if not back.cpus & ledger.grants.held & ~grant.cpus:
             record(ledger, back)
@@ -75,15 +93,15 @@ def call_off_resize(ledger: Ledger, grant: Grant) -> None:
 
 def confirm(ledger: Ledger, grant: Grant) -> None:
     """The runtime has put the container where the ledger says."""
-    ledger.grants.put(grant.id, grant._replace(astray=False, former=None))
+    ledger.grants.put(grant.id, grant._replace(needs_update=False, before_resize=None))
 
 
 def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
     """The grant with a placement that meets its request, not yet entered."""
-    place = rooms.place if grant.request.pod_scoped else rooms.alone
+    place = pod_scope.place if grant.request.pod_scoped else pod_scope.alone
     if not grant.request.picks:
         return place(pools, ledger, grant, pod_total)
-    for picks in _polite_picks(ledger, grant):
+    for picks in _preferred_picks(ledger, grant):
         with contextlib.suppress(Refusal):
             grant = place(
                 pools, ledger, grant._replace(request=grant.request._replace(picks=picks)), pod_total
@@ -95,17 +113,17 @@ def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOW
     return grant._replace(request=grant.request._replace(picks=()))
 
 
-def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
+def _preferred_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[DevicePoolRequest, ...]]:
     """The devices that it had before a restart, those that plugins prefer, then all that wait for no pod."""
     claims = ledger.claims.rows
 
-    def only(wanted: Callable[[str], bool]) -> tuple[Pick, ...]:
+    def only(wanted: Callable[[str], bool]) -> tuple[DevicePoolRequest, ...]:
         return tuple(
             pick._replace(members=tuple(m for m in pick.members if wanted(m.device.path)))
             for pick in grant.request.picks
         )
 
-    if (own := claims.get(grant.seat)) and own.devices:
+    if (own := claims.get(grant.container_key)) and own.devices:
         yield only(own.devices.__contains__)
     foreign = {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}
     if any(pick.preferred for pick in grant.request.picks):
@@ -115,7 +133,7 @@ def _polite_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[Pick, ...]]:
         yield only(lambda path: path not in foreign)
 
 
-def _paths(pick: Pick) -> Iterator[str]:
+def _paths(pick: DevicePoolRequest) -> Iterator[str]:
     return (member.device.path for member in pick.members)
 
 
@@ -130,20 +148,20 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant
             f"choose among {cpulist.render(pools.shared(ledger.grants.held))}"
         )
     grant = placed(pools, ledger, grant, pod_total)
-    ledger.refusals.put(grant.seat, None)
-    return record(ledger, grant._replace(astray=True) if before and before & ~grant.cpus else grant)
+    ledger.refusals.put(grant.container_key, None)
+    return record(ledger, grant._replace(needs_update=True) if before and before & ~grant.cpus else grant)
 
 
 def record(ledger: Ledger, grant: Grant) -> Grant:
     """Enters a grant. Other pods lose their claims on its CPUs; the pod's own containers may take turns."""
     ledger.grants.put(grant.id, grant)
-    ledger.claims.put(grant.seat, None)
+    ledger.claims.put(grant.container_key, None)
     if cpus := ledger.grants.cpus(grant.id):
         for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
             if (claim := ledger.claims.rows[key]).uid != grant.uid:
-                order = tuple(cpu for cpu in claim.order if not cpus >> cpu & 1)
+                order = tuple(cpu for cpu in claim.cpu_order if not cpus >> cpu & 1)
                 ledger.claims.put(
-                    key, claim._replace(order=order) if order or claim.nodes or claim.devices else None
+                    key, claim._replace(cpu_order=order) if order or claim.nodes or claim.devices else None
                 )
     return grant
 
@@ -160,11 +178,11 @@ def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) ->
     ledger.grants.put(grant.id, None)
     if grant.placement.holds_any:
         stopped = grant.id if seen else ""
-        claim = Claim(
-            grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.order, now, stopped
+        claim = RestartClaim(
+            grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.cpu_order, now, stopped
         )
         devices = tuple(member.device.path for member in grant.placement.devices)
-        ledger.claims.put(grant.seat, claim._replace(devices=devices))
+        ledger.claims.put(grant.container_key, claim._replace(devices=devices))
 
 
 def run_pod(ledger: Ledger, pod: Pod) -> None:
@@ -184,7 +202,7 @@ def remove_pod(ledger: Ledger, pod: Pod, now: float) -> None:
     drop_claims(ledger, lambda claim: claim.sandbox == pod.sandbox)
 
 
-def drop_claims(ledger: Ledger, gone: Callable[[Claim], bool]) -> None:
+def drop_claims(ledger: Ledger, gone: Callable[[RestartClaim], bool]) -> None:
     for key in [key for key, claim in ledger.claims.rows.items() if gone(claim)]:
         ledger.claims.put(key, None)
 
@@ -201,7 +219,7 @@ def reboot(ledger: Ledger, boot: str, now: float) -> None:
         stop(ledger, container_id, now, seen=False)
     for key, claim in list(ledger.claims.rows.items()):
         ledger.claims.put(key, claim._replace(sandbox="", since=now))
-    ledger.note(boot=boot, synchronized=False, doors=(), told="", slices=())
+    ledger.note(boot=boot, synchronized=False, doors=(), sent="", slices=())
 
 
 def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
@@ -210,7 +228,7 @@ def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
     if pool == settings.UNTOUCHED:
         return 0
     placement, held = grant.placement, ledger.grants.held
-    if own := quiet.running(pools, grant):
+    if own := own_cpus.running(pools, grant):
         return own | pools.shared(held) if grant.request.plus_shared else own
     cpus = pool_cpus(pools, pool, held)
     near = cpus & pools.machine.cpus_of(placement.nodes)
@@ -224,6 +242,36 @@ def pool_cpus(pools: Pools, pool: str, held: Mask) -> Mask:
 
 def follows_pool(grant: Grant) -> bool:
     """Whether its cpuset changes when a pool does."""
-    if grant.placement.order:
-        return grant.request.plus_shared or grant.placement.lost.bit_count() == len(grant.placement.order)
+    if grant.placement.cpu_order:
+        return grant.request.plus_shared or grant.placement.lost.bit_count() == len(grant.placement.cpu_order)
     return grant.request.pool != settings.UNTOUCHED
+
+
+def note_refusal(
+    ledger: Ledger, container: Container, event: str, message: str, now: float, crowded: bool = False
+) -> None:
+    pod, table = container.pod, ledger.refusals
+    key = container_key(pod.uid, container.name)
+    row = Refused(pod.uid, pod.namespace, pod.name, container.name, event, message[:_LONGEST], now, now)
+    if earlier := table.rows.get(key):
+        row = row._replace(first=earlier.first, times=earlier.times + 1)
+    elif len(table.rows) >= MOST_REFUSALS:
+        table.put(min(table.rows, key=lambda other: table.rows[other].last), None)
+    if crowded:
+        row = row._replace(crowded_since=(earlier and earlier.crowded_since) or now)
+    table.put(key, row)
+
+
+def admit(pools: Pools, ledger: Ledger, container: Container, request: Request, now: float) -> Grant:
+    """As `create`, but raises NoRoom if the container would fit without the other pods."""
+    try:
+        return create(pools, ledger, container, request, now)
+    except Refusal as refusal:
+        alone = Ledger()
+        for grant in ledger.grants.of_pod(container.pod.uid):
+            alone.grants.put(grant.id, grant)
+        try:
+            create(pools, alone, container, request, now)
+        except Refusal:
+            raise refusal from None
+        raise NoRoom(*refusal.args) from None

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from agent.errors import Refusal
-from agent.placement.ledger import NOWHERE, Charges, Placement
 from agent.placement.pools import Pools
+from agent.placement.records import NOWHERE, Charges, Placement
 from agent.policy.request import Request
 from agent.policy.values import listed
 from agent.topology import cpulist

@@ -1,23 +1,81 @@
-"""A short record of refusals, since a refused container leaves nothing else behind to explain."""
+"""Says why a search found nothing, by lifting its constraints one at a time."""
 
-from agent.placement.ledger import Ledger, Refused, seat
-from agent.workload import Container
+from collections.abc import Iterable
 
-# The kubelet retries for ever and a controller may make pod after pod, so the record must not grow.
-MOST = 64
-_LONGEST = 2000
+from agent.errors import counted
+from agent.placement import memory, search
+from agent.placement.allocate import Candidate, Scope
+from agent.placement.cores import FreeCores
+from agent.placement.search import NodeLimit
+from agent.policy.request import Request
+from agent.policy.values import listed
+from agent.topology import costs, cpulist
+from agent.topology.cpulist import Mask, named
+from agent.topology.machine import Machine
+
+_SHOWN = 4
 
 
-def note(
-    ledger: Ledger, container: Container, event: str, message: str, now: float, crowded: bool = False
-) -> None:
-    pod, table = container.pod, ledger.refusals
-    key = seat(pod.uid, container.name)
-    row = Refused(pod.uid, pod.namespace, pod.name, container.name, event, message[:_LONGEST], now, now)
-    if earlier := table.rows.get(key):
-        row = row._replace(first=earlier.first, times=earlier.times + 1)
-    elif len(table.rows) >= MOST:
-        table.put(min(table.rows, key=lambda other: table.rows[other].last), None)
-    if crowded:
-        row = row._replace(crowded_since=(earlier and earlier.crowded_since) or now)
-    table.put(key, row)
+def sentence(machine: Machine, request: Request, offer: Candidate, keep: Mask, scope: Scope) -> str:
+    asks, goal, layout = offer.asks, offer.goal, offer.layout
+    usable = offer.free | keep
+    if scope.room and not scope.overflow:
+        asks += f" on its pod's NUMA {named('node', scope.room.nodes)}"
+    if usable.bit_count() < goal.cpus:
+        relax = f"numa={request.numa}" if scope.room else f"core-type={request.core_type}"
+        return f"{asks}, but only {usable.bit_count()} can be had; request fewer, make room or relax {relax}"
+    if goal.whole:
+        usable = keep | FreeCores(machine, usable).whole
+        if not search.best(machine, goal._replace(limit=None), offer.free, keep):
+            relax = "cores=whole" if request.smt else "smt=off"
+            return (
+                f"{asks} in whole cores, but the free cores have {counted(usable.bit_count(), 'CPU')}; "
+                f"request fewer, make room or relax {relax}"
+            )
+        asks += " in whole cores"
+    if goal.limit and not search.best(machine, goal, offer.free, keep):
+        why = _against_limit(machine, request, offer._replace(asks=asks), goal.limit, usable, keep)
+        return f"{why}; request less, make room or relax numa={request.numa}"
+    noun = "L3 cache" if request.align == "cache" else "socket"
+    groups = [group for group in layout.groups if group & keep] or layout.groups
+    sizes = sorted(((group & usable).bit_count() for group in groups), reverse=True)[: layout.most_groups]
+    also = f" under numa={request.numa}" if goal.limit else ""
+    return (
+        f"{asks} within {counted(layout.most_groups, noun)}{also}, but at most {sum(sizes)} are free in so "
+        f"few; request fewer, make room or relax align={request.align}"
+    )
+
+
+def _against_limit(
+    machine: Machine, request: Request, offer: Candidate, limit: NodeLimit, usable: Mask, keep: Mask
+) -> str:
+    goal, asks = offer.goal, offer.asks
+    span = "" if limit.within != -1 else f" on {counted(limit.nodes, 'NUMA node')}"
+    lax = goal._replace(limit=limit._replace(memory_nodes=0))
+    if choice := search.best(machine, lax, offer.free, keep):
+        chosen = goal.memory.home(choice.nodes)
+        chosen = goal.memory.widened(choice.nodes)[: max(limit.memory_nodes, len(chosen))]
+        for kind, need in goal.memory.needs.items():
+            if (there := sum(goal.memory.free[kind][node] for node in chosen)) < need:
+                span = span and f" on {counted(limit.memory_nodes, 'NUMA node')}"
+                return (
+                    f"{asks} and {memory.amount(kind, need)}{span}, but {named('node', cpulist.of(chosen))} "
+                    f"{'has' if len(chosen) == 1 else 'have'} {there >> 20} MiB free"
+                )
+    bound, devices = machine.nodes_of(keep), goal.devices
+    if devices and search.best(machine, lax._replace(devices=None), offer.free, keep):
+        homes = {costs.home(machine, site.node): site.name for site in devices.sites}
+        homes.pop(costs.UNKNOWN_NODE, None)
+        facts = [f"{name} is on node {node}" for node, name in sorted(homes.items())[:_SHOWN]]
+        if request.picks:
+            pools = listed((pick.pool for pick in request.picks), "and")
+            facts.append(f"what is left of {pools} is on {named('node', devices.pooled)}")
+        facts.append(_room(machine, usable, bound | devices.nearby if limit.within == -1 else limit.within))
+        return f"{asks}{span} with its devices, but {', '.join(facts)}"
+    return f"{asks}{span}, but {_room(machine, usable, bound)}"
+
+
+def _room(machine: Machine, usable: Mask, bound: Mask) -> str:
+    nodes: Iterable[int] = cpulist.members(bound) or [n.id for n in machine.nodes.values() if n.cpus]
+    sizes = sorted((-(machine.nodes[node].cpus & usable).bit_count(), node) for node in nodes)
+    return ", ".join(f"node {node} has {-size}" for size, node in sizes[:_SHOWN]) + " free"

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations, count
 from typing import NamedTuple
 
-from agent.placement import covers
+from agent.placement import subsets
 from agent.placement.cores import FreeCores
+from agent.placement.device_selection import DeviceSelector, Picked
 from agent.placement.memory import FreeMemory
-from agent.placement.picks import Devices, Picked
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
 
-class Limit(NamedTuple):
+class NodeLimit(NamedTuple):
     """A strict policy: CPUs and devices lie on one set of nodes, and memory is at hand."""
 
     nodes: int
@@ -29,10 +29,10 @@ class Limit(NamedTuple):
 class Goal(NamedTuple):
     cpus: int
     memory: FreeMemory
-    devices: Devices | None = None
+    devices: DeviceSelector | None = None
     prefer: str = "caches"
     whole: bool = False  # no core may be split
-    limit: Limit | None = None
+    limit: NodeLimit | None = None
     anchors: Mask = 0  # nodes that are part of any choice, and so cost nothing to use
 
 
@@ -106,7 +106,7 @@ def is_unbeatable(machine: Machine, goal: Goal, choice: Choice, free: Mask) -> b
     if choice.cost.caches == 1:
         return True
     sizes = [cpus.bit_count() for cache in machine.caches if (cpus := cache & free)]
-    return choice.cost.caches <= covers.fewest(sizes, goal.cpus)
+    return choice.cost.caches <= subsets.fewest(sizes, goal.cpus)
 
 
 def _all_of(machine: Machine, goal: Goal, cpus: Mask) -> Choice | None:
@@ -137,13 +137,13 @@ class _Search:
         self.need = goal.cpus - keep.bit_count()
         self.cores = FreeCores(machine, free)
         self.free = free = self.cores.whole if goal.whole else free
-        self.effort = covers.effort(machine)
+        self.effort = subsets.effort(machine)
         kept_caches = [cache for cache in machine.caches if cache & keep] if keep else []
         self.kept_caches, near = len(kept_caches), cpulist.union(kept_caches)
         self.near, elsewhere = free & near, free & ~near
         self.new_caches = [cpus for cache in machine.caches if (cpus := cache & elsewhere)]
         self.beyond_near = self.need - self.near.bit_count()
-        self.fewest_caches = covers.fewest(map(int.bit_count, self.new_caches), self.beyond_near)
+        self.fewest_caches = subsets.fewest(map(int.bit_count, self.new_caches), self.beyond_near)
         self.fewest_splits = self.cores.splits(free, self.need)
 
     def run(self) -> Choice | None:
@@ -176,7 +176,7 @@ class _Search:
         roomy = self.free
         if self.fewest_caches == 1 and goal.prefer == "caches":
             roomy = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
-        for number in range(covers.fewest(map(int.bit_count, others.values()), need), most + 1):
+        for number in range(subsets.fewest(map(int.bit_count, others.values()), need), most + 1):
             candidates = []
             for mask, cpus, distance in self.groups(anchors, others, need, number):
                 picked = goal.devices.best(mask, confined=bool(goal.limit)) if goal.devices else _NOTHING
@@ -205,7 +205,7 @@ class _Search:
                 yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
 
         found = []
-        for picks in covers.of(sizes, need, number, around_seeds(), self.effort.listed):
+        for picks in subsets.of(sizes, need, number, around_seeds(), self.effort.listed):
             group, mask, cpus = anchored.copy(), anchors, 0
             for i in picks:
                 group.append(ids[i])
@@ -262,7 +262,7 @@ class _Search:
         near = self.near & region
         caches = [cpus for cache in self.new_caches if (cpus := cache & region)]
         need = self.need - near.bit_count()
-        for number in range(covers.fewest(map(int.bit_count, caches), need), len(caches) + 1):
+        for number in range(subsets.fewest(map(int.bit_count, caches), need), len(caches) + 1):
             found: tuple[int, int, Mask] | None = None
             # The tightest first, which leaves whole caches for those who need them.
             for cpus in sorted(self.cache_sets(caches, need, number), key=int.bit_count):
@@ -285,5 +285,5 @@ class _Search:
             yield sorted(range(len(caches)), key=sizes.__getitem__)
             yield sorted(range(len(caches)), key=lambda i: -(caches[i] & self.cores.whole).bit_count())
 
-        sets = covers.of(sizes, need, number, orders(), self.effort.listed)
+        sets = subsets.of(sizes, need, number, orders(), self.effort.listed)
         return [cpulist.union(map(caches.__getitem__, picks)) for picks in sets]

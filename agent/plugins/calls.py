@@ -7,13 +7,12 @@ from typing import NamedTuple, TypeVar
 
 from agent.errors import quoted
 from agent.gen.rpc.bayplan.plugin import v1
-from agent.placement.ledger import Grant
-from agent.placement.loans import Loan
 from agent.placement.pools import Pools
-from agent.plugins.changes import Changes
-from agent.plugins.faults import Failed, said
-from agent.plugins.line import Line
-from agent.plugins.offers import Inventory, Item
+from agent.placement.records import Grant, PluginLease
+from agent.plugins.client import PluginClient
+from agent.plugins.errors import Failed, said
+from agent.plugins.inventory import Inventory, Item
+from agent.plugins.validate import Changes
 from agent.policy import plugins, rlimits
 from agent.policy.plugins import Mount, Plugin
 from agent.policy.request import Request
@@ -43,7 +42,9 @@ class Checkup(NamedTuple):
     stuck: str  # why a release has failed, if one has
 
 
-def open_line(path: str, name: str, rules: Plugin, pools: Pools, root: str, held: Iterable[Loan]) -> Line:
+def open_line(
+    path: str, name: str, rules: Plugin, pools: Pools, root: str, held: Iterable[PluginLease]
+) -> PluginClient:
     machine = pools.machine
     described = v1.Machine(
         online_cpus=render(machine.online),
@@ -55,16 +56,16 @@ def open_line(path: str, name: str, rules: Plugin, pools: Pools, root: str, held
     )
     allocations = list(map(_lent, held))
     setup = v1.Setup(VERSIONS, name, rules.config, described, render(pools.reserved), allocations, root)
-    return Line(path, rules, setup)
+    return PluginClient(path, rules, setup)
 
 
-def check_up(line: Line, owed: Iterable[Loan], released: list[Loan]) -> Checkup:
+def check_up(line: PluginClient, owed: Iterable[PluginLease], released: list[PluginLease]) -> Checkup:
     """Adds to `released` as it goes, so that those count even if the plugin fails later."""
     stuck, patient_until = "", time.monotonic() + _BUSY_SECONDS
-    for loan in owed:
+    for lease in owed:
         try:
-            _release(line, loan, patient_until)
-            released.append(loan)
+            _release(line, lease, patient_until)
+            released.append(lease)
         except Failed as failure:
             stuck = str(failure)
     listing = v1.ListDevicesRequest()
@@ -72,26 +73,26 @@ def check_up(line: Line, owed: Iterable[Loan], released: list[Loan]) -> Checkup:
 
 
 def admit(
-    line: Line, container: Container, request: Request, counts: Mapping[str, int], free: list[str]
+    line: PluginClient, container: Container, request: Request, counts: Mapping[str, int], free: list[str]
 ) -> Admission:
     candidate = v1.Candidate(_container(container, request), {**counts}, free)
     return line.call("Admit", lambda stub: stub.admit(candidate), _admission)
 
 
-def allocate(line: Line, container: Container, grant: Grant, devices: tuple[str, ...]) -> Changes:
+def allocate(line: PluginClient, container: Container, grant: Grant, devices: tuple[str, ...]) -> Changes:
     allocation = v1.Allocation(
         _container(container, grant.request), list(devices), render(grant.cpus), render(grant.placement.mems)
     )
     return line.call("Allocate", lambda stub: stub.allocate(allocation), _changes)
 
 
-def _release(line: Line, loan: Loan, patient_until: float) -> None:
-    line.call("Release", lambda stub: stub.release(_lent(loan)), lambda _: None, patient_until)
+def _release(line: PluginClient, lease: PluginLease, patient_until: float) -> None:
+    line.call("Release", lambda stub: stub.release(_lent(lease)), lambda _: None, patient_until)
 
 
-def _lent(loan: Loan) -> v1.Allocation:
+def _lent(lease: PluginLease) -> v1.Allocation:
     return v1.Allocation(
-        v1.Container(loan.id, loan.name, loan.namespace, loan.pod, loan.uid), [*loan.devices]
+        v1.Container(lease.id, lease.name, lease.namespace, lease.pod, lease.uid), [*lease.devices]
     )
 
 

@@ -8,45 +8,47 @@ import os
 import time
 from collections import Counter
 
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.errors import counted
-from agent.plugins.desk import Desk
+from agent.plugins.manager import PluginManager
 
 FRESH_SECONDS = 10.0
 
 
 def unhealthy(engine: Engine) -> list[str]:
     """One sentence for each required plugin that containers cannot count on."""
-    required = [name for name, rules in engine.around.config.plugins.items() if rules.required]
+    required = [name for name, rules in engine.environment.config.plugins.items() if rules.required]
     return _faults(engine.plugins, required)
 
 
 def problems(engine: Engine) -> list[str]:
     """Those of `unhealthy`, the same of other plugins, unhealthy devices, and releases that are stuck."""
-    desk = engine.plugins
-    owed = Counter(loan.plugin for loan in desk.owed())
-    names = sorted(filter(desk.exists, {*engine.around.config.plugins, *engine.ledger.standings.rows, *owed}))
-    found = _faults(desk, names)
+    manager = engine.plugins
+    owed = Counter(lease.plugin for lease in manager.owed())
+    names = sorted(
+        filter(manager.exists, {*engine.environment.config.plugins, *engine.ledger.plugin_health.rows, *owed})
+    )
+    found = _faults(manager, names)
     for name in names:
-        found += [f"plugin {name}: {sentence}" for sentence in desk.standing(name).unwell]
-        if owed[name] and (why := desk.stuck.get(name)):
+        found += [f"plugin {name}: {sentence}" for sentence in manager.standing(name).unwell]
+        if owed[name] and (why := manager.stuck.get(name)):
             waiting = counted(owed[name], "container")
             found.append(f"plugin {name} {why}; what {waiting} had is kept from others until that works")
     return found
 
 
-def _faults(desk: Desk, names: list[str]) -> list[str]:
+def _faults(manager: PluginManager, names: list[str]) -> list[str]:
     found = []
     for name in names:
-        standing = desk.standing(name)
-        if not os.path.exists(path := desk.path(name)):
+        health = manager.standing(name)
+        if not os.path.exists(path := manager.path(name)):
             found.append(f"plugin {name} has no socket at {path}; start it, or remove [plugins.{name}]")
             continue
-        if standing.fault:
-            found.append(f"plugin {name} {standing.fault}; containers that need it are refused")
-        elif time.time() < standing.until and not standing.culprit:
+        if health.fault:
+            found.append(f"plugin {name} {health.fault}; containers that need it are refused")
+        elif time.time() < health.until and not health.culprit:
             found.append(f"plugin {name} keeps answering too late; containers that need it are refused")
-        if time.monotonic() > desk.checked.get(name, -1e9) + FRESH_SECONDS:
-            desk.wanted.add(name)
-    desk.wake()
+        if time.monotonic() > manager.checked.get(name, -1e9) + FRESH_SECONDS:
+            manager.wanted.add(name)
+    manager.wake()
     return found

@@ -6,10 +6,10 @@ Keys are read in any letter case. That is settled here, before any permission is
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from agent.errors import Refusal, quoted
-from agent.policy import peers, settings, tuning, values
+from agent.policy import peer_keys, settings, tuning, values
 from agent.policy.config import Config
+from agent.policy.peer_keys import Spelling
 from agent.policy.peer_values import Partly
-from agent.policy.peers import Spelling
 from agent.policy.settings import Setting
 from agent.workload import Container, Runtime
 
@@ -29,19 +29,19 @@ _OWN = {
     for name, parser in {"profile": values.name, **settings.PARSERS, "notifiers": _notifiers}.items()
 }
 # For each setting, the first spelling that has something to say wins.
-_SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peers.SPELLINGS)
+_SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peer_keys.SPELLINGS)
 # CRI-O shows a plugin only those of its keys that it will act on itself.
 _BESIDE_CRIO = [spelling for spelling in _SPELLINGS if not spelling.crio_applies]
 _CRIOS_FOR_CPUS = [s for s in _SPELLINGS if s.crio_applies and s.setting not in ("devices", "cgroup")]
-_ENDINGS = (SUFFIX, *peers.ENDINGS)
-_MARKS = (*_ENDINGS, *peers.BEGINNINGS)
+_ENDINGS = (SUFFIX, *peer_keys.ENDINGS)
+_MARKS = (*_ENDINGS, *peer_keys.BEGINNINGS)
 
 # Every key that can ask for something, without its scope, but for memory-qos's.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
 # With KEYS, shell patterns for all that is read or warned of, for a runtime that has to be told.
 PATTERNS = (
     "*." + "".join(f"[{letter.upper()}{letter}]" for letter in SUFFIX[1:]),
-    *(f"*{ending}" for ending in peers.ENDINGS),
+    *(f"*{ending}" for ending in peer_keys.ENDINGS),
 )
 _BY_KEY = {key.lower(): spelling for spelling in reversed(_SPELLINGS) for key in spelling.keys}
 
@@ -78,9 +78,11 @@ def fitted(asked: dict[str, Setting], container: Container, config: Config) -> d
         counts = {_named(pool, config.device_pools): count for pool, count in pools.value.items()}
         asked["device_pools"] = pools._replace(value=counts)
     whole, fraction = divmod(container.size.millicpus, 1000)
-    unshared = asked.pop(peers.NOT_SHARED, None)
+    unshared = asked.pop(peer_keys.NOT_SHARED, None)
     if unshared and whole and container.pod.guaranteed and "cpus" not in asked:
-        asked.setdefault("plus_shared" if fraction else settings.OPT_IN, unshared._replace(aimed=False))
+        asked.setdefault(
+            "plus_shared" if fraction else settings.OPT_IN, unshared._replace(container_scoped=False)
+        )
     return asked
 
 
@@ -93,7 +95,7 @@ def relevant(annotations: Collection[str]) -> list[tuple[str, str]]:
         (key, key.strip().lower())
         for key in annotations
         if (base := key.partition("/")[0].strip().lower()).endswith(_ENDINGS)
-        or base.startswith(peers.BEGINNINGS)
+        or base.startswith(peer_keys.BEGINNINGS)
     ]
 
 
@@ -102,7 +104,7 @@ def spelling_of(key: str) -> tuple[Spelling | None, str]:
     if key in _BY_KEY:
         return _BY_KEY[key], ""
     base, slash, scope = key.partition("/")
-    return _BY_KEY.get(base) or peers.for_cgroup_file(base), slash + scope
+    return _BY_KEY.get(base) or peer_keys.for_cgroup_file(base), slash + scope
 
 
 def parse(spelling: Spelling, key: str, text: str, *, exact: bool = False) -> object:
@@ -159,7 +161,7 @@ def _read(
         breadth, key, text = hit
         value = parse(spelling, key, text, exact=exact)
         value = value.value if isinstance(value, Partly) else value
-        if value is not None and breadth < found.get(spelling.setting, (len(peers.BREADTH),))[0]:
+        if value is not None and breadth < found.get(spelling.setting, (len(peer_keys.BREADTH),))[0]:
             found[spelling.setting] = breadth, Setting(value, f"annotation {key}", breadth == 0)
             if spelling.final:
                 settled.add(spelling.setting)
@@ -171,7 +173,7 @@ def _lookup(typed: Typed, container: str, spelling: Spelling) -> tuple[int, str,
         ending = scope.format(container)
         for key in spelling.keys:
             if hit := typed.get(key.lower() + ending):
-                return peers.BREADTH[scope], *hit
+                return peer_keys.BREADTH[scope], *hit
         if spelling.hidden_by and spelling.hidden_by + ending in typed:
             break
     return None
@@ -179,7 +181,9 @@ def _lookup(typed: Typed, container: str, spelling: Spelling) -> tuple[int, str,
 
 def _add_cgroup_files(found: dict[str, tuple[int, Setting]], typed: Typed, container: str) -> None:
     """Each of memory-qos's keys has its own scope, so they compete with the other spellings file by file."""
-    spellings = list(filter(None, map(peers.for_cgroup_file, sorted({k.partition("/")[0] for k in typed}))))
+    spellings = list(
+        filter(None, map(peer_keys.for_cgroup_file, sorted({k.partition("/")[0] for k in typed})))
+    )
     if len(spellings) > _MOST_FILES:
         raise Refusal(f"its pod has {len(spellings)} annotations of memory-qos; keep at most {_MOST_FILES}")
     others = found.get("cgroup")
@@ -189,5 +193,7 @@ def _add_cgroup_files(found: dict[str, tuple[int, Setting]], typed: Typed, conta
                 continue
             if before := found.get("cgroup"):
                 origin = before[1].origin.removesuffix(" or another") + " or another"
-                one = Setting(before[1].value | one.value, origin, before[1].aimed or one.aimed)
+                one = Setting(
+                    before[1].value | one.value, origin, before[1].container_scoped or one.container_scoped
+                )
             found["cgroup"] = breadth, one

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
-from agent.policy import cluster, devices, plugins, rlimits, settings, spelling, tuning, values
+from agent.policy import cluster, devices, plugins, rlimits, settings, toml_spelling, tuning, values
 from agent.policy.cluster import Cluster
 from agent.policy.plugins import Plugin
 from agent.policy.rlimits import Limit
@@ -144,7 +144,7 @@ def _labels(value: object) -> dict[str, str]:
 
 _PATHS = each(devices.parse_path)
 _NAMES = each(values.lower_name)
-_ANY_NAME = spelling.ANY_NAME
+_ANY_NAME = toml_spelling.ANY_NAME
 _SCHEMA: dict[str, Any] = {
     "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir, "metrics_file": _metrics_file},
     "agent": {
@@ -203,7 +203,7 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
     origins: dict[Key, str] = {}
     names: dict[Key, str] = {}
     for file, text in texts.items():
-        for key, value in _walk(file, spelling.load(file, text, _SCHEMA, names), _SCHEMA, ()):
+        for key, value in _walk(file, toml_spelling.load(file, text, _SCHEMA, names), _SCHEMA, ()):
             table = tree
             for part in key[:-1]:
                 table = table.setdefault(part, {})

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from agent.errors import Refusal, quoted
+from agent.errors import NotPermitted, Refusal, quoted
 from agent.policy import values
-from agent.policy.leave import Denied
 
 MOST = 256
 _ALLOW = "devices", "allow"
 
 
-class Wish(NamedTuple):
+class DeviceRequest(NamedTuple):
     source: str
     target: str
     # Only the peers' annotations state the rest. The first three are checked, never believed.
@@ -60,7 +59,7 @@ def parse_path(value: object) -> str:
     return text
 
 
-def parse(value: object) -> tuple[Wish, ...]:
+def parse(value: object) -> tuple[DeviceRequest, ...]:
     """Docker's `source[:target][:access]`, in a list or separated by commas."""
     return collect(map(_parse_one, values.words(value)))
 
@@ -77,8 +76,8 @@ def parse_counts(value: object) -> dict[str, int]:
     return counts
 
 
-def collect(wishes: Iterable[Wish]) -> tuple[Wish, ...]:
-    by_target: dict[str, Wish] = {}
+def collect(wishes: Iterable[DeviceRequest]) -> tuple[DeviceRequest, ...]:
+    by_target: dict[str, DeviceRequest] = {}
     for wish in wishes:
         if by_target.setdefault(wish.target, wish) != wish:
             raise ValueError(f"{wish.target} is given twice; keep one")
@@ -87,7 +86,7 @@ def collect(wishes: Iterable[Wish]) -> tuple[Wish, ...]:
     return tuple(by_target.values())
 
 
-def _parse_one(text: str) -> Wish:
+def _parse_one(text: str) -> DeviceRequest:
     parts = [part.strip() for part in text.split(":")]
     access = parts.pop().lower() if len(parts) > 1 and not parts[-1].startswith("/") else "rwm"
     if len(parts) > 2 or not access or set(access) - set("rwm") or len(set(access)) < len(access):
@@ -95,7 +94,7 @@ def _parse_one(text: str) -> Wish:
     if not {"r", "w"} <= set(access):
         # Granting more than was asked would be worse than saying so.
         raise ValueError(f"NRI makes every device readable and writable; ask for rw in {quoted(text)}")
-    return Wish(parse_path(parts[0]), parse_path(parts[-1]))
+    return DeviceRequest(parse_path(parts[0]), parse_path(parts[-1]))
 
 
 def is_allowed(path: str, allow: Iterable[str]) -> bool:
@@ -103,11 +102,11 @@ def is_allowed(path: str, allow: Iterable[str]) -> bool:
     return any(path.count("/") == pattern.count("/") and fnmatchcase(path, pattern) for pattern in allow)
 
 
-def resolve(wish: Wish, allow: tuple[str, ...], lookup: Lookup) -> Device:
+def resolve(wish: DeviceRequest, allow: tuple[str, ...], lookup: Lookup) -> Device:
     # The list is checked first, so that a pod cannot probe which devices the host has.
     if not is_allowed(wish.source, allow):
         message = f"device {wish.source} is not allowed on this node; add it to devices.allow"
-        raise Denied(message, _ALLOW, wish.source)
+        raise NotPermitted(message, _ALLOW, wish.source)
     found = lookup(wish.source)
     if found is None:
         raise Refusal(f"{wish.source} is no device on this node; load its driver or correct the path")
@@ -116,7 +115,7 @@ def resolve(wish: Wish, allow: tuple[str, ...], lookup: Lookup) -> Device:
         message = (
             f"{wish.source} links to {found.path}, which is not allowed; add either one to devices.allow"
         )
-        raise Denied(message, _ALLOW, found.path)
+        raise NotPermitted(message, _ALLOW, found.path)
     stated = zip((wish.type, wish.major, wish.minor), (found.type, found.major, found.minor), strict=True)
     if any(said not in (None, real) for said, real in stated):
         raise Refusal(

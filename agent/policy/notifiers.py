@@ -44,7 +44,7 @@ def declared(notes: Mapping[str, str], container: str) -> dict[str, Notifier]:
 
 def admit(setting: Setting, pod: Pod, config: Config) -> bool:
     """Refuses notifiers that could never run. Returns whether any subscribes to the container's CPUs."""
-    if setting.value and pod.outside:
+    if setting.value and pod.standalone:
         raise Refusal(f"{setting.origin} needs a Kubernetes runtime to run its notifiers; remove it")
     for name, notifier in setting.value.items():
         if notifier.signal and (why := why_no_signals(pod.runtime_handler, config)):

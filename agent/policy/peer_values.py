@@ -103,10 +103,12 @@ def ulimits(value: object) -> object:
 
 
 def injected(value: object) -> object:
-    def wish(record: dict[str, str]) -> devices.Wish:
+    def wish(record: dict[str, str]) -> devices.DeviceRequest:
         path, kind = devices.parse_path(record.get("path")), record.get("type")
         major, minor, mode, uid, gid = (_number(record, field) for field in fields[2:])
-        return devices.Wish(path, path, kind and kind.lower(), major, minor, mode and mode & 0o777, uid, gid)
+        return devices.DeviceRequest(
+            path, path, kind and kind.lower(), major, minor, mode and mode & 0o777, uid, gid
+        )
 
     fields = ("path", "type", "major", "minor", "file_mode", "uid", "gid")
     return devices.collect(map(wish, _maps(value, fields)))

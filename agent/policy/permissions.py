@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from agent.policy import peers, profiles, settings, tuning
+from agent.errors import NotPermitted
+from agent.policy import peer_keys, profiles, settings, tuning
 from agent.policy.config import Config, Profile
-from agent.policy.leave import Denied
 from agent.policy.settings import Setting
 from agent.policy.values import matches
 
@@ -14,14 +14,14 @@ def check(asked: Mapping[str, Setting], profile: Profile, namespace: str, config
         section = getattr(config, table)
         if not matches(entry, getattr(section, key)):
             message = f'{origin} is not allowed on this node; add "{entry}" to {table}.{key}'
-            raise Denied(message, (table, key), entry)
+            raise NotPermitted(message, (table, key), entry)
         profiles.check_namespace(origin, namespace, section.namespaces, table)
 
     for name, (value, origin, _) in asked.items():
         if value == (given := profile.settings.get(name)):
             continue
         if name == "cpus" and value not in (settings.EXCLUSIVE, settings.SHARED):
-            needs("cpu", settings.ISOLATED if value == peers.PREFER_ISOLATED else value, origin)
+            needs("cpu", settings.ISOLATED if value == peer_keys.PREFER_ISOLATED else value, origin)
         elif name == "plus_shared" and value:
             needs("cpu", settings.PLUS_SHARED, origin)
         elif name == "device_pools":
@@ -31,7 +31,7 @@ def check(asked: Mapping[str, Setting], profile: Profile, namespace: str, config
         elif tuning.asks(name, value):
             needs("tuning", tuning.spelt(name), origin)
             if name == "realtime" and value.priority > (most := config.tuning.max_priority):
-                raise Denied(
+                raise NotPermitted(
                     f"{origin} is above this node's priority of {most}; ask for less or raise "
                     "tuning.max_priority",
                     ("tuning", "max_priority"),

@@ -14,7 +14,7 @@ NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,31}"
 VARIABLE = "BAYPLAN_PLUGINS"
 MOST = 32  # devices of one pool for one container; choosing many more would eat into the deadline
 
-Wishes = Mapping[str, Mapping[str, int]]  # how many devices, by plugin and pool
+PluginRequests = Mapping[str, Mapping[str, int]]  # how many devices, by plugin and pool
 
 
 class Mount(NamedTuple):
@@ -86,7 +86,7 @@ SCHEMA: dict[str, object] = {
 }
 
 
-def parse_wishes(value: object) -> Wishes:
+def parse_requests(value: object) -> PluginRequests:
     """`counted/seats=2,audit`: two devices of one plugin's pool, and another plugin without devices."""
     wishes: dict[str, dict[str, int]] = {}
     for item in [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else values.words(value):

@@ -1,8 +1,7 @@
 """Which profile a pod gets: the one that it names, else the first that matches it."""
 
-from agent.errors import Refusal, quoted
+from agent.errors import NotPermitted, Refusal, quoted
 from agent.policy.config import Config, Match
-from agent.policy.leave import Denied
 from agent.policy.settings import Setting
 from agent.policy.values import listed, matches
 from agent.workload import Pod
@@ -29,7 +28,7 @@ def matching(pod: Pod, config: Config) -> str:
 def check_namespace(what: str, namespace: str, patterns: tuple[str, ...], table: str) -> None:
     if not matches(namespace, patterns):
         message = f"{what} is not open to namespace {quoted(namespace)}; add it to {table}.namespaces"
-        raise Denied(message, (*table.split(".", 1), "namespaces"), namespace)
+        raise NotPermitted(message, (*table.split(".", 1), "namespaces"), namespace)
 
 
 def _fits(pod: Pod, match: Match) -> bool:

@@ -12,7 +12,7 @@ from agent.topology.cpulist import Mask
 from agent.workload import Size
 
 
-class Member(NamedTuple):
+class PoolDevice(NamedTuple):
     """One device of a pool."""
 
     device: Device
@@ -25,12 +25,12 @@ class Member(NamedTuple):
         return self.device.path if self.plugin else self.device.number
 
 
-class Pick(NamedTuple):
+class DevicePoolRequest(NamedTuple):
     """Any `number` of a pool's members."""
 
     pool: str
     number: int
-    members: tuple[Member, ...]
+    members: tuple[PoolDevice, ...]
     preferred: tuple[str, ...] = ()  # the paths of those that a plugin would have it take
 
 
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     guaranteed: bool = False
     wants: str = SHARED
     or_exclusive: bool = False  # ordinary CPUs will do if too few isolated ones are free
-    insists: str = ""  # the origin of a setting, aimed at this container, that needs it pinned
+    requires_pinning: str = ""  # the origin of a setting, aimed at this container, that needs it pinned
     numa: str = "best-effort"
     numa_scope: str = "container"
     bind_memory: bool = True
@@ -59,10 +59,10 @@ class Request(NamedTuple):
     memory_policy: str = "default"
     unlisted_pages: bool = False  # it may use any of its pod's huge pages
     sites: tuple[Site, ...] = ()  # of the devices and NICs that it has whatever is picked
-    picks: tuple[Pick, ...] = ()
+    picks: tuple[DevicePoolRequest, ...] = ()
     links: tuple[Link, ...] = ()
     origins: Mapping[str, str] = {}  # the annotation or profile behind each setting that is not a default
-    aimed: tuple[str, ...] = ()  # the settings that name this container rather than its pod
+    container_scoped: tuple[str, ...] = ()  # the settings that name this container rather than its pod
     cgroup_keys: Mapping[str, str] = {}
     left_to_runtime: Mapping[str, str] = {}  # the settings that CRI-O applies itself, with their values
     subscribed: bool = False  # it has a notifier for changes of its CPUs
@@ -98,7 +98,7 @@ class Request(NamedTuple):
 
     def demoted(self, note: str) -> "Request":
         """For a running container that is to go without exclusive CPUs until it restarts."""
-        return self._replace(wants=SHARED, insists="", notes=(note,))
+        return self._replace(wants=SHARED, requires_pinning="", notes=(note,))
 
     def why_not_pinned(self) -> str:
         """The cause and its remedy, to end a sentence."""

@@ -3,24 +3,23 @@
 import contextlib
 from typing import Protocol
 
-from agent.errors import Refusal, counted, quoted
+from agent.errors import NotPermitted, Refusal, counted, quoted
 from agent.policy import (
     annotations,
+    device_pools,
     devices,
-    nearby,
-    peers,
+    peer_keys,
+    peer_warnings,
     permissions,
     profiles,
     rlimits,
     settings,
     tuning,
-    unheeded,
 )
 from agent.policy.config import Config, Profile
+from agent.policy.device_pools import Locator
 from agent.policy.devices import Device
-from agent.policy.leave import Denied
-from agent.policy.nearby import Locator
-from agent.policy.plugins import Wishes
+from agent.policy.plugins import PluginRequests
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
@@ -60,11 +59,11 @@ def resolve(
         devices=_devices(asked.get("devices"), profile, config, host),
         plugins=_plugins(asked.get("plugins"), profile, config, container),
     )
-    return nearby.located(request, container, pools, config, host.device, locator)
+    return device_pools.located(request, container, pools, config, host.device, locator)
 
 
 def pins_unasked(container: Container, config: Config) -> bool:
-    return config.cpu.pin == "guaranteed" and not container.pod.outside
+    return config.cpu.pin == "guaranteed" and not container.pod.standalone
 
 
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
@@ -80,8 +79,8 @@ def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Reques
 
 
 def check_pinnable(request: Request) -> None:
-    if request.insists and not request.pinned:
-        raise Refusal(f"{request.insists} needs exclusive CPUs, but {request.why_not_pinned()}")
+    if request.requires_pinning and not request.pinned:
+        raise Refusal(f"{request.requires_pinning} needs exclusive CPUs, but {request.why_not_pinned()}")
 
 
 def with_named(request: Request, cpus: Mask, mems: Mask) -> Request:
@@ -124,20 +123,20 @@ def _choose(
 ) -> tuple[Request, Profile, Setting | None]:
     """The request without any rlimits or devices, the profile, and the device pools that are asked for."""
     namespace = container.pod.namespace
-    if container.pod.outside:  # where there is no other container that an annotation could be meant for
-        asked = {name: setting._replace(aimed=True) for name, setting in asked.items()}
+    if container.pod.standalone:  # where there is no other container that an annotation could be meant for
+        asked = {name: setting._replace(container_scoped=True) for name, setting in asked.items()}
     asked = annotations.fitted(asked, container, config) if asked else asked
     named = asked.pop("profile", None)
     name = profiles.named(named, namespace, config) if named else profiles.matching(container.pod, config)
     profile = config.profiles.get(name, _NO_PROFILE) if name else _NO_PROFILE
     permissions.check(asked, profile, namespace, config)
 
-    aimed = bool(named and named.aimed)
+    container_scoped = bool(named and named.container_scoped)
     chosen = {
-        key: Setting(value, f"profile {name}", aimed) for key, value in profile.settings.items()
+        key: Setting(value, f"profile {name}", container_scoped) for key, value in profile.settings.items()
     } | asked
     if (
-        chosen.pop(peers.NOT_RESERVED, None)
+        chosen.pop(peer_keys.NOT_RESERVED, None)
         and "cpus" not in asked
         and profile.settings.get("cpus") == settings.RESERVED
     ):
@@ -150,11 +149,11 @@ def _choose(
     left = _leave_to_crio(chosen, container) if runtime.is_crio else {}
     pools = chosen.get("device_pools")
     # Every other container of a Guaranteed pod has resources; an ephemeral one cannot.
-    if pools and not pools.aimed and container.pod.guaranteed and container.size == Size():
+    if pools and not pools.container_scoped and container.pod.guaranteed and container.size == Size():
         notes.append(f"the device pools of {pools.origin} were skipped: it looks like an ephemeral container")
         del chosen["device_pools"]
     matched_by = profile.match.annotations if profile.match else ()
-    notes += unheeded.notes(container.pod.annotations, container.name, runtime, matched_by)
+    notes += peer_warnings.notes(container.pod.annotations, container.name, runtime, matched_by)
     request = _cpus(container, chosen, config)
     request = request._replace(profile=name, notes=(*notes, *request.notes), left_to_runtime=left)
     return request, profile, chosen.get("device_pools")
@@ -184,7 +183,7 @@ def _drop_virtual(chosen: dict[str, Setting], pod: Pod, profile: Profile, config
     why = f"runtime handler {quoted(handler)} is virtual; name it in a profile's virtual_handlers"
     notes = []
     for name in [name for name, it in chosen.items() if tuning.asks(name, it.value) or name == "cgroup"]:
-        if (setting := chosen.pop(name)).aimed:
+        if (setting := chosen.pop(name)).container_scoped:
             raise Refusal(f"{setting.origin} cannot set {tuning.spelt(name)}, as {why}")
         notes.append(f"{tuning.spelt(name)} ({setting.origin}) was skipped: {why}")
     return notes
@@ -197,7 +196,7 @@ def _leave_to_crio(chosen: dict[str, Setting], container: Container) -> dict[str
     left = annotations.left_to_crio(container.pod.annotations, container.name)
     for name, setting in left.items():
         chosen.pop(name, None)
-        chosen[settings.OPT_IN] = Setting(True, setting.origin, aimed=True)
+        chosen[settings.OPT_IN] = Setting(True, setting.origin, container_scoped=True)
     if "load_balancing" in left:  # its partition does this too
         chosen.pop("host_processes", None)
     left.pop(settings.OPT_IN, None)
@@ -233,10 +232,10 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
     request = Request(
         size=container.size,
         guaranteed=container.pod.guaranteed,
-        wants=settings.ISOLATED if wants == peers.PREFER_ISOLATED else wants,
-        or_exclusive=wants == peers.PREFER_ISOLATED,
+        wants=settings.ISOLATED if wants == peer_keys.PREFER_ISOLATED else wants,
+        or_exclusive=wants == peer_keys.PREFER_ISOLATED,
         origins={name: setting.origin for name, setting in chosen.items()},
-        aimed=tuple(name for name, setting in chosen.items() if setting.aimed),
+        container_scoped=tuple(name for name, setting in chosen.items() if setting.container_scoped),
         tuning=tuning.Tuning(**{name: it.value for name, it in chosen.items() if name in tuning.PARSERS}),
         cgroup_keys=chosen["cgroup"].value if "cgroup" in chosen else {},
         **{name: chosen[name].value for name in _PLAIN if name in chosen},
@@ -246,7 +245,9 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
         return request
     if request.pod_scoped:  # the policy is the pod's, and covers its shared containers too
         needing.pop("numa", None)
-    request = request._replace(insists=next((s.origin for s in needing.values() if s.aimed), ""))
+    request = request._replace(
+        requires_pinning=next((s.origin for s in needing.values() if s.container_scoped), "")
+    )
     check_pinnable(request)
     if needing and not request.pinned:
         origin = next(iter(needing.values())).origin
@@ -264,9 +265,9 @@ def _rlimits(
             ceiling = config.rlimits.max.get(kind)
             if ceiling is None:
                 message = f"rlimit {kind} is not allowed on this node; add it to [rlimits.max]"
-                raise Denied(message, ("rlimits", "max", kind), limit.hard)
+                raise NotPermitted(message, ("rlimits", "max", kind), limit.hard)
             if limit.hard > ceiling:
-                raise Denied(
+                raise NotPermitted(
                     f"rlimit {kind}={rlimits.show(limit.hard)} is above this node's ceiling of "
                     f"{rlimits.show(ceiling)}; ask for less or raise rlimits.max.{kind}",
                     ("rlimits", "max", kind),
@@ -283,7 +284,7 @@ def _rlimits(
     return {**config.rlimits.default, **limits}
 
 
-def _plugins(asked: Setting | None, profile: Profile, config: Config, container: Container) -> Wishes:
+def _plugins(asked: Setting | None, profile: Profile, config: Config, container: Container) -> PluginRequests:
     """An annotation adds to the profile's, so it cannot shake off a plugin that might refuse it."""
     wishes = dict(profile.settings.get("plugins", {}))
     for name, counts in asked.value.items() if asked else ():
@@ -292,14 +293,14 @@ def _plugins(asked: Setting | None, profile: Profile, config: Config, container:
             patterns = config.plugins[name].namespaces
             profiles.check_namespace(f"plugin {name}", container.pod.namespace, patterns, f"plugins.{name}")
         wishes[name] = {**(given or {}), **counts}
-    aimed = container.pod.outside or (asked and asked.aimed)
-    if wishes and not aimed and container.pod.guaranteed and container.size == Size():
+    container_scoped = container.pod.standalone or (asked and asked.container_scoped)
+    if wishes and not container_scoped and container.pod.guaranteed and container.size == Size():
         return {name: {} for name in wishes}  # an ephemeral container takes no devices
     return wishes
 
 
 def _devices(asked: Setting | None, profile: Profile, config: Config, host: Host) -> tuple[Device, ...]:
-    given: tuple[devices.Wish, ...] = profile.settings.get("devices", ())
+    given: tuple[devices.DeviceRequest, ...] = profile.settings.get("devices", ())
     wishes = {wish.target: wish for wish in (*given, *(asked.value if asked else ()))}
     return tuple(
         devices.resolve(wish, (wish.source,) if wish in given else config.devices.allow, host.device)

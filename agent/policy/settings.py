@@ -55,7 +55,7 @@ PARSERS: dict[str, Parser] = {
     "rlimits": rlimits.parse,
     "devices": devices.parse,
     "device_pools": devices.parse_counts,
-    "plugins": plugins.parse_wishes,
+    "plugins": plugins.parse_requests,
 }
 
 
@@ -84,4 +84,4 @@ def clash(chosen: Mapping[str, Any]) -> tuple[str, str, str] | None:
 class Setting(NamedTuple):
     value: Any
     origin: str  # for messages: "annotation KEY" or "profile NAME"
-    aimed: bool  # at this one container, which makes it an error if it cannot apply
+    container_scoped: bool  # at this one container, which makes it an error if it cannot apply

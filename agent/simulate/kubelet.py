@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from agent.engine.events import Engine
+from agent.doors.nri import translate
+from agent.engine.core import Engine
 from agent.errors import Refusal
-from agent.hooks.nri import translate
 from agent.placement import explain, lifecycle
-from agent.placement.ledger import Grant
+from agent.placement.records import Grant
 from agent.simulate import messages, pods, quantities, specs
 from agent.simulate.pods import ContainerSpec, PodSpec
 from agent.topology.cpulist import Mask
@@ -42,7 +42,7 @@ def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
 
 def _observed(engine: Engine, outcome: Outcome) -> Outcome:
     assert outcome.grant
-    now = engine.around.pools, engine.ledger, engine.ledger.grants.rows[outcome.grant.id]
+    now = engine.environment.pools, engine.ledger, engine.ledger.grants.rows[outcome.grant.id]
     return outcome._replace(grant=now[-1], cpus=lifecycle.cpuset(*now), reasons=explain.reasons(*now))
 
 
@@ -80,7 +80,7 @@ def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome
 
 def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:
     """Where the scheduler or the kubelet would turn a pod away before bayplan saw it. One line a resource."""
-    pools = engine.around.pools
+    pools = engine.environment.pools
     room = {kind: sum(sizes.values()) * 1000 for kind, sizes in pools.machine.capacity.items()}
     room[pods.CPU] = (pools.machine.online & ~pools.reserved).bit_count() * 1000
     asked: Counter[str] = Counter()

@@ -6,11 +6,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 
-from agent.engine.events import Engine
-from agent.engine.surroundings import Surroundings
+from agent import config_files
+from agent.engine.core import Engine
+from agent.engine.environment import Environment
 from agent.errors import SetupError
 from agent.host import kernel, kubelet
-from agent.policy import config, config_files
+from agent.policy import config
 from agent.policy.config import Config, Paths
 from agent.policy.devices import Device
 from agent.topology import shapes, sysfs
@@ -20,7 +21,7 @@ from agent.workload import Runtime
 RUNTIME = Runtime("containerd", "2.3.0")
 
 
-class _Still(Surroundings):
+class _Still(Environment):
     """Questions are answered from `root`. Changes go to `scratch`, where the engine finds no host."""
 
     is_real = False
@@ -90,7 +91,7 @@ def engine(
         )
 
         made = Engine(_Still(settled, machine, root, scratch))
-        stack.callback(made.books.checkpoint.close)
+        stack.callback(made.store.checkpoint.close)
         made.meet(RUNTIME)
         made.synchronize([], [])
         yield made

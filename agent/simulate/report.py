@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from agent.engine.events import Engine
+from agent.engine.core import Engine
 from agent.policy import tuning
 from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, Played
@@ -56,7 +56,7 @@ class Report:
 
 
 def build(engine: Engine, played: list[Played], skipped: dict[str, int], warnings: Iterable[str]) -> Report:
-    pools, held = engine.around.pools, engine.ledger.grants.held
+    pools, held = engine.environment.pools, engine.ledger.grants.held
     masks = {
         "online": pools.machine.online,
         "reserved": pools.reserved,

@@ -123,6 +123,6 @@ def is_ours(key: str) -> bool:
 def _check_aims(field: Field, names: list[str], warn: Warn) -> None:
     """The agent sees one container at a time, so only here can a wrong name be noticed."""
     for key, entry in field.entries().items():
-        _, aimed, name = key.lower().partition("/container.")
-        if aimed and is_ours(key) and name not in names:
+        _, container_scoped, name = key.lower().partition("/container.")
+        if container_scoped and is_ours(key) and name not in names:
             warn(f"{entry.place} names no container of the pod; use {values.listed(names)}")

@@ -11,22 +11,13 @@ import sqlite3
 import time
 from typing import Any
 
-from agent.placement.ledger import Claim, Facts, Grant, Ledger, Refused
-from agent.placement.loans import Loan, Standing
-from agent.state import codec
+from agent.placement.ledger import Ledger
+from agent.state import codec, stored_names
 from agent.state.database import Damaged, Database, Key, digest
 
 FILE = "checkpoint.db"
 RETRY_SECONDS = 30
 
-_ROWS = {
-    "grant": Grant,
-    "claim": Claim,
-    "refusal": Refused,
-    "facts": Facts,
-    "loan": Loan,
-    "standing": Standing,
-}
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 log = logging.getLogger(__name__)
@@ -133,6 +124,6 @@ class Checkpoint:
 def decode(rows: dict[Key, str]) -> Ledger:
     ledger = Ledger()
     for (table, key), value in zip(rows, json.loads(f"[{','.join(rows.values())}]"), strict=True):
-        ledger.tables[table].put(key, codec.decoder(_ROWS[table])(value))
+        ledger.tables[table].put(key, codec.decoder(stored_names.TABLES[table])(value))
     ledger.accept()
     return ledger

@@ -1,7 +1,7 @@
 """Rows to JSON values and back, guided by their type hints.
 
-Fields go by name and are left out when they have their default, so a new field with a default needs no new
-format version. Renaming a field, or changing a default, does.
+Fields go by their stored names, and are left out when they have their default. So a new field with a default
+needs no new format version.
 """
 
 import functools
@@ -9,6 +9,8 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from agent.state import stored_names
 
 Convert = Callable[[Any], Any]
 _REQUIRED = object()
@@ -31,7 +33,10 @@ def encode(value: Any) -> Any:
 
 @functools.cache
 def _defaults(kind: Any) -> list[tuple[str, object]]:
-    return [(name, kind._field_defaults.get(name, _REQUIRED)) for name in getattr(kind, "_fields", ())]
+    """The stored name and the default of each field. Empty for a plain tuple."""
+    renamed = stored_names.FIELDS.get(kind, {})
+    fields = getattr(kind, "_fields", ())
+    return [(renamed.get(name, name), kind._field_defaults.get(name, _REQUIRED)) for name in fields]
 
 
 @functools.cache
@@ -60,9 +65,10 @@ def decoder(hint: Any) -> Convert:
 def _record_decoder(kind: Any) -> Convert:
     """Fills in a list, since a call with keywords would take most of the time of a load."""
     hints = typing.get_type_hints(kind)
-    fields = {name: (index, decoder(hints[name])) for index, name in enumerate(kind._fields)}
-    defaults = [default for _, default in _defaults(kind)]
-    required = hints.keys() - kind._field_defaults.keys()
+    stored = _defaults(kind)
+    fields = {name: (index, decoder(hints[kind._fields[index]])) for index, (name, _) in enumerate(stored)}
+    defaults = [default for _, default in stored]
+    required = {name for name, default in stored if default is _REQUIRED}
 
     def decode(value: Any) -> Any:
         if not required <= value.keys():

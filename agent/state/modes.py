@@ -19,7 +19,7 @@ def folders(state_dir: str, run_dir: str, *, observing: bool) -> tuple[str, str]
         return state_dir, run_dir
     with contextlib.closing(Checkpoint(state_dir, run_dir)) as real:
         ledger = real.load()
-        ledger.note(synchronized=False, doors=(), told="")
+        ledger.note(synchronized=False, doors=(), sent="")
         if changes := ledger.changes():
             real.commit(changes)
     return scratch, scratch

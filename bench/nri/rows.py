@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from bench.nri import processes
 from bench.nri.stage import BAYPLAN, Stage, Subject, staged
 
@@ -129,7 +129,7 @@ def _cold_start(stage: Stage, *, sandbox: bool = False, evicted: Iterable[str] =
     """The milliseconds that the runtime waits for a pinned creation, and the MiB that the agent reads."""
     new = stage.workload(pinned=True)
     if not sandbox:
-        stage.send((channel.RUN_POD, new))
+        stage.send((protocol.RUN_POD, new))
     stage.synchronize()  # so that nothing is left to wake the agent
     os.kill(stage.pids()[1], signal.SIGTERM)  # it leaves as it does when idle
     stage.wait_for_idle_exit()
@@ -137,12 +137,12 @@ def _cold_start(stage: Stage, *, sandbox: bool = False, evicted: Iterable[str] =
     time.sleep(0.1)  # `serve` spaces its starts
     waited = 0.0
     if sandbox:
-        waited += sum(stage.send((channel.RUN_POD, new)))
+        waited += sum(stage.send((protocol.RUN_POD, new)))
         time.sleep(SANDBOX_SECONDS)
-    waited += sum(stage.send((channel.CREATE, new)))
+    waited += sum(stage.send((protocol.CREATE, new)))
     read = processes.read_mib(stage.pids()[1:])
     stage.send(
-        *((kind, new) for kind in (channel.STOP, channel.REMOVE, channel.STOP_POD, channel.REMOVE_POD))
+        *((kind, new) for kind in (protocol.STOP, protocol.REMOVE, protocol.STOP_POD, protocol.REMOVE_POD))
     )
     return waited, read
 
@@ -151,7 +151,7 @@ def _agents_files(stage: Stage) -> set[str]:
     agent = stage.pids()[1]
     python = Path(f"/proc/{agent}/cmdline").read_text().partition("\0")[0]
     script = (
-        "import sys, anyio, agent.daemon.startup, agent.daemon.lifetime; anyio.run(anyio.sleep, 0)\n"
+        "import sys, anyio, agent.daemon.main, agent.daemon.loop; anyio.run(anyio.sleep, 0)\n"
         "for m in list(sys.modules.values()): print(getattr(m, '__cached__', None))"
     )
     modules = subprocess.check_output([python, "-P", "-c", script], text=True).splitlines()

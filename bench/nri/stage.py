@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from agent.cgroups import paths
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.topology import cpulist
 from bench.nri import load, processes, sysfs
 from bench.nri.line import Line
@@ -115,11 +115,11 @@ class Stage:
         started, replies = self.line.exchange([self.line.event(*event) for event in events])
         for (kind, about), reply in zip(events, replies, strict=True):
             payload = reply.payload
-            if kind == channel.CREATE:
+            if kind == protocol.CREATE:
                 self._created(about.container, nri.CreateReply.FromString(payload))
-            elif kind == channel.STOP:
+            elif kind == protocol.STOP:
                 self._apply(nri.UpdatesReply.FromString(payload).updates)
-            elif kind == channel.REMOVE_POD and self._slices:
+            elif kind == protocol.REMOVE_POD and self._slices:
                 shutil.rmtree(f"{self._root}/sys/fs/cgroup{paths.expand(about.pod.linux.cgroup_parent)}")
         times = [started, *(reply.at for reply in replies)]
         return [1000 * (end - start) for start, end in itertools.pairwise(times)]
@@ -136,16 +136,16 @@ class Stage:
         comes after their work, which counts for the round and not for the creation.
         """
         last, current = self.workload(pinned=pinned), self.workload(pinned=pinned)
-        self.send((channel.RUN_POD, last), (channel.CREATE, last), (channel.STOP, last))
-        self.send((channel.RUN_POD, current), (channel.CREATE, current))
+        self.send((protocol.RUN_POD, last), (protocol.CREATE, last), (protocol.STOP, last))
+        self.send((protocol.RUN_POD, current), (protocol.CREATE, current))
         while True:
             new = self.workload(pinned=pinned)
             events = [
-                *((kind, current) for kind in (channel.POST_CREATE, channel.START, channel.POST_START)),
-                *((kind, last) for kind in (channel.REMOVE, channel.STOP_POD, channel.REMOVE_POD)),
-                (channel.RUN_POD, new),
-                (channel.STOP, current),
-                (channel.CREATE, new),
+                *((kind, current) for kind in (protocol.POST_CREATE, protocol.START, protocol.POST_START)),
+                *((kind, last) for kind in (protocol.REMOVE, protocol.STOP_POD, protocol.REMOVE_POD)),
+                (protocol.RUN_POD, new),
+                (protocol.STOP, current),
+                (protocol.CREATE, new),
             ]
             times = self.send(*events[: -1 if pause else None])
             if pause:

@@ -6,11 +6,11 @@ import anyio
 import pytest
 
 from agent.cluster import health, inventory, kube, pods, topology
-from agent.cluster.herald import Herald
-from agent.cluster.pods import Pod
+from agent.cluster.pods import ApiPod
+from agent.cluster.trigger import PublishTrigger
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Refusal
-from tests.cluster.plane import amounts, attributes
+from tests.cluster.control_plane import amounts, attributes
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
 
@@ -26,9 +26,9 @@ def cluster(host):
 
 
 def taken(runtime):
-    around = runtime.engine.around
-    around.refresh()
-    return inventory.take(around.config, around.pools, runtime.engine.ledger)
+    environment = runtime.engine.environment
+    environment.refresh()
+    return inventory.take(environment.config, environment.pools, runtime.engine.ledger)
 
 
 def content(cluster, listed=(), mode="dedicated"):
@@ -44,7 +44,7 @@ def test_the_fingerprint_is_the_schedulers():
 
 @pytest.mark.parametrize(("mode", "counted"), [("dedicated", ["Running", "Failed"]), ("shared", ["Running"])])
 def test_the_fingerprint_covers_the_pods_that_the_scheduler_lists(cluster, mode, counted):
-    listed = [Pod(phase, "default", phase, phase) for phase in ("Pending", "Running", "Failed")]
+    listed = [ApiPod(phase, "default", phase, phase) for phase in ("Pending", "Running", "Failed")]
     expected = topology.fingerprint(("default", name) for name in counted)
     assert attributes(content(cluster, listed, mode))["nodeTopologyPodsFingerprint"] == expected
 
@@ -131,7 +131,7 @@ CROWDED = Refusal("u", "main", "full", last=1000, crowded_since=900)
     ],
 )
 def test_who_is_evicted(item, rows, evicted):
-    assert bool(list(pods.to_evict([Pod.of(item)], Inventory(refusals=rows), 60, 1010))) == evicted
+    assert bool(list(pods.to_evict([ApiPod.of(item)], Inventory(refusals=rows), 60, 1010))) == evicted
 
 
 def test_a_refused_resize_evicts_nobody(cluster):
@@ -153,7 +153,7 @@ def test_a_container_that_has_started_unseen_since_its_refusal_is_not_evicted(cl
 
 
 def test_a_static_pod_is_known_by_the_uid_that_the_runtime_has():
-    mirror = Pod.of(manifest("Node", "Running", annotations={"kubernetes.io/config.mirror": "hash"}))
+    mirror = ApiPod.of(manifest("Node", "Running", annotations={"kubernetes.io/config.mirror": "hash"}))
     assert not pods.in_flux([mirror], Inventory(started_pods=["hash"]))
 
 
@@ -166,29 +166,29 @@ def test_only_the_nri_door_needs_the_relay():
 def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
     due, enabled = host.run / "publish/due", host.state / "publishing"
 
-    def marks(herald):
-        cluster.runtime.engine.around.refresh()
-        if herald.needed():
-            anyio.run(herald.work)
+    def marks(trigger):
+        cluster.runtime.engine.environment.refresh()
+        if trigger.needed():
+            anyio.run(trigger.work)
         found = due.exists(), enabled.exists()
         due.unlink(missing_ok=True)
         return found
 
-    herald = Herald(cluster.runtime.engine)
+    trigger = PublishTrigger(cluster.runtime.engine)
     cluster.run("a", 2)
-    assert marks(herald) == (False, False)
+    assert marks(trigger) == (False, False)
     host.configure(ON)
-    assert [marks(herald), marks(herald)] == [(True, True), (False, True)]
+    assert [marks(trigger), marks(trigger)] == [(True, True), (False, True)]
     cluster.run("b", 0.1, "burstable")
-    assert marks(herald) == (True, True)
+    assert marks(trigger) == (True, True)
     cluster.runtime.restart_agent()
-    herald = Herald(cluster.runtime.engine)
-    assert marks(herald) == (False, True), "or each heartbeat would ask for another"
+    trigger = PublishTrigger(cluster.runtime.engine)
+    assert marks(trigger) == (False, True), "or each heartbeat would ask for another"
     cluster.run("c", 2)
-    herald = Herald(cluster.runtime.engine)
-    assert marks(herald) == (True, True), "the agent answers its first requests before it has a herald"
+    trigger = PublishTrigger(cluster.runtime.engine)
+    assert marks(trigger) == (True, True), "the agent answers its first requests before it has a herald"
     host.configure()
-    assert marks(herald) == (False, False)
+    assert marks(trigger) == (False, False)
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,16 @@ from types import SimpleNamespace
 import pytest
 
 from agent.cli import publish as command
-from agent.cluster import asking, kube, publisher
+from agent.cluster import client, kube, publisher
 from agent.cluster.objects import Objects
-from agent.cluster.pods import Pod
+from agent.cluster.pods import ApiPod
 from agent.cluster.topology import fingerprint
 from agent.errors import SetupError
 from agent.hooks import bypass
 from agent.install import uninstaller
 from testnode import host as machine
 from testnode.wait import until
-from tests.cluster.plane import NODE, OTHER, PODS, TOPOLOGIES, Plane, amounts, attributes
+from tests.cluster.control_plane import NODE, OTHER, PODS, TOPOLOGIES, Plane, amounts, attributes
 from tests.engine.test_serve import BAYPLAN
 from tests.fakes.cluster import cpus, mems
 
@@ -149,7 +149,7 @@ def test_the_taint_comes_and_goes_with_each_trouble(served, plane, host, configu
     os.kill(agent, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(asking, "TIMEOUT", 0.2)
+            patch.setattr(client, "TIMEOUT", 0.2)
             publish()
     finally:
         os.kill(agent, signal.SIGCONT)
@@ -240,7 +240,7 @@ def test_only_a_movable_pod_that_lacks_room_is_evicted(served, plane, configure,
 
 def test_a_namesake_is_not_evicted(plane):
     plane.add_pod("a")
-    assert not Objects(kube.Api(plane.kubeconfig("own")), NODE).evict(Pod("earlier", "default", "a"))
+    assert not Objects(kube.Api(plane.kubeconfig("own")), NODE).evict(ApiPod("earlier", "default", "a"))
     assert plane.leaving() == set()
 
 
@@ -261,14 +261,14 @@ def test_an_observer_states_its_condition_and_nothing_else(served, plane, config
     served.run(sandbox(served, plane, "holder"), 10)
     crowded = sandbox(served, plane, "crowded", phase="Pending", owner="ReplicaSet")
     served.refusal(crowded, 6), served.refusal(crowded, 6)
-    real, changes = asking.inventory, {"observing": True}
+    real, changes = client.inventory, {"observing": True}
 
     async def observed(run_dir):
         inventory = await real(run_dir)
         vars(inventory).update(changes)
         return inventory
 
-    monkeypatch.setattr(asking, "inventory", observed)
+    monkeypatch.setattr(client, "inventory", observed)
     publish()
     assert (plane.verdict(), plane.topology(), plane.leaving()) == (("True", "Observing"), None, set())
     changes["unhealthy_plugins"] = ["plugin gpu does not answer"]
@@ -286,7 +286,7 @@ def test_a_wrong_node_name_changes_no_other_node(plane, identity):
         lambda: objects.set_topology(node, {"zones": []}),
         lambda: objects.set_condition({"type": "BayplanReady", "status": "False"}),
         lambda: objects.set_taint(node, True),
-        lambda: objects.evict(Pod(uid, "default", "elsewhere")),
+        lambda: objects.evict(ApiPod(uid, "default", "elsewhere")),
     ):
         with pytest.raises(kube.Declined, match="403"):
             step()

@@ -4,8 +4,12 @@ import sys
 import pytest
 
 from agent.cli import main
-from tests.doctor import kit
-from tests.engine.conftest import agent, cluster, host  # noqa: F401
+from tests.doctor import helpers
+from tests.engine.conftest import (
+    agent,  # noqa: F401
+    cluster,  # noqa: F401
+    host,  # noqa: F401
+)
 
 
 @pytest.fixture
@@ -13,7 +17,7 @@ def cri(host, cluster):  # noqa: F811
     (host.root / "dev/net").mkdir(parents=True)
     for name, real in {"fuse": "null", "net/tun": "zero", "kvm": "full", "odd[1]*": "random"}.items():
         (host.root / "dev" / name).symlink_to(f"/dev/{real}")
-    with kit.serving(kit.Cri(cluster), host.root / "run/containerd/containerd.sock") as service:
+    with helpers.serving(helpers.Cri(cluster), host.root / "run/containerd/containerd.sock") as service:
         yield service
 
 

@@ -1,15 +1,15 @@
 import pytest
 
-from agent.doctor import checks, facts, rivals
-from agent.doctor.facts import Facts, Unit
+from agent.doctor import checks, conflicts, facts
+from agent.doctor.facts import NodeFacts, Unit
 from agent.doctor.pods import Listing
 from agent.doctor.snapshot import Snapshot
 from agent.host import kubelet
 from agent.placement.ledger import Ledger
 from agent.policy import config
 from agent.workload import Runtime
-from tests.core.rig import shaped
 from tests.fakes.machines import put
+from tests.fakes.pure_node import shaped
 
 FILE, STATE = "var/lib/kubelet/config.yaml", "var/lib/kubelet/cpu_manager_state"
 RUNS = "kubelet --config=/var/lib/kubelet/config.yaml"
@@ -52,7 +52,7 @@ def expect(findings, words):
 def test_the_kubelets_managers(tmp_path, command, files, words):
     for name, text in files.items():
         put(tmp_path, name, text)
-    expect(rivals.kubelet(kubelet.inspect(str(tmp_path), "", command.split()), 0), words)
+    expect(conflicts.kubelet(kubelet.inspect(str(tmp_path), "", command.split()), 0), words)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_the_kubelets_managers(tmp_path, command, files, words):
 )
 def test_the_kubelets_reserved_cpus(tmp_path, flags, text, words):
     put(tmp_path, FILE, text)
-    expect(rivals.kubelet(kubelet.inspect(str(tmp_path), "", f"{RUNS} {flags}".split()), 0b11), words)
+    expect(conflicts.kubelet(kubelet.inspect(str(tmp_path), "", f"{RUNS} {flags}".split()), 0b11), words)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_kubelets_reserved_cpus(tmp_path, flags, text, words):
     ],
 )
 def test_plugins_are_known_by_name(pod, words):
-    expect(rivals.plugins([], [], [f"kube-system/{pod}"]), words)
+    expect(conflicts.plugins([], [], [f"kube-system/{pod}"]), words)
 
 
 @pytest.mark.parametrize(
@@ -97,18 +97,22 @@ def test_plugins_are_known_by_name(pod, words):
 def test_units(doors, changes, words):
     units = dict.fromkeys((*facts.SOCKETS, facts.RELAY), Unit(True, "active", True))
     units[facts.AGENT] = Unit(True, "inactive", False)
-    expect(checks.units(Facts(doors=frozenset([doors]), units=units | changes)), words)
+    expect(checks.units(NodeFacts(doors=frozenset([doors]), units=units | changes)), words)
 
 
 @pytest.mark.parametrize(
     ("runtime", "node", "words"),
     [
-        ("containerd v1.7.24", Facts(doors=NRI, connected=True), ""),
-        ("containerd 1.6.20~ds1", Facts(), "problem: containerd 1.6.20~ds1 has no usable NRI"),
-        ("containerd 1.6.20", Facts(doors=frozenset(["wrapper"])), ""),
-        ("containerd v1.7.2", Facts(doors=NRI, connected=True), "warning: containerd v1.7.2 ignores rlimits"),
-        ("containerd v2.0.0", Facts(), "warning: NRI is off"),
-        ("cri-o 1.33.0", Facts(doors=NRI, connected=True), "where the agent does not look"),
+        ("containerd v1.7.24", NodeFacts(doors=NRI, connected=True), ""),
+        ("containerd 1.6.20~ds1", NodeFacts(), "problem: containerd 1.6.20~ds1 has no usable NRI"),
+        ("containerd 1.6.20", NodeFacts(doors=frozenset(["wrapper"])), ""),
+        (
+            "containerd v1.7.2",
+            NodeFacts(doors=NRI, connected=True),
+            "warning: containerd v1.7.2 ignores rlimits",
+        ),
+        ("containerd v2.0.0", NodeFacts(), "warning: NRI is off"),
+        ("cri-o 1.33.0", NodeFacts(doors=NRI, connected=True), "where the agent does not look"),
     ],
 )
 def test_runtimes(runtime, node, words):
@@ -119,8 +123,8 @@ def test_runtimes(runtime, node, words):
 
 def test_the_kernel_and_its_cgroups():
     wanted = config.parse({"a": "profiles.a.load_balancing = false"})
-    expect(checks.kernel(Facts(release="6.1.0-9"), shaped(), wanted), "this kernel cannot")
-    expect(checks.kernel(Facts(release="5.14.0", partitions=True), shaped(), wanted), "")
-    expect(checks.kernel(Facts(release="6.1.0-9", cgroups=1), shaped(), wanted), "")
-    expect(checks.kernel(Facts(release="6.1.0-9"), shaped(), config.Config()), "")
-    expect(checks.cgroups(Facts(cpusets=False)), "problem: /sys/fs/cgroup has no cpuset")
+    expect(checks.kernel(NodeFacts(release="6.1.0-9"), shaped(), wanted), "this kernel cannot")
+    expect(checks.kernel(NodeFacts(release="5.14.0", partitions=True), shaped(), wanted), "")
+    expect(checks.kernel(NodeFacts(release="6.1.0-9", cgroups=1), shaped(), wanted), "")
+    expect(checks.kernel(NodeFacts(release="6.1.0-9"), shaped(), config.Config()), "")
+    expect(checks.cgroups(NodeFacts(cpusets=False)), "problem: /sys/fs/cgroup has no cpuset")

@@ -3,9 +3,9 @@
 import pytest
 
 from agent import files
-from agent.cgroups import partitions, paths, shares, systemd
+from agent.cgroups import partitions, paths, sizes
 from agent.cgroups.tree import Tree
-from agent.host import attributes
+from agent.host import attributes, systemd
 from agent.state.undo import Undo
 from tests.fakes.machines import put
 
@@ -36,7 +36,7 @@ def test_cgroup_names(name, path, guaranteed):
 def test_every_request_comes_back_from_the_kubelets_shares():
     for request in [*range(3, 5000), 255_000, 256_000, 300_000]:
         given = min(request * 1024 // 1000, 262144)
-        assert shares.millicpus(given, request * 100, 100_000) == request
+        assert sizes.millicpus(given, request * 100, 100_000) == request
 
 
 def test_a_quota_is_put_back_to_the_kubelets_latest_by_whichever_agent_runs_next(tmp_path):

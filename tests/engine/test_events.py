@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from tests.fakes import machines
 from tests.fakes.cluster import cpus, mems, quota
 from tests.fakes.runtime import Refused
@@ -85,11 +85,11 @@ def test_someone_elses_cpuset_is_overridden(cluster):
 
 def test_cpus_freed_by_an_event_without_a_reply_ride_on_the_next_one(cluster, agent):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
-    agent.send(channel.REMOVE, cluster.pods[pinned.pod_id], pinned)
-    assert agent.engine.books.owes_orders
+    agent.send(protocol.REMOVE, cluster.pods[pinned.pod_id], pinned)
+    assert agent.engine.store.owes_orders
     cluster.update(shared)
     assert cpus(shared) == POOL
-    assert not agent.engine.books.owes_orders
+    assert not agent.engine.store.owes_orders
 
 
 def test_a_late_stop_leaves_the_successor_alone(cluster):
@@ -123,9 +123,9 @@ def test_a_wrong_configuration_leaves_the_last_good_one_in_force(host, cluster, 
     assert cpus(cluster.run("second", 1, "burstable")) == set(range(4, 16))
     agent.restart_agent()
     assert cpus(cluster.run("third", 1, "burstable")) == set(range(4, 16))
-    assert "test.toml: cpu.reservd" in agent.engine.around.source.problem
+    assert "test.toml: cpu.reservd" in agent.engine.environment.source.problem
 
 
 def test_a_malformed_request_is_refused(cluster, agent):
-    assert agent.handlers.handle(channel.CREATE, b"\xff\xff\xff")[0] == channel.REFUSED
-    assert agent.handlers.handle(30, b"")[0] == channel.REFUSED
+    assert agent.handlers.handle(protocol.CREATE, b"\xff\xff\xff")[0] == protocol.REFUSED
+    assert agent.handlers.handle(30, b"")[0] == protocol.REFUSED

@@ -7,10 +7,10 @@ import pytest
 import trio
 import trio.testing
 
-from agent.daemon.chore import Chore
-from agent.daemon.reception import Reception
-from agent.daemon.service import Service
-from agent.hooks import channel
+from agent.daemon.loop import ServeLoop
+from agent.daemon.server import EventServer
+from agent.hooks import protocol
+from agent.retry import RetryTask
 
 
 def run(main):
@@ -24,12 +24,12 @@ def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_goodbye(host, 
             listener.listen()
             door.connect(listener.getsockname())
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(Service(Reception(agent.engine, listener), None).run)
+                tasks.start_soon(ServeLoop(EventServer(agent.engine, listener), None).run)
                 await anyio.sleep(20)
-                door.sendall(channel.frame(channel.CONFIGURE))
-            return trio.current_time(), channel.Reader().feed(door.recv(100))
+                door.sendall(protocol.frame(protocol.CONFIGURE))
+            return trio.current_time(), protocol.Reader().feed(door.recv(100))
 
-    assert run(main) == (pytest.approx(50, abs=0.1), [(channel.OK, b""), (channel.BYE, b"")])
+    assert run(main) == (pytest.approx(50, abs=0.1), [(protocol.OK, b""), (protocol.BYE, b"")])
 
 
 @pytest.mark.parametrize(("failures", "times"), [(1, [1, 6]), (9, [1, 6, 26])])
@@ -40,12 +40,12 @@ def test_a_chore_is_repeated_until_it_is_done_or_out_of_attempts(failures, times
         done.append(trio.current_time())
 
     async def main():
-        chore = Chore(lambda: len(done) <= failures, work, (1, 5, 20))
-        chore.consider()
-        assert chore.busy
+        task = RetryTask(lambda: len(done) <= failures, work, (1, 5, 20))
+        task.consider()
+        assert task.busy
         with anyio.move_on_after(100):
-            await chore.run()
-        assert not chore.busy
+            await task.run()
+        assert not task.busy
 
     run(main)
     assert done == times

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus, resources
 
@@ -11,21 +11,21 @@ from tests.fakes.cluster import cpus, resources
 def test_a_resize_that_the_relay_refused_is_called_off(cluster, agent, size):
     db = cluster.run("db", 4)
     before, pod = cpus(db), cluster.pods[db.pod_id]
-    for agent.flags in 0, channel.TURNED_AWAY:
-        agent.send(channel.UPDATE, pod, db, resources(size))
+    for agent.flags in 0, protocol.TURNED_AWAY:
+        agent.send(protocol.UPDATE, pod, db, resources(size))
     agent.flags = 0
     web = cluster.run("web", 1, "burstable")
     assert cpus(db) == before == set(range(2, 16)) - cpus(web)
     assert agent.engine.ledger.grants.held == cpulist.of(before)
 
 
-@pytest.mark.parametrize("flags", [channel.REPLAYED, 0], ids=["the agent died", "a later plugin objected"])
+@pytest.mark.parametrize("flags", [protocol.REPLAYED, 0], ids=["the agent died", "a later plugin objected"])
 def test_an_order_to_leave_cpus_is_repeated_with_the_creation_that_takes_them(cluster, agent, flags):
     db = cluster.run("db", 6)
-    agent.send(channel.UPDATE, cluster.pods[db.pod_id], db, resources(2))
+    agent.send(protocol.UPDATE, cluster.pods[db.pod_id], db, resources(2))
     pod = cluster.run_pod("next")
     newcomer = cluster.describe(pod, cpu=4)
-    agent.send(channel.CREATE, pod, newcomer)
+    agent.send(protocol.CREATE, pod, newcomer)
     agent.restart_agent()
     agent.flags = flags
     cluster.create(newcomer)

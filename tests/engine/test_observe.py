@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent.api import report
-from agent.hooks import channel
-from agent.hooks.nri.fallback import Fallback
+from agent.hooks import protocol
+from agent.hooks.fallback_rule import Fallback
 from tests.engine.test_serve import served  # noqa: F401
 from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.cluster import cpus
@@ -36,7 +36,7 @@ def test_it_decides_but_neither_writes_nor_adjusts_nor_refuses(tunable, host, ve
     agent.handlers.reconcile()
     agent.restart_agent()
     cluster.synchronize()
-    assert not agent.engine.books.owes_orders
+    assert not agent.engine.store.owes_orders
     cluster.delete(pinned)
 
     assert cluster.kernel.writes == []
@@ -58,7 +58,7 @@ def test_what_was_only_observed_is_never_applied(host, agent, cluster):
     agent.restart_agent()
     with pytest.raises(Refused) as refused:
         cluster.run("early", 2)
-    assert refused.value.code == channel.NEED_SYNC
+    assert refused.value.code == protocol.NEED_SYNC
     cluster.synchronize()
     assert (cpus(real), cpus(seen)) == ({2, 3}, set(range(4, 16)))
     assert not (host.run / "observed").exists()

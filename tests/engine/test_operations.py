@@ -9,7 +9,7 @@ import pytest
 from agent.api import report
 from agent.engine import operations
 from agent.errors import Refusal
-from agent.placement import handover
+from agent.placement import kubelet_state
 from tests.engine.test_serve import served  # noqa: F401
 from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.cluster import cpus
@@ -72,7 +72,7 @@ def test_repin_moves_all_or_none(host, agent, cluster):
     host.configure('[cpu]\nreserved = "0-7"')
     with pytest.raises(Refusal, match="nothing was moved, since default/b/main cannot be"):
         operations.repin(agent.engine, "")
-    assert not agent.engine.books.astray
+    assert not agent.engine.store.needs_update
     assert agent.engine.ledger.grants.rows[containers[0].id].cpus == 0b1100
 
 
@@ -84,8 +84,8 @@ def test_the_kubelets_state_covers_every_cpu_once_and_keeps_stopped_containers(h
     cluster.run("web", 0.1, "burstable")
 
     def state(strict):
-        agent.engine.around.refresh()
-        return handover.kubelet_state(agent.engine.around.pools, agent.engine.ledger, strict=strict)
+        agent.engine.environment.refresh()
+        return kubelet_state.kubelet_state(agent.engine.environment.pools, agent.engine.ledger, strict=strict)
 
     assert state(False)["entries"] == {"uid_db": {"init": "2-5", "main": "6-7"}, "uid_one": {"main": "8"}}
     assert (state(False)["defaultCpuSet"], state(True)["defaultCpuSet"]) == ("0-1,9-15", "9-15")

@@ -8,8 +8,8 @@ import pytest
 
 from agent.api import report
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
-from agent.hooks.nri.fallback import Rules
+from agent.hooks import protocol
+from agent.hooks.fallback_rule import Rules
 from tests.fakes import machines
 from tests.fakes.cluster import Cluster, cpus, mems
 from tests.fakes.host import DirectRuntime
@@ -97,9 +97,9 @@ def test_a_profile_matches_labels_and_the_relay_knows_it(host, cluster):
     assert cpus(cluster.run(pod, 1)) == {0, 1}
     rules = Rules((host.run / "fallback.json").read_text())
     events = (nri.Event(pod=each, container=cluster.describe(each)) for each in (pod, other))
-    assert [rules.answer(channel.CREATE, e.SerializeToString())[0] for e in events] == [
-        channel.REFUSED,
-        channel.OK,
+    assert [rules.answer(protocol.CREATE, e.SerializeToString())[0] for e in events] == [
+        protocol.REFUSED,
+        protocol.OK,
     ]
 
 
@@ -107,7 +107,7 @@ def test_reconciling_repairs_and_the_next_reply_carries_it(host, cluster, agent)
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
     machines.set_online(host.root, "0-2,4-15")
     agent.engine.reconcile()
-    assert agent.engine.books.owes_orders
+    assert agent.engine.store.owes_orders
     agent.restart_agent()
     cluster.update(shared)
     assert (cpus(pinned), cpus(shared)) == ({2, 4}, set(range(5, 16)))
@@ -129,7 +129,7 @@ def test_a_reboot_with_fewer_cpus_repairs_nothing(host, cluster, agent):
     machines.set_online(host.root, "0-2,4-15")
     host.boot("second")
     agent.restart_agent()
-    assert [claim.order for claim in agent.engine.ledger.claims.rows.values()] == [(2, 3)]
+    assert [claim.cpu_order for claim in agent.engine.ledger.claims.rows.values()] == [(2, 3)]
 
 
 def test_refusals_outlive_the_agent(cluster, agent):
@@ -146,10 +146,10 @@ def test_refusals_outlive_the_agent(cluster, agent):
 
 
 def test_the_engine_starts_without_what_few_events_need():
-    script = "import json, sys, agent.hooks.nri.handlers; print(json.dumps(list(sys.modules)))"
+    script = "import json, sys, agent.doors.nri.handlers; print(json.dumps(list(sys.modules)))"
     loaded = json.loads(
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     )
-    assert not {"pyroute2", "agent.host.nics", "agent.placement.explain", "agent.placement.objections"} & {
+    assert not {"pyroute2", "agent.host.nics", "agent.placement.explain", "agent.placement.refusals"} & {
         *loaded
     }

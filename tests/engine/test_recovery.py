@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.state import database
 from tests.fakes.cluster import Cluster, cpus, quota
 from tests.fakes.host import DirectRuntime, Host
@@ -38,7 +38,7 @@ def test_without_any_checkpoint_the_agent_asks_who_is_there_and_adopts_them(host
     agent.restart_agent()
     with pytest.raises(Refused) as refused:
         cluster.run("early", 2)
-    assert refused.value.code == channel.NEED_SYNC
+    assert refused.value.code == protocol.NEED_SYNC
     cluster.synchronize()
     assert cluster.updated == []
     assert not cpus(cluster.run("new", 6)) & (cpus(db) | cpus(cache))
@@ -58,7 +58,7 @@ def test_one_copy_damaged_anywhere_loses_nothing_and_is_made_whole(host, cluster
         agent.restart_agent()
         assert agent.engine.ledger.grants.rows == before
         cluster.delete(cluster.run("passing", 1, "burstable"))
-        assert agent.engine.books.checkpoint.problems == []
+        assert agent.engine.store.checkpoint.problems == []
         with contextlib.closing(database.Database(str(path))) as copy:
             assert sum(table == "grant" for table, _ in copy.read()[1]) == len(before)
     assert path.with_suffix(".db.damaged").exists()
@@ -144,25 +144,25 @@ def test_a_replayed_creation_gets_the_same_cpus_and_the_updates_again(cluster, a
     web = cluster.run("web", 1, "burstable")
     pod = cluster.run_pod("db")
     db = cluster.describe(pod, cpu=4)
-    lost = agent.send(channel.CREATE, pod, db)
+    lost = agent.send(protocol.CREATE, pod, db)
     agent.restart_agent()
-    agent.flags = channel.REPLAYED
-    assert agent.send(channel.CREATE, pod, db) == lost
+    agent.flags = protocol.REPLAYED
+    assert agent.send(protocol.CREATE, pod, db) == lost
     cluster.create(db)
     assert cpus(web) == POOL - cpus(db)
 
 
-@pytest.mark.parametrize("flag", [channel.LET_THROUGH, channel.TURNED_AWAY])
+@pytest.mark.parametrize("flag", [protocol.LET_THROUGH, protocol.TURNED_AWAY])
 def test_a_grant_that_came_too_late_is_taken_back(cluster, agent, flag):
     pod = cluster.run_pod("db")
     db = cluster.describe(pod, cpu=4)
-    agent.send(channel.CREATE, pod, db)
+    agent.send(protocol.CREATE, pod, db)
     agent.flags = flag
-    agent.send(channel.CREATE, pod, db)
+    agent.send(protocol.CREATE, pod, db)
     agent.flags = 0
     assert agent.engine.ledger.grants.held == 0
     pinned = cluster.create(cluster.describe(cluster.run_pod("other"), cpu=2))
-    assert cluster.updated == ([db.id] if flag == channel.LET_THROUGH else [])
+    assert cluster.updated == ([db.id] if flag == protocol.LET_THROUGH else [])
     assert len(cpus(pinned)) == 2
 
 

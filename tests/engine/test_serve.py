@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.topology import cpulist
 from testnode.wait import until
 from tests.fakes.cluster import Cluster, cpus
@@ -95,7 +95,7 @@ def test_the_agent_does_not_outlive_a_killed_relay(served):
 def test_an_oversized_frame_costs_that_connection_only(served):
     agent = served.agent()
     with socket.socket(socket.AF_UNIX) as stranger:
-        stranger.connect(str(served.host.run / channel.SOCKET))
+        stranger.connect(str(served.host.run / protocol.SOCKET))
         stranger.sendall(b"\xff" * 64)
         assert stranger.recv(64) == b""
     assert len(cpus(served.run("db", 2))) == 2

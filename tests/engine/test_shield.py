@@ -64,4 +64,4 @@ def test_a_file_that_cannot_be_put_back_costs_no_other_container_its_start(tunab
     cluster.kernel.refuses["irq/25/"] = errno.EINVAL
     cluster.delete(first)
     cluster.start(second)
-    assert [path.split("/")[-2] for path in cluster.runtime.engine.effects.failures] == ["25"]
+    assert [path.split("/")[-2] for path in cluster.runtime.engine.tuner.failures] == ["25"]

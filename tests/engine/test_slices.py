@@ -5,10 +5,10 @@ import errno
 import pytest
 
 from agent.api import report
-from agent.cgroups import slices, systemd
+from agent.cgroups import slices
 from agent.cgroups.tree import Tree
-from agent.hooks import channel
-from agent.host import attributes
+from agent.hooks import protocol
+from agent.host import attributes, systemd
 from tests.fakes.cluster import cpus, resources
 from tests.fakes.kernel import QOS, cgroup_of
 from tests.fakes.machines import put, set_online
@@ -56,7 +56,7 @@ def test_pinning_updates_only_the_shared_containers_of_guaranteed_pods(tunable):
 
 def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(tunable):
     def told():
-        undo, calls = cluster.runtime.engine.effects.undo, {}
+        undo, calls = cluster.runtime.engine.tuner.undo, {}
         for path, record in attributes.unsettled(undo).items():
             call = systemd.call_for(path, record.before if record.value is None else record.value)
             calls[call.body[0]] = call.body[2][0] if len(call.body) == 3 else call.method
@@ -68,7 +68,7 @@ def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(
     assert told() == (("AllowedCPUs", ("ay", b"\xf3\xff")), "StartUnit")
     cluster.delete(pinned)
     assert told() == (("AllowedCPUs", ("ay", b"")), "StopUnit")
-    assert cluster.runtime.engine.effects.undo.records == {}
+    assert cluster.runtime.engine.tuner.undo.records == {}
 
 
 def test_a_slice_with_processes_gets_every_cpu_until_it_can_be_emptied(tunable):
@@ -154,7 +154,7 @@ def test_a_changed_cpuset_is_reported_and_repaired(tunable, layer):
 
     engine.reconcile()
     assert (cluster.kernel.read(cgroup), cluster.kernel.read(QOS[0])) == ("2-3", "0-1,4-15")
-    assert ["db/main" in engine.effects.repairs[0], "burstable" in engine.effects.repairs[1]] == [True, True]
+    assert ["db/main" in engine.tuner.repairs[0], "burstable" in engine.tuner.repairs[1]] == [True, True]
     cluster.run("web", 1, "burstable")
     assert cluster.updated == [pinned.id], "the runtime is told too, or systemd would undo the repair"
 
@@ -162,7 +162,7 @@ def test_a_changed_cpuset_is_reported_and_repaired(tunable, layer):
 def test_a_resize_that_the_runtime_never_finished_does_not_end_drift_repair(tunable):
     cluster = tunable()
     pinned = cluster.run("db", 2)
-    cluster.runtime.send(channel.UPDATE, cluster.pods[pinned.pod_id], pinned, resources(4))
+    cluster.runtime.send(protocol.UPDATE, cluster.pods[pinned.pod_id], pinned, resources(4))
     cluster.runtime.engine.reconcile()
     assert cluster.kernel.read(cgroup_of(pinned)) == "2-3", "it may still be under way"
     cluster.runtime.restart_agent()
@@ -198,7 +198,7 @@ def test_a_slice_that_systemd_narrows_again_before_it_is_told_is_widened_after(t
     cluster.run("web", 1, "burstable")
     cluster.delete(cluster.run("db", 2))
     put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "0-1,4-15")
-    undo = cluster.runtime.engine.effects.undo
+    undo = cluster.runtime.engine.tuner.undo
     for path, record in attributes.unsettled(undo).items():
         attributes.settle(undo, path, record)
     assert cluster.kernel.read(QOS[0]) == "0-15"

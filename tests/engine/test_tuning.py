@@ -13,16 +13,16 @@ import pytest
 
 from agent import files
 from agent.api import report
-from agent.hooks import channel
-from agent.hooks.nri.fallback import Fallback
+from agent.hooks import protocol
+from agent.hooks.fallback_rule import Fallback
 from agent.host import irqbalance
 from agent.topology import cpulist
-from tests.core.rig import asking
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import Killed, cgroup_of
 from tests.fakes.machines import CPU, put, set_online
+from tests.fakes.pure_node import asking
 from tests.fakes.runtime import Refused
-from tests.relay import kit
+from tests.relay import helpers
 
 CONFIG = """
 [tuning]
@@ -276,8 +276,8 @@ def test_crio_cannot_start_a_container_that_was_refused(tunable, host, who):
             with pytest.raises(Refused, match="load-balancing cannot be set"):
                 cluster.start(main)
         else:
-            event = kit.event(cluster.pods[main.pod_id], main)
-            assert Fallback([str(host.run)], print).answer(channel.START, event)[0] == channel.REFUSED
+            event = helpers.event(cluster.pods[main.pod_id], main)
+            assert Fallback([str(host.run)], print).answer(protocol.START, event)[0] == protocol.REFUSED
     assert process.returncode == -signal.SIGKILL
 
 

@@ -3,7 +3,7 @@
 import itertools
 
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.topology import cpulist
 from tests.fakes.runtime import Refused
 
@@ -58,7 +58,7 @@ class Cluster:
         pod.linux.totals.CopyFrom(resources(total))
         self.pods[pod.id] = pod
         if not quietly:
-            self.runtime.send(channel.RUN_POD, pod)
+            self.runtime.send(protocol.RUN_POD, pod)
         return pod
 
     def describe(self, pod, name="main", cpu=0, memory=64 << 20, **cpuset):
@@ -68,7 +68,7 @@ class Cluster:
         return container
 
     def create(self, container):
-        reply = nri.CreateReply.FromString(self._send(channel.CREATE, container))
+        reply = nri.CreateReply.FromString(self._send(protocol.CREATE, container))
         assert container.id not in [update.container_id for update in reply.updates]
         self._apply(reply.updates)
         overlay(container.linux.resources, reply.adjust.linux.resources, whole=True)
@@ -77,10 +77,10 @@ class Cluster:
         return container
 
     def start(self, container):
-        self._send(channel.POST_CREATE, container)
-        self._send(channel.START, container)
+        self._send(protocol.POST_CREATE, container)
+        self._send(protocol.START, container)
         container.state = nri.Container.RUNNING
-        self._send(channel.POST_START, container)
+        self._send(protocol.POST_START, container)
         return container
 
     def run(self, pod, cpu=0, qos="guaranteed", annotations=None, namespace="default", **options):
@@ -104,25 +104,25 @@ class Cluster:
 
     def update(self, container, **changes):
         wanted = resources(**changes)
-        reply = nri.UpdatesReply.FromString(self._send(channel.UPDATE, container, wanted))
+        reply = nri.UpdatesReply.FromString(self._send(protocol.UPDATE, container, wanted))
         for own in (update for update in reply.updates if update.container_id == container.id):
             overlay(wanted, own.linux.resources, whole=True)
         overlay(container.linux.resources, wanted)
         self._apply(reply.updates)
-        self._send(channel.POST_UPDATE, container)
+        self._send(protocol.POST_UPDATE, container)
 
     def stop(self, container):
         self.containers.pop(container.id, None)
-        self._apply(nri.UpdatesReply.FromString(self._send(channel.STOP, container)).updates)
+        self._apply(nri.UpdatesReply.FromString(self._send(protocol.STOP, container)).updates)
 
     def delete(self, container):
         """With its pod."""
         pod = self.pods[container.pod_id]
         for each in [each for each in self.containers.values() if each.pod_id == pod.id]:
             self.stop(each)
-            self._send(channel.REMOVE, each)
-        self.runtime.send(channel.STOP_POD, pod)
-        self.runtime.send(channel.REMOVE_POD, pod)
+            self._send(protocol.REMOVE, each)
+        self.runtime.send(protocol.STOP_POD, pod)
+        self.runtime.send(protocol.REMOVE_POD, pod)
         del self.pods[pod.id]
 
     def _send(self, event, container, wanted=None):

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-from agent.engine.events import Engine
-from agent.engine.surroundings import Surroundings
+from agent.config_files import Source
+from agent.doors.dispatch import Dispatcher
+from agent.engine.core import Engine
+from agent.engine.environment import Environment
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
-from agent.hooks.doors import Doors
-from agent.policy.config_files import Source
+from agent.hooks import protocol
 from tests.fakes import machines
 from tests.fakes.runtime import Refused
 
@@ -49,9 +49,9 @@ class DirectRuntime:
 
     def restart_agent(self):
         self.close()
-        self.engine = Engine(Surroundings(Source(str(self.host.config))))
-        self.handlers = Doors(self.engine)
-        self.call(channel.CONFIGURE, self.greeting)
+        self.engine = Engine(Environment(Source(str(self.host.config))))
+        self.handlers = Dispatcher(self.engine)
+        self.call(protocol.CONFIGURE, self.greeting)
 
     def lose_checkpoint(self):
         self.close()
@@ -61,17 +61,17 @@ class DirectRuntime:
 
     def close(self):
         if self.engine:
-            self.engine.books.checkpoint.close()
+            self.engine.store.checkpoint.close()
 
     def call(self, kind, message):
         status, body = self.handlers.handle(kind | self.flags, message.SerializeToString())
-        if status != channel.OK:
+        if status != protocol.OK:
             raise Refused(status, body.decode())
         return body
 
     def accept(self, pods=(), containers=()):
         snapshot = nri.Snapshot(pods=pods, containers=containers)
-        return nri.UpdatesReply.FromString(self.call(channel.SYNCHRONIZE, snapshot))
+        return nri.UpdatesReply.FromString(self.call(protocol.SYNCHRONIZE, snapshot))
 
     def send(self, event, pod, container=None, wanted=None):
         return self.call(event, nri.Event(pod=pod, container=container, wanted=wanted))

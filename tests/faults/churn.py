@@ -7,7 +7,7 @@ import itertools
 
 from agent import files
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus, quota
 from tests.fakes.kernel import CgroupCluster, cgroup_of
@@ -64,7 +64,7 @@ class Churn(CgroupCluster):
         container, roll = self.chance.choice(running), self.chance.random()
         if roll < 0.25:
             self.stop(container)
-            self._send(channel.REMOVE, container)
+            self._send(protocol.REMOVE, container)
             self._launch(self.pods[container.pod_id], wants(container) or 0.5)
         elif roll < 0.5 and container.id in self.pinned:
             self._resize(container, self.chance.randint(1, min(4, wants(container) + self.room())))
@@ -84,7 +84,7 @@ class Churn(CgroupCluster):
         """Returns when the agent has had every event: it takes them in order, and this one is waited for."""
         while True:
             kills = sum(self.node.dials.kills)
-            reply = self.runtime.send(channel.STOP, nri.Pod(), nri.Container(id="nobody"))
+            reply = self.runtime.send(protocol.STOP, nri.Pod(), nri.Container(id="nobody"))
             self._apply(nri.UpdatesReply.FromString(reply).updates)
             if kills == sum(self.node.dials.kills):
                 return

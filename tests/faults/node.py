@@ -8,15 +8,14 @@ import subprocess
 import sys
 import time
 
-from agent.hooks import channel
-from agent.hooks.nri import launch
+from agent.hooks import launch, protocol
 from agent.state import checkpoint
 from agent.state.database import Database
 from testnode.wait import until
 from tests.fakes import runtime
 from tests.fakes.kernel import SharedKernel
 from tests.fakes.runtime import PATIENCE, FakeRuntime
-from tests.faults.manager import Dials
+from tests.faults.supervisor import Dials
 
 
 def wait_for(condition, what):
@@ -62,9 +61,9 @@ class Node:
         self._log = stack.enter_context(open(host.folder / "log", "ab"))  # noqa: SIM115
         host.run.mkdir(0o700)
         host.state.mkdir(0o700)
-        with socket.create_server(str(host.run / channel.SOCKET), family=socket.AF_UNIX) as listener:
+        with socket.create_server(str(host.run / protocol.SOCKET), family=socket.AF_UNIX) as listener:
             passed = fcntl.fcntl(listener, fcntl.F_DUPFD_CLOEXEC, 10)
-        command = [sys.executable, "-m", "tests.faults.manager", host.folder, str(passed)]
+        command = [sys.executable, "-m", "tests.faults.supervisor", host.folder, str(passed)]
         if own_disk:
             script = 'mount -t tmpfs -o size=8m disk "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", script, host.state, *command]

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from tests.fakes.cluster import cpus, quota
 from tests.faults.churn import Churn, wants
-from tests.faults.manager import PLACES
 from tests.faults.node import running, wait_for
+from tests.faults.supervisor import PLACES
 
 
 @pytest.mark.parametrize("shared_by", ["slices", "updates"])
@@ -79,7 +79,7 @@ def judge_gap(churn, grants, counts):
             churn.excused.add(name)
         if not churn.has_rlimits(container):
             assert reported or "rlimits" in notes
-        if (channel.CREATE, name) in missed:
+        if (protocol.CREATE, name) in missed:
             counts["created in a gap and " + ("reported" if notes else "repaired")] += 1
 
 

@@ -7,20 +7,20 @@ import pytest
 
 from agent.errors import Refusal
 from agent.gen import nri_pb2 as nri
-from agent.hooks import channel
-from agent.hooks.nri import framing
-from agent.hooks.nri.fallback import Fallback
-from agent.hooks.nri.session import Session
-from agent.hooks.nri.wire import Message
-from agent.hooks.oci.arguments import Call
+from agent.hooks import protocol
+from agent.hooks.fallback_rule import Fallback
+from agent.hooks.oci.arguments import Command
+from agent.hooks.relay import ttrpc
+from agent.hooks.relay.protobuf import Message
+from agent.hooks.relay.session import Session
 from agent.policy import annotations, devices
 from agent.topology import cpulist
 from agent.workload import Runtime
 from tests.fakes import runtime
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime
-from tests.faults import asks
-from tests.faults.noise import TOKENS, counted_calls, mutated
+from tests.faults import annotation_samples
+from tests.faults.mutations import TOKENS, counted_calls, mutated
 
 YAML_KEYS = ["devices.nri.io", "ulimits.nri.containerd.io/container.main"]
 
@@ -50,15 +50,15 @@ def request(method, payload):
 
 def fed(reader, pieces):
     """What it makes of the pieces, or None if it refuses them."""
-    with contextlib.suppress(channel.ProtocolError):
+    with contextlib.suppress(protocol.ProtocolError):
         return [message for piece in pieces for message in reader.feed(piece)]
 
 
 def test_framing(campaign):
     chance, body = campaign.chance, event().SerializeToString()
     streams = {
-        channel.Reader: channel.frame(channel.CREATE, body) + channel.frame(channel.BYE),
-        framing.Decoder: request("CreateContainer", body) + request("Configure", b""),
+        protocol.Reader: protocol.frame(protocol.CREATE, body) + protocol.frame(protocol.BYE),
+        ttrpc.Decoder: request("CreateContainer", body) + request("Configure", b""),
     }
     for _ in range(campaign.size(1000, 100_000)):
         for reader, good in streams.items():
@@ -66,7 +66,7 @@ def test_framing(campaign):
             assert fed(reader(), [data]) == fed(reader(), [data[:cut], data[cut:]]), data
         method = chance.choice(["CreateContainer", "StateChange", "Synchronize", "Configure"])
         data = chance.choice([mutated(chance, request(method, body)), request(method, mutated(chance, body))])
-        with only(channel.ProtocolError, campaign, data):
+        with only(protocol.ProtocolError, campaign, data):
             Session().feed(data)
 
 
@@ -77,11 +77,11 @@ def test_the_wire_format_in_the_relay_and_in_the_agent(host, campaign):
         agent.accept()
         fallback = Fallback([str(host.run)], pytest.fail)
         for turn in range(campaign.size(500, 50_000)):
-            kind = channel.SYNCHRONIZE if turn % 10 == 9 else chance.randint(1, 11)
-            data = mutated(chance, (snapshot if kind == channel.SYNCHRONIZE else good).SerializeToString())
-            with only(channel.ProtocolError, campaign, data):
-                assert fallback.answer(kind, data)[0] in (channel.OK, channel.REFUSED)
-                assert agent.handlers.handle(kind, data)[0] in (channel.OK, channel.REFUSED)
+            kind = protocol.SYNCHRONIZE if turn % 10 == 9 else chance.randint(1, 11)
+            data = mutated(chance, (snapshot if kind == protocol.SYNCHRONIZE else good).SerializeToString())
+            with only(protocol.ProtocolError, campaign, data):
+                assert fallback.answer(kind, data)[0] in (protocol.OK, protocol.REFUSED)
+                assert agent.handlers.handle(kind, data)[0] in (protocol.OK, protocol.REFUSED)
                 Message(data).child(1).mapping(6)
 
 
@@ -97,7 +97,10 @@ def test_cpu_lists(campaign):
 def test_annotations(campaign):
     chance = campaign.chance
     plain = [{key: f"- path: {token}"} for key in YAML_KEYS for token in TOKENS]
-    for asked in (*plain, *(asks.any_ask(chance, 0.9) for _ in range(campaign.size(2000, 200_000)))):
+    for asked in (
+        *plain,
+        *(annotation_samples.any_ask(chance, 0.9) for _ in range(campaign.size(2000, 200_000))),
+    ):
         with only(Refusal, campaign, asked):
             try:
                 annotations.read(asked, "main", Runtime())
@@ -117,11 +120,11 @@ def test_the_wrappers_arguments(campaign):
         given = chance.choices(words.split(), k=chance.randrange(8))
         given = [mutated(chance, word) if chance.random() < 0.2 else word for word in given]
         with only((), campaign, given):
-            call = Call(list(given))
+            call = Command(list(given))
             assert call.words == given and {call.command, call.id} <= {"", *given}
             for name in filter(call.value, ("bundle", "resources", "root")):
                 changed = call.with_value(name, "/new")
-                assert Call(changed).value(name) == "/new"
+                assert Command(changed).value(name) == "/new"
                 assert sum(old != new for old, new in zip(given, changed, strict=True)) == 1
 
 
@@ -150,13 +153,13 @@ def test_yaml_cannot_blow_up(key, bomb):
 
 
 def test_what_is_beyond_a_limit_is_refused_before_it_is_read():
-    for key, ((scope, value), *_) in asks.taken().items():
+    for key, ((scope, value), *_) in annotation_samples.taken().items():
         with pytest.raises(Refusal, match="shorten it"), counted_calls(most=2000):
             annotations.read({key + scope: value.ljust(annotations.LONGEST + 1)}, "main", Runtime())
     for reader, header in (
-        (channel.Reader, (channel.LARGEST + 1).to_bytes(4) + b"\4"),
-        (framing.Decoder, b"\0\0\0\1\xff\xff\xff\xff"),
-        (framing.Decoder, b"\0\0\0\1\0\0\0\x0a" + (framing.LARGEST_BODY + 1).to_bytes(4) + bytes(6)),
+        (protocol.Reader, (protocol.LARGEST + 1).to_bytes(4) + b"\4"),
+        (ttrpc.Decoder, b"\0\0\0\1\xff\xff\xff\xff"),
+        (ttrpc.Decoder, b"\0\0\0\1\0\0\0\x0a" + (ttrpc.LARGEST_BODY + 1).to_bytes(4) + bytes(6)),
     ):
         assert fed(reader(), [header]) is None
     with pytest.raises(ValueError):

@@ -17,7 +17,7 @@ from tests.fakes.host import DirectRuntime
 from tests.fakes.kernel import CgroupCluster, Kernel, cgroup_of
 from tests.fakes.machines import CPU, put
 from tests.fakes.runtime import PATIENCE, FakeRuntime, Refused
-from tests.faults import asks
+from tests.faults import annotation_samples
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root makes device nodes, or becomes nobody")
 
@@ -115,8 +115,11 @@ def attempt(host, monkeypatch, caplog):
 def test_a_pod_gets_only_what_is_allowed(attempt, campaign, config, permitted):
     attempt.configure(config)
     chance, seen = campaign.chance, set()
-    single = list(asks.every_ask(campaign.size(1, 99)))
-    for asked in (*single, *(asks.any_ask(chance, 0.3) for _ in range(campaign.size(30, 5000)))):
+    single = list(annotation_samples.every_ask(campaign.size(1, 99)))
+    for asked in (
+        *single,
+        *(annotation_samples.any_ask(chance, 0.3) for _ in range(campaign.size(30, 5000))),
+    ):
         got = attempt(asked, qos="guaranteed" if asked in single or chance.random() < 0.7 else "burstable")
         assert got <= permitted, asked
         seen |= got
@@ -129,7 +132,7 @@ def test_a_pod_gets_only_what_is_allowed(attempt, campaign, config, permitted):
 def test_the_same_requests_succeed_where_they_are_allowed(attempt):
     """So the campaign above asks for these things, and would see them."""
     attempt.configure(ALL)
-    seen = set().union(*(attempt(asked, "trusted") for asked in asks.every_ask(1)))
+    seen = set().union(*(attempt(asked, "trusted") for asked in annotation_samples.every_ask(1)))
     assert seen >= {
         *(f"device {MAJOR}:{MINORS[name]}" for name in ("mem", "sda", "gpu0")),
         *(

@@ -4,12 +4,22 @@ Within a record no two fields have the same value, so that two stored names cann
 """
 
 from agent.gen.rpc.bayplan.v1 import Notification, NotifierResult, NotifyScope
-from agent.install.receipt import Original, Receipt
-from agent.placement.ledger import Claim, Facts, Former, Grant, Placement, Refused, Why
-from agent.placement.loans import Allocation, Loan, Standing
+from agent.install.manifest import Manifest, Original
+from agent.placement.records import (
+    Allocation,
+    BeforeResize,
+    Grant,
+    NodeState,
+    Placement,
+    PluginHealth,
+    PluginLease,
+    Refused,
+    RestartClaim,
+    Why,
+)
 from agent.policy.devices import Device
 from agent.policy.plugins import Mount
-from agent.policy.request import Member, Pick, Request
+from agent.policy.request import DevicePoolRequest, PoolDevice, Request
 from agent.policy.rlimits import Limit
 from agent.policy.tuning import Frequency, Realtime, Tuning
 from agent.state.history import Entry
@@ -21,13 +31,13 @@ from agent.workload import Runtime, Size
 
 DEVICE = Device(path="/dev/gpu0", type="c", major=195, minor=3, mode=0o640, uid=1000, gid=44)
 SITE = Site(name="gpu0", node=1, path=("pci0000:80", "0000:80:01.0"))
-MEMBER = Member(device=DEVICE, site=SITE, plugin="counted")
+MEMBER = PoolDevice(device=DEVICE, site=SITE, plugin="counted")
 REQUEST = Request(
     size=Size(millicpus=4000, memory={"memory": 1 << 30, "hugepages-2Mi": 4 << 20}),
     guaranteed=True,
     wants="isolated",
     or_exclusive=True,
-    insists="cpus.bayplan/container.main",
+    requires_pinning="cpus.bayplan/container.main",
     numa="single-numa-node",
     numa_scope="pod",
     bind_memory=False,
@@ -56,10 +66,10 @@ REQUEST = Request(
     memory_policy="interleave",
     unlisted_pages=True,
     sites=(Site(name="eth1", node=0, path=("pci0000:00",)),),
-    picks=(Pick(pool="gpu", number=1, members=(MEMBER,), preferred=("/dev/gpu0",)),),
+    picks=(DevicePoolRequest(pool="gpu", number=1, members=(MEMBER,), preferred=("/dev/gpu0",)),),
     links=(Link(between=("/dev/gpu0", "/dev/gpu1"), cost=2),),
     origins={"interrupts": "irq-load-balancing.crio.io"},
-    aimed=("cpus",),
+    container_scoped=("cpus",),
     cgroup_keys={"memory.high": "1G"},
     left_to_runtime={"load_balancing": "disable"},
     subscribed=True,
@@ -79,7 +89,7 @@ GRANT = Grant(
     pod_cgroup="/kubepods/poduid-1",
     request=REQUEST,
     placement=Placement(
-        order=(6, 7, 4, 5),
+        cpu_order=(6, 7, 4, 5),
         mems=0b11,
         charges={"memory": {0: 1 << 29, 1: 1 << 28}, "hugepages-2Mi": {1: 4 << 20}},
         preferred=0b10,
@@ -90,10 +100,10 @@ GRANT = Grant(
     ),
     phase="started",
     since=1700000000.25,
-    astray=True,
-    former=Former(
+    needs_update=True,
+    before_resize=BeforeResize(
         size=Size(millicpus=2000),
-        placement=Placement(order=(6, 7)),
+        placement=Placement(cpu_order=(6, 7)),
         why=Why(basis="chosen"),
         request=Request(wants="exclusive"),
     ),
@@ -107,7 +117,7 @@ GRANT = Grant(
         trouble="CPU 4 is offline",
     ),
     oci=True,
-    unserved=True,
+    missed_create=True,
     had_quota=True,
     allocations=(
         Allocation(
@@ -139,9 +149,9 @@ def _grant(name, request=None, **fields):
 
 # Flags have too few values to differ, so each has a row of its own too.
 _FLAGS = [
-    _grant("flag-1", astray=True, phase="created"),
+    _grant("flag-1", needs_update=True, phase="created"),
     _grant("flag-2", oci=True),
-    _grant("flag-3", unserved=True),
+    _grant("flag-3", missed_create=True),
     _grant("flag-4", had_quota=True),
     _grant("flag-5", Request(guaranteed=True)),
     _grant("flag-6", Request(or_exclusive=True)),
@@ -157,12 +167,12 @@ _FLAGS = [
 EVERY_FIELD = {
     "grant": {grant.id: grant for grant in (GRANT, *_FLAGS)},
     "claim": {
-        "uid-3/main": Claim(
+        "uid-3/main": RestartClaim(
             uid="uid-3",
             name="main",
             sandbox="sandbox-3",
             pod_cgroup="/kubepods/poduid-3",
-            order=(9, 8),
+            cpu_order=(9, 8),
             since=1700000001.5,
             stopped="id-stopped",
             devices=("/dev/gpu1",),
@@ -186,18 +196,18 @@ EVERY_FIELD = {
         )
     },
     "facts": {
-        "": Facts(
+        "": NodeState(
             boot="boot-1",
             synchronized=True,
             doors=("nri", "oci"),
             runtime=Runtime(name="cri-o", version="1.36.3"),
-            told="ff0c/3 fffc/3//kubepods/burstable",
-            carried=("flag-1", "flag-2"),
+            sent="ff0c/3 fffc/3//kubepods/burstable",
+            unconfirmed=("flag-1", "flag-2"),
             slices=("/kubepods/burstable",),
         )
     },
     "loan": {
-        "counted/id-full": Loan(
+        "counted/id-full": PluginLease(
             plugin="counted",
             id="id-full",
             name="main",
@@ -208,7 +218,7 @@ EVERY_FIELD = {
         )
     },
     "standing": {
-        "counted": Standing(
+        "counted": PluginHealth(
             boot="boot-1",
             fault="it does not answer",
             slow=True,
@@ -223,14 +233,16 @@ EVERY_FIELD = {
 # Every field at its default. The file leaves all of these out, so they are spelled out here.
 
 _NO_SIZE = Size(millicpus=0, memory={})
-_NO_PLACEMENT = Placement(order=(), mems=0, charges={}, preferred=0, hidden=0, lost=0, nodes=0, devices=())
+_NO_PLACEMENT = Placement(
+    cpu_order=(), mems=0, charges={}, preferred=0, hidden=0, lost=0, nodes=0, devices=()
+)
 _NO_REASON = Why(basis="", free=0, waiting=0, short=0, device_cost=0, notes=(), trouble="")
 _PLAIN_REQUEST = Request(
     size=_NO_SIZE,
     guaranteed=False,
     wants="shared",
     or_exclusive=False,
-    insists="",
+    requires_pinning="",
     numa="best-effort",
     numa_scope="container",
     bind_memory=True,
@@ -262,7 +274,7 @@ _PLAIN_REQUEST = Request(
     picks=(),
     links=(),
     origins={},
-    aimed=(),
+    container_scoped=(),
     cgroup_keys={},
     left_to_runtime={},
     subscribed=False,
@@ -277,15 +289,15 @@ _PLAIN_GRANT = _grant(
     placement=_NO_PLACEMENT,
     phase="provisional",
     since=0,
-    astray=False,
-    former=None,
+    needs_update=False,
+    before_resize=None,
     why=_NO_REASON,
     oci=False,
-    unserved=False,
+    missed_create=False,
     had_quota=False,
     allocations=(),
 )
-_PLAIN_MEMBER = Member(
+_PLAIN_MEMBER = PoolDevice(
     device=Device(path="/dev/fuse", type="c", major=10, minor=229, mode=0o666, uid=0, gid=0),
     site=Site(name="fuse", node=-1, path=()),
     plugin="",
@@ -295,10 +307,10 @@ _NESTED = _PLAIN_GRANT._replace(
     id="nested",
     name="name-nested",
     request=_PLAIN_REQUEST._replace(
-        picks=(Pick(pool="fuse", number=1, members=(_PLAIN_MEMBER,), preferred=()),),
+        picks=(DevicePoolRequest(pool="fuse", number=1, members=(_PLAIN_MEMBER,), preferred=()),),
         links=(Link(between=(), cost=1),),
     ),
-    former=Former(size=_NO_SIZE, placement=_NO_PLACEMENT, why=_NO_REASON, request=None),
+    before_resize=BeforeResize(size=_NO_SIZE, placement=_NO_PLACEMENT, why=_NO_REASON, request=None),
     allocations=(
         Allocation(plugin="bare", devices=(), nodes=(), rlimits=(), variables={}, mounts=()),
         Allocation(plugin="mounting", mounts=(Mount(source="/srv", destination="", writable=False),)),
@@ -308,12 +320,12 @@ _NESTED = _PLAIN_GRANT._replace(
 DEFAULTS = {
     "grant": {"plain": _PLAIN_GRANT, "nested": _NESTED},
     "claim": {
-        "uid-3/": Claim(
+        "uid-3/": RestartClaim(
             uid="uid-3",
             name="",
             sandbox="",
             pod_cgroup="",
-            order=(),
+            cpu_order=(),
             since=0,
             stopped="",
             devices=(),
@@ -337,18 +349,22 @@ DEFAULTS = {
         )
     },
     "facts": {
-        "": Facts(
+        "": NodeState(
             boot="",
             synchronized=False,
             doors=(),
             runtime=Runtime(name="", version=""),
-            told="",
-            carried=(),
+            sent="",
+            unconfirmed=(),
             slices=(),
         )
     },
-    "loan": {"bare/x": Loan(plugin="bare", id="x", name="c", namespace="n", pod="p", uid="u", devices=())},
-    "standing": {"bare": Standing(boot="", fault="", slow=False, unwell=(), stalls=0, until=0, culprit="")},
+    "loan": {
+        "bare/x": PluginLease(plugin="bare", id="x", name="c", namespace="n", pod="p", uid="u", devices=())
+    },
+    "standing": {
+        "bare": PluginHealth(boot="", fault="", slow=False, unwell=(), stalls=0, until=0, culprit="")
+    },
 }
 
 # The other files. The first of each kind has every field off its default.
@@ -397,7 +413,7 @@ UNDO_WRITES = [
     {"/gone": None, "/timer": Record(kind="timer", before="", value=None, settled=False)},
 ]
 
-MANIFEST = Receipt(
+MANIFEST = Manifest(
     python="/opt/bayplan/bin/python",
     config="/etc/bayplan/config.toml",
     run_dir="/run/bayplan",

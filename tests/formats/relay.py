@@ -3,17 +3,16 @@
 import os
 import socket
 
-from agent.hooks import channel
-from agent.hooks.nri.handover import Handover
-from agent.hooks.nri.link import Link
-from agent.hooks.nri.outbox import Outbox
-from agent.hooks.nri.switchboard import Switchboard
+from agent.hooks import protocol
+from agent.hooks.relay.agent_queue import AgentQueue
+from agent.hooks.relay.connections import RuntimeConnection, RuntimeConnections
+from agent.hooks.relay.handover import Handover
 
 NRI_SOCKET = "/var/run/nri/nri.sock"
 CONFIGURATION = b"\x12\x0acontainerd\x1a\x052.1.0"
 EVENT = b"\x0a\x04\x0a\x02p1"
-BACKLOG = channel.frame(channel.REMOVE_POD, EVENT) + channel.frame(
-    channel.CREATE | channel.LET_THROUGH, EVENT
+BACKLOG = protocol.frame(protocol.REMOVE_POD, EVENT) + protocol.frame(
+    protocol.CREATE | protocol.LET_THROUGH, EVENT
 )
 OFFERED = b"\x08\x04\x12\x02p1\x1a\x02c1"
 UNANSWERED, ANSWER = b"a request that was read", b"a reply that may have been sent"
@@ -26,9 +25,9 @@ class Relay:
 
     def __init__(self):
         self.stored, self.log = {}, []
-        self.outbox = Outbox(lambda *_: (channel.OK, b""), self.log.append)
-        self.board = Switchboard(self.outbox, self.log.append)
-        self.handover = Handover(self, NRI_SOCKET, self.board, self.outbox, self.log.append)
+        self.agent_queue = AgentQueue(lambda *_: (protocol.OK, b""), self.log.append)
+        self.board = RuntimeConnections(self.agent_queue, self.log.append)
+        self.handover = Handover(self, NRI_SOCKET, self.board, self.agent_queue, self.log.append)
 
     def store(self, name, *descriptors):
         self.stored[name] = descriptors
@@ -42,11 +41,11 @@ def hand_over(ending):
     relay = Relay()
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        link = Link(ours, relay.board.resume(CONFIGURATION, OFFERED))
+        link = RuntimeConnection(ours, relay.board.resume(CONFIGURATION, OFFERED))
         relay.handover.keep(link, 100.5)
         if ending == "left":
-            relay.outbox.inherit(CONFIGURATION, BACKLOG)
-            relay.outbox.needs_sync = True
+            relay.agent_queue.inherit(CONFIGURATION, BACKLOG)
+            relay.agent_queue.needs_sync = True
             relay.handover.leave([link], 200.25)
         else:
             link.journal.after_read(UNANSWERED, 150.75)

@@ -4,12 +4,13 @@ import anyio
 import pytest
 
 from agent.cgroups import shield
+from agent.doors import installed_doors
 from agent.gen import nri_pb2 as nri
-from agent.hooks import bypass, channel
-from agent.hooks.nri.fallback import Fallback
+from agent.hooks import bypass, protocol
+from agent.hooks.fallback_rule import Fallback
 from agent.hooks.oci import bundles, client
 from agent.host import attributes
-from agent.install import doors, receipt
+from agent.install import manifest
 from agent.notify import subscriptions
 from agent.notify.records import Records
 from agent.state import history
@@ -55,9 +56,9 @@ def test_the_kinds_of_undo_record_that_the_fake_nodes_do_not_leave(tmp_path):
 
 
 def test_the_install_manifest(monkeypatch):
-    assert str(receipt.path()) == "/etc/bayplan/installed.json"
-    monkeypatch.setattr(doors, "RECORD", EVERY_FIELD / "doors")
-    found = receipt.load()
+    assert str(manifest.path()) == "/etc/bayplan/installed.json"
+    monkeypatch.setattr(installed_doors, "RECORD", EVERY_FIELD / "doors")
+    found = manifest.load()
     assert found._replace(files=tuple(found.files), folders=tuple(found.folders)) == MANIFEST
     assert MANIFEST.edit().text == (EVERY_FIELD / "installed.json").read_text()
 
@@ -114,9 +115,9 @@ def answer(copy, kind, container_id="new", guaranteed=False, **pod):
 
 @pytest.mark.parametrize(("copy", "shared"), [("run", "8-15"), ("state", "2-15")])
 def test_the_fallback_file_gives_the_shared_pool_and_the_default_rlimits(copy, shared):
-    status, body = answer(copy, channel.CREATE)
+    status, body = answer(copy, protocol.CREATE)
     adjustment = nri.CreateReply.FromString(body).adjust
-    assert (status, adjustment.linux.resources.cpu.cpus) == (channel.OK, shared)
+    assert (status, adjustment.linux.resources.cpu.cpus) == (protocol.OK, shared)
     assert [(it.type, it.soft, it.hard) for it in adjustment.rlimits] == [("RLIMIT_NOFILE", 1024, 4096)]
     rules = fallback(copy).rules()
     assert (rules.host_root, rules.rlimits) == ("/node/root", {"nofile": [1024, 4096]})
@@ -134,28 +135,28 @@ MATCHED = {
 @pytest.mark.parametrize(
     ("pod", "status"),
     [
-        ({"guaranteed": True}, channel.REFUSED),
-        ({"guaranteed": True, "namespace": "infra"}, channel.OK),
-        ({"annotations": {"misspelt.bayplan": "x"}}, channel.REFUSED),
-        ({"annotations": {"devices.nri.io": "x"}}, channel.REFUSED),
-        ({"annotations": {"memory.high.memory-qos.nri.io": "1G"}}, channel.REFUSED),
-        (MATCHED, channel.REFUSED),
-        (MATCHED | {"namespace": "ran-2"}, channel.OK),
-        (MATCHED | {"labels": {}}, channel.OK),
-        (MATCHED | {"annotations": {}}, channel.OK),
-        (MATCHED | {"runtime_handler": "kata"}, channel.OK),
+        ({"guaranteed": True}, protocol.REFUSED),
+        ({"guaranteed": True, "namespace": "infra"}, protocol.OK),
+        ({"annotations": {"misspelt.bayplan": "x"}}, protocol.REFUSED),
+        ({"annotations": {"devices.nri.io": "x"}}, protocol.REFUSED),
+        ({"annotations": {"memory.high.memory-qos.nri.io": "1G"}}, protocol.REFUSED),
+        (MATCHED, protocol.REFUSED),
+        (MATCHED | {"namespace": "ran-2"}, protocol.OK),
+        (MATCHED | {"labels": {}}, protocol.OK),
+        (MATCHED | {"annotations": {}}, protocol.OK),
+        (MATCHED | {"runtime_handler": "kata"}, protocol.OK),
     ],
 )
 def test_the_fallback_file_says_which_containers_need_the_agent(copy, pod, status):
-    assert answer(copy, channel.CREATE, **pod)[0] == status
+    assert answer(copy, protocol.CREATE, **pod)[0] == status
 
 
 def test_the_fallback_file_names_the_pinned_and_the_tuned_containers(tmp_path):
-    assert answer("run", channel.UPDATE, PINNED)[0] == channel.REFUSED
-    assert answer("state", channel.UPDATE, PINNED)[0] == channel.OK
+    assert answer("run", protocol.UPDATE, PINNED)[0] == protocol.REFUSED
+    assert answer("state", protocol.UPDATE, PINNED)[0] == protocol.OK
     # A refused start kills the processes that the file lists, so those lists have to be in the test's folder.
     text = (RELEASED / "nodes/v2-slices/run/fallback.json").read_text()
     (tmp_path / "fallback.json").write_text(text.replace("/node", str(tmp_path)))
-    for container_id, status in (TUNED, channel.REFUSED), (PINNED, channel.OK):
+    for container_id, status in (TUNED, protocol.REFUSED), (PINNED, protocol.OK):
         event = nri.Event(container={"id": container_id}).SerializeToString()
-        assert Fallback([str(tmp_path)], pytest.fail).answer(channel.START, event)[0] == status
+        assert Fallback([str(tmp_path)], pytest.fail).answer(protocol.START, event)[0] == status

@@ -7,8 +7,8 @@ import tempfile
 
 import pytest
 
+from agent import config_files
 from agent.daemon.metrics import Metrics
-from agent.policy import config_files
 from agent.state.checkpoint import Checkpoint
 from agent.state.undo import Undo
 from tests.fakes.cluster import cpus
@@ -65,8 +65,8 @@ def test_what_was_sent_to_the_pools_is_read_back(name, tmp_path):
     expected = {"v1-updates": ("ff00/3 ", ()), "v2-slices": ("ff00/3 fffc/3/" + "/".join(slices), slices)}
     released = copied(f"nodes/{name}", tmp_path)
     with contextlib.closing(Checkpoint(str(released / "state"), str(released / "run"))) as checkpoint:
-        facts = checkpoint.load().facts
-    assert (facts.told, facts.slices) == expected[name]
+        facts = checkpoint.load().node_state
+    assert (facts.sent, facts.slices) == expected[name]
 
 
 def test_the_undo_records_are_the_same(cluster, name, host, tmp_path):

@@ -7,8 +7,8 @@ import socket
 
 import pytest
 
-from agent.hooks import bell, channel
-from agent.hooks.nri import relay as relay_process
+from agent.hooks import protocol, relay_control
+from agent.hooks.relay import main as relay_process
 from tests.formats import relay
 from tests.formats.fixtures import RELEASED
 
@@ -45,31 +45,33 @@ def test_a_handover_is_taken_over(ending, unanswered, since, sent, backlog, offe
     os.close(journal)
     assert waiting == [unanswered, since]
     assert (link.session.runtime, link.session.configuration) == ("containerd 2.1.0", relay.CONFIGURATION)
-    assert (successor.outbox.backlog(), successor.board.offered_to(link.session)) == (backlog, offered)
-    assert successor.outbox.needs_sync
+    assert (successor.agent_queue.backlog(), successor.board.offered_to(link.session)) == (backlog, offered)
+    assert successor.agent_queue.needs_sync
 
 
 def test_the_frames_keep_their_numbers():
-    pods = channel.RUN_POD, channel.STOP_POD, channel.REMOVE_POD
-    creation = channel.CREATE, channel.POST_CREATE, channel.START, channel.POST_START
-    later = channel.UPDATE, channel.POST_UPDATE, channel.STOP, channel.REMOVE
+    pods = protocol.RUN_POD, protocol.STOP_POD, protocol.REMOVE_POD
+    creation = protocol.CREATE, protocol.POST_CREATE, protocol.START, protocol.POST_START
+    later = protocol.UPDATE, protocol.POST_UPDATE, protocol.STOP, protocol.REMOVE
     assert (pods, creation, later) == ((1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11))
-    assert (channel.CONFIGURE, channel.SYNCHRONIZE, channel.OCI, channel.KIND) == (16, 17, 18, 0x1F)
-    assert (channel.REPLAYED, channel.LET_THROUGH, channel.TURNED_AWAY) == (0x20, 0x40, 0x80)
-    assert (channel.OK, channel.REFUSED, channel.NEED_SYNC, channel.BYE) == (0, 1, 2, 3)
-    assert channel.frame(0x44, b"body") == b"\0\0\0\x04\x44body"
-    assert channel.Reader().feed(b"\0\0\0\x04\x44body") == [(0x44, b"body")]
+    assert (protocol.CONFIGURE, protocol.SYNCHRONIZE, protocol.OCI, protocol.KIND) == (16, 17, 18, 0x1F)
+    assert (protocol.REPLAYED, protocol.LET_THROUGH, protocol.TURNED_AWAY) == (0x20, 0x40, 0x80)
+    assert (protocol.OK, protocol.REFUSED, protocol.NEED_SYNC, protocol.BYE) == (0, 1, 2, 3)
+    assert protocol.frame(0x44, b"body") == b"\0\0\0\x04\x44body"
+    assert protocol.Reader().feed(b"\0\0\0\x04\x44body") == [(0x44, b"body")]
 
 
 def test_the_sockets_and_the_lock_keep_their_names():
-    assert (channel.SOCKET, channel.CONTROL_SOCKET) == ("bayplan.sock", "control.sock")
+    assert (protocol.SOCKET, protocol.CONTROL_SOCKET) == ("bayplan.sock", "control.sock")
     assert relay_process._PRESENCE == "presence"
 
 
-@pytest.mark.parametrize(("word", "datagram"), [(bell.LOOK, b"!"), (bell.SYNCHRONIZE, b"s")])
+@pytest.mark.parametrize(
+    ("word", "datagram"), [(relay_control.LOOK, b"!"), (relay_control.SYNCHRONIZE, b"s")]
+)
 def test_the_datagrams_that_wake_the_relay(word, datagram, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # pytest's own paths are too long for sockets
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind("relay.sock")
-        assert bell.ring(".", word)
+        assert relay_control.wake(".", word)
         assert listener.recv(10) == datagram

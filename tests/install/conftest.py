@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from agent.install import programs
-from tests.install.kit import Node
+from tests.install.helpers import Node
 
 
 @pytest.fixture

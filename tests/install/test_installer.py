@@ -8,19 +8,10 @@ import tomllib
 import pytest
 
 from agent.errors import SetupError
-from agent.install import (
-    containerd_text,
-    hooks,
-    installer,
-    package,
-    podman,
-    receipt,
-    templates,
-    validator,
-)
+from agent.install import containerd_text, hooks, installer, manifest, package, podman, templates, validator
 from agent.install.containerd_text import CRI, NRI, SHIM
 from tests.fakes.machines import put
-from tests.install.kit import NEW, RUNTIMES, handlers, script
+from tests.install.helpers import NEW, RUNTIMES, handlers, script
 
 VALIDATOR = f'[plugins."{NRI}".default_validator]'
 
@@ -109,7 +100,7 @@ def test_a_dry_run_shows_every_change_but_no_password_and_makes_none(node):
     assert "    +ListenStream=" in said
     real = node.install()
     made = {it for it, (_, content) in node.snapshot().items() if content and it not in first}
-    assert {it for it in made if f"  create {it}" not in said} == {receipt.path()}
+    assert {it for it in made if f"  create {it}" not in said} == {manifest.path()}
     assert f"  change {path}\n" in real and "+disable = false" in real
 
     second = node.snapshot()

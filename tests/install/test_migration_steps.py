@@ -3,7 +3,7 @@
 import subprocess
 
 from tests import manual
-from tests.install.kit import script
+from tests.install.helpers import script
 
 STEPS = manual.blocks("migration.md", "sh")
 

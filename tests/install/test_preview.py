@@ -9,14 +9,14 @@ import pytest
 
 from agent.cgroups import paths
 from agent.errors import SetupError
-from agent.hooks import bell
+from agent.hooks import relay_control
 from agent.install import preview, validator
 from agent.install.containerd_text import CRI, NRI, SHIM
 from tests.fakes.host import DirectRuntime
 from tests.fakes.kernel import CgroupCluster, Kernel
 from tests.fakes.machines import put
-from tests.install.kit import NEW, OLD, script
-from tests.oci.kit import in_pod
+from tests.install.helpers import NEW, OLD, script
+from tests.oci.helpers import in_pod
 
 
 def plant(node, kernel, name, count, qos, cpus="", **more):
@@ -157,9 +157,9 @@ def test_installing_again_has_the_relay_synchronize(node):
     node.install()
     node.host.run.mkdir(exist_ok=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as relay:
-        relay.bind(str(node.host.run / bell.SOCKET))
+        relay.bind(str(node.host.run / relay_control.SOCKET))
         node.install()
-        assert relay.recv(1) == bell.SYNCHRONIZE
+        assert relay.recv(1) == relay_control.SYNCHRONIZE
 
 
 def test_the_undo_records_are_not_left_behind_in_an_old_run_dir(node, monkeypatch):

@@ -13,7 +13,7 @@ from agent.errors import SetupError
 from agent.install import edits
 from agent.install.programs import Programs
 from agent.policy.config import Paths
-from tests.install.kit import script
+from tests.install.helpers import script
 
 ECHO = 'printf "%s\\0" runtime "$@"'
 CLIENT = "import json, sys\ndef main(arguments): print(json.dumps([arguments, sys.stdin.read()]))"

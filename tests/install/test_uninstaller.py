@@ -4,15 +4,15 @@ import tomllib
 import pytest
 
 from agent import files
-from agent.daemon import startup
+from agent.daemon import main
 from agent.errors import SetupError
-from agent.install import containerd_files, installer, receipt
+from agent.install import containerd_files, installer, manifest
 from agent.install.containerd_text import CRI, NRI, SHIM
 from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.host import DirectRuntime
 from tests.fakes.kernel import CgroupCluster, Kernel, cgroup_of
 from tests.fakes.machines import put
-from tests.install.kit import NEW, OLD, RUNTIMES, handlers, script
+from tests.install.helpers import NEW, OLD, RUNTIMES, handlers, script
 
 RUNC = {CRI[2]: {"containerd": {"runtimes": {"runc": {"runtime_type": SHIM, "options": {"Root": "/r"}}}}}}
 
@@ -85,10 +85,10 @@ def test_without_the_receipt_nothing_is_left_that_needs_bayplan(node, folder):
     path = node.containerd(NEW)
     before = handlers(path)
     node.install("nri", "wrapper", "hooks", required=True)
-    receipt.path().write_text("[")
+    manifest.path().write_text("[")
     with pytest.raises(SetupError, match="is damaged; delete it"):
         node.uninstall()
-    receipt.path().unlink()
+    manifest.path().unlink()
     node.uninstall()
     assert handlers(path) == before
     assert "bayplan" not in path.read_text()
@@ -162,7 +162,7 @@ def test_what_the_kernel_refuses_is_reported_and_tried_again(node, tuned):
 def test_the_host_is_left_to_an_agent_that_still_runs(node, tuned):
     _, kernel, _ = tuned
     before = kernel.snapshot()
-    with startup._only_agent(str(node.host.run)), pytest.raises(SetupError, match="stop `bayplan serve`"):
+    with main._only_agent(str(node.host.run)), pytest.raises(SetupError, match="stop `bayplan serve`"):
         node.uninstall()
     assert kernel.snapshot() == before
 

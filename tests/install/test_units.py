@@ -3,10 +3,10 @@ import re
 import pytest
 
 from agent.cli import relay
+from agent.config_files import Source
 from agent.errors import SetupError
 from agent.install import templates
 from agent.policy.config import Paths
-from agent.policy.config_files import Source
 from tests.fakes.host import Host
 
 

@@ -8,7 +8,7 @@ from agent.cluster.topology import fingerprint
 from testnode import host, probes
 from testnode.pods import NODE_NAME, container, pod
 from testnode.wait import until
-from tests.cluster.plane import TOPOLOGIES, amounts, attributes
+from tests.cluster.control_plane import TOPOLOGIES, amounts, attributes
 from tests.node import scene
 
 CRD = host.CHECKOUT / "deploy/topology-crd.yaml"

@@ -26,8 +26,8 @@ EVERY = set(range(16))
 
 def tuned(name, command=None, sidecars=False, **options):
     main = container("main", 2 if sidecars else 1, command=command, user=1000)
-    around = [container("before", "100m"), main, container("after", "100m")] if sidecars else [main]
-    return pod(name, *around, annotations=QUIET, restart="Never", **options)
+    environment = [container("before", "100m"), main, container("after", "100m")] if sidecars else [main]
+    return pod(name, *environment, annotations=QUIET, restart="Never", **options)
 
 
 def wait_for_timer(node, state):

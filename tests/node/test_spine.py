@@ -105,17 +105,17 @@ def test_a_wrong_annotation_is_explained_in_the_pods_events_and_holds_nothing(no
 # Holds the agent at its reply to the creation: the grant is committed, and the runtime is still waiting.
 TRAP = """
 import anyio, os, signal
-from agent.daemon.service import Service
-from agent.hooks.nri.handlers import Handlers, channel
+from agent.daemon.loop import ServeLoop
+from agent.doors.nri.handlers import Handlers, protocol
 
 def handle(self, kind, body, original=Handlers.handle):
     reply = original(self, kind, body)
-    if kind == channel.CREATE and self._engine.ledger.grants.held:
+    if kind == protocol.CREATE and self._engine.ledger.grants.held:
         os.kill(os.getpid(), signal.SIGSTOP)
     return reply
 
 Handlers.handle = handle
-Service._until_idle = lambda self: anyio.sleep_forever()
+ServeLoop._until_idle = lambda self: anyio.sleep_forever()
 import agent.daemon.__main__
 """
 

@@ -9,7 +9,7 @@ from agent.cli.main import main
 from agent.notify import subscriptions
 from tests.fakes.host import Host
 from tests.fakes.kernel import Kernel
-from tests.notify.kit import Agent, Cri, Kubelet, Listener
+from tests.notify.helpers import Agent, Cri, Kubelet, Listener
 
 
 class Result(NamedTuple):

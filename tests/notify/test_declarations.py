@@ -14,8 +14,8 @@ from agent.policy.notifiers import Notifier
 from agent.policy.settings import Setting
 from agent.workload import OUTSIDE, Pod
 from tests.fakes.runtime import Refused
-from tests.notify.kit import KEY
-from tests.simulate.kit import SMALL, container, pod
+from tests.notify.helpers import KEY
+from tests.simulate.helpers import SMALL, container, pod
 
 LAUGHS = "a: &a [x, x]\n" + "".join(
     f"{b}: &{b} [*{a}, *{a}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)
@@ -100,19 +100,19 @@ import sys, tempfile
 import agent.api.control
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
-from agent.daemon.upkeep import Upkeep
+from agent.daemon.background import Background
 import anyio
 
 async def main(folder):
     runtime = DirectRuntime(Host(folder))
-    cluster, upkeep = Cluster(runtime), Upkeep(runtime.engine, runtime.handlers)
+    cluster, background = Cluster(runtime), Background(runtime.engine, runtime.handlers)
     cluster.synchronize()
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(upkeep.run)
+        tasks.start_soon(background.run)
         await anyio.wait_all_tasks_blocked()
         for name, notes in ("plain", {"numa.bayplan": "none"}), ("subscriber", {sys.argv[1]: sys.argv[2]}):
             cluster.update(cluster.run(name, 2, annotations=notes), cpu=4)
-            upkeep.consider()
+            background.consider()
             ours = "agent.notify", "agent.policy.notifiers", "yaml"
             print(*sorted(name for name in sys.modules if name.startswith(ours) and "yaml." not in name))
         tasks.cancel_scope.cancel()

@@ -9,7 +9,8 @@ import anyio
 import pytest
 from grpclib import GRPCError, Status
 
-from agent.cli import client, notify
+from agent.api import client
+from agent.cli import notify
 from agent.gen.rpc.bayplan.v1 import NotificationsStub, NotifyRequest, NotifyScope
 from agent.gen.rpc.runtime.v1 import Outcome
 from agent.notify import records
@@ -17,7 +18,7 @@ from tests.fakes.cluster import Cluster
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
 from tests.fakes.runtime import FakeRuntime
-from tests.notify.kit import BAYPLAN, KEY, Cri, eventually
+from tests.notify.helpers import BAYPLAN, KEY, Cri, eventually
 
 NOTES = {KEY: "flush: {command: [sync, -f], timeout: 7}\nreload: {signal: HUP}"}
 FLUSH = "notify", "flush", "--all", "--id", "one", "--json"

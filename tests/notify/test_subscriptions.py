@@ -6,14 +6,14 @@ import pytest
 from grpclib import GRPCError, Status
 
 from agent.gen.rpc.runtime.v1 import Outcome
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.notify import subscriptions
 from agent.topology import cpulist
 from testnode.wait import until
 from tests.fakes import machines
 from tests.fakes.cluster import resources
 from tests.fakes.kernel import cgroup_of
-from tests.notify.kit import KEY, eventually
+from tests.notify.helpers import KEY, eventually
 
 NOTES = {KEY: "moved: {command: [follow], on: cpus}\nother: {command: [never]}"}
 
@@ -53,7 +53,7 @@ def test_a_signal_follows_a_resize_and_is_recorded(cluster, cri, listen, bayplan
 
 def test_it_waits_for_the_file_and_for_the_kernel(cluster, told):
     db, agent = cluster.run("db", 2, annotations=NOTES), cluster.runtime
-    agent.send(channel.UPDATE, cluster.pods[db.pod_id], db, resources(4))
+    agent.send(protocol.UPDATE, cluster.pods[db.pod_id], db, resources(4))
     agent.finish()  # the runtime has not confirmed it
     cluster.frozen = True
     cluster.update(db, cpu=4)
@@ -161,7 +161,7 @@ def test_nothing_fires_in_observe_mode(cluster, cri, monkeypatch):
     db = cluster.run("db", 2, annotations=NOTES)
     cluster.frozen = True
     cluster.update(db, cpu=4)
-    monkeypatch.setattr(cluster.runtime.engine.books, "observing", True)
+    monkeypatch.setattr(cluster.runtime.engine.store, "observing", True)
     cluster.frozen = False
     cluster.settle()
     cluster.runtime.finish()

@@ -3,8 +3,11 @@ import os
 import pytest
 
 from agent.host import device_nodes
-from tests.engine.conftest import host, tunable  # noqa: F401
-from tests.oci.kit import Door
+from tests.engine.conftest import (
+    host,  # noqa: F401
+    tunable,  # noqa: F401
+)
+from tests.oci.helpers import Door
 
 CONFIG = """
 [rlimits.default]

@@ -8,11 +8,11 @@ import subprocess
 
 import pytest
 
-from agent.hooks import presence
+from agent.hooks import relay_control
 from agent.hooks.oci import translate
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import cgroup_of
-from tests.oci.kit import EXCLUSIVE, POOL, by_podman, cpu, in_pod
+from tests.oci.helpers import EXCLUSIVE, POOL, by_podman, cpu, in_pod
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def process():
 
 @pytest.fixture
 def relay(door):
-    descriptor = presence.show(door.host.run)
+    descriptor = relay_control.mark_connected(door.host.run)
     yield door.cluster
     os.close(descriptor)
 
@@ -39,7 +39,7 @@ def test_hooks_alone_pin_limit_and_isolate_and_poststop_releases(open_door, proc
     names = "cpuset.mems", "cpu.max", "cpuset.cpus.partition"
     assert [door.kernel.read(door.cgroups["db"], name) for name in names] == ["0", "max", "isolated"]
     assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == (99, 99)
-    assert any(path.endswith("db.scope/cpuset.cpus") for path in door.agent.engine.effects.undo.records)
+    assert any(path.endswith("db.scope/cpuset.cpus") for path in door.agent.engine.tuner.undo.records)
 
     assert door.hook("poststop", "db") == (0, "")
     assert "db" in door.grants, "a container of that id runs, so this poststop is a late one"

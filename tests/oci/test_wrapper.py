@@ -9,10 +9,9 @@ import sys
 import pytest
 
 from agent import files
-from agent.hooks import bypass
-from agent.hooks.nri import launch
-from agent.hooks.oci.arguments import Call
-from tests.oci.kit import EXCLUSIVE, POOL, by_podman, cpu, in_pod
+from agent.hooks import bypass, launch
+from agent.hooks.oci.arguments import Command
+from tests.oci.helpers import EXCLUSIVE, POOL, by_podman, cpu, in_pod
 
 ALL_FIVE = {
     "rlimits.bayplan": "memlock=unlimited,nproc=50",
@@ -38,7 +37,7 @@ ALL_FIVE = {
     ],
 )
 def test_command_lines(line, expected):
-    call = Call(line.split())
+    call = Command(line.split())
     assert (call.command, call.id, call.value("bundle")) == expected
 
 

@@ -4,9 +4,13 @@ import tempfile
 import pytest
 
 from agent.host import device_nodes
-from agent.plugins import desk
-from tests.engine.conftest import agent, host, tunable  # noqa: F401
-from tests.plugins.kit import SCRIPTED, Activated, Bench
+from agent.plugins import manager
+from tests.engine.conftest import (
+    agent,  # noqa: F401
+    host,  # noqa: F401
+    tunable,  # noqa: F401
+)
+from tests.plugins.helpers import SCRIPTED, Activated, Bench
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +26,7 @@ def bench(host, agent, scripted, monkeypatch):  # noqa: F811
     """With the scripted plugin as x, and the devices that every machine has."""
     lookup = device_nodes.lookup
     monkeypatch.setattr(device_nodes, "lookup", lambda _, path: lookup("/", path))
-    monkeypatch.setattr(desk, "PATIENCE_SECONDS", 0)  # which leaves it to timeout_seconds
+    monkeypatch.setattr(manager, "PATIENCE_SECONDS", 0)  # which leaves it to timeout_seconds
     made = Bench(host, agent)
     made.plug("x", scripted.path)
     made.script()

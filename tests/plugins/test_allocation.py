@@ -11,7 +11,7 @@ from agent.errors import Refusal
 from agent.plugins import health
 from tests.fakes import machines
 from tests.fakes.cluster import cpus, mems
-from tests.plugins.kit import SEATS
+from tests.plugins.helpers import SEATS
 
 
 def devices(*nodes, **more):
@@ -73,7 +73,7 @@ def test_a_plugin_refuses_in_its_own_words_and_nothing_is_held(bench):
     assert [bench.refused(pod, cpu=4) for pod in "ab"] == ["plugin x refuses it: not today  [2J"] * 2
     assert not bench.runtime.engine.ledger.grants.held
     assert bench.got(bench.ask("c")) == "x/s0"
-    assert bench.loans() == [("allocate", "b", "s0"), ("release", "b", "s0"), ("allocate", "c", "s0")]
+    assert bench.leases() == [("allocate", "b", "s0"), ("release", "b", "s0"), ("allocate", "c", "s0")]
 
 
 def test_cpus_follow_the_devices_and_devices_the_cpus(bench):
@@ -121,7 +121,7 @@ def test_a_restarted_container_gets_its_devices_back_after_their_release(bench, 
     if stopped:
         bench.stop(second)
     assert bench.got(bench.run(bench.pods[second.pod_id])) == "x/s1"
-    assert bench.loans()[-2:] == [("release", "b", "s1"), ("allocate", "b", "s1")]
+    assert bench.leases()[-2:] == [("release", "b", "s1"), ("allocate", "b", "s1")]
 
 
 def test_a_resize_keeps_the_allocation(bench):
@@ -156,16 +156,16 @@ def test_a_missed_release_is_made_up_for_once(bench, scripted, reboot):
     bench.plug("x", scripted.path)
     for _ in range(2):
         bench.errands()
-    assert bench.loans() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+    assert bench.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
 
 
 def test_an_agent_that_dies_after_the_plugin_has_allocated_leaves_a_release_owed(bench, monkeypatch):
-    monkeypatch.setattr("agent.plugins.changes.applied", lambda *_: exit())
+    monkeypatch.setattr("agent.plugins.validate.applied", lambda *_: exit())
     with pytest.raises(SystemExit):
         bench.ask("a")
     bench.runtime.restart_agent()
     bench.errands()
-    assert bench.loans() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+    assert bench.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
 
 
 def test_a_device_whose_release_fails_is_kept_from_others(bench):
@@ -198,7 +198,7 @@ def test_allocations_outlive_the_checkpoint_and_cannot_be_forged(bench):
     assert bench.got(bench.ask("b")) == "x/s1"
     bench.delete(first)
     bench.errands()
-    assert bench.loans()[-1] == ("release", "a", "s0")
+    assert bench.leases()[-1] == ("release", "a", "s0")
 
 
 def test_an_observer_takes_the_devices_of_a_container_that_has_gone_for_free(bench):
@@ -233,11 +233,11 @@ def test_a_malformed_wish_reaches_no_plugin(bench, wish):
 
 def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monkeypatch):
     before = bench.ask("a")
-    monkeypatch.setattr(bench.runtime.engine.books, "observing", True)
+    monkeypatch.setattr(bench.runtime.engine.store, "observing", True)
     bench.delete(before)
     bench.delete(bench.ask("b"))
     bench.errands()
-    assert (bench.loans(), len(bench.calls("admit"))) == ([("allocate", "a", "s0")], 2)
+    assert (bench.leases(), len(bench.calls("admit"))) == ([("allocate", "a", "s0")], 2)
 
 
 @pytest.mark.parametrize(

@@ -9,17 +9,17 @@ import time
 
 import pytest
 
-from agent.plugins import calls, health, hearing, identity
+from agent.plugins import admission, calls, health, peer_auth
 from tests.fakes.cluster import cpus
-from tests.plugins.kit import SCRIPTED
+from tests.plugins.helpers import SCRIPTED
 
 HASTY = {"timeout_seconds": 0.3, "required": True}
 
 
 @pytest.fixture(autouse=True)
 def long_memory(monkeypatch):
-    monkeypatch.setattr(hearing, "FIRST_BAN_SECONDS", 300)
-    monkeypatch.setattr(hearing, "GLANCE_EVERY_SECONDS", 300)
+    monkeypatch.setattr(admission, "FIRST_BAN_SECONDS", 300)
+    monkeypatch.setattr(admission, "GLANCE_EVERY_SECONDS", 300)
 
 
 def test_a_transient_failure_and_a_crash_are_retried(bench, scripted):
@@ -37,7 +37,7 @@ def test_a_plugin_that_hangs_on_one_pod_is_spared_that_pod_and_serves_the_next(b
     bench.script(allocate={"mishaps": ["hang"]})
     with monkeypatch.context() as patch:  # so that a busy machine cannot make an earlier call late
         patch.setattr(calls, "allocate", with_little_time)
-        patch.setattr(hearing, "FAIR_SHARE", 0)
+        patch.setattr(admission, "FAIR_SHARE", 0)
         assert "plugin x has not answered Allocate in time; see to the plugin" in bench.refused("a", cpu=4)
     assert len(cpus(bench.run("plain", 4))) == 4
     (bench.host.folder / "go").touch()
@@ -46,7 +46,7 @@ def test_a_plugin_that_hangs_on_one_pod_is_spared_that_pod_and_serves_the_next(b
     assert "has been too late 1 time, and is not asked again for" in bench.refused("a", cpu=4)
     assert len(bench.calls("admit")) == 1
     assert bench.got(bench.ask("b")) == "x/s0"
-    assert bench.loans()[-2:] == [("release", "a", "s0"), ("allocate", "b", "s0")]
+    assert bench.leases()[-2:] == [("release", "a", "s0"), ("allocate", "b", "s0")]
 
 
 def test_a_plugin_that_passes_its_checks_and_stalls_two_pods_is_spared_all(bench):
@@ -87,9 +87,9 @@ def test_a_plugin_that_is_gone_or_never_was(bench):
     assert re.match("plugin x (cannot be reached at|has not answered)", bench.refused("a"))
     assert "plugin x has no socket at" in health.unhealthy(bench.runtime.engine)[0]
     assert "plugin y, which this node lacks" in bench.refused("b", "y")
-    assert list(bench.runtime.engine.ledger.standings.rows) == ["x"]
+    assert list(bench.runtime.engine.ledger.plugin_health.rows) == ["x"]
     bench.script({"required": False})
-    bench.runtime.engine.around.refresh()
+    bench.runtime.engine.environment.refresh()
     assert (health.unhealthy(bench.runtime.engine), len(health.problems(bench.runtime.engine))) == ([], 1)
 
 
@@ -170,4 +170,4 @@ def test_a_stranger_on_the_socket_is_told_nothing(bench, rules, words):
     ],
 )
 def test_only_the_systems_own_units_count(cgroups, unit):
-    assert identity.unit_of(cgroups) == unit
+    assert peer_auth.unit_of(cgroups) == unit

@@ -15,9 +15,12 @@ from tests.engine.test_serve import Served
 from tests.fakes import machines
 from tests.fakes.cluster import mems
 from tests.fakes.runtime import FakeRuntime
-from tests.plugins.kit import ROOT, SCRIPTED, Bench
-from tests.simulate import kit as manifests
-from tests.simulate.conftest import command, simulate  # noqa: F401
+from tests.plugins.helpers import ROOT, SCRIPTED, Bench
+from tests.simulate import helpers as manifests
+from tests.simulate.conftest import (
+    command,  # noqa: F401
+    simulate,  # noqa: F401
+)
 
 COUNTED = "-m", "agent.plugins.counted"
 ON_GRPCIO = """
@@ -137,26 +140,26 @@ def test_the_agent_starts_a_plugin_at_the_sandbox_and_releases_unasked(host, sta
         finally:
             served.relay.terminate()
             served.relay.wait(60)
-    assert bench.loans() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+    assert bench.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
 
 
 def test_a_container_without_plugins_imports_nothing_of_grpc(bench):
     bench.ask("holder")
     bench.runtime.close()
     script = f"""
-import sys, types, agent.daemon.startup
+import sys, types, agent.daemon.main
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime
 runtime = DirectRuntime(types.SimpleNamespace(config={str(bench.host.config)!r}))
 cluster = Cluster(runtime)
 next(cluster._serial), next(cluster._serial)
 cluster.delete(cluster.run("plain", 2))
-assert runtime.engine.ledger.loans.rows and not runtime.engine.plugins.due()
+assert runtime.engine.ledger.leases.rows and not runtime.engine.plugins.due()
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    assert "agent.plugins.desk" in loaded
-    assert not {"grpclib", "betterproto2", "h2", "agent.plugins.hearing"} & set(loaded)
+    assert "agent.plugins.manager" in loaded
+    assert not {"grpclib", "betterproto2", "h2", "agent.plugins.admission"} & set(loaded)
 
 
 def test_a_simulation_says_that_it_asks_no_plugin(simulate):  # noqa: F811

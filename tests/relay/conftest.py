@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.fakes.runtime import PATIENCE, FakeRuntime
-from tests.relay.kit import Agent, RelayProcess, synchronize
+from tests.relay.helpers import Agent, RelayProcess, synchronize
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import socket
 import time
 from contextlib import suppress
 
-from agent.hooks import channel
+from agent.hooks import protocol
 
 
 def describe(listeners: list[socket.socket]) -> bytes:
@@ -18,22 +18,22 @@ def describe(listeners: list[socket.socket]) -> bytes:
 
 
 def serve(connection: socket.socket, listeners: list[socket.socket]) -> None:
-    reader = channel.Reader()
+    reader = protocol.Reader()
     while data := connection.recv(65536):
         for kind, body in reader.feed(data):
-            if kind == channel.CREATE and b"crash" in body:
+            if kind == protocol.CREATE and b"crash" in body:
                 os._exit(3)
-            if kind == channel.CREATE and b"freeze" in body:
+            if kind == protocol.CREATE and b"freeze" in body:
                 os.kill(os.getpid(), signal.SIGSTOP)
-            if kind == channel.CREATE and b"deaf" in body:
+            if kind == protocol.CREATE and b"deaf" in body:
                 signal.signal(signal.SIGABRT, signal.SIG_IGN)
                 time.sleep(3600)
-            if kind & channel.KIND == channel.CREATE:
-                connection.sendall(channel.frame(channel.REFUSED, describe(listeners)))
+            if kind & protocol.KIND == protocol.CREATE:
+                connection.sendall(protocol.frame(protocol.REFUSED, describe(listeners)))
             else:
-                connection.sendall(channel.frame(channel.OK))
+                connection.sendall(protocol.frame(protocol.OK))
             if b"leave" in body:
-                connection.sendall(channel.frame(channel.BYE))
+                connection.sendall(protocol.frame(protocol.BYE))
                 os._exit(0)
 
 

@@ -10,13 +10,13 @@ from argparse import Namespace
 import pytest
 
 from agent.cli import bypass as command
+from agent.doors import installed_doors
 from agent.hooks import bypass
-from agent.hooks.channel import CREATE, START
-from agent.install import doors
+from agent.hooks.protocol import CREATE, START
 from tests.engine.conftest import host  # noqa: F401
 from tests.engine.test_serve import served  # noqa: F401
 from tests.fakes.cluster import cpus
-from tests.relay.kit import assert_creates, container, event, eventually, pod, synchronize, write_rules
+from tests.relay.helpers import assert_creates, container, event, eventually, pod, synchronize, write_rules
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_an_idle_relay_sleeps_without_a_timeout(relay, runtime, turn, state):
 
 
 def test_it_reaches_the_installed_relay_after_an_edit_of_the_paths(home, turn, monkeypatch):
-    monkeypatch.setattr(doors, "RECORD", home / "doors")
+    monkeypatch.setattr(installed_doors, "RECORD", home / "doors")
     old = {"run_dir": f"{home}/old-run", "state_dir": f"{home}/old-state"}
     (home / "installed.json").write_text(json.dumps({"config": f"{home}/config.toml", **old}))
     assert turn("on") == (0, True, True)

@@ -5,13 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.gen import nri_pb2
-from agent.hooks import channel
-from agent.hooks.nri import globs
-from agent.hooks.nri.fallback import Fallback
+from agent.hooks import globs, protocol
+from agent.hooks.fallback_rule import Fallback
 from tests.fakes.runtime import encode
-from tests.relay.kit import container, cpus_of, event, pod, resources, write_rules
+from tests.relay.helpers import container, cpus_of, event, pod, resources, write_rules
 
-UNCHANGED = channel.OK, b""
+UNCHANGED = protocol.OK, b""
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def answer(tmp_path):
 
 
 def outcome(reply: tuple[int, bytes]) -> str:
-    return cpus_of(reply[1]) if reply[0] == channel.OK else "refused"
+    return cpus_of(reply[1]) if reply[0] == protocol.OK else "refused"
 
 
 @pytest.mark.parametrize(
@@ -39,7 +38,7 @@ def outcome(reply: tuple[int, bytes]) -> str:
     ],
 )
 def test_only_containers_that_would_be_pinned_are_refused(answer, qos, namespace, cpus, pin, expected):
-    assert outcome(answer(channel.CREATE, pod(qos, namespace), container(cpus=cpus), pin=pin)) == expected
+    assert outcome(answer(protocol.CREATE, pod(qos, namespace), container(cpus=cpus), pin=pin)) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,7 +52,7 @@ def test_only_containers_that_would_be_pinned_are_refused(answer, qos, namespace
 )
 def test_a_guaranteed_pod_is_known_by_its_cgroup(answer, parent, expected):
     sandbox = nri_pb2.Pod(linux={"cgroup_parent": parent})
-    assert outcome(answer(channel.CREATE, sandbox, container())) == expected
+    assert outcome(answer(protocol.CREATE, sandbox, container())) == expected
 
 
 @pytest.mark.parametrize(
@@ -71,8 +70,8 @@ def test_a_guaranteed_pod_is_known_by_its_cgroup(answer, parent, expected):
     ],
 )
 def test_a_container_that_asks_for_something_is_refused(answer, key, asks):
-    status, body = answer(channel.CREATE, pod(annotations={key: "x"}), container())
-    assert (status == channel.REFUSED) == asks
+    status, body = answer(protocol.CREATE, pod(annotations={key: "x"}), container())
+    assert (status == protocol.REFUSED) == asks
     assert (key.encode() in body) == asks
 
 
@@ -90,12 +89,12 @@ def test_a_container_that_asks_for_something_is_refused(answer, key, asks):
 )
 def test_a_profile_that_applies_unasked_counts_as_asking(answer, match, expected):
     labelled = pod().SerializeToString() + encode([(5, encode([(1, "tier"), (2, "fast")])), (7, "kata")])
-    assert outcome(answer(channel.CREATE, labelled, container(), matches=[match])) == expected
+    assert outcome(answer(protocol.CREATE, labelled, container(), matches=[match])) == expected
 
 
 def test_the_nodes_defaults_are_merged_in(answer):
     defaults = nri_pb2.Adjustment(rlimits=[{"type": "RLIMIT_NOFILE", "hard": 9, "soft": 8}])
-    _, body = answer(channel.CREATE, pod(), container(), adjust=defaults.SerializeToString().hex())
+    _, body = answer(protocol.CREATE, pod(), container(), adjust=defaults.SerializeToString().hex())
     assert nri_pb2.CreateReply.FromString(body).adjust.rlimits == defaults.rlimits
     assert cpus_of(body) == "2-15"
 
@@ -103,44 +102,44 @@ def test_the_nodes_defaults_are_merged_in(answer):
 @pytest.mark.parametrize(
     ("now", "wanted", "rules", "status"),
     [
-        (2, 1.5, {"pinned": ["id-app"]}, channel.REFUSED),
-        (1.5, 2, {}, channel.REFUSED),
-        (2, 0, {}, channel.REFUSED),
-        (2, 1.5, {}, channel.OK),
-        (1.5, 2, {"pin": "opt-in"}, channel.OK),
-        (1.5, 2, {"pin": "opt-in", "matches": [{}]}, channel.REFUSED),
+        (2, 1.5, {"pinned": ["id-app"]}, protocol.REFUSED),
+        (1.5, 2, {}, protocol.REFUSED),
+        (2, 0, {}, protocol.REFUSED),
+        (2, 1.5, {}, protocol.OK),
+        (1.5, 2, {"pin": "opt-in"}, protocol.OK),
+        (1.5, 2, {"pin": "opt-in", "matches": [{}]}, protocol.REFUSED),
     ],
 )
 def test_an_update_that_touches_pinning_is_refused(answer, now, wanted, rules, status):
     parts = pod("guaranteed"), container(cpus=now), resources(wanted)
-    assert answer(channel.UPDATE, *parts, **rules)[0] == status
+    assert answer(protocol.UPDATE, *parts, **rules)[0] == status
 
 
 def test_a_foreign_cpuset_is_overridden(answer):
-    assert answer(channel.UPDATE, pod(), container(), resources(3)) == UNCHANGED
-    _, body = answer(channel.UPDATE, pod(), container(), resources(cpuset="0-63"))
+    assert answer(protocol.UPDATE, pod(), container(), resources(3)) == UNCHANGED
+    _, body = answer(protocol.UPDATE, pod(), container(), resources(cpuset="0-63"))
     [update] = nri_pb2.UpdatesReply.FromString(body).updates
     assert (update.container_id, update.linux.resources.cpu.cpus) == ("id-app", "2-15")
 
 
 def test_only_the_start_of_a_tuned_container_is_refused(answer):
-    assert answer(channel.START, pod(), container(), tuned={"id-app": []})[0] == channel.REFUSED
-    assert answer(channel.START, pod(), container("other"), tuned={"id-app": []}) == UNCHANGED
-    assert answer(channel.STOP, pod(), container(), tuned={"id-app": []}) == UNCHANGED
+    assert answer(protocol.START, pod(), container(), tuned={"id-app": []})[0] == protocol.REFUSED
+    assert answer(protocol.START, pod(), container("other"), tuned={"id-app": []}) == UNCHANGED
+    assert answer(protocol.STOP, pod(), container(), tuned={"id-app": []}) == UNCHANGED
 
 
 def test_an_unreadable_event_is_refused(answer):
-    assert answer(channel.CREATE, b"\xff")[0] == channel.REFUSED
+    assert answer(protocol.CREATE, b"\xff")[0] == protocol.REFUSED
 
 
 def test_the_run_directory_comes_before_the_state_directory(tmp_path):
     run, state = directories = tmp_path / "run", tmp_path / "state"
     fallback, request = Fallback(list(map(str, directories)), print), event(pod(), container())
-    assert fallback.answer(channel.CREATE, request) == UNCHANGED
+    assert fallback.answer(protocol.CREATE, request) == UNCHANGED
     for directory, shared in ((state, "1"), (run, "2")):
         directory.mkdir()
         write_rules(directory, shared=shared)
-        assert outcome(fallback.answer(channel.CREATE, request)) == shared
+        assert outcome(fallback.answer(protocol.CREATE, request)) == shared
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_a_damaged_file_changes_nothing_and_is_reported(tmp_path, content):
     (tmp_path / "fallback.json").write_bytes(content)
     lines = []
     fallback = Fallback([str(tmp_path)], lines.append)
-    assert fallback.answer(channel.CREATE, event(pod("guaranteed"), container())) == UNCHANGED
+    assert fallback.answer(protocol.CREATE, event(pod("guaranteed"), container())) == UNCHANGED
     assert "fallback.json" in lines[0]
 
 

@@ -6,11 +6,11 @@ from contextlib import closing, suppress
 
 import pytest
 
-from agent.hooks import presence
-from agent.hooks.channel import CREATE, LET_THROUGH, NEED_SYNC, REMOVE_POD, REPLAYED, RUN_POD, SYNCHRONIZE
-from agent.hooks.nri import journal
+from agent.hooks import relay_control
+from agent.hooks.protocol import CREATE, LET_THROUGH, NEED_SYNC, REMOVE_POD, REPLAYED, RUN_POD, SYNCHRONIZE
+from agent.hooks.relay import replay_log
 from tests.fakes.runtime import PATIENCE, PLUGIN_SERVICE, HungUp, encode, frames
-from tests.relay.kit import (
+from tests.relay.helpers import (
     PINNED,
     Systemd,
     assert_creates,
@@ -44,7 +44,7 @@ class Unit:
 
     def start(self, changes=""):
         ready, stored = self.systemd.times_ready(), self.systemd.stored()
-        changes += "\nswitchboard._CREATION = 0"
+        changes += "\nconnections._CREATION = 0"
         self.relay = self._start(stored=stored, changes=changes, NOTIFY_SOCKET=self.systemd.address)
         self.wait_until_ready = lambda: eventually(lambda: self.systemd.times_ready() > ready)
 
@@ -75,7 +75,7 @@ def test_a_request_that_comes_between_two_relays_is_served_on_the_same_connectio
     [plugin] = runtime.plugins
     for _ in range(3):
         unit.leave()
-        assert presence.is_shown(str(home))
+        assert relay_control.is_connected(str(home))
         stream = plugin.begin("CreateContainer", EVENT, PATIENCE)
         unit.start()
         assert agent.accept().runtime_version == runtime.version
@@ -226,7 +226,7 @@ def test_a_stop_closes_the_connection_though_systemd_holds_it(unit, runtime, hom
     copies = [os.dup(descriptor) for _, descriptor in unit.systemd.stored()]
     assert unit.relay.stop() == 0
     assert runtime.plugins[0].socket.recv(1) == b""
-    assert (presence.is_shown(str(home)), unit.systemd.stored()) == (False, [])
+    assert (relay_control.is_connected(str(home)), unit.systemd.stored()) == (False, [])
     for copy in copies:
         os.close(copy)
 
@@ -243,15 +243,15 @@ def test_a_journal_that_is_cut_off_at_any_page_is_true_or_unknown(monkeypatch):
             count = real(descriptor, data[: 4096 - at % 4096], at)
             data, at = data[count:], at + count
 
-    monkeypatch.setattr(journal.posix, "pwrite", pwrite)
+    monkeypatch.setattr(replay_log.posix, "pwrite", pwrite)
     request, reply, seen = b"q" * 9000, b"r" * 9000, set()
     for limit in range(12):
-        record, pages = journal.Journal(os.memfd_create("test")), limit
+        record, pages = replay_log.ReplayLog(os.memfd_create("test")), limit
         with suppress(Killed):
             record.after_send(True, 0)
             record.before_read()
             record.after_read(request, 0)
             record.before_send(bytearray(reply), True)
-        seen.add(journal.Journal(record.descriptor).load()[:2])
+        seen.add(replay_log.ReplayLog(record.descriptor).load()[:2])
         os.close(record.descriptor)
     assert seen == {(0, b""), (1, b""), (1, request), (2, reply)}

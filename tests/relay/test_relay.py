@@ -9,10 +9,10 @@ import pytest
 
 from agent.cli.relay import find_paths
 from agent.gen import nri_pb2
-from agent.hooks import channel
+from agent.hooks import protocol
 from agent.policy.config import Paths
 from tests.fakes.runtime import PATIENCE, STATE_CHANGES, UNIMPLEMENTED, Refused, frames
-from tests.relay.kit import (
+from tests.relay.helpers import (
     PINNED,
     ROOT,
     Agent,
@@ -34,7 +34,7 @@ def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(runtime
     start()
     handshake = later(runtime.accept, [pod()], containers, split=3)
     assert agent.accept().runtime_name == "containerd"
-    snapshot = agent.serve(channel.SYNCHRONIZE, body=updates.SerializeToString())
+    snapshot = agent.serve(protocol.SYNCHRONIZE, body=updates.SerializeToString())
     assert nri_pb2.Snapshot.FromString(snapshot) == nri_pb2.Snapshot(pods=[pod()], containers=containers)
     assert handshake.result() == updates
     [plugin] = runtime.plugins
@@ -45,7 +45,7 @@ def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(runtime
 def test_notifications_are_answered_at_once_and_passed_on_in_order(relay, runtime, agent, per_event):
     runtime.per_event = per_event
     sent = [
-        (kind, pod(), container() if kind > 3 else None) for kind in STATE_CHANGES if kind != channel.START
+        (kind, pod(), container() if kind > 3 else None) for kind in STATE_CHANGES if kind != protocol.START
     ]
     for notification in sent:
         assert runtime.send(*notification) == b""
@@ -53,10 +53,10 @@ def test_notifications_are_answered_at_once_and_passed_on_in_order(relay, runtim
         assert agent.serve(kind) == event(*parts)
 
 
-@pytest.mark.parametrize("kind", [channel.CREATE, channel.START, channel.UPDATE, channel.STOP])
+@pytest.mark.parametrize("kind", [protocol.CREATE, protocol.START, protocol.UPDATE, protocol.STOP])
 def test_a_refusal_reaches_the_runtime(relay, runtime, agent, later, kind):
     reply = later(runtime.send, kind, pod(), container())
-    agent.serve(kind, channel.REFUSED, b"no room")
+    agent.serve(kind, protocol.REFUSED, b"no room")
     with pytest.raises(Refused, match=r"^bayplan: no room$"):
         reply.result()
 
@@ -68,19 +68,19 @@ def test_an_unknown_method_is_unimplemented(relay, runtime):
 
 
 def test_a_request_survives_the_agents_death(relay, runtime, agent, later):
-    reply = later(runtime.send, channel.CREATE, pod(), container())
-    agent.expect(channel.CREATE)
+    reply = later(runtime.send, protocol.CREATE, pod(), container())
+    agent.expect(protocol.CREATE)
     agent.accept()
-    agent.serve(channel.CREATE | channel.REPLAYED, body=PINNED)
+    agent.serve(protocol.CREATE | protocol.REPLAYED, body=PINNED)
     assert reply.result() == PINNED
 
 
 def test_a_bye_is_heard_even_when_the_next_request_cannot_be_sent(relay, runtime, agent):
     agent.connection.shutdown(socket.SHUT_RD)
-    runtime.send(channel.RUN_POD, pod())
-    agent.reply(channel.BYE)
+    runtime.send(protocol.RUN_POD, pod())
+    agent.reply(protocol.BYE)
     agent.accept()
-    agent.expect(channel.RUN_POD)
+    agent.expect(protocol.RUN_POD)
 
 
 def test_a_late_agent_learns_what_the_runtime_was_told(relay, runtime, agent, home):
@@ -88,8 +88,8 @@ def test_a_late_agent_learns_what_the_runtime_was_told(relay, runtime, agent, ho
     plugin = runtime.plugins[0]
     stream = plugin.begin("CreateContainer", event(pod(), container()), timeout=0.05)
     assert cpus_of(plugin.finish(stream)) == "2-15"
-    agent.serve(channel.CREATE, body=PINNED)
-    agent.serve(channel.CREATE | channel.LET_THROUGH)
+    agent.serve(protocol.CREATE, body=PINNED)
+    agent.serve(protocol.CREATE | protocol.LET_THROUGH)
     assert "the agent is late" in relay.log()
 
 
@@ -97,7 +97,7 @@ def test_a_damaged_fallback_file_is_survived_without_the_json_package(runtime, s
     (home / "fallback.json").write_text('{"shared": "2-')
     relay = start()
     runtime.accept()
-    assert runtime.send(channel.CREATE, pod("guaranteed"), container()) == b""
+    assert runtime.send(protocol.CREATE, pod("guaranteed"), container()) == b""
     assert f"ignoring {home}/fallback.json" in relay.log()
 
 
@@ -106,13 +106,13 @@ def test_an_absent_agent_catches_up(runtime, start, home):
     relay = start()
     runtime.accept()
     with pytest.raises(Refused, match="needs exclusive CPUs"):
-        runtime.send(channel.CREATE, pod("guaranteed"), container())
-    runtime.send(channel.REMOVE_POD, pod())
+        runtime.send(protocol.CREATE, pod("guaranteed"), container())
+    runtime.send(protocol.REMOVE_POD, pod())
     agent = Agent(home)
     agent.accept()
-    agent.serve(channel.SYNCHRONIZE | channel.LET_THROUGH)
-    agent.serve(channel.CREATE | channel.TURNED_AWAY)
-    agent.serve(channel.REMOVE_POD)
+    agent.serve(protocol.SYNCHRONIZE | protocol.LET_THROUGH)
+    agent.serve(protocol.CREATE | protocol.TURNED_AWAY)
+    agent.serve(protocol.REMOVE_POD)
     assert relay.log().count("cannot reach the agent") == 1
     agent.close()
 
@@ -120,12 +120,12 @@ def test_an_absent_agent_catches_up(runtime, start, home):
 @pytest.mark.parametrize("newest_first", [False, True])
 def test_a_resynchronization_leaves_no_gap_and_no_double(relay, runtime, agent, later, home, newest_first):
     write_rules(home)
-    reply = later(runtime.send, channel.CREATE, pod(), container())
-    agent.serve(channel.CREATE, channel.NEED_SYNC)
+    reply = later(runtime.send, protocol.CREATE, pod(), container())
+    agent.serve(protocol.CREATE, protocol.NEED_SYNC)
     assert cpus_of(reply.result()) == "2-15"
 
     handshake = later(runtime.accept, [pod()], [container()])
-    agent.serve(channel.SYNCHRONIZE)
+    agent.serve(protocol.SYNCHRONIZE)
     handshake.result()
     successor = runtime.plugins.pop()  # the runtime takes a moment to enrol it
     assert_creates(runtime, agent, later, "before")
@@ -141,8 +141,8 @@ def test_a_restarted_runtime_is_found_and_its_new_version_passed_on(relay, runti
     runtime.version = "2.3.0"
     runtime.restart()
     handshake = later(runtime.accept)
-    assert nri_pb2.Configure.FromString(agent.serve(channel.CONFIGURE)).runtime_version == "2.3.0"
-    agent.serve(channel.SYNCHRONIZE)
+    assert nri_pb2.Configure.FromString(agent.serve(protocol.CONFIGURE)).runtime_version == "2.3.0"
+    agent.serve(protocol.SYNCHRONIZE)
     handshake.result()
     assert_creates(runtime, agent, later)
 
@@ -160,7 +160,7 @@ def test_a_refused_synchronize_is_tried_again(runtime, agent, start, later):
     start()
     handshake = later(runtime.accept)
     agent.accept()
-    agent.serve(channel.SYNCHRONIZE, channel.REFUSED, b"no topology")
+    agent.serve(protocol.SYNCHRONIZE, protocol.REFUSED, b"no topology")
     with pytest.raises(Refused, match="no topology"):
         handshake.result()
     synchronize(runtime, agent, later)
@@ -173,7 +173,7 @@ def test_readiness_follows_the_first_synchronize(runtime, agent, start, later, h
         start(NOTIFY_SOCKET="@" * abstract + f"{home}/notify")
         handshake = later(runtime.accept)
         agent.accept()
-        agent.expect(channel.SYNCHRONIZE)
+        agent.expect(protocol.SYNCHRONIZE)
         with pytest.raises(BlockingIOError):
             manager.recv(64, socket.MSG_DONTWAIT)
         agent.reply()
@@ -184,8 +184,8 @@ def test_readiness_follows_the_first_synchronize(runtime, agent, start, later, h
 
 def test_stopping_answers_the_open_request(relay, runtime, agent, later, home):
     write_rules(home)
-    reply = later(runtime.send, channel.CREATE, pod(), container())
-    agent.expect(channel.CREATE)
+    reply = later(runtime.send, protocol.CREATE, pod(), container())
+    agent.expect(protocol.CREATE)
     assert relay.stop() == 0
     assert cpus_of(reply.result()) == "2-15"
 
@@ -196,7 +196,7 @@ def test_the_memory_of_a_large_synchronize_is_given_back(relay, runtime, agent, 
     for _ in range(2):
         runtime.restart()
         handshake = later(runtime.accept, [pod()], containers, split=5)
-        assert len(agent.serve(channel.SYNCHRONIZE)) > 13 << 20
+        assert len(agent.serve(protocol.SYNCHRONIZE)) > 13 << 20
         handshake.result()
     assert_creates(runtime, agent, later)
     assert int(relay.status("RssAnon")) < before + 1024
@@ -221,8 +221,8 @@ def test_the_relay_imports_only_modules_written_in_c(home):
     write_rules(home)
     script = (
         f"import sys; sys.path.append({str(ROOT)!r}); before = set(sys.modules)\n"
-        "from agent.hooks.nri import relay\n"
-        f"assert relay.Fallback([{str(home)!r}], print).answer({channel.CREATE}, b'')[1]\n"
+        "from agent.hooks.relay import main as relay\n"
+        f"assert relay.Fallback([{str(home)!r}], print).answer({protocol.CREATE}, b'')[1]\n"
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-I", "-S", "-c", script], text=True).split()

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from agent.hooks import channel
+from agent.hooks import protocol
 from tests.fakes.runtime import PATIENCE, Refused
-from tests.relay.kit import container, cpus_of, eventually, pod, write_rules
+from tests.relay.helpers import container, cpus_of, eventually, pod, write_rules
 
 AGENT = [sys.executable, "-m", "tests.relay.scripted_agent"]
 
@@ -20,7 +20,7 @@ AGENT = [sys.executable, "-m", "tests.relay.scripted_agent"]
 def ask(runtime, name="app") -> dict:
     """How the agent that handles a creation was started."""
     with pytest.raises(Refused) as refusal:
-        runtime.send(channel.CREATE, pod(), container(name))
+        runtime.send(protocol.CREATE, pod(), container(name))
     return json.loads(str(refusal.value).removeprefix("bayplan: "))
 
 
@@ -33,7 +33,7 @@ def test_the_agent_gets_its_sockets_as_from_systemd(runtime, start, home):
     relay = start(AGENT, run_dir, NOTIFY_SOCKET=str(home / "notify"))
     runtime.accept()
     started = ask(runtime)
-    paths = [run_dir / channel.SOCKET, run_dir / channel.CONTROL_SOCKET]
+    paths = [run_dir / protocol.SOCKET, run_dir / protocol.CONTROL_SOCKET]
     assert started["sockets"] == [str(path) for path in paths]
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o600, 0o600]
     expected = {
@@ -51,7 +51,7 @@ def test_the_control_socket_starts_the_agent_without_a_runtime(start, home):
     eventually(lambda: "waiting for the runtime" in relay.log())
     with socket.socket(socket.AF_UNIX) as client:
         client.settimeout(PATIENCE)
-        client.connect(str(home / channel.CONTROL_SOCKET))
+        client.connect(str(home / protocol.CONTROL_SOCKET))
         assert client.recv(1) == b"{"
         client.makefile("rb").read()
 
@@ -68,7 +68,7 @@ def test_an_agent_that_left_or_crashed_starts_again(runtime, start):
 
 @pytest.mark.parametrize(("name", "end"), [("freeze", signal.SIGABRT), ("deaf", signal.SIGKILL)])
 def test_an_agent_that_hangs_is_replaced_and_its_request_answered(runtime, start, name, end):
-    relay = start(AGENT, changes="child.CHECK_EVERY = 0.5")
+    relay = start(AGENT, changes="supervisor.CHECK_EVERY = 0.5")
     runtime.accept()
     assert ask(runtime)["pid"] != ask(runtime, name)["pid"]
     assert f"killed by signal {end}" in relay.log()
@@ -91,7 +91,7 @@ def test_a_signal_ends_relay_and_agent(runtime, start, home, number):
     relay.process.send_signal(number)
     assert relay.process.wait(PATIENCE) == 0
     assert is_gone(pid)
-    assert not (home / channel.SOCKET).exists()
+    assert not (home / protocol.SOCKET).exists()
 
 
 def test_a_second_serve_fails_and_leaves_the_first_alone(runtime, start, home):
@@ -100,7 +100,7 @@ def test_a_second_serve_fails_and_leaves_the_first_alone(runtime, start, home):
     second = start(AGENT)
     assert second.process.wait(PATIENCE) == 1
     assert f"another bayplan already serves {home}" in second.log()
-    assert (home / channel.SOCKET).exists()
+    assert (home / protocol.SOCKET).exists()
     assert ask(runtime)
 
 

@@ -9,10 +9,10 @@ import time
 import anyio
 import pytest
 
-from agent.daemon import activation, lifetime
-from agent.hooks import channel
-from agent.hooks.nri import child
-from agent.hooks.nri.backoff import NEVER
+from agent.daemon import loop, systemd
+from agent.hooks import protocol
+from agent.hooks.relay import supervisor
+from agent.hooks.relay.backoff import NEVER
 
 
 def heard(manager) -> bool:
@@ -25,7 +25,7 @@ def heard(manager) -> bool:
 def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_endless_loop(home, monkeypatch):
     async def live(manager, watchdog):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(lifetime.show_life, watchdog)
+            tasks.start_soon(loop.show_life, watchdog)
             for _ in range(2):
                 await anyio.wait_readable(manager)
                 assert heard(manager)
@@ -36,7 +36,7 @@ def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_end
             limit = time.process_time() + 30
             while not heard(manager):
                 assert time.process_time() < limit
-            monkeypatch.setattr(channel, "LONGEST_WORK", 0)
+            monkeypatch.setattr(protocol, "LONGEST_WORK", 0)
             heard(manager)
             limit = time.process_time() + 0.3
             while time.process_time() < limit:
@@ -44,13 +44,13 @@ def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_end
             assert not heard(manager)
             tasks.cancel_scope.cancel()
 
-    monkeypatch.setattr(activation.faulthandler, "enable", lambda: None)  # pytest has its own
+    monkeypatch.setattr(systemd.faulthandler, "enable", lambda: None)  # pytest has its own
     monkeypatch.setenv("WATCHDOG_USEC", "100000")
     monkeypatch.setenv("NOTIFY_SOCKET", str(home / "notify"))
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(home / "notify"))
         manager.setblocking(False)
-        with contextlib.closing(activation.Watchdog()) as watchdog:
+        with contextlib.closing(systemd.Watchdog()) as watchdog:
             anyio.run(live, manager, watchdog)
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
@@ -60,10 +60,10 @@ def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_end
 )
 def test_serve_waits_for_an_agent_that_works_but_not_for_ever(home, monkeypatch, ticks, aborted_at):
     signals, readings = [], iter(ticks)
-    monkeypatch.setattr(child.posix, "fork", os.getpid)
-    monkeypatch.setattr(child, "_ticks", lambda _: next(readings))
-    agent = child.Child(str(home), ["agent"], print)
-    monkeypatch.setattr(child.posix, "kill", lambda _, number: signals.append(number))
+    monkeypatch.setattr(supervisor.posix, "fork", os.getpid)
+    monkeypatch.setattr(supervisor, "_ticks", lambda _: next(readings))
+    agent = supervisor.Supervisor(str(home), ["agent"], print)
+    monkeypatch.setattr(supervisor.posix, "kill", lambda _, number: signals.append(number))
     agent.start(0)
     assert agent.check_at(NEVER) == NEVER
     while not signals:

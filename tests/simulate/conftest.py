@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from agent.cli.main import main
-from tests.simulate.kit import SMALL
+from tests.simulate.helpers import SMALL
 
 
 class Result(NamedTuple):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from agent.policy import config_files
+from agent import config_files
 from agent.topology import cpulist
 from tests.fakes import machines
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
-from tests.simulate.kit import SHOP, SMALL, container, controller, pod
+from tests.simulate.helpers import SHOP, SMALL, container, controller, pod
 
 ROOT = Path(__file__).parents[2]
 DPDK = (

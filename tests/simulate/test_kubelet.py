@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from agent.hooks.nri import translate
+from agent.doors.nri import translate
 from agent.simulate import messages
 from agent.workload import Size
-from tests.simulate.kit import container, pod, read, sidecar
+from tests.simulate.helpers import container, pod, read, sidecar
 
 GIB = 1 << 30
 WHOLE = {"cpu": 2, "memory": "1Gi"}

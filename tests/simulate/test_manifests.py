@@ -7,7 +7,7 @@ import yaml
 
 from agent.errors import SetupError
 from agent.simulate import quantities
-from tests.simulate.kit import SHOP, container, controller, pod, read
+from tests.simulate.helpers import SHOP, container, controller, pod, read
 
 TEXT = SHOP.read_text()
 OBJECTS = list(yaml.safe_load_all(TEXT))

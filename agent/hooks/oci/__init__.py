@@ -1,1 +1,1 @@
-"""The OCI door: hooks and a wrapper around the runtime, with no process between events."""
+"""The wrapper and the hook: short processes that the runtime starts for one container."""

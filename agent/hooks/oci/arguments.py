@@ -5,7 +5,7 @@ _VALUES = ("bundle", "config", "console-socket", "pid-file", "pidfd-socket", "pr
 _SHORT = {"b": "bundle", "f": "config", "r": "resources"}
 
 
-class Call:
+class Command:
     def __init__(self, words: list[str]) -> None:
         self.words = words
         self.command = self.id = ""

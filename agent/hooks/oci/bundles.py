@@ -6,11 +6,11 @@ import os
 
 from agent import files
 from agent.errors import Refusal
-from agent.hooks import channel
-from agent.hooks.oci import documents
+from agent.hooks import protocol
+from agent.hooks.oci import spec_json
 
 # In the run directory. The first says that this door is in use; the second lists what a client let through.
-IN_USE, MISSED = "oci", channel.MISSED
+IN_USE, MISSED = "oci", protocol.MISSED
 TAKEN = f"{MISSED}.taken"
 _ROOTS = ("run/containerd/runc/*", "run/runc", "run/crun")
 
@@ -19,11 +19,11 @@ def known_to_runtimes(host_root: str, identifier: str = "*") -> dict[str, str]:
     """Bundles by container id."""
     found = {}
     for folder in (f for root in _ROOTS for f in glob.glob(f"{glob.escape(host_root)}/{root}/{identifier}")):
-        with contextlib.suppress(Refusal, KeyError), documents.well_formed(folder):
+        with contextlib.suppress(Refusal, KeyError), spec_json.well_formed(folder):
             if os.path.exists(f"{folder}/status"):
-                found[os.path.basename(folder)] = documents.read(f"{folder}/status")["bundle"]
+                found[os.path.basename(folder)] = spec_json.read(f"{folder}/status")["bundle"]
             else:
-                labels = documents.read(f"{folder}/state.json")["config"]["labels"]
+                labels = spec_json.read(f"{folder}/state.json")["config"]["labels"]
                 found[os.path.basename(folder)] = dict(each.partition("=")[::2] for each in labels)["bundle"]
     return found
 

@@ -5,7 +5,7 @@ import marshal
 import time
 
 from agent.errors import Refusal
-from agent.hooks import channel
+from agent.hooks import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,16 +25,16 @@ def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) ->
     body, flags = marshal.dumps({"step": step, "deadline": deadline, **facts}), 0
     while True:
         try:
-            kind, reply = _exchange(f"{run_dir}/{channel.SOCKET}", channel.OCI | flags, body, deadline)
-        except (OSError, channel.ProtocolError) as error:
+            kind, reply = _exchange(f"{run_dir}/{protocol.SOCKET}", protocol.OCI | flags, body, deadline)
+        except (OSError, protocol.ProtocolError) as error:
             died = isinstance(error, ConnectionResetError | BrokenPipeError)
             if flags or not died:
                 raise Unreachable(error) from None
-            flags = channel.REPLAYED
+            flags = protocol.REPLAYED
             continue
-        if kind == channel.REFUSED:
+        if kind == protocol.REFUSED:
             raise Refusal(reply.decode(errors="replace"))
-        if kind != channel.BYE:
+        if kind != protocol.BYE:
             answer: dict[str, Any] = marshal.loads(reply)
             return answer
 
@@ -42,7 +42,7 @@ def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) ->
 def note_missed(run_dir: str, line: str = "") -> None:
     """Has the agent look around at its next event. The line is a new container's id and bundle."""
     try:
-        with open(f"{run_dir}/{channel.MISSED}", "ab") as file:
+        with open(f"{run_dir}/{protocol.MISSED}", "ab") as file:
             file.write(f"{line}\n".encode(errors="replace") if line else b"")
     except OSError:
         return
@@ -54,11 +54,11 @@ def shown(refusal: Refusal) -> str:
 
 
 def _exchange(path: str, kind: int, body: bytes, deadline: float) -> tuple[int, bytes]:
-    connection, reader = _socket.socket(_socket.AF_UNIX), channel.Reader()
+    connection, reader = _socket.socket(_socket.AF_UNIX), protocol.Reader()
     try:
         connection.settimeout(max(deadline - time.monotonic(), 0.001))
         connection.connect(path)
-        connection.sendall(channel.frame(kind, body))
+        connection.sendall(protocol.frame(kind, body))
         while data := connection.recv(1 << 16):
             if frames := reader.feed(data):
                 return frames[0]

@@ -45,9 +45,9 @@ def _create(run_dir: str, state_dir: str, state: bytes) -> None:
     try:
         duties = client.ask(run_dir, "hook", client.PATIENCE, state=state)
     except client.Unreachable as why:
-        from agent.hooks.oci.stand_in import StandIn
+        from agent.hooks.oci.offline import Offline
 
-        duties = StandIn(run_dir, state_dir, "", str(why)).hook(state)
+        duties = Offline(run_dir, state_dir, "", str(why)).hook(state)
     # These take more than the agent's unit allows it.
     try:
         for kind, limit in duties.get("rlimits", {}).items():

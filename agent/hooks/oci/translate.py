@@ -4,9 +4,9 @@ import json
 import posixpath
 from typing import NamedTuple
 
-from agent.cgroups import hugetlb, paths, shares
+from agent.cgroups import paths, sizes
 from agent.errors import Refusal
-from agent.hooks.oci.documents import Table, load, look, well_formed
+from agent.hooks.oci.spec_json import Table, load, look, well_formed
 from agent.policy import plugins
 from agent.topology import cpulist, machine
 from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
@@ -139,14 +139,14 @@ def wanted(resources: Table, current: Container) -> Container:
         cpu, memory = look(resources, "cpu"), {}
         if (limit := look(resources, "memory").get("limit") or 0) > 0:
             memory[machine.RAM] = int(limit)
-        memory |= hugetlb.by_kind(
+        memory |= sizes.huge_pages_by_kind(
             (it["pageSize"], it["limit"]) for it in resources.get("hugepageLimits") or ()
         )
         weight, quota, period = (int(cpu.get(key) or 0) for key in ("shares", "quota", "period"))
         cpus, mems = _mask(cpu, "cpus"), _mask(cpu, "mems")
-    if not current.pod.outside:
+    if not current.pod.standalone:
         return current._replace(
-            size=Size(shares.millicpus(weight, quota, period), memory), cpus=cpus, mems=mems
+            size=Size(sizes.millicpus(weight, quota, period), memory), cpus=cpus, mems=mems
         )
     # Outside Kubernetes, --cpus sets a quota and no shares.
     size = Size(max(round(quota * 1000 / (period or 100_000)), 0), memory)
@@ -170,7 +170,7 @@ def with_sandbox(pod: Pod, spec: Table) -> Pod:
                 for key in ("cpu-shares", "cpu-quota", "cpu-period", "memory")
             ]
         *cpu, memory = (int(figure or 0) for figure in figures)
-        total = Size(shares.millicpus(*cpu), {machine.RAM: memory} if memory > 0 else {})
+        total = Size(sizes.millicpus(*cpu), {machine.RAM: memory} if memory > 0 else {})
         handler = notes.get("io.kubernetes.cri-o.RuntimeHandler", "")
         return pod._replace(total=total, netns=_netns(spec), runtime_handler=handler)
 

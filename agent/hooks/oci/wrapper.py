@@ -5,13 +5,13 @@ import posix
 from agent.errors import Refusal
 from agent.hooks import bypass
 from agent.hooks.oci import client, runtime
-from agent.hooks.oci.arguments import Call
+from agent.hooks.oci.arguments import Command
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    from agent.hooks.oci.stand_in import StandIn
+    from agent.hooks.oci.offline import Offline
 
 # The runtime has to run under these to pass them on. A limit on memory, threads or time could end it.
 _INHERITABLE = ("core", "locks", "memlock", "msgqueue", "nice", "nofile", "rtprio", "rttime", "sigpending")
@@ -19,7 +19,7 @@ _INHERITABLE = ("core", "locks", "memlock", "msgqueue", "nice", "nofile", "rtpri
 
 def main(arguments: list[str]) -> "NoReturn":
     run_dir, state_dir, real, *words = arguments
-    call = Call(words)
+    call = Command(words)
     wrapper = _Wrapper(run_dir, state_dir, real, call)
     step = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}.get(call.command)
     if not (step and call.id):
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> "NoReturn":
 class _Wrapper:
     """Each step returns the runtime's wait status, or becomes the runtime if nothing is to follow."""
 
-    def __init__(self, run_dir: str, state_dir: str, real: str, call: Call) -> None:
+    def __init__(self, run_dir: str, state_dir: str, real: str, call: Command) -> None:
         self._run_dir, self._state_dir, self._real, self._call = run_dir, state_dir, real, call
 
     def let_through(self) -> int:
@@ -136,10 +136,10 @@ class _Wrapper:
         except (client.Unreachable, Refusal):
             return
 
-    def _stand_in(self, why: Exception) -> "StandIn":
-        from agent.hooks.oci.stand_in import StandIn
+    def _stand_in(self, why: Exception) -> "Offline":
+        from agent.hooks.oci.offline import Offline
 
-        return StandIn(self._run_dir, self._state_dir, self._call.id, str(why))
+        return Offline(self._run_dir, self._state_dir, self._call.id, str(why))
 
 
 def _absolute(path: str, folder: str = "") -> str:
@@ -168,7 +168,7 @@ def _replace(path: str, content: bytes) -> None:
         raise Refusal(f"cannot replace {path}: {error.strerror}; make the bundle writable") from None
 
 
-def _complain(call: Call, line: str) -> None:
+def _complain(call: Command, line: str) -> None:
     """containerd and Podman show what is in the runtime's log; CRI-O and a shell, its standard error."""
     import contextlib
     import json

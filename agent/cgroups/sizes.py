@@ -1,0 +1,42 @@
+"""A container's CPU request and huge pages, read from the values that the kubelet gives its cgroup."""
+
+import re
+from collections.abc import Iterable
+
+from agent import files
+from agent.cgroups.tree import Tree
+from agent.topology import machine
+
+MOST_MILLICPUS = 256_000  # all that CPU shares can express
+
+_FEWEST, _MOST = 2, 262144  # CPU shares
+_UNLIMITED = 1 << 62  # cgroup v1 spells "max" as a number
+_SHIFTS = {"K": 10, "M": 20, "G": 30}
+
+
+def huge_pages_by_kind(sizes: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """The kubelet lists every size that the machine has, most of them with a limit of zero."""
+    return {
+        machine.huge_pages(int(match[1]) << _SHIFTS[match[2]]): int(limit)
+        for size, limit in sizes
+        if limit and (match := re.fullmatch(r"([0-9]{1,9})([KMG])I?B", size.upper()))
+    }
+
+
+def huge_page_limits(tree: Tree, cgroup: str, kinds: Iterable[str]) -> dict[str, int]:
+    """A pod's, in bytes by kind of memory. The kubelet leaves them out of a sandbox's totals."""
+    found = {}
+    for kind in kinds if tree.version and cgroup else ():
+        size = kind.removeprefix("hugepages-").replace("i", "B")
+        name = f"hugetlb.{size}.{'max' if tree.version == 2 else 'limit_in_bytes'}"
+        text = files.read(tree.file(cgroup, name)) or ""
+        if text.isdigit() and 0 < int(text) < _UNLIMITED:
+            found[kind] = int(text)
+    return found
+
+
+def millicpus(shares: int, quota: int, period: int) -> int:
+    if shares >= _MOST and quota > 0:  # from 256 CPUs on, only the limit tells
+        return round(quota * 1000 / (period or 100_000))
+    # The kubelet rounds down, so rounding up is exact.
+    return -(-shares * 1000 // 1024) if shares > _FEWEST else 0

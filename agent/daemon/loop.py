@@ -1,0 +1,166 @@
+"""The agent's event loop: it serves the sockets until nothing has happened for a while."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from agent.daemon.background import Background
+from agent.daemon.recorder import Recorder
+from agent.daemon.server import Connection, EventServer
+from agent.daemon.systemd import STOP_SIGNALS, Watchdog
+from agent.placement.records import NRI
+
+_SYNCHRONIZE_SECONDS = 10
+_SEND_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+class ServeLoop:
+    def __init__(self, server: EventServer, control: socket.socket | None) -> None:
+        self._server, self._control = server, control
+        self._engine, self._doors = server.engine, server.doors
+        self._background = Background(self._engine, self._doors)
+        self._last_busy = 0.0
+        self._leaving = server.superseded
+        self._scope: anyio.CancelScope | None = None
+
+    async def run(self) -> None:
+        self._touch()
+        try:
+            async with anyio.create_task_group() as tasks:
+                self._scope = tasks.cancel_scope
+                tasks.start_soon(self._background.run)
+                self._server.on_request = self._background.consider
+                for conversation in self._server.conversations:
+                    tasks.start_soon(self._converse, conversation)
+                if self._server.listener:
+                    tasks.start_soon(self._accept, self._server.listener, tasks)
+                if self._control:
+                    tasks.start_soon(self._serve_control, self._control)
+                if not self._leaving:
+                    await self._until_idle()
+                self.leave()
+        finally:
+            self._server.close()
+
+    def leave(self) -> None:
+        self._leaving = True
+        if self._scope:
+            self._scope.cancel()
+
+    def _touch(self) -> None:
+        self._last_busy = anyio.current_time()
+
+    async def _until_idle(self) -> None:
+        # However short the idle time, the connection that started the agent gets its turn.
+        await anyio.sleep(0.05)
+        while True:
+            left = self._last_busy + self._engine.environment.config.agent.idle_seconds - anyio.current_time()
+            sending = any(conversation.unsent for conversation in self._server.conversations)
+            if left <= 0 and not (sending or self._background.busy or self._engine.errands):
+                return
+            # Not for too long at a time, since a new configuration may bring a shorter idle time.
+            await anyio.sleep(min(max(left, 0.05), 5))
+
+    async def _accept(self, listener: socket.socket, tasks: TaskGroup) -> None:
+        while True:
+            await anyio.wait_readable(listener)
+            try:
+                if conversation := self._server.accept():
+                    self._touch()
+                    tasks.start_soon(self._converse, conversation)
+            except OSError as error:
+                log.error("cannot accept a connection: %s", error)
+                await anyio.sleep(0.1)
+
+    async def _converse(self, conversation: Connection) -> None:
+        while conversation.is_open:
+            if conversation.unsent:
+                with anyio.move_on_after(_SEND_SECONDS) as patience:
+                    await anyio.wait_writable(conversation.connection)
+                if patience.cancelled_caught:
+                    conversation.hang_up("the peer does not read its replies")
+                    return
+            else:
+                await anyio.wait_readable(conversation.connection)
+            conversation.carry_on()
+            self._touch()
+        if self._server.superseded:
+            self.leave()
+
+    async def _serve_control(self, listener: socket.socket) -> None:
+        await anyio.wait_readable(listener)
+        from agent.api import control  # gRPC is slow to import, and containers have no need of it
+
+        self._touch()
+        await control.serve(listener, self._engine, self._doors, self._before_command, self._after_command)
+
+    async def _before_command(self) -> None:
+        if self._server.is_superseded():
+            self.leave()
+            await anyio.sleep_forever()  # the client tries again
+        self._touch()
+        # After a change of mode or the loss of the checkpoint, the relay would wait for the next event.
+        if self._doors.ask_for_containers():
+            with anyio.move_on_after(_SYNCHRONIZE_SECONDS):
+                while NRI not in self._engine.ledger.node_state.doors:
+                    self._touch()
+                    await anyio.sleep(0.02)
+
+    def _after_command(self) -> None:
+        self._touch()
+        self._doors.brief()
+        self._background.consider()
+
+
+def run(server: EventServer, control: socket.socket | None, watchdog: Watchdog) -> None:
+    with contextlib.closing(Recorder(server.engine)) as recorder:
+        anyio.run(_live, ServeLoop(server, control), recorder, watchdog)
+
+
+async def _live(service: ServeLoop, recorder: Recorder, watchdog: Watchdog) -> None:
+    # Only now, since anyio imports its backend when it is run.
+    gc.freeze()
+    gc.enable()
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(_on_termination, service.leave)
+        if parent := os.environ.get("BAYPLAN_PARENT"):
+            tasks.start_soon(_on_exit_of_parent, int(parent), service.leave)
+        tasks.start_soon(recorder.run)
+        tasks.start_soon(show_life, watchdog)
+        await service.run()
+        tasks.cancel_scope.cancel()
+
+
+async def show_life(watchdog: Watchdog) -> None:
+    while watchdog.period:
+        watchdog.note_turn()
+        await anyio.sleep(watchdog.period)
+
+
+async def _on_termination(then: Callable[[], None], *, task_status: TaskStatus[None]) -> None:
+    with anyio.open_signal_receiver(*STOP_SIGNALS) as signals:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        task_status.started()
+        async for _ in signals:
+            then()
+
+
+async def _on_exit_of_parent(pid: int, then: Callable[[], None]) -> None:
+    """An orphan would keep the lock, and the next `bayplan serve` would wait for it."""
+    try:
+        descriptor = os.pidfd_open(pid)
+    except (OSError, AttributeError):  # it is gone already, or the kernel or this Python has no pidfds
+        while os.getppid() == pid:
+            await anyio.sleep(0.1)
+    else:
+        await anyio.wait_readable(descriptor)
+    then()

@@ -1,0 +1,1 @@
+"""The NRI door, in the agent."""

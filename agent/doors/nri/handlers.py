@@ -1,0 +1,112 @@
+"""The agent's side of the NRI door: a frame from the relay in, a frame out."""
+
+import logging
+
+from google.protobuf.message import DecodeError
+
+from agent.doors.fallback_file import FallbackWriter
+from agent.doors.nri import translate
+from agent.engine.core import Engine
+from agent.errors import Refusal, SetupError
+from agent.gen import nri_pb2 as nri
+from agent.hooks import protocol
+from agent.placement.records import NRI, PROVISIONAL
+from agent.workload import Container, Runtime
+
+# The events at which no request is made for a pod or container, known or not.
+_BRIEF = protocol.STOP_POD, protocol.REMOVE_POD, protocol.POST_START, protocol.STOP, protocol.REMOVE
+
+log = logging.getLogger(__name__)
+
+
+class Handlers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.fallback_writer = FallbackWriter(engine)
+
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        status, reply = self._decide(flagged, body)
+        if self._engine.store.observing and status != protocol.NEED_SYNC:
+            return protocol.OK, b""
+        return status, reply
+
+    def _decide(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        kind, flags = flagged & protocol.KIND, flagged & ~protocol.KIND
+        if NRI not in self._engine.ledger.node_state.doors and kind not in (
+            protocol.CONFIGURE,
+            protocol.SYNCHRONIZE,
+        ):
+            return protocol.NEED_SYNC, b""
+        try:
+            if flags:  # an earlier reply to this request, and the updates in it, went nowhere
+                self._engine.lost(())
+            return protocol.OK, self._dispatch(kind, flags, body)
+        except (Refusal, SetupError) as error:
+            return protocol.REFUSED, str(error).encode(errors="replace")
+        except DecodeError as error:
+            log.error("a request of kind %d is malformed: %s", kind, error)
+            return protocol.REFUSED, b"the request is malformed; see the agent's journal"
+        finally:
+            self.fallback_writer.refresh()
+
+    def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
+        engine = self._engine
+        answered = flags & (protocol.LET_THROUGH | protocol.TURNED_AWAY)
+        if kind == protocol.CONFIGURE:
+            greeting = nri.Configure.FromString(body)
+            engine.meet(Runtime(greeting.runtime_name, greeting.runtime_version))
+            return b""
+        if kind == protocol.SYNCHRONIZE:
+            due = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body), self._is_settled))
+            if answered:
+                engine.lost(due)
+            return translate.updates_reply(due)
+        event = nri.Event.FromString(body)
+        brief = kind in _BRIEF or (kind == protocol.START and self._is_settled(event.container.id))
+        pod = translate.pod(event.pod, brief=brief)
+        if kind == protocol.RUN_POD:
+            engine.run_pod(pod)
+        elif kind == protocol.STOP_POD:
+            engine.stop_pod(pod)
+        elif kind == protocol.REMOVE_POD:
+            engine.remove_pod(pod)
+        else:
+            container = translate.container(event.container, pod, brief=brief)
+            return self._for_container(kind, answered, container, event.wanted)
+        return b""
+
+    def _is_settled(self, container_id: str) -> bool:
+        """A provisional grant may expire as the event begins, and any from before observe mode be dropped."""
+        ledger = self._engine.ledger
+        grant = ledger.grants.rows.get(container_id)
+        return grant is not None and grant.phase != PROVISIONAL and ledger.node_state.synchronized
+
+    def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
+        engine = self._engine
+        match kind:
+            case protocol.CREATE if answered:
+                engine.missed_create(container, exists=answered == protocol.LET_THROUGH)
+            case protocol.CREATE:
+                return translate.create_reply(engine.create(container))
+            case protocol.POST_CREATE:
+                engine.created(container)
+            case protocol.START:
+                engine.start(container)
+            case protocol.POST_START:
+                engine.started(container)
+            case protocol.UPDATE if answered == protocol.TURNED_AWAY:
+                engine.missed_update(container, translate.wanted(wanted, container))
+            case protocol.UPDATE:
+                due = engine.update(container, translate.wanted(wanted, container))
+                if answered:
+                    engine.lost(due)
+                return translate.updates_reply(due, container.id)
+            case protocol.POST_UPDATE:
+                engine.updated(container)
+            case protocol.STOP if not answered:
+                return translate.updates_reply(engine.stop(container.id))
+            case protocol.STOP | protocol.REMOVE:
+                engine.remove(container.id)
+            case _:
+                raise Refusal(f"the agent knows no request of kind {kind}; restart bayplan-relay.service")
+        return b""

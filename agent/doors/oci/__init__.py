@@ -1,0 +1,1 @@
+"""The OCI door, in the agent."""

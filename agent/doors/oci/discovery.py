@@ -1,0 +1,100 @@
+"""Makes up for what this door is never told: which containers exist, and that one has ended."""
+
+import contextlib
+import os
+
+from agent import files
+from agent.cgroups.tree import CPUS, MEMS
+from agent.doors.oci import pod_lookup
+from agent.engine.core import Engine
+from agent.errors import Refusal
+from agent.hooks import relay_control
+from agent.hooks.oci import bundles, spec_json, translate
+from agent.hooks.oci.spec_json import Table
+from agent.placement.records import OCI, STARTED, Grant
+from agent.workload import Container
+
+
+class Discovery:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._tree = engine, engine.tuner.tree
+        self._run_dir = engine.environment.source.paths.run_dir
+        self._swept = False
+
+    @property
+    def in_use(self) -> bool:
+        return self._has(bundles.IN_USE) or self._has(bundles.MISSED)
+
+    @property
+    def nri_is_up(self) -> bool:
+        return relay_control.is_connected(self._run_dir)
+
+    def catch_up(self) -> None:
+        """Before any event, through either door."""
+        missed = self._has(bundles.MISSED) or self._has(bundles.TAKEN)
+        if missed or (OCI not in self._engine.ledger.node_state.doors and self.in_use):
+            self.look()
+
+    def look(self) -> None:
+        """Releases what has ended, and takes in what runs unknown."""
+        engine = self._engine
+        if not self._has(bundles.IN_USE):
+            with contextlib.suppress(OSError):
+                files.replace(os.path.join(self._run_dir, bundles.IN_USE), "")
+        self.sweep(everything=True)
+        missed, by_nri = bundles.missed(self._run_dir), self.nri_is_up
+        found = []
+        for identifier, bundle in (bundles.known_to_runtimes(engine.environment.root) | missed).items():
+            known = engine.ledger.grants.rows.get(identifier)
+            if known and known.oci and known.phase != STARTED and identifier not in missed:
+                continue  # the wrapper is still at work on it
+            with contextlib.suppress(Refusal):
+                spec = spec_json.read(f"{bundle}/config.json")
+                each = translate.container(identifier, spec)
+                if each.pod.standalone:
+                    ours = identifier in missed or _is_ours(each, spec)
+                else:
+                    ours = not (
+                        by_nri and engine.ledger.node_state.synchronized
+                    ) and not translate.is_sandbox(spec, each)
+                if ours and self._tree.threads(each.cgroup):
+                    found.append(self._as_it_runs(each, bundle, by_nri))
+        engine.deliver(engine.synchronize([each.pod for each in found], found, OCI), also_by_nri=by_nri)
+        bundles.forget_missed(self._run_dir)
+
+    def sweep(self, *, everything: bool = False) -> None:
+        """CRI-O deletes a container long after its end, and a poststop hook may never run."""
+        grants = self._engine.ledger.grants
+        among = grants.rows if everything or not self._swept else grants.pinned
+        self._swept = True
+        for grant in [grant for grant in among.values() if grant.oci and grant.phase == STARTED]:
+            if self._tree.version and not self._tree.threads(grant.cgroup):
+                self.release(grant)
+
+    def release(self, grant: Grant) -> None:
+        if grant.standalone:  # there is no pod to keep its CPUs for
+            self._engine.remove_pod(grant.container.pod)
+        else:
+            self._engine.remove(grant.id)
+        if self._engine.store.owes_orders and self.nri_is_up:
+            self._engine.deliver(self._engine.owed(), also_by_nri=True)
+
+    def _as_it_runs(self, found: Container, bundle: str, by_nri: bool) -> Container:
+        if found.id not in self._engine.ledger.grants.rows:
+            found = pod_lookup.completed(found, bundle, self._engine.environment.config, thorough=True)
+            # An update may have changed what its user first named.
+            cpus, mems = (self._tree.mask(found.cgroup, name) for name in (CPUS, MEMS))
+            found = found._replace(named_cpus=found.named_cpus and cpus, named_mems=found.named_mems and mems)
+        quota = files.read(self._tree.file(found.cgroup, self._tree.quota_file)) or ""
+        return found._replace(
+            running=True, throttled=quota[:1].isdigit(), oci=found.pod.standalone or not by_nri
+        )
+
+    def _has(self, name: str) -> bool:
+        return os.access(f"{self._run_dir}/{name}", os.F_OK)  # os.path.exists raises and catches
+
+
+def _is_ours(found: Container, spec: Table) -> bool:
+    """Podman's, and any that came through this door. Docker's are not bayplan's to move."""
+    hooks = spec_json.look(spec, "hooks").get("createRuntime") or ()
+    return "/libpod-" in found.cgroup or translate.is_marked(found.id, spec) or "bayplan-hook" in str(hooks)

@@ -1,0 +1,192 @@
+"""The agent's side of the OCI door: a client's question in, its answer out."""
+
+import logging
+import marshal
+import os
+import time
+from functools import partial
+from typing import Any
+
+from agent.cgroups import device_rules
+from agent.doors.oci import pod_lookup
+from agent.doors.oci.discovery import Discovery
+from agent.engine import cpusets, placement_file
+from agent.engine.core import Created, Engine
+from agent.errors import Refusal, SetupError
+from agent.hooks import protocol
+from agent.hooks.oci import spec_edits, spec_json, translate
+from agent.hooks.oci.spec_json import Table
+from agent.placement.records import OCI, STARTED, Grant
+from agent.policy import annotations
+from agent.workload import Container
+
+Answer = dict[str, Any]
+
+_USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"
+
+log = logging.getLogger(__name__)
+
+
+class Handlers:
+    def __init__(self, engine: Engine, discovery: Discovery) -> None:
+        self._engine, self._grants, self._tree = engine, engine.ledger.grants, engine.tuner.tree
+        self._discovery = discovery
+
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        asked = marshal.loads(body)
+        step, replayed = asked["step"], bool(flagged & protocol.REPLAYED)
+        if step in ("create", "hook", "update") and time.monotonic() > asked["deadline"]:
+            return protocol.REFUSED, b"the agent came too late"  # the client has gone by the fallback
+        try:
+            if OCI not in self._engine.ledger.node_state.doors:
+                self._discovery.look()
+            if replayed:  # the agent before may have died between its commit and its writes
+                self._engine.lost(())
+            self._discovery.sweep()
+            answer = self._dispatch(step, asked) or {}
+            if self._engine.store.observing:
+                answer = {"follow": True} if answer.get("follow") else {}
+            return protocol.OK, marshal.dumps(answer)
+        except (Refusal, SetupError) as error:
+            who = f"container {asked['id'][:12]!r}" if "id" in asked else "a hook"
+            if self._engine.store.observing:
+                log.warning("%s would be refused: %s", who, error)
+                return protocol.OK, marshal.dumps({})
+            log.warning("%s is refused: %s", who, error)
+            return protocol.REFUSED, str(error).encode(errors="replace")
+        finally:
+            if not self._discovery.nri_is_up:
+                self.deliver_owed()
+
+    def deliver_owed(self) -> None:
+        if self._engine.store.owes_orders:
+            self._engine.deliver(self._engine.owed())
+
+    def _dispatch(self, step: str, asked: dict[str, Any]) -> Answer | None:
+        if step == "hook":
+            return self._hook(translate.state(asked["state"]))
+        if step in ("create", "created"):
+            spec = spec_json.load(asked["spec"], f"{asked['bundle']}/config.json")
+            found = translate.container(asked["id"], spec)._replace(oci=True)
+            if translate.is_sandbox(spec, found):
+                self._engine.run_pod(found.pod)
+                return {"follow": self._tree.version == 1}  # where its new cpuset turns balancing back on
+            if step == "create":
+                return self._create(found, asked["bundle"], spec)
+            self._engine.start(found)
+            return None
+        grant = self._grants.rows.get(
+            translate.state(asked["state"]).id if step == "poststop" else asked["id"]
+        )
+        if not grant:
+            return None
+        if step in ("failed", "deleted", "poststop"):
+            # A delete may have failed, and a late poststop may find a new container under the same id.
+            if (grant.oci or not self._discovery.nri_is_up) and (
+                step == "failed" or not self._tree.threads(grant.cgroup)
+            ):
+                self._discovery.release(grant)
+        elif step != "missed" and (grant.standalone or not self._discovery.nri_is_up):
+            return self._update(step, grant, asked)
+        return None
+
+    def _is_others(self, found: Container) -> bool:
+        """Whether NRI has handled it, or it has no cgroup that bayplan could find."""
+        if not found.cgroup and found.pod.standalone:
+            if annotations.read(found.pod.annotations, found.name, translate.OTHER):
+                raise Refusal(
+                    "it has settings but no cgroup of its own; give its spec an absolute cgroupsPath"
+                )
+            return True
+        known = self._grants.rows.get(found.id)
+        return bool(known and not known.oci and not known.missed_create)
+
+    def _admit(self, found: Container, bundle: str, **options: Any) -> Created:
+        created = self._engine.create(
+            pod_lookup.completed(found, bundle, self._engine.environment.config), **options
+        )
+        self._engine.deliver(created.others, also_by_nri=self._discovery.nri_is_up)
+        return created
+
+    def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
+        known = self._grants.rows.get(found.id)
+        # The runtime will refuse an id that is in use, which must not cost its container anything.
+        if self._is_others(found) or (known and self._tree.threads(known.cgroup)):
+            return None
+        grant, own, _, notice = self._admit(found, bundle)
+        with spec_json.well_formed("its config.json"):
+            spec_edits.mark(found.id, spec)
+            resources = spec_json.reach(spec, "linux", "resources")
+            spec_edits.carry_out(resources, own)
+            spec_edits.set_rlimits(spec, grant.request.rlimits)
+            spec_edits.add_devices(spec, grant.devices)
+            spec_edits.add_from_plugins(spec, grant)
+            if notice:
+                spec_edits.set_variables(spec, notice.variables)
+            if notice and notice.folder:
+                spec_edits.bind(spec, notice.folder, placement_file.MOUNT, placement_file.OPTIONS)
+        return {"spec": spec_json.dump(spec), "follow": True, "rlimits": _plain_rlimits(grant)}
+
+    def _update(self, step: str, grant: Grant, asked: dict[str, Any]) -> Answer | None:
+        engine, current = self._engine, grant.container
+        if step == "not updated":
+            engine.call_off(grant.id)
+        if step != "update":
+            engine.updated(current)
+            return None
+        resources = spec_json.load(asked["resources"], "the update's resources")
+        # Callers repeat the device rules from their own copy of the spec, and crun refuses any that differ.
+        with spec_json.well_formed("the update's resources"):
+            for device in grant.devices if grant.oci and resources.get("devices") else ():
+                spec_edits.allow_device(resources, device)
+        due = engine.update(current, translate.wanted(resources, current))
+        for own in (order for order in due if grant.id in order.ids):
+            spec_edits.carry_out(resources, own)
+        engine.deliver(
+            [order for order in due if grant.id not in order.ids], also_by_nri=self._discovery.nri_is_up
+        )
+        return {"resources": spec_json.dump(resources), "follow": True}
+
+    def _hook(self, state: translate.State) -> Answer | None:
+        spec = spec_json.read(os.path.join(state.bundle, "config.json"))
+        found, known = translate.container(state.id, spec)._replace(oci=True), self._grants.rows.get(state.id)
+        by_wrapper = known and known.phase != STARTED and translate.is_marked(state.id, spec)
+        if translate.is_sandbox(spec, found) or self._is_others(found) or by_wrapper:
+            return None
+        with spec_json.well_formed("its config.json"):
+            listed = {each["type"] for each in spec_json.look(spec, "process").get("rlimits") or ()}
+            rootfs = os.path.join(state.bundle, spec_json.look(spec, "root").get("path") or "rootfs")
+        # runc sets the spec's limits after the hooks, and Go puts back the one on open files.
+        fleeting = set() if state.by_crun else listed | {spec_edits.rlimit_name("nofile")}
+        try:
+            grant, own, _, _ = self._admit(found, state.bundle, vet=partial(self._vet, fleeting), tell=False)
+            if not self._engine.store.observing:
+                self._engine.deliver([own])
+                if difference := cpusets.difference(self._tree, grant, own):
+                    raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
+                undo = self._engine.tuner.undo
+                device_rules.allow(self._tree, undo, grant, tell_systemd=not state.by_crun)
+            self._engine.start(found._replace(cpus=0))
+        except Refusal:
+            if held := self._grants.rows.get(state.id):
+                self._discovery.release(held)
+            raise
+        limits = _plain_rlimits(grant)
+        return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}
+
+    def _vet(self, fleeting: set[str], grant: Grant) -> None:
+        """Refuses what a hook cannot do, or not lastingly."""
+        defaults = self._engine.environment.config.rlimits.default
+        for kind, limit in grant.request.rlimits.items():
+            if spec_edits.rlimit_name(kind) in fleeting and limit != defaults.get(kind):
+                raise Refusal(f"runc would undo a hook's rlimit {kind}; {_USE_WRAPPER}")
+        if grant.devices and self._tree.version != 1:
+            raise Refusal(f"on cgroup v2 a hook cannot give device {grant.devices[0].path}; {_USE_WRAPPER}")
+        if keys := grant.request.cgroup_keys:
+            raise Refusal(f"systemd would undo a hook's {next(iter(keys))}; {_USE_WRAPPER}")
+        if grant.cpus and self._tree.version and not self._tree.exists(grant.cgroup):
+            raise Refusal(f"it has no cgroup at {grant.cgroup} for a hook to pin; {_USE_WRAPPER}")
+
+
+def _plain_rlimits(grant: Grant) -> dict[str, tuple[int, ...]]:
+    return {kind: tuple(limit) for kind, limit in grant.request.rlimits.items()}

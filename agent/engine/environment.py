@@ -1,0 +1,77 @@
+"""The configuration and the machine, as they are at this moment."""
+
+import logging
+import os
+import re
+from functools import cached_property
+
+from agent import files
+from agent.cgroups import sizes
+from agent.cgroups.tree import Tree
+from agent.config_files import Source
+from agent.host import device_nodes, kernel
+from agent.host.locator import HostLocator
+from agent.placement.pools import Pools
+from agent.policy import peer_warnings, resolve
+from agent.policy.config import Config
+from agent.policy.devices import Device
+from agent.policy.request import Request
+from agent.topology import sysfs
+from agent.topology.machine import Machine, huge_pages
+from agent.workload import Container, Runtime, Size
+
+log = logging.getLogger(__name__)
+
+
+class Environment:
+    is_real = True  # false in a simulation, which has no host to check tuning against
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.root = source.paths.host_root
+        self.config: Config = source.current()
+        self.locator = HostLocator(self.root)
+        self.pools = Pools.configured(self._machine(), self.config)
+
+    def refresh(self, *, memory: bool = False) -> None:
+        """`memory` is for huge pages, which come and go without a CPU doing so."""
+        config, machine = self.source.current(), self.pools.machine
+        if memory or sysfs.online(self.root) != machine.online:
+            machine = self._machine()
+        if config is not self.config or machine is not self.pools.machine:
+            self.config = config
+            self.pools = Pools.configured(machine, config)
+
+    @cached_property
+    def page_sizes(self) -> list[str]:
+        """Every kind of huge page that the kernel has, whether or not any are set aside."""
+        names = files.names(os.path.join(self.root, "sys/kernel/mm/hugepages"))
+        found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
+        return [huge_pages(int(match[1]) << 10) for match in found]
+
+    def with_pod_huge_pages(self, tree: Tree, container: Container) -> Container:
+        pod = container.pod
+        if pod.guaranteed and (pages := sizes.huge_page_limits(tree, pod.cgroup, self.page_sizes)):
+            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
+        return container
+
+    def request(self, container: Container, runtime: Runtime) -> Request:
+        request = resolve.resolve(
+            container, self.config, container.runtime or runtime, self, locator=self.locator
+        )
+        for note in request.notes:
+            if self.is_real and note.startswith(peer_warnings.START):
+                log.warning("%s: %s", container.label, note)
+        return request
+
+    def device(self, path: str) -> Device | None:
+        return device_nodes.lookup(self.root, path)
+
+    def nr_open(self) -> int:
+        return kernel.nr_open(self.root)
+
+    def _machine(self) -> Machine:
+        machine = sysfs.read(self.root)
+        for warning in machine.warnings:
+            log.warning("%s", warning)
+        return machine

@@ -1,0 +1,48 @@
+"""Refuses the settings that this machine cannot honour, before anything is changed."""
+
+import os
+
+from agent.cgroups import partitions, rt_runtime
+from agent.cgroups.tree import Tree
+from agent.engine.host_tuning import HostTuner
+from agent.errors import Refusal
+from agent.host import interrupts, power
+from agent.placement import own_cpus
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.placement.records import Grant
+from agent.policy import tuning
+
+
+def check(effects: HostTuner, pools: Pools, ledger: Ledger, grant: Grant) -> None:
+    found = _for_keys(effects.tree, grant) if grant.request.cgroup_keys else None
+    if not found and grant.request.tuned != tuning.NONE:
+        found = _for_tuning(effects, pools, ledger, grant)
+    if found:
+        name, why = found
+        origin = grant.request.origins.get(name, "its request")
+        raise Refusal(f"{tuning.spelt(name)} ({origin}) cannot be had: {why}")
+
+
+def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
+    if tree.version == 1:
+        return "cgroup", "this node runs cgroup v1; drop the setting, or boot the node with cgroup v2"
+    for key in grant.request.cgroup_keys if tree.exists(grant.pod_cgroup) else ():
+        if not os.path.exists(tree.file(grant.pod_cgroup, key)):
+            return "cgroup", f"this node's cgroups have no {key}; correct the name, or enable its controller"
+    return None
+
+
+def _for_tuning(effects: HostTuner, pools: Pools, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
+    tree, asked = effects.tree, grant.request.tuning
+    unbalanced = 0 if asked.load_balancing else own_cpus.running(pools, grant) & ~pools.machine.isolated
+    if unbalanced and tree.version == 2 and not partitions.available(tree, grant.cgroup):
+        return "load_balancing", partitions.UNAVAILABLE
+    if asked.interrupts != tuning.ON and not os.path.exists(path := interrupts.default_file(tree.host_root)):
+        return "interrupts", f"this node has no {path}; drop the setting"
+    if asked.interrupts == tuning.HOUSEKEEPING and not own_cpus.free_of_interrupts(pools, grant):
+        return "interrupts", "housekeeping takes one core, and it has no other; request more CPUs"
+    others = sum(g.request.tuned.realtime_budget for g in ledger.grants.pinned.values() if g.id != grant.id)
+    return power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online) or (
+        rt_runtime.obstacle(tree, effects.undo, asked, others) if tree.version else None
+    )

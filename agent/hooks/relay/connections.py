@@ -1,0 +1,167 @@
+"""The relay's connections to the runtime: when to connect, and which connection answers.
+
+The only way to a fresh Synchronize is a new connection. Nothing tells a plugin that it is enrolled, so the
+old connection stays until the first event arrives on the new one. The runtime may offer that event to both,
+in either order, and two sets of changes would conflict: whichever gets it first answers it.
+"""
+
+import _socket
+
+from agent.hooks import protocol
+from agent.hooks.protocol import ProtocolError
+from agent.hooks.relay import sockets
+from agent.hooks.relay.agent_queue import AgentQueue
+from agent.hooks.relay.backoff import NEVER, Backoff
+from agent.hooks.relay.protobuf import Message, field
+from agent.hooks.relay.replay_log import ReplayLog
+from agent.hooks.relay.session import Call, Session
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# Older runtimes leave a container out of Synchronize while they create it, so one waits this long for that.
+_CREATION = 2.0
+
+
+class RuntimeConnections:
+    """Dial when `dial_at` comes, report what happens, and close each session that is `finished`."""
+
+    def __init__(self, agent_queue: AgentQueue, log: "Callable[[str], None]") -> None:
+        self._agent_queue, self._log = agent_queue, log
+        self._sessions: list[Session] = []  # oldest first
+        # The last event, if a newer connection may be offered it too.
+        self._offered: tuple[Call, bytes] | None = None
+        # A failed connect costs next to nothing, and every container in the gap goes unadjusted.
+        self._absent = Backoff(0.005, 0.1)
+        self._dropped = Backoff(0.01, 1.0)
+        self._resync = Backoff(1.0, 30.0)
+        self._reachable = True
+
+    def dial_at(self) -> float:
+        if self._sessions and not self._agent_queue.needs_sync:
+            return NEVER
+        earliest = max(self._absent.ready_at, self._dropped.ready_at)
+        if not self._sessions:
+            return earliest
+        settled = all(s.synchronized and not self._agent_queue.owes(s) for s in self._sessions)
+        return max(earliest, self._resync.ready_at) if settled else NEVER
+
+    def on_connect(self, now: float) -> Session:
+        self._reachable = True
+        self._absent.reset()
+        if self._sessions:
+            self._log("connecting to the runtime again, for a fresh list of containers")
+            self._resync.fail(now)
+            self._retire_before(self._sessions[-1])
+        self._sessions.append(Session())
+        return self._sessions[-1]
+
+    def resume(self, configuration: bytes, offered: bytes) -> Session:
+        """For each of an earlier relay's connections, oldest first, with what `offered_to` gave there."""
+        session = Session()
+        session.resume(configuration)
+        self._sessions.append(session)
+        if offered:
+            self._offered = Call(session, 0, 0, b"", 0), offered
+        return session
+
+    def offered_to(self, session: Session) -> bytes:
+        """Names the event that was answered on this connection and may yet come on another."""
+        call, identity = self._offered or (None, b"")
+        return identity if call and call.session is session and not call.refused else b""
+
+    def on_bypass(self, on: bool) -> None:
+        self._log("bypass is on: every container passes unchanged" if on else "bypass is off")
+        self._agent_queue.on_bypass(on)
+        self._resync.reset()
+
+    def on_unreachable(self, reason: str, now: float) -> None:
+        if self._reachable:
+            self._log(reason)
+        self._reachable = False
+        self._absent.fail(now)
+
+    def on_data(self, session: Session, data: bytes, now: float, again: bool = False) -> None:
+        """`again` is for what an earlier relay had read."""
+        try:
+            for call in session.feed(data):
+                if again:
+                    call.again, self._resync.ready_at = True, now + _CREATION
+                self._route(call, now)
+        except ProtocolError as error:
+            self._log(f"hanging up on {session.runtime}: {error}")
+            session.finished = True
+
+    def on_close(self, session: Session, now: float) -> None:
+        """Call it for every connection that ends, whichever side ended it."""
+        self._agent_queue.forget(session)
+        if session not in self._sessions:
+            return
+        if not session.finished:
+            self._log(f"{session.runtime} hung up; connecting again")
+        self._sessions.remove(session)
+        self._dropped.fail(now)
+        if self._sessions and not session.synchronized:
+            self._agent_queue.needs_sync = True
+
+    def _route(self, call: Call, now: float) -> None:
+        if call.kind == protocol.SYNCHRONIZE:
+            self._log(f"synchronizing with {call.session.runtime}")
+            self._agent_queue.submit(call, now)
+            return
+        self._dropped.reset()
+        if len(self._sessions) == 1 and not self._offered:
+            self._agent_queue.submit(call, now)
+            return
+        self._retire_before(call.session)
+        earlier, self._offered = self._offered, None
+        if any(newer.synchronized for newer in self._sessions[1:]):
+            self._offered = call, _identity(call)
+        # After a refusal the runtime asks nobody else, so the same event again is a second attempt.
+        repeat = earlier and earlier[0].session is not call.session and not earlier[0].refused
+        if earlier and repeat and earlier[1] == _identity(call):
+            call.answer()
+        else:
+            self._agent_queue.submit(call, now)
+
+    def _retire_before(self, session: Session) -> None:
+        while self._sessions[0] is not session:
+            self._sessions.pop(0).finished = True
+
+
+def _identity(call: Call) -> bytes:
+    """Not the body, since the second plugin sees the container as the first has changed it."""
+    event = Message(bytes(call.body))
+    return field(1, call.kind) + field(2, event.child(1).blob(1)) + field(3, event.child(2).blob(1))
+
+
+class RuntimeConnection:
+    def __init__(self, socket: _socket.socket, session: Session) -> None:
+        self.socket, self.descriptor, self.session = socket, socket.fileno(), session
+        self.journal: ReplayLog | None = None
+        self.name = ""  # in systemd's store
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether nothing is under way that this relay had better finish."""
+        return bool(self.journal and self.journal.known and not self.session.unanswered)
+
+    def receive(self, now: float) -> bytes | None:
+        if not (journal := self.journal):
+            return sockets.receive(self.socket)
+        journal.before_read()
+        data = sockets.receive(self.socket)
+        journal.after_read(data or b"", now)
+        return data
+
+    def send(self, now: float) -> None:
+        if not (output := self.session.output):
+            return
+        if not (journal := self.journal):
+            sockets.send(self.socket, output)
+            return
+        answers_all = self.session.has_answered_all
+        journal.before_send(output, answers_all)
+        sockets.send(self.socket, output)
+        journal.after_send(answers_all and not output, now)

@@ -1,0 +1,54 @@
+"""What passes between the relay and systemd: its readiness, and the descriptors that outlive it."""
+
+import _socket
+import posix
+import sys
+
+from agent.hooks.relay import sockets
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_FIRST_DESCRIPTOR = 3
+
+
+class Systemd:
+    def __init__(self, log: "Callable[[str], None]") -> None:
+        address = posix.environ.get(b"NOTIFY_SOCKET", b"")
+        self._address, self._log = b"\0" + address[1:] if address[:1] == b"@" else address, log
+        self.present = bool(address)
+
+    def stored(self) -> dict[str, list[int]]:
+        """What earlier relays have left, by name."""
+        found: dict[str, list[int]] = {}
+        names = posix.environ.get(b"LISTEN_FDNAMES", b"").decode(errors="replace")
+        if names and posix.environ.get(b"LISTEN_PID") == b"%d" % posix.getpid():
+            for descriptor, name in enumerate(names.split(":"), _FIRST_DESCRIPTOR):
+                found.setdefault(name, []).append(descriptor)
+        return found
+
+    def ready(self) -> None:
+        self._notify("READY=1")
+
+    def store(self, name: str, *descriptors: int) -> None:
+        self._notify(f"FDSTORE=1\nFDNAME={name}", descriptors)
+
+    def drop(self, name: str) -> None:
+        self._notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
+
+    def _notify(self, message: str, descriptors: tuple[int, ...] = ()) -> None:
+        if not self.present:
+            return
+        rights = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
+        extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else []
+        try:
+            manager = sockets.connect(self._address, _socket.SOCK_DGRAM)
+            try:
+                # systemd's queue can be full while the node boots.
+                manager.settimeout(1.0)
+                manager.sendmsg([message.encode()], extras)
+            finally:
+                manager.close()
+        except OSError as error:
+            self._log(f"cannot tell systemd {message.split()[0]} ({error}); check the unit's NotifyAccess")

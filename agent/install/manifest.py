@@ -1,0 +1,78 @@
+"""What installing has done to a node, written down first, for an upgrade and for `bayplan uninstall`.
+
+It lies beside the configuration, because the state folder may be deleted.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tomlkit.exceptions import TOMLKitError
+
+from agent.doors import installed_doors
+from agent.errors import SetupError
+from agent.install import edits, reverting
+from agent.install.edits import Edit
+
+
+class Original(NamedTuple):
+    """A file of the operator's."""
+
+    text: str | None  # without bayplan; None if there was no such file
+    written: str  # as bayplan left it
+    exact: bool = True  # nobody else has edited it since bayplan first did
+
+
+class Manifest(NamedTuple):
+    python: str = ""
+    config: str = ""
+    run_dir: str = ""
+    state_dir: str = ""
+    files: tuple[str, ...] = ()  # bayplan's own
+    folders: tuple[str, ...] = ()  # those that did not exist
+    originals: Mapping[str, Original] = {}
+
+    def after(self, changes: Iterable[Edit], folders: Iterable[Path]) -> "Manifest":
+        own, originals = set(self.files), dict(self.originals)
+        for edit in changes:
+            name = str(edit.path)
+            if edit.text is None:
+                own.discard(name)
+            elif edit.theirs:
+                originals[name] = self.original(edit.path)._replace(written=edit.text)
+            else:
+                own.add(name)
+        made = {*self.folders, *map(str, folders)}
+        return self._replace(files=tuple(sorted(own)), folders=tuple(sorted(made)), originals=originals)
+
+    def original(self, path: Path) -> Original:
+        """What the file would be without bayplan, with whatever the operator has done to it since."""
+        now, known = edits.current(path), self.originals.get(str(path))
+        if known is None or now in (None, known.text):
+            return Original(now, now or "")
+        if now == known.written:
+            return known
+        try:
+            return Original(reverting.without(now or "", known.text or "", known.written), now or "", False)
+        except (ValueError, TOMLKitError) as error:
+            raise SetupError(f"{path}: {error}; correct it and run this again") from None
+
+    def edit(self) -> Edit:
+        return Edit(path(), json.dumps(self._asdict(), indent=2) + "\n", 0o600)
+
+
+def path() -> Path:
+    return installed_doors.RECORD.with_name("installed.json")
+
+
+def load() -> Manifest:
+    """An empty one if bayplan is not installed."""
+    try:
+        saved = json.loads(edits.current(path()) or "{}")
+        found = Manifest(**{key: value for key, value in saved.items() if key in Manifest._fields})
+        return found._replace(originals={name: Original(*it) for name, it in found.originals.items()})
+    except (ValueError, TypeError, AttributeError):
+        raise SetupError(
+            f"{path()} is damaged; delete it, and bayplan's changes will be told by their looks"
+        ) from None

@@ -1,0 +1,59 @@
+"""Replaces pinned CPUs that have gone offline. Those that cannot be replaced stay on the books."""
+
+from agent.errors import Refusal
+from agent.placement import lifecycle
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.placement.records import REPAIRED, Grant
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+
+def is_due(pools: Pools, ledger: Ledger) -> bool:
+    return bool(ledger.grants.held & ~pools.machine.online or ledger.grants.with_lost_cpus)
+
+
+def run(pools: Pools, ledger: Ledger) -> list[Grant]:
+    """Returns the grants that changed. They are marked so that the runtime will be told."""
+    changed = []
+    for grant in sorted(ledger.grants.pinned.values(), key=lambda grant: grant.since):
+        lost = grant.cpus & ~pools.machine.online
+        if not lost and not grant.placement.lost:
+            continue
+        mended = _mended(pools, ledger, grant, lost)
+        if mended.placement != grant.placement:
+            changed.append(lifecycle.record(ledger, mended._replace(needs_update=True)))
+        else:
+            ledger.grants.put(grant.id, mended)
+    return changed
+
+
+def problems(pools: Pools, ledger: Ledger) -> list[str]:
+    """What hotplug has left for the operator to mend."""
+    found = [f"{g.label}: {g.why.trouble}" for g in ledger.grants.pinned.values() if g.why.trouble]
+    if overlap := pools.shared(ledger.grants.held) & ledger.grants.held:
+        found.append(
+            f"every online CPU is pinned, so shared containers run on {cpulist.render(overlap)} too; "
+            "bring CPUs online or stop a pinned pod"
+        )
+    return found
+
+
+def _mended(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
+    if not lost:
+        why = grant.why._replace(trouble="", notes=("its CPUs that were offline are back",))
+        return grant._replace(placement=grant.placement._replace(lost=0), why=why)
+    if not lost & ~grant.placement.hidden:
+        note = f"{cpulist.named('CPU', lost)} went offline, which it was keeping idle anyway"
+        return grant._replace(
+            placement=grant.placement._replace(lost=lost), why=grant.why._replace(trouble="", notes=(note,))
+        )
+    try:
+        placed = lifecycle.placed(pools, ledger, grant)
+    except Refusal as refusal:
+        trouble = f"{cpulist.named('CPU', lost)} went offline and cannot be replaced: {refusal}"
+        return grant._replace(
+            placement=grant.placement._replace(lost=lost), why=grant.why._replace(trouble=trouble)
+        )
+    note = f"{cpulist.named('CPU', lost)} went offline, so it got {cpulist.render(placed.cpus & ~grant.cpus)}"
+    return placed._replace(why=placed.why._replace(basis=REPAIRED, notes=(*placed.why.notes, note)))

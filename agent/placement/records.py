@@ -1,0 +1,268 @@
+"""The rows of the ledger. All are stored, under the names in `agent.state.stored_names`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent.policy import plugins
+from agent.policy.devices import Device
+from agent.policy.plugins import Mount
+from agent.policy.request import PoolDevice, Request
+from agent.topology import cpulist
+from agent.topology.costs import Site
+from agent.topology.cpulist import Mask
+from agent.workload import OUTSIDE, Container, Pod, Runtime, Size
+
+# A grant's phases. CRI-O tells nobody when a creation fails, so a grant is provisional at first.
+PROVISIONAL = "provisional"
+CREATED = "created"
+STARTED = "started"
+
+# The doors.
+NRI = "nri"
+OCI = "oci"
+
+# How a grant came by its CPUs.
+CHOSEN = "chosen"
+RETURNED = "returned"
+RESIZED = "resized"
+REPAIRED = "repaired"
+ADOPTED = "adopted"
+
+Charges = Mapping[str, Mapping[int, int]]  # bytes by kind of memory and node
+_NO_CHARGES: Charges = {}
+
+
+class Placement(NamedTuple):
+    cpu_order: tuple[int, ...] = ()  # its own CPUs, oldest first
+    mems: Mask = 0  # empty: memory is not bound
+    charges: Charges = _NO_CHARGES
+    preferred: Mask = 0  # the memory nodes to try first, where `mems` allows more
+    hidden: Mask = 0  # of its own CPUs, the siblings that are kept idle
+    lost: Mask = 0  # of its own CPUs, those that are offline and could not be replaced
+    nodes: Mask = 0  # its pod's, for a shared container that stays on them
+    devices: tuple[PoolDevice, ...] = ()  # picked from pools, and held exclusively
+
+    @property
+    def bound(self) -> Mask:
+        """The memory nodes that were chosen for it."""
+        return self.preferred or self.mems
+
+    @property
+    def holds_any(self) -> bool:
+        """Whether it has CPUs or devices that no other container may have."""
+        return bool(self.cpu_order or self.devices)
+
+
+NOWHERE = Placement()
+
+
+class Why(NamedTuple):
+    """What a decision saw and cannot be worked out later. `explain` puts it into words."""
+
+    basis: str = ""
+    free: Mask = 0  # the CPUs that it could choose from
+    waiting: Mask = 0  # of those, the ones that were kept for other pods
+    short: Mask = 0  # the nodes that had too little memory left
+    device_cost: int = 0
+    notes: tuple[str, ...] = ()
+    trouble: str = ""  # what is wrong until CPUs come back or are freed
+
+
+class BeforeResize(NamedTuple):
+    """What a container had before a resize that may yet be called off."""
+
+    size: Size
+    placement: Placement
+    why: Why = Why()
+    request: Request | None = None  # where more than its size changes
+
+
+class Allocation(NamedTuple):
+    """One plugin's part in a grant. Its device nodes and rlimits have joined the request's too."""
+
+    plugin: str
+    devices: tuple[str, ...] = ()  # by the plugin's ids
+    nodes: tuple[str, ...] = ()
+    rlimits: tuple[str, ...] = ()
+    variables: Mapping[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+
+    @property
+    def labels(self) -> list[str]:
+        return [plugin_device_name(self.plugin, device) for device in self.devices] or [self.plugin]
+
+
+class Grant(NamedTuple):
+    """What one container has. It belongs to the container's id, so a late event cannot touch a successor."""
+
+    id: str
+    sandbox: str
+    uid: str
+    namespace: str
+    pod: str
+    name: str
+    cgroup: str
+    pod_cgroup: str
+    request: Request
+    placement: Placement = Placement()
+    phase: str = PROVISIONAL
+    since: float = 0
+    needs_update: bool = False  # the runtime may not have put it where the ledger says
+    before_resize: BeforeResize | None = None
+    why: Why = Why()
+    oci: bool = False  # it came through the OCI door, where its end may go unreported
+    missed_create: bool = (
+        False  # no door has seen its creation, so one that still can may give it its settings
+    )
+    had_quota: bool = False  # the runtime has had one on record for it
+    allocations: tuple[Allocation, ...] = ()
+
+    @property
+    def cpus(self) -> Mask:
+        """All that it holds. `lifecycle.cpuset` says which it runs on."""
+        return cpulist.of(self.placement.cpu_order)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return (*self.request.devices, *(m.device for m in self.placement.devices if not m.plugin))
+
+    @property
+    def from_plugins(self) -> list[str]:
+        """PLUGIN/DEVICE for each device, or the name of a plugin of which it has none."""
+        return [label for allocation in self.allocations for label in allocation.labels]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that its plugins bring."""
+        given = {name: value for each in self.allocations for name, value in each.variables.items()}
+        return given | {plugins.VARIABLE: ",".join(self.from_plugins)} if self.allocations else {}
+
+    @property
+    def mounts(self) -> list[plugins.Mount]:
+        return [mount for allocation in self.allocations for mount in allocation.mounts]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.request.notes, *self.why.notes)
+
+    @property
+    def standalone(self) -> bool:
+        return self.namespace == OUTSIDE
+
+    @property
+    def container(self) -> Container:
+        """For an event that names only its id."""
+        pod = Pod(self.sandbox, self.uid, self.namespace, self.pod, cgroup=self.pod_cgroup)
+        return Container(self.id, self.name, pod, self.request.size, self.cgroup)
+
+    @property
+    def slice(self) -> str:
+        """The cgroup above its pod's."""
+        return self.pod_cgroup.rpartition("/")[0]
+
+    @property
+    def container_key(self) -> str:
+        return container_key(self.uid, self.name)
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.name}"
+
+
+class RestartClaim(NamedTuple):
+    """CPUs that are free, but that other pods avoid so that a container can come back to them."""
+
+    uid: str
+    name: str  # empty for the room that is kept for a whole pod
+    sandbox: str  # empty after a reboot, until the pod comes back
+    pod_cgroup: str
+    cpu_order: tuple[int, ...]
+    since: float
+    stopped: str = ""  # the id of the container that held it, if that is known to have stopped
+    devices: tuple[str, ...] = ()  # the paths of those from pools
+    # Of a whole pod:
+    nodes: Mask = 0
+    mems: Mask = 0
+    charges: Charges = _NO_CHARGES
+
+    @property
+    def cpus(self) -> Mask:
+        return cpulist.of(self.cpu_order)
+
+
+def container_key(uid: str, name: str) -> str:
+    """Names what stays the same when a container restarts."""
+    return f"{uid}/{name}"
+
+
+class Refused(NamedTuple):
+    """The latest refusal of one container, however often the kubelet has tried it."""
+
+    uid: str
+    namespace: str
+    pod: str
+    name: str
+    event: str  # create, update or start
+    message: str
+    first: float
+    last: float
+    times: int = 1
+    crowded_since: float = 0  # since when every refusal has been for lack of room
+
+
+class NodeState(NamedTuple):
+    boot: str = ""
+    synchronized: bool = False  # the grants have been compared with the runtime's containers in this boot
+    doors: tuple[str, ...] = ()  # those through which that has happened
+    runtime: Runtime = Runtime()
+    sent: str = ""  # the pools as last sent to the containers in them; empty if some may have missed it
+    unconfirmed: tuple[
+        str, ...
+    ] = ()  # containers whose orders rode on a reply that may have been thrown away
+    slices: tuple[str, ...] = ()  # the cgroups that keep all containers below them off pinned CPUs
+
+
+class PluginLease(NamedTuple):
+    """Written before a plugin is asked to allocate, and kept until it has confirmed the release.
+
+    So a loan without a grant is a release that is owed, whichever way the grant went or failed to come.
+    """
+
+    plugin: str
+    id: str
+    name: str
+    namespace: str
+    pod: str
+    uid: str
+    devices: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return f"{self.plugin}/{self.id}"
+
+
+class PluginHealth(NamedTuple):
+    """What is wrong with a plugin. It is on record so that the next agent need not wait to find out."""
+
+    boot: str = ""
+    fault: str = ""  # why it failed its last check
+    slow: bool = False  # it has done so by using up its time
+    unwell: tuple[str, ...] = ()  # a sentence for each of its first few unhealthy devices
+    # For one that passes its checks, and yet lets containers wait in vain:
+    stalls: int = 0
+    until: float = 0
+    culprit: str = ""  # the uid of the pod, while it has been one and the same
+
+
+def plugin_device_name(plugin: str, device: str) -> str:
+    return f"{plugin}/{device}"
+
+
+def plugin_device(plugin: str, device: str, site: Site | None = None) -> PoolDevice:
+    """It has a name where a pool's own member has a device node."""
+    name = plugin_device_name(plugin, device)
+    return PoolDevice(Device(name, "", 0, 0), site._replace(name=name) if site else Site(name), plugin)
+
+
+def devices_of(plugin: str, members: tuple[PoolDevice, ...]) -> tuple[str, ...]:
+    return tuple(each.device.path.partition("/")[2] for each in members if each.plugin == plugin)

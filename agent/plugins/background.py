@@ -1,0 +1,52 @@
+"""Calls to plugins that no container waits for: releases, checks, and starting one ahead of its need."""
+
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from agent.plugins.manager import PluginManager
+from agent.retry import RetryTask
+
+_ATTEMPTS = (0, 1, 5, 20)
+_REST_SECONDS = 1  # after a failure, or each event would bring another attempt
+
+
+class PluginChecks:
+    """A chore for each plugin, so that one that hangs holds up no other."""
+
+    def __init__(self, manager: PluginManager) -> None:
+        self._manager = manager
+        self._chores: dict[str, RetryTask] = {}
+        self._tasks: TaskGroup | None = None
+
+    @property
+    def busy(self) -> bool:
+        return any(task.busy for task in self._chores.values())
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as self._tasks:
+            self._manager.wake = self.consider
+            self.consider()
+            await anyio.sleep_forever()
+
+    def consider(self) -> None:
+        if not self._tasks:
+            return
+        for name in self._manager.due():
+            if name not in self._chores:
+                self._chores[name] = RetryTask(
+                    partial(self._is_due, name), partial(self._check, name), _ATTEMPTS
+                )
+                self._tasks.start_soon(self._chores[name].run)
+            self._chores[name].consider()
+
+    def _is_due(self, name: str) -> bool:
+        return name in self._manager.due()
+
+    async def _check(self, name: str) -> None:
+        manager = self._manager
+        await anyio.to_thread.run_sync(manager.start(name).done.wait, abandon_on_cancel=True)
+        manager.collect(name)
+        if manager.standing(name).fault or manager.stuck.get(name):
+            await anyio.sleep(_REST_SECONDS)

@@ -1,0 +1,95 @@
+"""Warnings of the peers' annotations that bayplan does not honour, or only in part."""
+
+from collections.abc import Collection, Mapping
+
+from agent.errors import Refusal, counted, quoted
+from agent.policy import annotations, peer_keys
+from agent.policy.peer_keys import Spelling
+from agent.policy.peer_values import Partly
+from agent.policy.values import listed
+from agent.workload import Runtime
+
+START = "bayplan ignores"  # of every warning
+MOST = 5  # for one container
+
+_NO_FEATURE = "it has no such feature; remove the key, or keep the plugin that reads it"
+_CLASS = "it has no classes; put the settings in a profile, and name that in profile.bayplan"
+_PATHS = "all of a container's devices count, and none of its mounts"
+_WHY = {
+    **{f"{name}{peer_keys.POLICY}": _CLASS for name in ("cpu-class", "scheduling-class", "balloon.balloons")},
+    f"class{peer_keys.CGROUP_FILE}": _CLASS,
+    "class.memory-policy.nri.io": _CLASS,
+    f"allow.topologyhints{peer_keys.POLICY}": _PATHS,
+    f"deny.topologyhints{peer_keys.POLICY}": _PATHS,
+    f"irq-affinity{peer_keys.POLICY}": (
+        "it steers no single interrupt; interrupts.bayplan keeps them all away"
+    ),
+    "resource-policy.nri.io": "it has no affinities; numa-scope.bayplan: pod keeps a pod together",
+    "noderesource.dev": "it takes a container's requests from the runtime",
+    "scheduling.koordinator.sh": "it chooses the CPUs on the node, not in the scheduler",
+    "target.workload.openshift.io": "give this workload a profile with the key in match.annotations",
+    "resources.workload.openshift.io": "it sets no CPU shares or quotas, and chooses the cpuset itself",
+    "required-plugins.noderesource.dev": "the runtime checks it; list bayplan for what it replaces",
+}
+
+
+def notes(
+    given: Mapping[str, str], container: str, runtime: Runtime, used: Collection[str] = ()
+) -> list[str]:
+    """`used` are the keys by which the container's profile was matched."""
+    found = []
+    for key, folded in sorted(annotations.relevant(given)):
+        if key not in used and (why := _why(key, folded, given[key], container.lower(), runtime)):
+            part = " part of" if isinstance(why, Partly) and why.value is not None else ""
+            reason = why.why if isinstance(why, Partly) else why
+            found.append(f"{START}{part} annotation {_shown(key)}: {reason}")
+    if len(found) > MOST:
+        found[MOST - 1 :] = [f"{START} {counted(len(found) - MOST + 1, 'more annotation')} of other projects"]
+    return found
+
+
+def _shown(key: str) -> str:
+    return key if key.isprintable() and len(key) <= 120 else quoted(key)
+
+
+def _why(key: str, folded: str, text: str, container: str, runtime: Runtime) -> str | Partly:
+    base = folded.partition("/")[0]
+    spelling, scope = annotations.spelling_of(folded)
+    if base.endswith(annotations.SUFFIX):  # a mistake in one of ours is a refusal
+        return ""
+    if scope.startswith("/container.") and scope != f"/container.{container}":
+        return ""
+    # Where a container's name can follow the slash, any other word may be a neighbour's.
+    by_name = "/{}" in spelling.scopes if spelling else base.endswith((peer_keys.CGROUP_FILE, ".crio.io"))
+    by_name |= base == "resources.workload.openshift.io"
+    if by_name and scope not in ("", "/pod", f"/{container}", f"/container.{container}"):
+        return ""
+    if spelling:
+        return _about_known(spelling, key, scope, text, container, runtime)
+    if base.startswith(peer_keys.BEGINNINGS):
+        return "CRI-O reads no such key; a container's name goes after a slash"
+    return "" if _is_the_runtimes(base, text, runtime) else _WHY.get(base, _NO_FEATURE)
+
+
+def _is_the_runtimes(base: str, text: str, runtime: Runtime) -> bool:
+    if base == "resources.workload.openshift.io":
+        return runtime.is_crio and "cpuset" not in text
+    if base == "required-plugins.noderesource.dev":
+        return "bayplan" in text
+    return base.startswith("tolerate-missing-") or (runtime.is_crio and base.endswith(".crio.io"))
+
+
+def _about_known(
+    spelling: Spelling, key: str, scope: str, text: str, container: str, runtime: Runtime
+) -> str | Partly:
+    if scope not in [each.format(container) for each in spelling.scopes]:
+        scopes = (f"with {each.format('NAME')}" if each else "bare" for each in spelling.scopes)
+        return f"its own project does not read that scope either; write it {listed(scopes)}"
+    exact = spelling.crio_applies and runtime.is_crio
+    if exact and key not in [each + scope for each in spelling.keys]:
+        return f"CRI-O reads it, but only as {spelling.keys[0]}"
+    try:
+        value = annotations.parse(spelling, key, text, exact=exact)
+    except Refusal:  # which `annotations.read` raises too, unless a narrower scope hides this one
+        return ""
+    return value if isinstance(value, Partly) else ""

@@ -1,0 +1,33 @@
+"""The checkpoint's names for tables and fields. They are fixed: every later release has to open format 1.
+
+A field is stored under its own name, unless `FIELDS` gives another. So to rename a field, list it here. Never
+change a field's default: a row leaves out the fields that have it. `tests/formats` holds both rules.
+"""
+
+from agent.placement.records import (
+    Grant,
+    NodeState,
+    Placement,
+    PluginHealth,
+    PluginLease,
+    Refused,
+    RestartClaim,
+)
+from agent.policy.request import Request
+
+TABLES = {
+    "grant": Grant,
+    "claim": RestartClaim,
+    "refusal": Refused,
+    "facts": NodeState,
+    "loan": PluginLease,
+    "standing": PluginHealth,
+}
+
+FIELDS: dict[type, dict[str, str]] = {
+    Grant: {"needs_update": "astray", "before_resize": "former", "missed_create": "unserved"},
+    Placement: {"cpu_order": "order"},
+    RestartClaim: {"cpu_order": "order"},
+    NodeState: {"sent": "told", "unconfirmed": "carried"},
+    Request: {"requires_pinning": "insists", "container_scoped": "aimed"},
+}
