@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PREFIX ?= /opt/bayplan
 BIN := .venv/bin
+DROP_INS := /run/systemd/system/bayplan.service.d
 
 .PHONY: test test-all lint fast demo bench faults install dist deb proto
 
@@ -33,7 +34,8 @@ faults: .venv/ready
 # The agent gets an environment of its own, so the system's Python packages cannot break it.
 install:
 	test -x $(PREFIX)/bin/pip || $(call venv,$(PREFIX))
-	$(PREFIX)/bin/pip install --quiet .
+	@set -e; if $(agent_runs_from_prefix); then $(pause_agent); fi; \
+		$(PREFIX)/bin/pip install --quiet .
 	$(PREFIX)/bin/bayplan install
 
 # The .deb is for this machine's architecture and for the minor version of $(PYTHON).
@@ -58,3 +60,15 @@ proto: .venv/ready
 # Debian and Ubuntu ship Python without the module that puts pip in a new environment.
 venv = { $(PYTHON) -c 'import ensurepip' 2>/dev/null || { apt-get update && apt-get install -y python3-venv; }; \
 	$(PYTHON) -m venv $(1); }
+
+agent_runs_from_prefix = systemctl show -p ExecStart bayplan.service 2>/dev/null \
+	| grep -qF 'path=$(abspath $(PREFIX))/bin/'
+
+# The agent imports some modules late, so none may run while pip replaces them. Its sockets stay open, and a
+# start waits for a lock that the calling shell holds until it ends, however it ends.
+pause_agent = echo "Pausing the agent while pip runs."; mkdir -p $(DROP_INS); \
+	(umask 077; touch $(DROP_INS)/pause.lock); exec 9<$(DROP_INS)/pause.lock; flock 9; \
+	trap 'rm -f $(DROP_INS)/pause.conf; systemctl daemon-reload' EXIT; \
+	printf '[Service]\nExecStartPre=flock --shared $(DROP_INS)/pause.lock true\n' >$(DROP_INS)/pause.conf; \
+	systemctl daemon-reload; \
+	systemctl stop bayplan.service
