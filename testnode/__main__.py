@@ -5,6 +5,7 @@ import os
 import sys
 
 from testnode import host, image
+from testnode.emulation import EmulatorFault
 from testnode.flavours import DEFAULT, FLAVOURS
 from testnode.machine import Machine
 from testnode.node import Node
@@ -59,5 +60,5 @@ def main(words: list[str]) -> None:
 if __name__ == "__main__":
     try:
         main(sys.argv[1:])
-    except (host.NodeError, TimeoutError) as error:
+    except (EmulatorFault, host.NodeError, TimeoutError) as error:
         sys.exit(f"testnode: {error}")

@@ -3,6 +3,7 @@
 import http.client
 import json
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ class ApiError(NodeError):
 
 
 class Api:
-    def __init__(self, port: int, credentials: Path) -> None:
+    def __init__(self, port: int, credentials: Path, check: Callable[[], None] = lambda: None) -> None:
+        """`check` runs before each request, and raises if the node is lost."""
+        self._check = check
         self._port = port
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.load_verify_locations(credentials / "tls.crt")
         self._tls.load_cert_chain(credentials / "tls.crt", credentials / "tls.key")
 
     def request(self, method: str, path: str, body: object = None) -> Any:
+        self._check()
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         connection = http.client.HTTPSConnection("127.0.0.1", self._port, context=self._tls, timeout=60)
         try:

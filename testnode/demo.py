@@ -4,6 +4,7 @@ import sys
 
 from agent.topology import cpulist
 from testnode import host, probes
+from testnode.emulation import EmulatorFault
 from testnode.node import Node
 from testnode.pods import container, pod
 
@@ -58,5 +59,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (host.NodeError, TimeoutError) as error:
+    except (EmulatorFault, host.NodeError, TimeoutError) as error:
         sys.exit(f"testnode: {error}")

@@ -6,6 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +50,39 @@ def run(*command: str | Path, **options: Any) -> str:
         output = (done.stdout + done.stderr)[-4000:]
         raise NodeError(f"{shlex.join(words)} exited with {done.returncode}:\n{output}")
     return str(done.stdout)
+
+
+def run_watched(
+    command: list[str], check: Callable[[], None], timeout: float, input: bytes = b""
+) -> subprocess.CompletedProcess[str] | None:
+    """Run a command that needs the guest, and return None if it times out.
+
+    `check` raises if the guest is lost. Without it, a command would hang, or its empty output would mislead.
+    """
+    deadline = time.monotonic() + timeout
+    with tempfile.TemporaryFile() as stdin:
+        stdin.write(input)
+        stdin.seek(0)
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=stdin, stdout=pipe, stderr=pipe, errors="replace") as child:
+            try:
+                while (output := _output_within(child, 1)) is None:
+                    check()
+                    if time.monotonic() > deadline:
+                        return None
+            finally:
+                child.kill()
+    if child.returncode:
+        time.sleep(0.2)  # QEMU's sockets close just before it is seen to have ended
+    check()
+    return subprocess.CompletedProcess(command, child.returncode, *output)
+
+
+def _output_within(child: subprocess.Popen[str], seconds: float) -> tuple[str, str] | None:
+    try:
+        return child.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return None
 
 
 def install_packages() -> None:

@@ -12,15 +12,12 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from testnode import cache, commands, credentials
+from testnode import cache, commands, credentials, emulation
 from testnode.commands import Ports
 from testnode.flavours import FLAVOURS
 from testnode.host import NodeError
 from testnode.image import Parts
 from testnode.wait import until
-
-# A timer that does not fire, and a stale translation of an instruction that the kernel was patching.
-_EMULATION_FAULTS = b"Possible timer handling issue", b"Oops: int3"
 
 
 def _free_ports() -> Ports:
@@ -52,7 +49,7 @@ class Machine:
     folder: Path
     detached: bool
     processes: dict[str, tuple[int, str | None]] = dataclasses.field(default_factory=dict)
-    _children: list[subprocess.Popen[bytes]] = dataclasses.field(default_factory=list)
+    _children: dict[str, subprocess.Popen[bytes]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def start(cls, flavour: str, parts: Parts, detached: bool) -> Self:
@@ -99,7 +96,7 @@ class Machine:
                 cwd=self.folder,
                 start_new_session=True,
             )
-        self._children.append(child)
+        self._children[name] = child
         self.processes[name] = (child.pid, _start_time(child.pid))
 
     def running(self) -> dict[str, int]:
@@ -109,36 +106,24 @@ class Machine:
 
     def log(self, name: str) -> str:
         path = self.folder / f"{name}.log"
-        return path.read_text(errors="replace")[-6000:] if path.exists() else ""
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def log_tail(self, name: str) -> str:
+        return self.log(name)[-6000:]
 
     def check(self) -> None:
-        """Raise if the node can no longer come up, so that nobody waits for it."""
-        for name in self.processes.keys() - self.running().keys():
-            raise NodeError(f"{name} has exited:\n{self.log(name)}")
-        if "Kernel panic" in (console := self.log("console")):
-            raise NodeError(f"the guest's kernel panicked:\n{console}")
-
-    def emulation_faults(self) -> int:
-        """How often the guest's kernel has reported one since the last reset."""
-        console = self.folder / "console.log"
-        return sum(map(console.read_bytes().count, _EMULATION_FAULTS)) if console.exists() else 0
-
-    def reset(self) -> None:
-        """Also empties the console's log, so that a panic of the last boot is not held against the next."""
-        with socket.socket(socket.AF_UNIX) as monitor, monitor.makefile("rb") as replies:
-            monitor.settimeout(60)
-            monitor.connect(str(self.folder / "monitor"))
-
-            def order(command: str) -> None:
-                monitor.sendall(f'{{"execute": "{command}"}}'.encode())
-                if not any(line.startswith(b'{"return"') for line in replies):
-                    raise NodeError(f"qemu has not answered {command}:\n{self.log('qemu')}")
-
-            order("qmp_capabilities")
-            order("stop")
-            (self.folder / "console.log").write_bytes(b"")
-            order("system_reset")
-            order("cont")
+        """Raise if the node is lost, so that nobody waits for it."""
+        exited = self.processes.keys() - self.running().keys()
+        # Only the process that started QEMU can learn how it ended.
+        qemu = self._children.get("qemu")
+        qemu_status = qemu.wait() if qemu and "qemu" in exited else None
+        console = self.log("console")
+        if reason := emulation.fault(qemu_status, console):
+            raise emulation.EmulatorFault(reason)
+        if "Kernel panic" in console:
+            raise NodeError(f"the guest's kernel panicked:\n{self.log_tail('console')}")
+        for name in exited:
+            raise NodeError(f"{name} has exited:\n{self.log_tail(name)}")
 
     def stop(self) -> None:
         # Nothing that they hold outlives the run, so a clean shutdown would only take longer.
@@ -146,7 +131,7 @@ class Machine:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         until(lambda: not self.running(), "the node's processes to end", 30, 0.05)
-        for child in self._children:
+        for child in self._children.values():
             child.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
         if self.detached:

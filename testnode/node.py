@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
-from testnode import cgroups, host, image, product
+from testnode import cgroups, emulation, host, image, product
 from testnode.api import Api
+from testnode.emulation import EmulatorFault
 from testnode.flavours import DEFAULT, FLAVOURS
 from testnode.host import NodeError
 from testnode.machine import Machine
@@ -19,7 +21,7 @@ POD_TIMEOUT = 240
 BOOT_ID = "read id </proc/sys/kernel/random/boot_id; echo $id"
 # Returns only if every CPU's timer fires.
 TIMERS = "for cpu in $(seq 0 $(($(nproc --all) - 1))); do taskset -c $cpu sleep 0.01; done"
-MOST_RESETS = 5
+MOST_BOOTS = 6
 
 
 class Node:
@@ -29,22 +31,40 @@ class Node:
         self.machine = machine
         self.flavour = machine.flavour
         self.system = FLAVOURS[machine.flavour].system
-        self.api = Api(machine.ports.api, machine.parts.image)
-        self.ssh = Ssh(machine.ports.ssh, machine.parts.image / "ssh", machine.folder / "ssh")
+        self.api = Api(machine.ports.api, machine.parts.image, machine.check)
+        self.ssh = Ssh(machine.ports.ssh, machine.parts.image / "ssh", machine.folder / "ssh", machine.check)
 
     @classmethod
-    def start(cls, flavour: str = DEFAULT, detached: bool = False) -> Self:
-        """Build what is not cached, boot, and return once the node can run pods."""
+    def start(
+        cls, flavour: str = DEFAULT, detached: bool = False, report: Callable[[str], None] = host.say
+    ) -> Self:
+        """Build what is not cached, boot, and return once the node can run pods.
+
+        A boot that the emulator spoils is repeated, and `report` is told why.
+        """
         (parts,) = image.build(FLAVOURS[flavour].system)
-        machine = Machine.start(flavour, parts, detached)
+        for _ in range(MOST_BOOTS - 1):
+            try:
+                return cls._boot(flavour, parts, detached)
+            except EmulatorFault as fault:
+                report(f"{flavour} was booted again, since {fault}")
         try:
-            host.say(f"booting {flavour}")
-            node = cls(machine)
+            return cls._boot(flavour, parts, detached)
+        except EmulatorFault as fault:
+            reason = str(fault)
+        # Outside the handler, or the caller would see the emulator as the cause, and start over.
+        raise NodeError(f"{flavour} has not booted in {MOST_BOOTS} tries; the last time, {reason}")
+
+    @classmethod
+    def _boot(cls, flavour: str, parts: image.Parts, detached: bool) -> Self:
+        host.say(f"booting {flavour}")
+        node = cls(Machine.start(flavour, parts, detached))
+        try:
             node._wait_for_boot()
             crun = {"metadata": {"name": "crun"}, "handler": "crun"}
             node.api.request("POST", "/apis/node.k8s.io/v1/runtimeclasses", crun)
         except BaseException:
-            machine.stop()
+            node.stop()
             raise
         return node
 
@@ -68,34 +88,24 @@ class Node:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _wait_for_boot(self, previous: str = "") -> None:
-        """`previous` is the id of a boot that is ending."""
-        faults, resets = self.machine.emulation_faults(), 0
+    def _wait_for_boot(self, previous: str = "", console_start: int = 0) -> None:
+        """`previous` is the id of a boot that is ending, and `console_start` the length of its log."""
 
         def booted() -> bool:
-            nonlocal faults, resets
+            self.machine.check()
+            if reason := emulation.boot_fault(self.machine.log("console")[console_start:]):
+                raise EmulatorFault(reason)
             try:
-                self.machine.check()
-                ready, hangs = self.api.ready() and self._is_ready(previous), False
+                return self.api.ready() and self._is_ready(previous)
             except TimeoutError:
-                ready, hangs = False, True
-            except NodeError:
-                if self.machine.emulation_faults() == faults or resets == MOST_RESETS:
+                if previous:  # bayplan is installed by now, and could be what hangs
                     raise
-                ready, hangs = False, True
-            # Such a boot never recovers, and the next one owes nothing to it.
-            if (hangs or self.machine.emulation_faults() > faults) and resets < MOST_RESETS:
-                host.say("the emulation of a CPU has gone wrong; resetting the machine")
-                self.machine.reset()
-                self.ssh.disconnect()
-                faults, resets = 0, resets + 1
-                return False
-            return ready
+            raise EmulatorFault("the guest hangs")
 
         try:
             until(booted, "the guest to boot and its kubelet to report a ready node", BOOT_TIMEOUT, 1)
         except TimeoutError as error:
-            raise NodeError(f"{error}\n{self.machine.log('console')}\n{self.journal()}") from None
+            raise NodeError(f"{error}\n{self.machine.log_tail('console')}\n{self.journal()}") from None
 
     def _is_ready(self, previous: str) -> bool:
         status = (self.api.find(f"/api/v1/nodes/{NODE_NAME}") or {}).get("status", {})
@@ -112,9 +122,10 @@ class Node:
     def reboot(self) -> None:
         """Reboot cleanly. Until the kubelet has caught up, pods show their status from before."""
         before = self.sh(BOOT_ID).strip()
+        console_start = len(self.machine.log("console"))
         self.sh("systemctl reboot", check=False)
         self.ssh.disconnect()
-        self._wait_for_boot(before)
+        self._wait_for_boot(before, console_start)
 
     def use_driver(self, driver: str) -> None:
         """Give the kubelet and containerd the cgroup driver "cgroupfs" or "systemd". No pod may exist."""
@@ -163,7 +174,7 @@ class Node:
         units = ["bayplan*", "kubelet.service"]
         try:
             units.insert(1, self.runtime)
-        except (NodeError, TimeoutError):
+        except (EmulatorFault, NodeError, TimeoutError):
             units.insert(1, "*.service")
         script = "\n".join(
             f"echo '== {unit}'\n"
@@ -172,7 +183,7 @@ class Node:
         )
         try:
             return self.sh(script, check=False, timeout=60)
-        except TimeoutError as error:
+        except (EmulatorFault, NodeError, TimeoutError) as error:
             return str(error)
 
     def kubectl_command(self, *arguments: str) -> list[str]:
@@ -184,7 +195,12 @@ class Node:
         ]
 
     def kubectl(self, *arguments: str, timeout: float = 180) -> str:
-        return host.run(*self.kubectl_command(*arguments), timeout=timeout)
+        done = host.run_watched(self.kubectl_command(*arguments), self.machine.check, timeout)
+        if done is None:
+            raise TimeoutError(f"waited {timeout:g} s for kubectl {shlex.join(arguments)}")
+        if done.returncode:
+            raise NodeError(f"kubectl {shlex.join(arguments)} failed:\n{done.stdout}{done.stderr}")
+        return done.stdout
 
     def apply(self, manifest: Manifest) -> None:
         """Create a pod, and its namespace if that is new."""
@@ -262,17 +278,28 @@ class Node:
 
         until(works, f"an exec in {name}/{container} to work", POD_TIMEOUT)
 
+    def container_id(self, name: str, container: str) -> str:
+        """Empty until the kubelet has reported one."""
+        status = _status(self.get(name)["status"], container)
+        return str(status.get("containerID", "").partition("://")[2])
+
+    def pid_script(self, name: str, container: str) -> str:
+        """Return a script that sets $pid to a container's first process, or fails."""
+        procs = cgroups.processes_glob(self.container_id(name, container) or "none")
+        return f"""
+            pid= first=$'\\nNSpid:\\t[0-9]+\\t1\\n'
+            for file in {procs}; do
+                while read -r each; do
+                    status=; read -rd '' status </proc/$each/status || true
+                    if [[ $status =~ $first ]]; then pid=$each; break 2; fi
+                done <$file || true
+            done 2>/dev/null
+            if [[ ! $pid ]]; then echo 'container {container} of pod {name} is not running' >&2; exit 1; fi
+        """
+
     def pid(self, name: str, container: str) -> int:
         """Return the guest's pid of a container's first process."""
-        identifier = _status(self.get(name)["status"], container).get("containerID", "").partition("://")[2]
-        procs = cgroups.processes_glob(identifier or "none")
-        script = f"""
-            for pid in $(cat {procs} 2>/dev/null); do files+=(/proc/$pid/status); done
-            grep -hs ^NSpid: /dev/null "${{files[@]}}" || true
-        """
-        if not (first := re.search(r"^NSpid:\t(\d+)\t1$", self.sh(script), re.MULTILINE)):
-            raise NodeError(f"container {container} of pod {name} is not running")
-        return int(first[1])
+        return int(self.sh(f"{self.pid_script(name, container)}\necho $pid"))
 
     def events(self, name: str) -> list[str]:
         """Return the messages that `kubectl describe pod` shows, oldest first."""

@@ -21,29 +21,38 @@ def numbers(listed: str) -> set[int]:
     return {number for ends in ranges for number in range(ends[0], ends[-1] + 1)}
 
 
+# It starts no process, since each one is slow under emulation.
+_DESCRIBE_PID = """
+    show() { text=; read -rd '' text <$2 || test -n "$text"; echo "$1 $text"; }
+    echo "pid: $pid"; show status: /proc/$pid/status; show limits: /proc/$pid/limits
+    if test -d /sys/fs/cgroup/cpuset; then
+        read -r own </proc/$pid/cpuset; own=${own%/container}
+        cpuset=/sys/fs/cgroup/cpuset$own cpu=/sys/fs/cgroup/cpu$own file=cpu.cfs_quota_us
+    else
+        read -r own </proc/$pid/cgroup; own=/sys/fs/cgroup${own#0::}
+        cpuset=${own%/container} cpu=$cpuset file=cpu.max
+    fi
+    echo "cgroup: $cpuset"; show quota: $cpu/$file; show pod: $cpu/../$file
+"""
+
+
 def container(node: Node, pod: str, name: str) -> Seen:
-    return process(node, node.pid(pod, name))
+    return _seen(node.sh(node.pid_script(pod, name) + _DESCRIBE_PID))
 
 
 def process(node: Node, pid: int) -> Seen:
-    text = node.sh(f"""
-        echo "$(</proc/{pid}/status)"; echo "$(</proc/{pid}/limits)"
-        if test -d /sys/fs/cgroup/cpuset; then
-            own=$(</proc/{pid}/cpuset); own=${{own%/container}}
-            cpuset=/sys/fs/cgroup/cpuset$own cpu=/sys/fs/cgroup/cpu$own file=cpu.cfs_quota_us
-        else
-            own=$(</proc/{pid}/cgroup); own=/sys/fs/cgroup${{own#0::}}
-            cpuset=${{own%/container}} cpu=$cpuset file=cpu.max
-        fi
-        echo "cgroup: $cpuset"; echo "quota: $(<$cpu/$file)"; echo "pod: $(<$cpu/../$file)"
-    """)
+    return _seen(node.sh(f"pid={pid}{_DESCRIBE_PID}"))
 
+
+def _seen(text: str) -> Seen:
     def field(label: str) -> str:
         return re.findall(rf"^{label}\s+(\S+)", text, re.MULTILINE)[0]
 
     cpus, mems = numbers(field("Cpus_allowed_list:")), numbers(field("Mems_allowed_list:"))
     quota, pod_quota = (field(label).replace("-1", "max") for label in ("quota:", "pod:"))
-    return Seen(pid, cpus, mems, field("Max locked memory"), field("cgroup:"), quota, pod_quota)
+    return Seen(
+        int(field("pid:")), cpus, mems, field("Max locked memory"), field("cgroup:"), quota, pod_quota
+    )
 
 
 def unbalanced(node: Node) -> set[int]:

@@ -1,13 +1,15 @@
 """A root shell in the guest. Commands share one connection, since a handshake is slow under emulation."""
 
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
-from testnode.host import NodeError
+from testnode.host import NodeError, run_watched
 
 
 class Ssh:
-    def __init__(self, port: int, key: Path, control: Path) -> None:
+    def __init__(self, port: int, key: Path, control: Path, check_guest: Callable[[], None]) -> None:
+        self._check_guest = check_guest
         options = {
             "BatchMode": "yes",
             "ConnectTimeout": 10,
@@ -39,12 +41,10 @@ class Ssh:
     def run(self, script: str, check: bool, timeout: float, input: str | bytes | None) -> str:
         data = input.encode() if isinstance(input, str) else input or b""
         command = [*self.command(), f"set -e\n{script}" if check else script]
-        try:
-            done = subprocess.run(command, input=data, capture_output=True, timeout=timeout)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError(f"waited {timeout:g} s for the guest to run: {script}") from None
-        output = done.stdout.decode(errors="replace")
+        done = run_watched(command, self._check_guest, timeout, data)
+        if done is None:
+            raise TimeoutError(f"waited {timeout:g} s for the guest to run: {script}")
         if check and done.returncode:
-            errors = done.stderr.decode(errors="replace")
-            raise NodeError(f"exit status {done.returncode} in the guest from: {script}\n{output}{errors}")
-        return output
+            output = done.stdout + done.stderr
+            raise NodeError(f"exit status {done.returncode} in the guest from: {script}\n{output}")
+        return done.stdout

@@ -10,11 +10,18 @@ from testnode import host, image
 from testnode.flavours import DEFAULT, FLAVOURS
 from testnode.machine import Machine
 from testnode.node import Node
+from tests.node.repeats import Repeats
 
-pytest.register_assert_rewrite("tests.node.scene")
+pytest.register_assert_rewrite("tests.node.common")
 
 ATTACH = os.environ.get("BAYPLAN_NODE") == "attach"
 INSTEAD = os.environ.get("BAYPLAN_NODE_FLAVOUR")  # runs the default flavour's tests, and no others
+REPEATS = Repeats()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not ATTACH:  # the tests may not replace a node that they have not started
+        config.pluginmanager.register(REPEATS)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -40,8 +47,10 @@ def _flavours(items: list[pytest.Item]) -> dict[pytest.Item, str]:
 @pytest.hookimpl(wrapper=True)  # to mark before -m selects, and to sort after pytest has
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
     flavours = _flavours(items)
-    for item in flavours:
+    for item, flavour in flavours.items():
         item.add_marker(pytest.mark.node)
+        if flavour not in (DEFAULT, INSTEAD):  # `make test` builds and boots one flavour
+            item.add_marker(pytest.mark.extended)
     written = {item: place for place, item in enumerate(items)}
     yield
     items.sort(
@@ -75,7 +84,8 @@ def node(request: pytest.FixtureRequest, pytestconfig: pytest.Config) -> Iterato
     if not ATTACH:
         image.build(*{FLAVOURS[name].system for name in _flavours(request.session.items).values()})
     flavour = getattr(request, "param", DEFAULT)
-    node = pytestconfig.stash[RUNNING] = Node.attach() if ATTACH else Node.start(flavour)
+    node = Node.attach() if ATTACH else Node.start(flavour, report=REPEATS.notes.append)
+    pytestconfig.stash[RUNNING] = node
     try:
         if not ATTACH:
             try:

@@ -9,7 +9,9 @@ from testnode import host, probes
 from testnode.pods import NODE_NAME, container, pod
 from testnode.wait import until
 from tests.cluster.control_plane import TOPOLOGIES, amounts, attributes
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 CRD = host.CHECKOUT / "deploy/topology-crd.yaml"
 CLUSTER = f'[cluster]\nkubeconfig = "/etc/kubernetes/kubelet.conf"\nnode_name = "{NODE_NAME}"\n'
@@ -40,7 +42,7 @@ def state(node, unit):
 def publishing(node):
     assert state(node, "bayplan-publish.timer") == "inactive"
     node.kubectl("apply", "--validate=false", "-f", str(CRD))
-    scene.configure(node, CLUSTER)
+    common.configure(node, CLUSTER)
     yield
     node.delete("listed")
     node.sh("rm /etc/bayplan/config.toml; bayplan reconcile")
@@ -59,12 +61,12 @@ def test_exporters_and_the_scheduler_see_a_pinned_pod(node, publishing):
 
     cpus, size, zone, allocatable = json.loads(node.sh("/opt/bayplan/bin/python -", input=CLIENT))
     assert (set(cpus), size, {zone}) == (main.cpus, 64 << 20, main.mems)
-    assert set(allocatable) == scene.ORDINARY
+    assert set(allocatable) == common.ORDINARY
     assert node.sh("ls /run/bayplan/pod-resources").split() == ["kubelet.sock"]
 
     def published():
         assert (topology := node.api.find(f"{TOPOLOGIES}/{NODE_NAME}"))
-        left = scene.ORDINARY - main.cpus
+        left = common.ORDINARY - main.cpus
         assert amounts(topology) == [sum(cpu // 8 == zone for cpu in left) for zone in (0, 1)]
         assert amounts(topology, "hugepages-2Mi") == [0, 128 << 20]
         pods = node.api.request("GET", "/api/v1/pods?fieldSelector=status.phase!=Pending")["items"]
@@ -73,6 +75,6 @@ def test_exporters_and_the_scheduler_see_a_pinned_pod(node, publishing):
         conditions = node.api.request("GET", f"/api/v1/nodes/{NODE_NAME}")["status"]["conditions"]
         assert [each["status"] for each in conditions if each["type"] == "BayplanReady"] == ["True"]
 
-    scene.eventually(published, "the object and the condition")
+    common.eventually(published, "the object and the condition")
     assert state(node, "bayplan-publish.timer") == "active"
     until(lambda: state(node, "bayplan-pod-resources.service") == "inactive", "the idle exit")

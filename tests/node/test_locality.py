@@ -7,7 +7,9 @@ import pytest
 from testnode import probes
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 FAR = set(range(8, 16))
 # An init container that ends when a test tells it to.
@@ -45,11 +47,10 @@ def gate(node, name):
         statuses = node.get(name)["status"].get("initContainerStatuses", [])
         return statuses and "running" in statuses[0]["state"]
 
-    until(running, "the init container", scene.PATIENCE)
+    until(running, "the init container", common.PATIENCE)
     return node.pid(name, "gate")
 
 
-@pytest.mark.extended
 def test_a_small_init_container_does_not_trap_its_pod_on_a_node_that_is_too_small(node, run):
     asks = {"numa-scope.bayplan": "pod", "numa.bayplan": "single-numa-node"}
     init = [container("gate", 1, command=GATE)]
@@ -71,7 +72,7 @@ def test_a_cpu_that_goes_offline_is_replaced_by_an_agent_that_was_not_running(no
     lost, kept = sorted(before.cpus, reverse=True)
     told = node.exec("steady", "main", "echo $BAYPLAN_EXCLUSIVE_CPUS $BAYPLAN_MEMORY_NODES").split()
     assert [*map(probes.numbers, told)] == [before.cpus, before.mems]
-    until(lambda: not probes.agent_pid(node), "the agent to leave", scene.PATIENCE)
+    until(lambda: not probes.agent_pid(node), "the agent to leave", common.PATIENCE)
 
     def repaired():
         now = probes.container(node, "steady", "main")
@@ -81,13 +82,13 @@ def test_a_cpu_that_goes_offline_is_replaced_by_an_agent_that_was_not_running(no
 
     node.sh(f"echo 0 >/sys/devices/system/cpu/cpu{lost}/online")
     try:
-        now = scene.eventually(repaired, "the repair")
+        now = common.eventually(repaired, "the repair")
         told = json.loads(node.exec("steady", "main", "cat $BAYPLAN_FILE"))
         assert probes.numbers(told["exclusive_cpus"]) == now.cpus
     finally:
         node.sh(f"echo 1 >/sys/devices/system/cpu/cpu{lost}/online")
-    assert scene.eventually(repaired, "the CPU's return") == now
-    assert lost in probes.numbers(scene.status(node)["pools"]["shared"])
+    assert common.eventually(repaired, "the CPU's return") == now
+    assert lost in probes.numbers(common.status(node)["pools"]["shared"])
 
 
 def test_a_container_goes_where_its_huge_pages_are(node, run):

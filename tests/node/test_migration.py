@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from testnode import probes
 from testnode.image import VENVS
 from testnode.pods import container, pod
 from tests import manual
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 # Uninstalling removes the command's link.
 STEPS = {
@@ -26,7 +30,7 @@ def test_pinned_pods_keep_running_on_their_cpus_in_both_directions(node):
     try:
         # The kubelet would not choose one thread of each core, so it cannot find these again by luck.
         node.apply(pod("ours", container("main", 2), annotations={"cores.bayplan": "spread"}))
-        node.apply(scene.neighbour())
+        node.apply(common.neighbour())
         node.wait_running("ours")
         node.wait_running("neighbour")
         ours = seen(node, "ours")
@@ -47,7 +51,7 @@ def test_pinned_pods_keep_running_on_their_cpus_in_both_directions(node):
         assert seen(node, "ours", "theirs") == both
         held = [cpus for _, cpus, _ in (*both, *seen(node, "after"))]
         assert len(set.union(*held)) == 7
-        assert probes.container(node, "neighbour", "main").cpus == scene.ORDINARY - set.union(*held)
+        assert probes.container(node, "neighbour", "main").cpus == common.ORDINARY - set.union(*held)
         statuses = [node.get(name)["status"] for name in ("ours", "theirs", "neighbour")]
         assert {(s["phase"], s["containerStatuses"][0]["restartCount"]) for s in statuses} == {("Running", 0)}
     finally:

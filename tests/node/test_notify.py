@@ -11,6 +11,8 @@ from testnode import probes
 from testnode.pods import container, pod
 from testnode.wait import until
 
+pytestmark = pytest.mark.extended
+
 MANUAL = (Path(__file__).parents[2] / "docs/notifications.md").read_text()
 
 

@@ -5,7 +5,9 @@ import pytest
 from testnode.image import VENVS
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 COUNTED, EXTRAS = "bayplan-plugin-counted", "bayplan-plugin-extras"
 CONFIG = """
@@ -77,8 +79,8 @@ def test_the_shipped_plugin_is_activated_allocates_is_killed_and_loses_nothing(n
 
     # systemd made the socket, but what counts is who answers on it.
     node.put("/etc/bayplan/config.toml", CONFIG + 'user = "root"')
-    (problem,) = until(lambda: scene.status(node)["problems"], "the next check", scene.PATIENCE)
-    uid, capabilities = until(lambda: credentials(node), "the plugin to run", scene.PATIENCE)
+    (problem,) = until(lambda: common.status(node)["problems"], "the next check", common.PATIENCE)
+    uid, capabilities = until(lambda: credentials(node), "the plugin to run", common.PATIENCE)
     assert (int(uid) > 0, int(capabilities, 16)) == (True, 0)
     assert f"plugin counted is served by user {uid}, but plugins.counted.user is root" in problem
     node.put("/etc/bayplan/config.toml", CONFIG + FOR_EXTRAS)
@@ -88,7 +90,7 @@ def test_the_shipped_plugin_is_activated_allocates_is_killed_and_loses_nothing(n
     node.apply(pod("second", container("main"), annotations={"plugins.bayplan": "counted/seats"}))
     node.wait_running("second")
     assert node.exec("second", "main", "echo $SEATS").strip() == "seats-2"
-    status = scene.status(node)
+    status = common.status(node)
     held = {each["pod"]: each["devices"] for each in status["containers"]}
     assert held["first"] == ["/dev/fuse", "counted/seats-0", "counted/seats-1", "extras"]
     assert (held["second"], status["problems"]) == (["counted/seats-2"], [])

@@ -7,7 +7,9 @@ import pytest
 from testnode import probes
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 CONFIG = """
 cgroup_keys = ["memory.high"]
@@ -55,12 +57,7 @@ COUNT_UPDATES = """
 
 @pytest.fixture(scope="module", autouse=True)
 def configured(node):
-    scene.configure(node, CONFIG)
-
-
-def ids(node, name):
-    statuses = node.get(name)["status"]["containerStatuses"]
-    return {each["name"]: each["containerID"].partition("://")[2] for each in statuses}
+    common.configure(node, CONFIG)
 
 
 @pytest.fixture
@@ -74,15 +71,14 @@ def crowd(node):
         node.sh(
             f"{COUNT_UPDATES}\nsystemd-run -q -u watcher python3 /run/watcher.py; systemctl start irqbalance"
         )
-        until(lambda: node.sh("cat /run/watcher.json", check=False), "the watcher", scene.PATIENCE)
-        yield [identifier for name in CROWDS for identifier in ids(node, name).values()]
+        until(lambda: node.sh("cat /run/watcher.json", check=False), "the watcher", common.PATIENCE)
+        yield [node.container_id(name, f"c{n}") for name in CROWDS for n in range(10)]
     finally:
         node.sh("mv /usr/sbin/runc.real /usr/sbin/runc; systemctl stop watcher irqbalance", check=False)
         node.sh("rm -f /run/watcher.* /run/runc.calls")
         node.delete(*CROWDS, "pinned")
 
 
-@pytest.mark.extended
 def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(node, crowd):
     asks = {"profile.bayplan/container.private": "private", "cgroup.bayplan": "memory.high=48M"}
     members = container("sidecar", "100m"), container("plain", 2), container("private", 4)
@@ -98,12 +94,12 @@ def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(nod
         assert all(each and each[0]["host"] for each in found)
         return [{key: set(cpus) for key, cpus in each[0].items()} for each in found]
 
-    on_plain, on_private = scene.eventually(watched, "the watcher to see both")
+    on_plain, on_private = common.eventually(watched, "the watcher to see both")
     node.sh("touch /run/watcher.stop; systemctl daemon-reload")
     assert not on_plain["shared"] & plain.cpus
     assert not (on_private["shared"] | on_private["host"]) & private.cpus
     assert on_plain["host"] >= plain.cpus, "without the profile the host may run there"
-    assert probes.container(node, "besteffort", "c0").cpus == scene.ORDINARY - plain.cpus - private.cpus
+    assert probes.container(node, "besteffort", "c0").cpus == common.ORDINARY - plain.cpus - private.cpus
     assert probes.domains(node)[min(private.cpus)] == private.cpus, "balanced, but apart"
     assert node.sh(f"cat {plain.cgroup}/memory.high").strip() == str(48 << 20)
 
@@ -112,7 +108,7 @@ def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(nod
         text = node.sh(f"grep -z ^IRQBALANCE_BANNED_CPULIST /proc/{pid}/environ", check=False)
         return probes.numbers(text.strip("\0").partition("=")[2])
 
-    until(lambda: irqbalance_spares() == private.cpus, "irqbalance to be told", scene.PATIENCE)
+    until(lambda: irqbalance_spares() == private.cpus, "irqbalance to be told", common.PATIENCE)
     node.sh("""
         systemctl stop irqbalance
         systemd-run -q --wait -p EnvironmentFile=/run/bayplan/irqbalance.env irqbalance -f --oneshot -t 1
@@ -120,12 +116,12 @@ def test_pinning_beside_twenty_shared_containers_updates_none_and_meets_none(nod
     assert not probes.movable_interrupts(node) & private.cpus
     node.sh("systemctl start irqbalance")
 
-    sidecar = ids(node, "pinned")["sidecar"]
+    sidecar = node.container_id("pinned", "sidecar")
     node.delete("pinned")
-    until(lambda: not irqbalance_spares(), "irqbalance to be told of the end", scene.PATIENCE)
-    assert probes.container(node, "burstable", "c0").cpus == scene.ORDINARY
+    until(lambda: not irqbalance_spares(), "irqbalance to be told of the end", common.PATIENCE)
+    assert probes.container(node, "burstable", "c0").cpus == common.ORDINARY
     updated = {call.split()[-1] for call in node.sh("cat /run/runc.calls").splitlines() if " update " in call}
-    assert (len(crowd), sidecar in updated, updated & set(crowd)) == (20, True, set())
+    assert (len(set(crowd)), sidecar in updated, updated & set(crowd)) == (20, True, set())
 
 
 def test_a_container_whose_partition_cannot_be_made_never_runs(node):
@@ -142,13 +138,13 @@ def test_a_container_whose_partition_cannot_be_made_never_runs(node):
         """)
         node.apply(manifest)
         until(
-            lambda: any(e.startswith("Error") for e in node.events("denied")), "the refusal", scene.PATIENCE
+            lambda: any(e.startswith("Error") for e in node.events("denied")), "the refusal", common.PATIENCE
         )
         # Under CRI-O the kubelet keeps trying, and during each try `explain` shows the new grant.
         until(
             lambda: "load-balancing cannot be set" in node.sh("bayplan explain denied"),
             "the explanation",
-            scene.PATIENCE,
+            common.PATIENCE,
         )
         node.delete("denied")
         node.sh("test ! -e /run/ran; rmdir /sys/fs/cgroup/rival")

@@ -1,13 +1,13 @@
-"""Tuned CPUs on both cgroup versions. The tests run in order, and later ones look at earlier ones' pods."""
+"""Tuned CPUs on both cgroup versions. A test uses the pods that an earlier one has left."""
 
 import pytest
 
 from testnode import probes
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
 
-pytestmark = pytest.mark.flavour("trixie", "bookworm")
+pytestmark = [pytest.mark.extended, pytest.mark.flavour("trixie", "bookworm")]
 
 CONFIG = """
 [profiles.quiet]
@@ -32,18 +32,23 @@ def tuned(name, command=None, sidecars=False, **options):
 
 def wait_for_timer(node, state):
     script = "systemctl is-active bayplan-reconcile.timer"
-    until(lambda: node.sh(script, check=False).strip() == state, f"the timer to be {state}", scene.PATIENCE)
+    until(lambda: node.sh(script, check=False).strip() == state, f"the timer to be {state}", common.PATIENCE)
 
 
 @pytest.fixture(scope="module")
 def first(node):
     """The host as it was, with a process that has chosen its own CPUs."""
-    scene.configure(node, CONFIG)
+    common.configure(node, CONFIG)
     node.sh("systemd-run -q -u choosy -p CPUAffinity=1,2,15 sleep infinity")
     wait_for_timer(node, "inactive")  # which is the last that an earlier container leaves
     yield probes.host_settings(node)
     node.sh("systemctl stop choosy; systemctl start bayplan-relay bayplan.socket bayplan-control.socket")
     node.delete(*RUNTIMES, *OTHERS, "neighbour")
+
+
+@pytest.fixture(autouse=True)
+def tuned_pods(node, first):
+    common.ensure(node, *(tuned(name, sidecars=True, runtime_class=kind) for name, kind in RUNTIMES.items()))
 
 
 def check_quiet(node, *names):
@@ -61,27 +66,23 @@ def check_quiet(node, *names):
 
 
 def test_tuned_cpus_are_quiet_under_runc_and_crun_and_the_rest_stay_balanced(node, first):
-    for name, runtime_class in RUNTIMES.items():
-        node.apply(tuned(name, sidecars=True, runtime_class=runtime_class))
-    for name in RUNTIMES:
-        node.wait_running(name)
     cpus = check_quiet(node, *RUNTIMES)
     for name in RUNTIMES:
         main, after = (probes.container(node, name, each) for each in ("main", "after"))
-        assert after.cpus == probes.container(node, name, "before").cpus == scene.ORDINARY - cpus
+        assert after.cpus == probes.container(node, name, "before").cpus == common.ORDINARY - cpus
         policies = node.sh(f"ps -o cls=,rtprio= -p {main.pid}; ps -o cls= -p {after.pid}").split()
         assert policies == ["FF", "3", "TS"]
         assert node.exec(name, "main", "test -c /dev/fuse && exec 3<>/dev/fuse && echo opens") == "opens\n"
     assert probes.affinity(node, "choosy") == {1, 2, 15} - cpus
 
-    shown = next(each for each in scene.status(node)["containers"] if each["pool"] == "exclusive")
+    shown = next(each for each in common.status(node)["containers"] if each["pool"] == "exclusive")
     actual = {it["name"]: it["actual"] for it in shown["settings"] if it["granted"] == it["actual"]}
     assert actual.keys() >= {"cpus", "memory-nodes", "load-balancing", "wake-latency", "realtime"}
     wait_for_timer(node, "active")
 
 
 def test_a_new_pod_and_resizes_in_both_directions_leave_them_so(node, first):
-    node.apply(scene.neighbour())
+    node.apply(common.neighbour())
     node.resize("crun", "main", 6)
     node.wait_running("neighbour")
 
@@ -89,22 +90,23 @@ def test_a_new_pod_and_resizes_in_both_directions_leave_them_so(node, first):
         cpus = check_quiet(node, *RUNTIMES)
         assert len(cpus) == count
         for other in ("crun", "before"), ("crun", "after"), ("neighbour", "main"):
-            assert probes.container(node, *other).cpus == scene.ORDINARY - cpus
+            assert probes.container(node, *other).cpus == common.ORDINARY - cpus
 
-    scene.eventually(lambda: check(8), "the growth")
+    common.eventually(lambda: check(8), "the growth")
     grown = probes.container(node, "crun", "main")
     if node.flavour == "bookworm":
         assert node.sh(f"cat {grown.cgroup}/cpuset.memory_migrate") == "1\n"
     node.resize("crun", "main", 2)
-    scene.eventually(lambda: check(4), "the shrinking")
+    common.eventually(lambda: check(4), "the shrinking")
 
 
 def test_what_is_changed_behind_the_agents_back_is_reported_and_repaired(node, first):
+    common.ensure(node, common.neighbour())
     main, sidecar = (probes.container(node, "runc", name) for name in ("main", "after"))
     neighbour = probes.container(node, "neighbour", "main")
     latency = f"/sys/devices/system/cpu/cpu{min(main.cpus)}/power/pm_qos_resume_latency_us"
     node.sh(f"echo 14 >{neighbour.cgroup}/cpuset.cpus")
-    (problem,) = scene.status(node)["problems"]
+    (problem,) = common.status(node)["problems"]
     assert "default/neighbour/main: its cpuset has CPU 14" in problem
     node.sh(f"""
         echo 0 >{latency}
@@ -124,6 +126,7 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
     def phase(name):
         return node.get(name)["status"]["phase"]
 
+    common.ensure(node, common.neighbour())
     node.apply(tuned("exits", "exit 0"))
     node.apply(tuned("killed", runtime_class="crun"))
     node.apply(tuned("broken", ["/no/such/program"]))
@@ -132,11 +135,11 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
     node.sh(f"kill -9 {node.pid('killed', 'main')} {node.pid('crun', 'main')}")
     ends = {"exits": "Succeeded", "killed": "Failed", "broken": "Failed"}
     if node.runtime != "containerd.service":  # under CRI-O the creation fails, and the kubelet keeps trying
-        until(lambda: any("/no/such" in e for e in node.events("broken")), "its failure", scene.PATIENCE)
+        until(lambda: any("/no/such" in e for e in node.events("broken")), "its failure", common.PATIENCE)
         node.delete("broken")
         del ends["broken"]
-    until(lambda: {name: phase(name) for name in ends} == ends, "the pods to end", scene.PATIENCE)
-    scene.eventually(lambda: check_quiet(node, "runc"), "the others' CPUs to return")
+    until(lambda: {name: phase(name) for name in ends} == ends, "the pods to end", common.PATIENCE)
+    common.eventually(lambda: check_quiet(node, "runc"), "the others' CPUs to return")
 
     main = probes.container(node, "runc", "main")
     node.sh(f"""
@@ -144,7 +147,7 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
         kill -9 {main.pid}
     """)
     statuses = lambda: node.get("runc")["status"]["containerStatuses"]  # noqa: E731
-    until(lambda: any("terminated" in each["state"] for each in statuses()), "its end", scene.PATIENCE)
+    until(lambda: any("terminated" in each["state"] for each in statuses()), "its end", common.PATIENCE)
     assert probes.host_settings(node) != first
     node.delete("neighbour")
     node.sh("systemctl start bayplan.socket bayplan-control.socket bayplan-relay")
@@ -152,7 +155,7 @@ def test_however_they_end_every_file_gets_its_first_value_back(node, first):
     def restored():
         assert probes.host_settings(node) == first
 
-    scene.eventually(restored, "the host to be put back")
+    common.eventually(restored, "the host to be put back")
     assert probes.domains(node) == dict.fromkeys(EVERY, EVERY)
     assert probes.affinity(node, "choosy") == {1, 2, 15}
     node.delete(*RUNTIMES, *OTHERS)

@@ -1,9 +1,13 @@
 """The manual's recipes as they are printed, but for the images."""
 
+import pytest
+
 from testnode import probes
 from testnode.wait import until
 from tests import manual
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 
 def with_the_nodes_programs(pod):
@@ -20,7 +24,7 @@ def test_each_recipe_gives_what_it_says(node):
     node.sh("modprobe -a vfio rdma_ucm; rm -f /etc/bayplan/config.toml")
     for number, text in enumerate(manual.blocks("recipes.md", "toml").values()):
         node.put(f"/etc/bayplan/conf.d/recipe-{number}.toml", text)
-    given = list(map(scene.from_manual, manual.blocks("recipes.md", "yaml").values()))
+    given = list(map(common.from_manual, manual.blocks("recipes.md", "yaml").values()))
     with_the_nodes_programs(given[2])
     names = du, ranks, build, collector = ["{namespace}/{name}".format(**each["metadata"]) for each in given]
     try:
@@ -48,7 +52,9 @@ def test_each_recipe_gives_what_it_says(node):
         assert probes.container(node, collector, "main").cpus == {0, 1}
 
         until(
-            lambda: node.get(build)["status"]["phase"] in ("Succeeded", "Failed"), "the build", scene.PATIENCE
+            lambda: node.get(build)["status"]["phase"] in ("Succeeded", "Failed"),
+            "the build",
+            common.PATIENCE,
         )
         output = node.kubectl("logs", "-n", *build.split("/"))
         assert "hello\nfuse-overlayfs /tmp/merged fuse" in output

@@ -1,11 +1,13 @@
-"""The relay's restarts, the watchdog and bypass, with real systemd and runtime. The tests run in order."""
+"""The relay's restarts, the watchdog and bypass, with real systemd and runtime."""
 
 import pytest
 
 from testnode import probes
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 STORED = "systemctl show --value -p NFileDescriptorStore bayplan-relay"
 
@@ -35,7 +37,7 @@ def test_a_pod_is_pinned_while_the_relay_restarts(node):
 def test_the_connection_outlives_a_kill_but_not_a_stop(node):
     before = logged(node, "bayplan-relay", "which was killed")
     node.sh("systemctl kill -s KILL bayplan-relay")
-    until(lambda: logged(node, "bayplan-relay", "which was killed") > before, "a takeover", scene.PATIENCE)
+    until(lambda: logged(node, "bayplan-relay", "which was killed") > before, "a takeover", common.PATIENCE)
     stopped, started = node.sh(
         f"systemctl stop bayplan-relay; {STORED}; systemctl start bayplan-relay; {STORED}"
     ).split()
@@ -43,6 +45,7 @@ def test_the_connection_outlives_a_kill_but_not_a_stop(node):
 
 
 def test_bypass_gets_a_pod_past_a_hung_agent_which_the_watchdog_then_replaces(node):
+    common.ensure(node, pod("pinned", container("main", 2)))
     pinned = probes.container(node, "pinned", "main").cpus
     before = logged(node, "bayplan", "Watchdog timeout")
     node.sh("systemctl start bayplan; systemctl kill -s STOP bayplan; bayplan bypass on")
@@ -50,9 +53,9 @@ def test_bypass_gets_a_pod_past_a_hung_agent_which_the_watchdog_then_replaces(no
     node.wait_running("passer")
     assert probes.container(node, "passer", "main").cpus > pinned
 
-    until(lambda: logged(node, "bayplan", "Watchdog timeout") > before, "the watchdog", scene.PATIENCE, 3)
-    assert any("bypass is on" in problem for problem in scene.status(node)["problems"])
+    until(lambda: logged(node, "bayplan", "Watchdog timeout") > before, "the watchdog", common.PATIENCE, 3)
+    assert any("bypass is on" in problem for problem in common.status(node)["problems"])
     node.sh("bayplan bypass off")
-    rest = scene.ORDINARY - pinned
-    until(lambda: probes.container(node, "passer", "main").cpus == rest, "the move", scene.PATIENCE)
+    rest = common.ORDINARY - pinned
+    until(lambda: probes.container(node, "passer", "main").cpus == rest, "the move", common.PATIENCE)
     assert probes.container(node, "pinned", "main").cpus == pinned

@@ -4,24 +4,26 @@ import pytest
 
 from testnode import probes
 from testnode.pods import container, pod
-from tests.node import scene
+from tests.node import common
+
+pytestmark = pytest.mark.extended
 
 
 @pytest.mark.flavour("trixie", "bookworm")
 def test_it_does_the_same_under_the_other_driver(node):
     node.use_driver({"systemd": "cgroupfs", "cgroupfs": "systemd"}[node.system.driver])
-    scene.configure(node)
+    common.configure(node)
     try:
-        node.apply(scene.neighbour())
-        node.apply(scene.tuned(runtime_class="crun" if node.flavour != "bookworm" else None))
+        node.apply(common.neighbour())
+        node.apply(common.tuned(runtime_class="crun" if node.flavour != "bookworm" else None))
         node.wait_running("neighbour")
         node.wait_running("tuned")
         node.wait_for_exec("tuned", "main")
-        main = scene.check(node)
+        main = common.check(node)
         node.sh("systemctl daemon-reload")
-        assert scene.check(node) == main
+        assert common.check(node) == main
         node.delete("tuned")
-        scene.eventually(lambda: scene.check_released(node), "the CPUs to return")
+        common.eventually(lambda: common.check_released(node), "the CPUs to return")
     finally:
         node.delete("tuned", "neighbour")
 

@@ -6,7 +6,7 @@ from testnode import probes
 from testnode.busybox import IMAGE
 from testnode.pods import container, pod
 from testnode.wait import until
-from tests.node import scene
+from tests.node import common
 
 both = pytest.mark.flavour("trixie", "bookworm")
 ASKS = "cpus.bayplan=exclusive", "rlimits.bayplan=memlock=unlimited", "load-balancing.bayplan=off"
@@ -22,30 +22,33 @@ def no_process_is_left(node):
     until(
         lambda: not node.sh("pgrep -f 'agent[.]|bayplan[-/]'", check=False),
         "bayplan to leave",
-        scene.PATIENCE,
+        common.PATIENCE,
     )
 
 
 @pytest.fixture(scope="module", autouse=True)
 def first(node):
     node.use_driver("systemd")
-    scene.configure(node)
+    common.configure(node)
     if node.flavour == "bookworm":
         node.sh("""
             rm -f /etc/systemd/system/containerd.service.d/nri.conf
             systemctl daemon-reload; systemctl restart containerd
             ctr version | grep -A1 Server | grep -q 'Version: *1[.]6[.]'
         """)
-    else:
-        node.sh("podman load -qi /opt/busybox.tar")
     install(node, "wrapper")
     assert "bayplan-spec" not in node.sh("cat /etc/containerd/config.toml"), "no hooks help it"
     # containerd 2 listens unless it is told not to, so there it is enough that no plugin is connected.
     node.sh(f"! ss -Hx {'' if node.flavour == 'forky' else '--all'} | grep -q nri.sock")
-    node.apply(scene.neighbour())
+    node.apply(common.neighbour())
     node.wait_running("neighbour")
     yield probes.host_settings(node)
     node.delete("neighbour")
+
+
+@pytest.fixture(scope="module")
+def podman(node):
+    node.sh("podman load -qi /opt/busybox.tar")
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +59,10 @@ def tidy(node):
 
 def check_undone(node, first):
     def undone():
-        scene.check_released(node)
-        assert scene.lasting(probes.host_settings(node)) == scene.lasting(first)
+        common.check_released(node)
+        assert common.lasting(probes.host_settings(node)) == common.lasting(first)
 
-    scene.eventually(undone, "the host to be put back")
+    common.eventually(undone, "the host to be put back")
 
 
 def podman_run(node, name, *annotations, options="--cpus 2"):
@@ -70,21 +73,22 @@ def podman_run(node, name, *annotations, options="--cpus 2"):
 
 @both
 def test_the_wrapper_gives_all_five_settings_follows_a_resize_and_undoes_it_all(node, first):
-    node.apply(scene.tuned())
+    node.apply(common.tuned())
     node.wait_running("tuned")
     node.wait_for_exec("tuned", "main")
-    main = scene.check(node)
+    main = common.check(node)
     node.resize("tuned", "main", 6)
-    grown = scene.eventually(lambda: scene.check(node, count=6), "the growth")
+    grown = common.eventually(lambda: common.check(node, count=6), "the growth")
     assert (grown.pid, grown.cpus > main.cpus) == (main.pid, True)
     no_process_is_left(node)
     node.sh("systemctl daemon-reload")
-    assert scene.check(node, count=6) == grown
+    assert common.check(node, count=6) == grown
     node.delete("tuned")
     check_undone(node, first)
 
 
-def test_podman_gets_the_same_from_the_wrapper(node, first):
+@pytest.mark.extended
+def test_podman_gets_the_same_from_the_wrapper(node, first, podman):
     try:
         named = podman_run(node, "named", options="--cpuset-cpus 2-3")
         plain = podman_run(node, "plain")
@@ -102,14 +106,14 @@ def test_podman_gets_the_same_from_the_wrapper(node, first):
         assert (len(box.cpus - named.cpus), box.cpus > kept) == (4, True)
         assert (box.quota, probes.unbalanced(node)) == ("max", box.cpus)
         for other in probes.process(node, plain.pid), probes.container(node, "neighbour", "main"):
-            assert other.cpus == scene.ORDINARY - box.cpus
+            assert other.cpus == common.ORDINARY - box.cpus
         refusal = node.sh(
             f"podman run --rm --network none --cpuset-cpus {min(kept)} {IMAGE} true 2>&1", check=False
         )
         assert f"bayplan: its --cpuset-cpus name CPU {min(kept)}" in refusal
 
         node.sh("podman rm -f box")
-        assert probes.process(node, plain.pid).cpus == scene.ORDINARY
+        assert probes.process(node, plain.pid).cpus == common.ORDINARY
     finally:
         node.sh("podman rm -af", check=False)
     check_undone(node, first)
@@ -118,7 +122,7 @@ def test_podman_gets_the_same_from_the_wrapper(node, first):
 @both
 def test_hooks_alone_give_what_they_lastingly_can(node, first):
     install(node, "hooks")
-    manifest = scene.tuned()
+    manifest = common.tuned()
     if v2 := node.flavour != "bookworm":
         del manifest["metadata"]["annotations"]["devices.bayplan/container.main"]
         node.apply(pod("denied", container("main", "100m"), annotations={"devices.bayplan": "/dev/fuse"}))
@@ -127,7 +131,7 @@ def test_hooks_alone_give_what_they_lastingly_can(node, first):
     node.wait_for_exec("tuned", "main")
     if v2:
         until(
-            lambda: any("bayplan-runtime" in e for e in node.events("denied")), "the refusal", scene.PATIENCE
+            lambda: any("bayplan-runtime" in e for e in node.events("denied")), "the refusal", common.PATIENCE
         )
         node.delete("denied")
     no_process_is_left(node)
@@ -136,7 +140,7 @@ def test_hooks_alone_give_what_they_lastingly_can(node, first):
     assert (len(main.cpus), len(main.mems), main.memlock) == (4, 1, "unlimited")
     assert (main.quota, main.pod_quota, probes.unbalanced(node)) == ("max", "max", main.cpus)
     for other in ("tuned", "before"), ("tuned", "after"), ("neighbour", "main"):
-        assert probes.container(node, *other).cpus == scene.ORDINARY - main.cpus
+        assert probes.container(node, *other).cpus == common.ORDINARY - main.cpus
     assert (
         v2 or node.exec("tuned", "main", "test -c /dev/fuse && exec 3<>/dev/fuse && echo opens") == "opens\n"
     )
@@ -144,7 +148,10 @@ def test_hooks_alone_give_what_they_lastingly_can(node, first):
     check_undone(node, first)
 
 
-def test_podman_runs_the_hooks_too(node, first):
+@pytest.mark.extended
+def test_podman_runs_the_hooks_too(node, first, podman):
+    if node.sh("cat /etc/bayplan/doors") != "hooks\n":
+        install(node, "hooks")
     try:
         box = podman_run(node, "box", *ASKS)
         assert (len(box.cpus), box.memlock, box.quota, probes.unbalanced(node)) == (

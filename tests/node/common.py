@@ -1,17 +1,17 @@
-"""The pods that most node tests look at, and what must be true of them."""
+"""The configuration and the pods that most node tests use, and what must be true of those pods."""
 
 import json
 
 import yaml
 
-from testnode import probes
+from testnode import probes, product
 from testnode.busybox import IMAGE
 from testnode.pods import container, pod
 from testnode.wait import until
 
 CONFIG = """
 [agent]
-idle_seconds = 8
+idle_seconds = {idle_seconds}
 [rlimits.max]
 memlock = "unlimited"
 [devices]
@@ -24,12 +24,32 @@ ASKS = {
     "devices.bayplan/container.main": "/dev/fuse",
     "load-balancing.bayplan": "off",
 }
+# Every name where the installer writes, and the runtime's configuration.
+FOOTPRINT = """
+    find /etc/{containerd,containers,systemd,udev} /usr/{local/bin,share/containers} | sort
+    cat /etc/containerd/config.toml
+"""
 ORDINARY = set(range(2, 16))
 PATIENCE = 180
 
 
-def configure(node, extra=""):
-    node.put("/etc/bayplan/config.toml", CONFIG + extra)
+def configure(node, extra="", idle_seconds=8):
+    node.put("/etc/bayplan/config.toml", CONFIG.format(idle_seconds=idle_seconds) + extra)
+
+
+def ensure(node, *manifests):
+    """Starts those of the pods that no earlier test has left, and waits until all run."""
+    names = [manifest["metadata"]["name"] for manifest in manifests]
+    for name, manifest in zip(names, manifests, strict=True):
+        if not node.api.find(f"/api/v1/namespaces/default/pods/{name}"):
+            node.apply(manifest)
+    for name in names:
+        node.wait_running(name)
+
+
+def uninstall(node):
+    """Whatever installation there is, with its configuration."""
+    node.sh("if test -e /etc/bayplan/doors; then bayplan uninstall --purge; fi", timeout=product.TIMEOUT)
 
 
 def tuned(name="tuned", cpu=4, **options):
