@@ -102,19 +102,19 @@ def _conda_create(prefix: Path, client: Path) -> None:
     host.run(sys.executable, "-c", RATTLER_SCRIPT, prefix, *CONDA_PACKAGES, env=environment)
 
 
-def requirements() -> list[str]:
+def requirements(tree: Path = host.CHECKOUT) -> list[str]:
     """Return what building and running bayplan needs."""
-    project = tomllib.loads((host.CHECKOUT / "pyproject.toml").read_text())
+    project = tomllib.loads((tree / "pyproject.toml").read_text())
     return sorted(project["build-system"]["requires"] + project["project"]["dependencies"])
 
 
-def wheels(system: System) -> Path:
+def wheels(system: System, tree: Path = host.CHECKOUT) -> Path:
     platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 42))]
     arguments = [
         "--only-binary=:all:",
         f"--python-version={system.python}",
         *(f"--platform={platform}" for platform in platforms),
-        *requirements(),
+        *requirements(tree),
     ]
 
     def fill(folder: Path) -> None:

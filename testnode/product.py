@@ -1,4 +1,4 @@
-"""Getting bayplan from the working tree into the guest."""
+"""Getting bayplan into the guest, from the working tree or from an earlier release."""
 
 import io
 import os
@@ -9,12 +9,13 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from testnode import cache, host
+from testnode import cache, downloads, host
 from testnode.flavours import System
 from testnode.image import VENVS, Parts
 from testnode.ssh import Ssh
 
 TIMEOUT = 900
+RELEASES = {"0.1.0": "9bdbd4c97d579151001f3c1f40f3b8592fe33bc5"}  # their commits
 # The version stays the same from one run to the next, and pip would keep the older files.
 PIP_INSTALL = "pip install --force-reinstall --no-deps"
 
@@ -44,27 +45,53 @@ def _run_in_copy(ssh: Ssh, folder: Path, script: str) -> str:
     return ssh.run(f"{prepare}\n{script}", True, TIMEOUT, buffer.getvalue())
 
 
-def _build_wheel(parts: Parts, tree: Path, folder: Path) -> None:
-    offline = ["--no-deps", "--no-index", "--find-links", str(parts.wheels)]
+def _build_wheel(wheels: Path, tree: Path, folder: Path) -> None:
+    offline = ["--no-deps", "--no-index", "--find-links", str(wheels)]
     host.run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", folder, tree)
 
 
-def build_deb(parts: Parts, version: str) -> bytes:
-    """The working tree as this version, built at full speed in a chroot of the guest's system."""
+def _build_packages(debian: Path, wheels: Path, tree: Path, folder: Path) -> None:
+    """Put the tree's wheel and .deb in the folder. A chroot of the guest's system runs at full speed."""
     with tempfile.TemporaryDirectory(dir=cache.directory()) as scratch:
         root = Path(scratch, "root")
-        host.run("cp", "-al", parts.debian, root)  # nothing below writes to a file that exists
-        tree = _copy_working_tree(root / "tmp/tree")
-        project = tree / "pyproject.toml"
-        project.write_text(re.sub(r'(?m)^version = ".*"', f'version = "{version}"', project.read_text()))
-        _build_wheel(parts, tree, tree / "dist")
-        shutil.copytree(parts.wheels, root / "tmp/wheels")
+        host.run("cp", "-al", debian, root)  # nothing below writes to a file that exists
+        inside = shutil.copytree(tree, root / "tmp/tree")
+        _build_wheel(wheels, inside, inside / "dist")
+        shutil.copytree(wheels, root / "tmp/wheels")
         script = """
             cd /tmp/tree; python3 -m venv .venv
             PIP_NO_INDEX=1 PIP_FIND_LINKS=/tmp/wheels .venv/bin/python deb/build.py dist/*.whl dist
         """
         host.run("chroot", root, "env", "-i", "PATH=/usr/sbin:/usr/bin", "HOME=/tmp", "sh", "-ec", script)
-        return next(tree.glob("dist/*.deb")).read_bytes()
+        shutil.copytree(inside / "dist", folder, dirs_exist_ok=True)
+
+
+def build_deb(parts: Parts, version: str | None = None) -> bytes:
+    """The working tree, with its own version or with this one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tree, built = _copy_working_tree(Path(scratch, "tree")), Path(scratch, "built")
+        if version:
+            project = tree / "pyproject.toml"
+            project.write_text(re.sub(r'(?m)^version = ".*"', f'version = "{version}"', project.read_text()))
+        _build_packages(parts.debian, parts.wheels, tree, built)
+        return next(built.glob("*.deb")).read_bytes()
+
+
+def build_release(system: System, parts: Parts, version: str) -> Path:
+    """Return the folder with a release's wheel and .deb, made by its own scripts and requirements."""
+    commit = RELEASES[version]
+
+    def fill(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            archive, tree = Path(scratch, "tree.tar"), Path(scratch, "tree")
+            try:
+                _git(host.CHECKOUT, "archive", "--prefix=tree/", f"--output={archive}", commit)
+            except host.NodeError as error:
+                raise host.NodeError(f"{error}{version} needs a clone with the whole history") from None
+            host.run("tar", "-xf", archive, "--no-same-owner", "-C", scratch)
+            _build_packages(parts.debian, downloads.wheels(system, tree), tree, folder)
+
+    return cache.cached(f"release-{version}-{system.suite}", (commit, parts.debian.parent.name), fill)
 
 
 def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
@@ -77,7 +104,7 @@ def install(ssh: Ssh, system: System, parts: Parts, how: str) -> str:
             return _run_in_copy(ssh, tree, "make install")
         sent = Path(scratch, "sent")
         if how == "wheel":
-            _build_wheel(parts, tree, sent)
+            _build_wheel(parts.wheels, tree, sent)
             source = "./*.whl"
         else:
             _git(tree, "init")
