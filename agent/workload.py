@@ -8,6 +8,8 @@ from agent.topology.cpulist import Mask
 
 # The namespace of containers outside Kubernetes, such as Podman's. No real one can have this name.
 OUTSIDE = "_host"
+# In place of a runtime's version, for a prediction that must not blame a refusal on an unknown version.
+NEWEST = "newest"
 
 
 class Size(NamedTuple):
@@ -90,7 +92,7 @@ class Runtime(NamedTuple):
     @property
     def takes_memory_policy(self) -> bool:
         """It came with NRI 0.12."""
-        return self._release >= ((1, 37) if self.is_crio else (2, 3))
+        return self.version == NEWEST or self._release >= ((1, 37) if self.is_crio else (2, 3))
 
     @property
     def _release(self) -> tuple[int, ...]:

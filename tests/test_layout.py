@@ -21,6 +21,7 @@ LAYERS = [
     "host",
     "cgroups config_files cri retry",
     "engine plugins hooks",
+    "listing",
     "doors api notify cluster",
     "daemon",
     "cli install simulate bundle manual doctor cluster.publisher",

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
-from agent.doctor import pods
-from agent.doctor.pods import Listing
 from agent.engine import cpusets
 from agent.errors import SetupError
 from agent.host import kernel, kubelet, processes
 from agent.host.kubelet import Kubelet
+from agent.listing import from_cri
+from agent.listing.from_cri import Listing
 from agent.placement.ledger import Ledger
 from agent.policy import config
 from agent.policy.config import Config
@@ -56,7 +56,7 @@ def take(main: str) -> Snapshot:
     if not paths.cri_socket and (endpoint := found.settings.get(kubelet.ENDPOINT)) and endpoint.value:
         socket = paths.host_root.rstrip("/") + endpoint.value.removeprefix("unix://")
     try:
-        listing, unreachable = pods.fetch(socket), ""
+        listing, unreachable = from_cri.fetch(socket), ""
     except SetupError as error:
         listing, unreachable = Listing(), str(error)
 

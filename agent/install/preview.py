@@ -1,19 +1,17 @@
 """What installing will do to the containers that run now. The engine says so, on a copy of the machine."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 
-from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
-from agent.doors.oci import pod_lookup
 from agent.errors import Refusal, SetupError, counted
-from agent.hooks.oci import bundles, spec_json, translate
+from agent.hooks.oci import bundles
 from agent.host import kubelet, processes
+from agent.listing import from_bundles
 from agent.policy.config import Config, Paths
 from agent.policy.values import matches
 from agent.text import printable
 from agent.topology import cpulist
-from agent.workload import Container
+from agent.workload import NEWEST, Container, Runtime
 
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # as Go reads it
 _MANAGERS = {"CPU": kubelet.CPU_POLICY, "memory": kubelet.MEMORY_POLICY}
@@ -35,7 +33,7 @@ def static_managers(paths: Paths) -> list[str]:
 
 def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
     tree = Tree(config.paths.host_root)
-    found = sorted(_running(tree, config, podman), key=lambda each: each.label)
+    found = sorted(_running(tree, podman=podman), key=lambda each: each.label)
     if not found:
         yield "No running container is affected."
         return
@@ -47,12 +45,11 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
             yield from (f"    {printable(entry)}" for entry in entries)
     if unread:
         yield f"  Their pods' annotations are not taken into account: {printable(unread)}"
-    essential = config.agent.essential_namespaces
-    if exemption and (
-        bare := [it for it in found if matches(it.pod.namespace, essential) and not _exempt(it, exemption)]
-    ):
+    essential = [it for it in found if matches(it.pod.namespace, config.agent.essential_namespaces)]
+    not_exempt = [it for it in essential if not _is_exempt(it, exemption)]
+    if exemption and not_exempt:
         yield "  Are essential but not exempt, so they cannot restart while the relay is away:"
-        yield from (f"    {printable(each.label)}" for each in bare)
+        yield from (f"    {printable(each.label)}" for each in not_exempt)
 
 
 def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[str]]:
@@ -83,50 +80,50 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
     return fates
 
 
-def _running(tree: Tree, config: Config, podman: bool) -> Iterator[Container]:
-    for identifier, bundle in bundles.known_to_runtimes(tree.host_root).items():
-        with contextlib.suppress(Refusal):
-            spec = spec_json.read(f"{bundle}/config.json")
-            each = translate.container(identifier, spec)
-            ours = (
-                podman and "/libpod-" in each.cgroup
-                if each.pod.standalone
-                else not translate.is_sandbox(spec, each)
-            )
-            if ours and tree.threads(each.cgroup):
-                each = pod_lookup.completed(each, bundle, config._replace(profiles={}))
-                quota = files.read(tree.file(each.cgroup, tree.quota_file)) or ""
-                cpus = tree.mask(each.cgroup, CPUS) and tree.effective(each.cgroup, CPUS)
-                mems = tree.mask(each.cgroup, MEMS)
-                # A spec does not name its runtime's version, so no refusal is blamed on that.
-                each = each._replace(runtime=each.runtime and each.runtime._replace(version="99"))
-                yield each._replace(running=True, throttled=quota[:1].isdigit(), cpus=cpus, mems=mems)
+def _running(tree: Tree, *, podman: bool) -> Iterator[Container]:
+    def is_managed(container: Container, _spec: object) -> bool:
+        if container.pod.standalone:
+            return podman and from_bundles.is_podmans(container)
+        return True
+
+    known = bundles.known_to_runtimes(tree.host_root)
+    for listed in from_bundles.running(tree, known, is_managed):
+        container = from_bundles.with_sandbox_spec(listed, known[listed.id])
+        has_cpuset = bool(tree.mask(container.cgroup, CPUS))
+        yield container._replace(
+            cpus=tree.effective(container.cgroup, CPUS) if has_cpuset else 0,
+            mems=tree.mask(container.cgroup, MEMS),
+            # A spec does not name its runtime's version.
+            runtime=Runtime(container.runtime.name, NEWEST) if container.runtime else None,
+        )
 
 
-def _with_annotations(found: list[Container], paths: Paths) -> tuple[list[Container], str]:
-    """A spec lacks its pod's labels and most of its annotations. Also says why the runtime did not tell."""
+def _with_annotations(containers: list[Container], paths: Paths) -> tuple[list[Container], str]:
+    """Asks the runtime about each pod. Also returns the error, if the runtime does not answer."""
     from agent import cri
+    from agent.listing import from_cri
 
-    told, why = {}, ""
-    for sandbox, runtime in {it.pod.sandbox: it.runtime for it in found if not it.pod.standalone}.items():
-        try:
-            if runtime and (paths.host_root == "/" or paths.cri_socket):
-                told[sandbox] = cri.sandbox(cri.socket_path(paths, runtime), sandbox)
-        except SetupError as error:
-            why = str(error)
-            break
+    if paths.host_root != "/" and not paths.cri_socket:
+        return containers, ""
+    runtimes = {it.pod.sandbox: it.runtime for it in containers if it.runtime and not it.pod.standalone}
+    statuses, failure = {}, ""
+    try:
+        for sandbox, runtime in runtimes.items():
+            statuses[sandbox] = cri.sandbox(cri.socket_path(paths, runtime), sandbox)
+    except SetupError as error:
+        failure = str(error)
     completed = []
-    for each in found:
-        pod = each.pod
-        if (status := told.get(pod.sandbox)) is not None:
-            notes = {**pod.annotations, **status.annotations}
-            pod = pod._replace(
-                labels=status.labels, annotations=notes, runtime_handler=status.runtime_handler
-            )
-        completed.append(each._replace(pod=pod))
-    return completed, why
+    for container in containers:
+        pod = container.pod
+        if pod.sandbox in statuses:
+            pod = from_cri.with_sandbox_status(pod, statuses[pod.sandbox])
+        completed.append(container._replace(pod=pod))
+    return completed, failure
 
 
-def _exempt(container: Container, key: str) -> bool:
-    notes, scopes = container.pod.annotations, (f"/container.{container.name}", "/pod", "")
-    return next((notes[key + scope] for scope in scopes if key + scope in notes), "") in _TRUE
+def _is_exempt(container: Container, key: str) -> bool:
+    """NRI's validator reads the most specific of these keys."""
+    for scope in f"/container.{container.name}", "/pod", "":
+        if key + scope in container.pod.annotations:
+            return container.pod.annotations[key + scope] in _TRUE
+    return False

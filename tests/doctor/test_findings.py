@@ -2,9 +2,9 @@ import pytest
 
 from agent.doctor import checks, conflicts, facts
 from agent.doctor.facts import NodeFacts, Unit
-from agent.doctor.pods import Listing
 from agent.doctor.snapshot import Snapshot
 from agent.host import kubelet
+from agent.listing.from_cri import Listing
 from agent.placement.ledger import Ledger
 from agent.policy import config
 from agent.workload import Runtime

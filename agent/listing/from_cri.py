@@ -1,4 +1,4 @@
-"""The node's pods as the runtime tells of them, so that no agent is needed."""
+"""Lists the containers of Kubernetes through the runtime's CRI socket."""
 
 import contextlib
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from agent import cri
 from agent.errors import Refusal
 from agent.gen.rpc.runtime import v1
 from agent.hooks.oci import translate
-from agent.workload import Container, Runtime
+from agent.workload import Container, Pod, Runtime
 
 _SECONDS = 20
 
@@ -16,12 +16,21 @@ class Listing(NamedTuple):
     runtime: Runtime = Runtime()
     # The latest under each name in each running pod. One that has ended may be started again.
     containers: tuple[Container, ...] = ()
-    unreadable: tuple[str, ...] = ()
+    unreadable: tuple[str, ...] = ()  # the labels of those for which the runtime shows no spec
 
 
 def fetch(path: str) -> Listing:
     """Raises SetupError."""
     return cri.call(path, _list, _SECONDS)
+
+
+def with_sandbox_status(pod: Pod, status: v1.Sandbox) -> Pod:
+    """Adds what a container's spec lacks: the pod's labels, its handler and most of its annotations."""
+    return pod._replace(
+        labels=status.labels,
+        annotations={**pod.annotations, **status.annotations},
+        runtime_handler=status.runtime_handler,
+    )
 
 
 async def _list(client: cri.Client) -> Listing:
