@@ -1,171 +1,194 @@
-"""The relay's answers when the agent gives none, from a file that the agent keeps for it.
+"""The fallback rule: what happens to a container when the agent gives no answer. No I/O.
 
 It only tells the containers that need no decision from those that do. When in doubt it refuses, since the
 kubelet tries again, while a container that starts without its rlimits or devices never gets them.
+
+The relay has no memory for `agent.policy`, so this repeats a little of it. A property test keeps the two in
+agreement.
 """
 
-import _json
-
-from agent.halt import halt
 from agent.hooks import protocol
 from agent.hooks.globs import matches
-from agent.hooks.relay.protobuf import Message, field, nested
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Mapping
     from typing import Any
 
-
-_SHARES_PER_CPU = 1024
-_REMEDY = "the kubelet will try again, and `journalctl -u 'bayplan*'` on the node shows what is wrong"
-
-
-class _Syntax:
-    """The settings that the C scanner reads. The json package around it would bring in re and enum."""
-
-    strict = True
-    object_hook = object_pairs_hook = None
-    parse_int = int
-    parse_float = parse_constant = float
-
-
-class _Match:
-    """The pods that a profile applies to unasked."""
-
-    def __init__(self, table: object, blind: bool) -> None:
-        self._namespaces = [_names(table, key, "*") for key in ("namespaces", "open_to")]
-        self._handlers = ["*"] if blind else _names(table, "handlers", "*")
-        self._labels = {} if blind else {key: str(value) for key, value in _get(table, "labels", {}).items()}
-        self._notes = {} if blind else {k: str(v) for k, v in _get(table, "annotations", {}).items()}
-
-    def fits(self, pod: Message) -> bool:
-        labels, notes = pod.mapping(5), pod.mapping(6)
-        return (
-            all(matches(pod.text(4), patterns) for patterns in self._namespaces)
-            and matches(pod.text(7), self._handlers)
-            and all(key in labels and matches(labels[key], [want]) for key, want in self._labels.items())
-            and all(key in notes and matches(notes[key], [want]) for key, want in self._notes.items())
-        )
+EVENTS = (protocol.CREATE, protocol.UPDATE, protocol.START)  # all others pass
+SHARES_PER_CPU = 1024
 
 
 class Rules:
-    """The file's content. Raises ValueError if it is damaged.
+    """The content of the fallback file. Raises ValueError if it is damaged."""
 
-    A door that is `blind` to a pod's labels, annotations and runtime handler has to take it that they match.
-    """
-
-    def __init__(self, text: str, blind: bool = False) -> None:
-        syntax: Any = _Syntax
-        try:
-            content = _json.make_scanner(syntax)(text.lstrip(), 0)[0]
-        # Python 3.11 raises SystemError when the json package is not there to describe the mistake.
-        except (StopIteration, SystemError, RecursionError):
-            raise ValueError("it is not JSON") from None
-        self._shared: str = _get(content, "shared", "")
-        self._pins_unasked = _get(content, "pin", "guaranteed") == "guaranteed"
-        self._essential = _names(content, "essential")
-        self._keys = [key.lower() for key in _names(content, "keys")]
-        self._file_suffix: str = _get(content, "file_suffix", "")
-        self._suffix: str = _get(content, "suffix", "")
-        self._pinned = _names(content, "pinned")
+    def __init__(self, content: object) -> None:
+        self.shared_cpus: str = _get(content, "shared", "")
+        self.pins_unasked: bool = _get(content, "pin", "guaranteed") == "guaranteed"
+        self.essential_namespaces = _strings(content, "essential")
+        self.known_keys = [key.lower() for key in _strings(content, "keys")]
+        self.cgroup_file_suffix: str = _get(content, "file_suffix", "")
+        self.own_suffix: str = _get(content, "suffix", "")
+        self.pinned_ids = _strings(content, "pinned")
         tuned = _get(content, "tuned", {})
-        self._tuned = {container: _names(tuned, container) for container in tuned}
-        self._adjust = bytes.fromhex(_get(content, "adjust", ""))
-        self._matches = [_Match(match, blind) for match in _get(content, "matches", [])]
+        # For each tuned container's id, its cgroup.procs files.
+        self.tuned = {container_id: _strings(tuned, container_id) for container_id in tuned}
+        # The node's default rlimits, encoded for the relay. `rlimits` has them for the OCI clients.
+        self.nri_adjustment = bytes.fromhex(_get(content, "adjust", ""))
+        self.profiles = [_ProfileMatch(match) for match in _get(content, "matches", [])]
         self.host_root: str = _get(content, "host_root", "/")
         self.rlimits: dict[str, tuple[int, int]] = _get(content, "rlimits", {})
 
-    def answer(self, kind: int, body: bytes) -> tuple[int, bytes]:
-        """The reply to a Create, Update or Start, as the agent would frame it."""
-        event = Message(body)
-        pod, container = event.child(1), event.child(2)
-        if kind == protocol.CREATE:
-            return self._create(pod, container)
-        if kind == protocol.UPDATE:
-            return self._update(pod, container, event.child(3, 2))
-        if (lists := self._tuned.get(container.text(1))) is not None:
-            error = halt(lists)
-            return _refuse(container, f"needs its CPUs tuned{error and f' and cannot be halted ({error})'}")
-        return protocol.OK, b""
 
-    def _create(self, pod: Message, container: Message) -> tuple[int, bytes]:
-        if not matches(pod.text(4), self._essential):
-            if wish := self._wish(pod, container.text(3)):
-                return _refuse(container, wish)
-            if self._pins_unasked and _pinnable(pod, container.child(11, 3, 2)):
-                return _refuse(container, "needs exclusive CPUs")
-        # A decoder merges messages that are joined.
-        adjustment = self._adjust + (nested((6, 2, 2, 6), self._shared) if self._shared else b"")
-        return protocol.OK, field(1, adjustment)
+class PodFacts:
+    """With `partial`, the pod may have labels, annotations and a runtime handler that the door cannot see."""
 
-    def _update(self, pod: Message, container: Message, wanted: Message) -> tuple[int, bytes]:
-        if container.text(1) in self._pinned:
-            return _refuse(container, "has exclusive CPUs that an update may change")
-        cpu = wanted if wanted.child(1).number(1) else container.child(11, 3, 2)
-        if _pinnable(pod, cpu) and (self._pins_unasked or self._wish(pod, container.text(3))):
-            return _refuse(container, "may need exclusive CPUs after this update")
-        if wanted.text(6) and self._shared:
-            return protocol.OK, field(1, field(1, container.blob(1)) + nested((2, 1, 2, 6), self._shared))
-        return protocol.OK, b""
-
-    def _wish(self, pod: Message, name: str) -> str:
-        """What the container asks for beyond its CPU request, if anything."""
-        for key in pod.mapping(6):
-            folded, name = key.strip().lower(), name.lower()
-            base, _, scope = folded.partition("/")
-            if self._suffix and base.rstrip().endswith(self._suffix):
-                # The agent would refuse a misspelt key or scope, so these count too.
-                applies = scope == f"container.{name}" or not scope.startswith("container.")
-            elif self._file_suffix and base.endswith(self._file_suffix):
-                applies = "." in base.removesuffix(self._file_suffix) and scope in ("", name)
-            else:
-                known = base in self._keys and scope in ("", "pod", f"container.{name}", name)
-                applies = known or folded in self._keys
-            if applies:
-                return f"has the annotation {key[:120]!r}"
-        return "falls under a profile" if any(match.fits(pod) for match in self._matches) else ""
+    def __init__(
+        self,
+        *,
+        namespace: str,
+        cgroup: str,
+        annotations: "Mapping[str, str]",
+        labels: "Mapping[str, str]",
+        runtime_handler: str,
+        partial: bool = False,
+    ) -> None:
+        self.namespace = namespace
+        self.cgroup = cgroup
+        self.annotations = annotations
+        self.labels = labels
+        self.runtime_handler = runtime_handler
+        self.partial = partial
 
 
-class Fallback:
-    """Reads the first usable file anew for each answer, which is rare, so none is ever stale."""
+class Facts:
+    """What a door knows of one event. `new_shares` and `sets_cpuset` say what an update asks for."""
 
-    def __init__(self, directories: list[str], log: "Callable[[str], None]") -> None:
-        self._paths = [f"{directory}/{protocol.FALLBACK}" for directory in directories]
-        self._log = log
-
-    def answer(self, kind: int, body: bytes | bytearray) -> tuple[int, bytes]:
-        rules = self.rules() if kind in (protocol.CREATE, protocol.UPDATE, protocol.START) else None
-        try:
-            return rules.answer(kind, bytes(body)) if rules else (protocol.OK, b"")
-        except protocol.ProtocolError as error:
-            return protocol.REFUSED, f"the runtime's request is unreadable ({error}); {_REMEDY}".encode()
-
-    def rules(self, blind: bool = False) -> Rules | None:
-        for path in self._paths:
-            try:
-                with open(path, "rb") as file:
-                    return Rules(file.read().decode(), blind)
-            except FileNotFoundError:
-                pass
-            except (OSError, ValueError) as error:
-                self._log(f"ignoring {path} until the agent writes it again: {error}")
-        return None
+    def __init__(
+        self,
+        event: int,
+        pod: PodFacts,
+        *,
+        container_id: str,
+        name: str,
+        shares: int,
+        new_shares: int = 0,
+        sets_cpuset: bool = False,
+    ) -> None:
+        self.event = event
+        self.pod = pod
+        self.container_id = container_id
+        self.name = name
+        self.shares = shares
+        self.new_shares = new_shares
+        self.sets_cpuset = sets_cpuset
 
 
-def _pinnable(pod: Message, cpu: Message) -> bool:
-    """Whether the pod is Guaranteed, which only its cgroup shows, and the request is whole CPUs."""
-    parent, shares = pod.child(8).text(3), cpu.child(1).number(1)
-    guaranteed = "kubepods-pod" in parent.replace("/", "-")
-    return guaranteed and shares > 0 and shares % _SHARES_PER_CPU == 0
+class Verdict:
+    def __init__(self, *, refusal: str = "", cpus: str = "", halt: list[str] | None = None) -> None:
+        self.refusal = refusal  # the reason, to follow the container's name; empty if it passes
+        self.cpus = cpus  # the cpuset to give it; empty to leave that as it is
+        self.halt = halt or []  # the cgroup.procs files whose processes must be killed
 
 
-def _refuse(container: Message, reason: str) -> tuple[int, bytes]:
-    sentence = f"container {container.text(3)!r} {reason}, but the node's agent is not answering; {_REMEDY}"
-    return protocol.REFUSED, sentence.encode()
+def decide(rules: Rules, facts: Facts) -> Verdict:
+    if facts.event == protocol.CREATE:
+        return _decide_creation(rules, facts)
+    if facts.event == protocol.UPDATE:
+        return _decide_update(rules, facts)
+    if facts.event == protocol.START and facts.container_id in rules.tuned:
+        return Verdict(refusal="needs its CPUs tuned", halt=rules.tuned[facts.container_id])
+    return Verdict()
+
+
+def _decide_creation(rules: Rules, facts: Facts) -> Verdict:
+    if not matches(facts.pod.namespace, rules.essential_namespaces):
+        if reason := _source_of_settings(rules, facts):
+            return Verdict(refusal=reason)
+        if rules.pins_unasked and _is_guaranteed(facts.pod) and _is_whole_cpus(facts.shares):
+            return Verdict(refusal="needs exclusive CPUs")
+    return Verdict(cpus=rules.shared_cpus)
+
+
+def _decide_update(rules: Rules, facts: Facts) -> Verdict:
+    if facts.container_id in rules.pinned_ids:
+        return Verdict(refusal="has exclusive CPUs that an update may change")
+    if _may_be_pinned_by_update(rules, facts):
+        return Verdict(refusal="may need exclusive CPUs after this update")
+    return Verdict(cpus=rules.shared_cpus if facts.sets_cpuset else "")
+
+
+def _may_be_pinned_by_update(rules: Rules, facts: Facts) -> bool:
+    if not _is_guaranteed(facts.pod):
+        return False
+    shares = facts.new_shares or facts.shares
+    if _is_whole_cpus(shares):
+        return rules.pins_unasked or bool(_source_of_settings(rules, facts))
+    return False
+
+
+def _is_guaranteed(pod: PodFacts) -> bool:
+    """Only the cgroup shows it: a Guaranteed pod is directly below kubepods, with either cgroup driver."""
+    return "kubepods-pod" in pod.cgroup.replace("/", "-")
+
+
+def _is_whole_cpus(shares: int) -> bool:
+    return shares > 0 and shares % SHARES_PER_CPU == 0
+
+
+def _source_of_settings(rules: Rules, facts: Facts) -> str:
+    """Names the annotation or the profile that gives the container settings. Empty if none does."""
+    name = facts.name.lower()
+    for key in facts.pod.annotations:
+        if _key_applies(rules, key.strip().lower(), name):
+            return f"has the annotation {key[:120]!r}"
+    if any(profile.may_apply_to(facts.pod) for profile in rules.profiles):
+        return "falls under a profile"
+    return ""
+
+
+def _key_applies(rules: Rules, key: str, name: str) -> bool:
+    """Whether an annotation's key is a setting for the container of that name. Both are in lower case."""
+    base, _, scope = key.partition("/")
+    if rules.own_suffix and base.rstrip().endswith(rules.own_suffix):
+        # The agent would refuse a misspelt key or scope, so these count too.
+        return scope == f"container.{name}" or not scope.startswith("container.")
+    if rules.cgroup_file_suffix and base.endswith(rules.cgroup_file_suffix):
+        file_name = base.removesuffix(rules.cgroup_file_suffix)
+        return "." in file_name and scope in ("", name)
+    if key in rules.known_keys:  # some have a slash of their own, and no scope
+        return True
+    return base in rules.known_keys and scope in ("", "pod", f"container.{name}", name)
+
+
+class _ProfileMatch:
+    """The pods that get a profile without naming it."""
+
+    def __init__(self, table: object) -> None:
+        self._namespaces = _strings(table, "namespaces", "*")
+        self._open_to = _strings(table, "open_to", "*")
+        self._handlers = _strings(table, "handlers", "*")
+        self._labels: dict[str, object] = _get(table, "labels", {})
+        self._annotations: dict[str, object] = _get(table, "annotations", {})
+
+    def may_apply_to(self, pod: PodFacts) -> bool:
+        if not (matches(pod.namespace, self._namespaces) and matches(pod.namespace, self._open_to)):
+            return False
+        if pod.partial:
+            return True
+        return (
+            matches(pod.runtime_handler, self._handlers)
+            and _has_all(pod.labels, self._labels)
+            and _has_all(pod.annotations, self._annotations)
+        )
+
+
+def _has_all(values: "Mapping[str, str]", patterns: dict[str, object]) -> bool:
+    return all(key in values and matches(values[key], [str(pattern)]) for key, pattern in patterns.items())
 
 
 def _get(table: object, key: str, default: object) -> "Any":
+    """The value, which must have the default's type."""
     if not isinstance(table, dict):
         raise ValueError(f"the place for {key!r} is not an object")
     value = table.get(key, default)
@@ -174,8 +197,8 @@ def _get(table: object, key: str, default: object) -> "Any":
     return value
 
 
-def _names(table: object, key: str, *default: str) -> list[str]:
-    names: list[str] = _get(table, key, list(default))
-    if not all(isinstance(name, str) for name in names):
+def _strings(table: object, key: str, *default: str) -> list[str]:
+    strings: list[str] = _get(table, key, list(default))
+    if not all(isinstance(each, str) for each in strings):
         raise ValueError(f"{key!r} is not a list of strings")
-    return names
+    return strings

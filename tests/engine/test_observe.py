@@ -7,7 +7,7 @@ import pytest
 
 from agent.api import report
 from agent.hooks import protocol
-from agent.hooks.fallback_rule import Fallback
+from agent.hooks.fallback_io import read_rules
 from tests.engine.test_serve import served  # noqa: F401
 from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.cluster import cpus
@@ -42,14 +42,14 @@ def test_it_decides_but_neither_writes_nor_adjusts_nor_refuses(tunable, host, ve
     assert cluster.kernel.writes == []
     assert cpus(shared) == cpus(pinned) == cpus(greedy) == set()
     assert not any(adjustment.ByteSize() for adjustment in cluster.adjustments.values())
-    assert Fallback([host.run, host.state], print).rules() is None
+    assert read_rules([host.run, host.state], print) is None
 
 
 def test_what_was_only_observed_is_never_applied(host, agent, cluster):
     real, gone = cluster.run("real", 2), cluster.run("gone", 2)
     host.configure(OBSERVE)
     agent.restart_agent()
-    assert Fallback([host.run, host.state], print).rules() is None
+    assert read_rules([host.run, host.state], print) is None
     cluster.synchronize()
     cluster.delete(gone)
     seen = cluster.run("seen", 4)

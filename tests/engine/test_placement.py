@@ -9,7 +9,7 @@ import pytest
 from agent.api import report
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
-from agent.hooks.fallback_rule import Rules
+from agent.hooks.relay.fallback_reply import Fallback
 from tests.fakes import machines
 from tests.fakes.cluster import Cluster, cpus, mems
 from tests.fakes.host import DirectRuntime
@@ -95,9 +95,9 @@ def test_a_profile_matches_labels_and_the_relay_knows_it(host, cluster):
     pod, other = cluster.run_pod("logs", "burstable"), cluster.run_pod("web", "burstable")
     pod.labels["tier"], pod.runtime_handler = "infra", "runc"
     assert cpus(cluster.run(pod, 1)) == {0, 1}
-    rules = Rules((host.run / "fallback.json").read_text())
+    fallback = Fallback([str(host.run)], print)
     events = (nri.Event(pod=each, container=cluster.describe(each)) for each in (pod, other))
-    assert [rules.answer(protocol.CREATE, e.SerializeToString())[0] for e in events] == [
+    assert [fallback.answer(protocol.CREATE, e.SerializeToString())[0] for e in events] == [
         protocol.REFUSED,
         protocol.OK,
     ]

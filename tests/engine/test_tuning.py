@@ -14,7 +14,7 @@ import pytest
 from agent import files
 from agent.api import report
 from agent.hooks import protocol
-from agent.hooks.fallback_rule import Fallback
+from agent.hooks.relay.fallback_reply import Fallback
 from agent.host import irqbalance
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus

@@ -8,9 +8,9 @@ import pytest
 from agent.errors import Refusal
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
-from agent.hooks.fallback_rule import Fallback
 from agent.hooks.oci.arguments import Command
 from agent.hooks.relay import ttrpc
+from agent.hooks.relay.fallback_reply import Fallback
 from agent.hooks.relay.protobuf import Message
 from agent.hooks.relay.session import Session
 from agent.policy import annotations, devices

@@ -7,8 +7,9 @@ from agent.cgroups import shield
 from agent.doors import installed_doors
 from agent.gen import nri_pb2 as nri
 from agent.hooks import bypass, protocol
-from agent.hooks.fallback_rule import Fallback
+from agent.hooks.fallback_io import read_rules
 from agent.hooks.oci import bundles, client
+from agent.hooks.relay.fallback_reply import Fallback
 from agent.host import attributes
 from agent.install import manifest
 from agent.notify import subscriptions
@@ -119,7 +120,7 @@ def test_the_fallback_file_gives_the_shared_pool_and_the_default_rlimits(copy, s
     adjustment = nri.CreateReply.FromString(body).adjust
     assert (status, adjustment.linux.resources.cpu.cpus) == (protocol.OK, shared)
     assert [(it.type, it.soft, it.hard) for it in adjustment.rlimits] == [("RLIMIT_NOFILE", 1024, 4096)]
-    rules = fallback(copy).rules()
+    rules = read_rules([str(RELEASED / "nodes/v2-slices" / copy)], pytest.fail)
     assert (rules.host_root, rules.rlimits) == ("/node/root", {"nofile": [1024, 4096]})
 
 

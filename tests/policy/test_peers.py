@@ -7,9 +7,8 @@ import pytest
 
 from agent.doors import fallback_file
 from agent.errors import Refusal
-from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
-from agent.hooks.fallback_rule import Rules
+from agent.hooks.fallback_rule import Facts, PodFacts, Rules, decide
 from agent.install.containerd_text import GLOBS
 from agent.policy import annotations, config, peer_warnings
 from agent.policy.tuning import Realtime
@@ -39,9 +38,9 @@ def request(given, toml=OPEN, runtime=CONTAINERD, **more):
 
 def falls_back(given, toml=""):
     """Whether the relay would start it without the agent."""
-    rules = Rules(json.dumps(fallback_file._rules(config.parse({"a": toml}))))
-    event = nri.Event(pod={"namespace": "shop", "annotations": given}, container={"name": "app"})
-    return rules.answer(protocol.CREATE, event.SerializeToString())[0] == protocol.OK
+    rules = Rules(json.loads(json.dumps(fallback_file._rules(config.parse({"a": toml})))))
+    pod = PodFacts(namespace="shop", cgroup="", annotations=given, labels={}, runtime_handler="")
+    return not decide(rules, Facts(protocol.CREATE, pod, container_id="", name="app", shares=0)).refusal
 
 
 @pytest.mark.parametrize(

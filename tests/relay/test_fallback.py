@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agent.gen import nri_pb2
 from agent.hooks import globs, protocol
-from agent.hooks.fallback_rule import Fallback
+from agent.hooks.relay.fallback_reply import Fallback
 from tests.fakes.runtime import encode
 from tests.relay.helpers import container, cpus_of, event, pod, resources, write_rules
 

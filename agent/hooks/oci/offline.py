@@ -1,4 +1,4 @@
-"""The clients' answers when the agent gives none. The rule is the relay's, so they ask as NRI would."""
+"""What the wrapper and the hook do when the agent gives no answer. They follow the fallback rule."""
 
 import contextlib
 import glob
@@ -7,21 +7,23 @@ from typing import Any
 from agent import files
 from agent.cgroups.tree import CPUS, Tree
 from agent.errors import Refusal
-from agent.hooks import bypass, protocol
-from agent.hooks.fallback_rule import Fallback
+from agent.hooks import bypass, fallback_io, fallback_rule, protocol
+from agent.hooks.fallback_rule import Facts, PodFacts
 from agent.hooks.oci import bundles, client, spec_edits, spec_json, translate
 from agent.hooks.oci.spec_json import Table
-from agent.hooks.relay.protobuf import Message, field, nested
 from agent.topology import cpulist
+from agent.topology.cpulist import Mask
 from agent.workload import Container
 
 
 class Offline:
+    """Has one method for each step that needs an answer, and answers in the agent's form."""
+
     def __init__(self, run_dir: str, state_dir: str, identifier: str, why: str) -> None:
         self._run_dir, self._id, self._why = run_dir, identifier, why
         # Bypass may have been turned on during the wait for the agent.
-        fallback = Fallback([] if bypass.is_on(run_dir, state_dir) else [run_dir, state_dir], lambda _: None)
-        self._rules = fallback.rules(blind=True)
+        directories = [] if bypass.is_on(run_dir, state_dir) else [run_dir, state_dir]
+        self._rules = fallback_io.read_rules(directories, log=lambda _: None)
 
     def create(self, bundle: str, content: bytes) -> dict[str, Any]:
         spec = spec_json.load(content, f"{bundle}/config.json")
@@ -31,7 +33,7 @@ class Offline:
         answer: dict[str, Any] = {"follow": True, "missed": self._why}
         if not self._rules:
             return answer
-        cpus, limits = self._admit(found)
+        cpus, limits = self._admit(found), self._rules.rlimits
         with spec_json.well_formed("its config.json"):
             spec_edits.mark(self._id, spec)
             spec_edits.set_cpus(spec_json.reach(spec, "linux", "resources"), cpus)
@@ -40,7 +42,7 @@ class Offline:
 
     def created(self, bundle: str, content: bytes) -> None:
         if found := self._container(spec_json.load(content, f"{bundle}/config.json")):
-            self._answer(protocol.START, found)
+            self._decide(protocol.START, found)
             client.note_missed(self._run_dir, f"{self._id} {bundle}")
 
     def update(self, content: bytes) -> dict[str, Any]:
@@ -54,7 +56,7 @@ class Offline:
         wanted = translate.wanted(resources, found)
         if wanted.named_cpus not in (0, found.named_cpus):
             raise self._refusal("new --cpuset-cpus have to be put on record")
-        cpus = cpulist.parse(self._answer(protocol.UPDATE, found, wanted).child(1, 2, 1, 2).text(6))
+        cpus = self._decide(protocol.UPDATE, found, wanted)
         spec_edits.set_cpus(resources, self._unless_named(wanted, cpus))
         return {"resources": spec_json.dump(resources)}
 
@@ -67,7 +69,8 @@ class Offline:
             return {}
         limits: dict[str, tuple[int, int]] = {}
         if self._rules:
-            (cpus, limits), tree = self._admit(found), Tree(self._rules.host_root)
+            cpus, limits = self._admit(found), self._rules.rlimits
+            tree = Tree(self._rules.host_root)
             for layer in tree.layers(found.cgroup) if cpus else ():
                 with contextlib.suppress(OSError):  # as with no fallback file
                     files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
@@ -78,14 +81,13 @@ class Offline:
         found = translate.container(self._id, spec)
         return None if translate.is_sandbox(spec, found) else found
 
-    def _admit(self, found: Container) -> tuple[int, dict[str, tuple[int, int]]]:
-        reply = self._answer(protocol.CREATE, found)
-        assert self._rules
-        cpus = cpulist.parse(reply.child(1, 6, 2, 2).text(6))
-        return self._unless_named(found, cpus), self._rules.rlimits
+    def _admit(self, found: Container) -> Mask:
+        return self._unless_named(found, self._decide(protocol.CREATE, found))
 
-    def _unless_named(self, found: Container, shared: int) -> int:
-        if shared and found.named_cpus & ~shared:
+    def _unless_named(self, found: Container, shared: Mask) -> Mask:
+        """A user's own --cpuset-cpus stay as they are, if they are all in the shared pool."""
+        outside_pool = found.named_cpus & ~shared
+        if shared and outside_pool:
             raise self._refusal("its --cpuset-cpus reach beyond the shared pool")
         return 0 if found.named_cpus else shared
 
@@ -93,20 +95,35 @@ class Offline:
         remedy = "`journalctl -u 'bayplan*'` shows what is wrong"
         return Refusal(f"{what}, but the node's agent is not answering ({self._why}); {remedy}")
 
-    def _answer(self, kind: int, found: Container, wanted: Container | None = None) -> Message:
+    def _decide(self, event: int, found: Container, wanted: Container | None = None) -> Mask:
+        """The CPUs to give it, if any. Raises Refusal."""
         if not self._rules:
-            return Message(b"")
-        pod = found.pod
-        notes = (field(6, field(1, key) + field(2, text)) for key, text in pod.annotations.items())
-        event = field(1, field(4, pod.namespace) + b"".join(notes) + nested((8, 3), pod.cgroup))
-        event += field(2, field(1, found.id) + field(3, found.name) + nested((11, 3), _resources(found)))
-        status, body = self._rules.answer(kind, event + field(3, _resources(wanted) if wanted else b""))
-        if status != protocol.OK:
-            raise Refusal(f"{body.decode()} ({self._why})")
-        return Message(body)
+            return 0
+        verdict = fallback_rule.decide(self._rules, _facts(event, found, wanted))
+        if verdict.refusal:
+            raise Refusal(f"{fallback_io.refuse(found.name, verdict)} ({self._why})")
+        return cpulist.parse(verdict.cpus)
 
 
-def _resources(found: Container) -> bytes:
-    return field(
-        2, nested((1, 1), found.size.millicpus * 1024 // 1000) + field(6, cpulist.render(found.cpus))
+def _facts(event: int, found: Container, wanted: Container | None) -> Facts:
+    pod = PodFacts(
+        namespace=found.pod.namespace,
+        cgroup=found.pod.cgroup,
+        annotations=found.pod.annotations,
+        labels={},
+        runtime_handler="",
+        partial=True,
     )
+    return Facts(
+        event,
+        pod,
+        container_id=found.id,
+        name=found.name,
+        shares=_shares(found),
+        new_shares=_shares(wanted) if wanted else 0,
+        sets_cpuset=bool(wanted and wanted.cpus),
+    )
+
+
+def _shares(container: Container) -> int:
+    return container.size.millicpus * fallback_rule.SHARES_PER_CPU // 1000

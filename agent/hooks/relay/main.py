@@ -11,11 +11,11 @@ import time
 
 from agent.errors import SetupError
 from agent.hooks import bypass, protocol, relay_control
-from agent.hooks.fallback_rule import Fallback
 from agent.hooks.relay import sockets
 from agent.hooks.relay.agent_queue import AgentQueue
 from agent.hooks.relay.backoff import NEVER
 from agent.hooks.relay.connections import RuntimeConnection, RuntimeConnections
+from agent.hooks.relay.fallback_reply import Fallback
 from agent.hooks.relay.handover import Handover
 from agent.hooks.relay.systemd import Systemd
 from agent.text import printable
