@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from agent.cli import main
-from agent.manual import outline, shells
+from agent.cli import main, outline, shells
 
 
 def declare(parser: ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """The `bayplan` command.
 
-Each subcommand is a module, imported only when it is the one. Its `declare`, if it has one, adds its options.
-Its `run` may return an exit status.
+Each subcommand is a module, which is imported only when it is needed. Its `run` may return an exit status.
+It may have `declare`, which adds its options, and `declare_config`, which adds a `--config` of its own.
 """
 
 import argparse
@@ -38,27 +38,29 @@ COMMANDS = {
 }
 
 
-def parser(complete: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
-    """Only the commands named in `complete` get their options."""
-    whole = argparse.ArgumentParser(
+def parser(with_options: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Only the commands named in `with_options` are imported, and get their own options."""
+    root = argparse.ArgumentParser(
         prog="bayplan",
         description="Gives containers their CPUs, memory nodes, rlimits, devices and load balancing.",
     )
-    whole.add_argument("--version", action="store_const", const="version", dest="shortcut", help="show it")
-    commands = whole.add_subparsers(dest="command", metavar="COMMAND")
+    root.add_argument("--version", action="store_const", const="version", dest="shortcut", help="show it")
+    commands = root.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--config", default=DEFAULT, metavar="FILE", help="default: %(default)s")
-        if name in complete and (declare := getattr(_module(name), "declare", None)):
+        module = _module(name) if name in with_options else None
+        declare_config = getattr(module, "declare_config", _declare_config)
+        declare_config(command)
+        if declare := getattr(module, "declare", None):
             declare(command)
-    return whole
+    return root
 
 
 def main() -> int:
-    whole = parser(sys.argv[1:2])
-    arguments = whole.parse_args()
+    root = parser(sys.argv[1:2])
+    arguments = root.parse_args()
     if not (name := arguments.shortcut or arguments.command):
-        whole.error("name a command")
+        root.error("name a command")
     try:
         return int(_module(name).run(arguments) or 0)
     except SetupError as error:
@@ -66,6 +68,10 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _declare_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--config", default=DEFAULT, metavar="FILE", help="default: %(default)s")
 
 
 def _module(command: str) -> ModuleType:

@@ -7,10 +7,17 @@ from argparse import ArgumentParser, Namespace
 from rich.console import Console
 
 from agent.cli import simulate_output, terminal
+from agent.config_files import DEFAULT
 from agent.errors import SetupError
 from agent.simulate import documents, kubelet, manifests, node, report
 
 REFUSED = 3
+
+
+def declare_config(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", metavar="FILE", help=f"default: {DEFAULT} for this machine, none for another"
+    )
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -23,10 +30,6 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument("-n", "--namespace", default="default", help="for objects that name none")
     parser.add_argument("--explain", action="store_true", help="say why each container gets what it gets")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    for action in parser._actions:
-        if action.dest == "config":
-            action.help = f"default: {action.default} for this machine, none for another"
-            action.default = None
 
 
 def run(arguments: Namespace) -> int:

@@ -1,1 +1,1 @@
-"""Manual pages and shell completion, derived from the command line's parser."""
+"""The manual pages, and the program that writes them and the completion scripts to a folder."""

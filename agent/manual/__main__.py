@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from agent.cli import main
-from agent.manual import outline, pages, shells
+from agent.cli import main, outline, shells
+from agent.manual import pages
 
-_PLACES = {
+_SCRIPT_PATHS = {
     "bash": "bash-completion/completions/bayplan",
     "zsh": "zsh/vendor-completions/_bayplan",
     "fish": "fish/vendor_completions.d/bayplan.fish",
@@ -16,10 +16,10 @@ _PLACES = {
 def write(folder: Path) -> None:
     root = outline.of(main.parser())
     texts = {f"man/man1/{name}.1": text for name, text in pages.by_name(root).items()}
-    texts |= {place: shells.SCRIPTS[shell](root) for shell, place in _PLACES.items()}
-    for place, text in texts.items():
-        (folder / place).parent.mkdir(parents=True, exist_ok=True)
-        (folder / place).write_text(text, encoding="utf-8")
+    texts |= {path: shells.SCRIPTS[shell](root) for shell, path in _SCRIPT_PATHS.items()}
+    for path, text in texts.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

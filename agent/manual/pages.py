@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from agent.cli.outline import Argument, Command
 from agent.config_files import DEFAULT
-from agent.manual.outline import Argument, Command
 from agent.policy.config import Paths
 
 _STATUSES = (
@@ -45,15 +45,17 @@ def _page(root: Command, command: Command) -> Iterator[str]:
 
 
 def _list(title: str, entries: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """A section, unless there are no entries."""
     for number, (term, meaning) in enumerate(entries):
-        if not number:
+        if number == 0:
             yield f".SH {title}"
         yield from (".TP", term, _text(meaning) or r"\&")
 
 
 def _entry(argument: Argument) -> tuple[str, str]:
-    parts = ", ".join(map(_bold, argument.flags)), argument.value and _italic(argument.value)
-    return " ".join(filter(None, parts)), argument.help
+    flags = ", ".join(map(_bold, argument.flags))
+    value = _italic(argument.value) if argument.value else ""
+    return f"{flags} {value}".strip(), argument.help
 
 
 def _name(command: Command) -> str:
@@ -77,6 +79,7 @@ def _italic(text: str) -> str:
 
 
 def _text(text: str) -> str:
+    """Escapes for roff, where a line that starts with a dot would be a command."""
     escaped = "".join(
         _ESCAPES.get(char, char) if char.isascii() else rf"\[u{ord(char):04X}]"
         for char in " ".join(text.split())

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from agent.cli import outline, shells
 from agent.cli.main import COMMANDS
-from agent.manual import outline, pages, shells
+from agent.manual import pages
 
 AWKWARD = 'it\'s [not] 100%% `safe`: a\\b, "$HOME"'
 
@@ -26,13 +27,13 @@ zpty -d inner
 print -r -- "$said" | tr -d '\r' | sed -n 's/^<\(.*\)>$/\1/p'
 """
 BASH = """
-source "$1"; read -ra COMP_WORDS <<< "$2"; [[ $2 == *' ' ]] && COMP_WORDS+=('')
+source "$1"; read -ra COMP_WORDS <<< "${2//=/ = }"; [[ $2 == *' ' ]] && COMP_WORDS+=('')
 COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _bayplan; printf '%s\\n' "${COMPREPLY[@]}"
 """
 DRIVERS = {
     "bash": ["bash", "-c", BASH, "-"],
     "zsh": ["zsh", "-f", "-c", ZSH, "-"],
-    "fish": ["fish", "-N", "-c", "source $argv[1]; complete -C $argv[2] | cut -f1"],
+    "fish": ["fish", "-N", "-c", "source $argv[1]; complete -C $argv[2] | cut -f1 | cut -d= -f2"],
 }
 
 
@@ -48,9 +49,9 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def made_up():
-    whole = argparse.ArgumentParser(prog="bayplan", description="Does things.")
-    commands = whole.add_subparsers()
+def example():
+    root = argparse.ArgumentParser(prog="bayplan", description="Does things.")
+    commands = root.add_subparsers()
     switch = commands.add_parser("bypass", help=AWKWARD)
     switch.add_argument("state", choices=["on", "off"], help=".starts with a dot")
     switch.add_argument("--door", metavar="nri|hooks", help=AWKWARD)
@@ -59,18 +60,21 @@ def made_up():
     config.add_argument("--config", metavar="FILE")
     check = config.add_subparsers().add_parser("check", help="check it")
     check.add_argument("--json", action="store_true")
-    return outline.of(whole)
+    commands.add_parser("simulate", help="try it").add_argument("files", nargs="*", metavar="MANIFEST")
+    return outline.of(root)
 
 
 @pytest.mark.parametrize("shell", DRIVERS)
-def test_a_shell_completes_commands_options_choices_and_files(shell, made_up, tmp_path):
+def test_a_shell_completes_commands_options_choices_and_files(shell, example, tmp_path):
     needs(shell)
-    (tmp_path / "script").write_text(shells.SCRIPTS[shell](made_up))
+    (tmp_path / "script").write_text(shells.SCRIPTS[shell](example))
     for line, offered in {
-        "bayplan ": {"bypass", "config"},
+        "bayplan ": {"bypass", "config", "simulate"},
         "bayplan bypass o": {"on", "off"},
         "bayplan bypass --": {"--door", "--help"},
         "bayplan bypass --door ": {"nri", "hooks"},
+        "bayplan bypass --door=n": {"nri"},
+        "bayplan simulate first.yaml scr": {"script"},
         "bayplan config --config scr": {"script"},
         "bayplan config --config check c": {"check"},
         "bayplan config check --j": {"--json"},
@@ -78,10 +82,11 @@ def test_a_shell_completes_commands_options_choices_and_files(shell, made_up, tm
         assert set(run(*DRIVERS[shell], "./script", line, cwd=tmp_path).split()) == offered, line
 
 
-def test_a_page_shows_awkward_text_as_it_is(made_up):
+def test_a_page_shows_awkward_text_as_it_is(example):
     needs("groff")
-    texts = pages.by_name(made_up)
-    assert set(texts) == {"bayplan", "bayplan-bypass", "bayplan-config", "bayplan-config-check"}
+    texts = pages.by_name(example)
+    commands = "bypass", "config", "config-check", "simulate"
+    assert set(texts) == {"bayplan", *(f"bayplan-{name}" for name in commands)}
     shown = run("groff", "-man", "-ww", "-Tascii", "-P-cbou", input=texts["bayplan-bypass"])
     assert AWKWARD.replace("%%", "%") in shown.partition("OPTIONS")[2]
     assert ".starts with a dot" in shown

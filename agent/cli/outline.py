@@ -1,4 +1,7 @@
-"""What a parser accepts, as plain data. argparse has no public way to ask, so all the prying is here."""
+"""What a parser accepts, as plain data for the manual pages and the completion scripts.
+
+argparse has no public way to ask. Only this module uses its private attributes.
+"""
 
 import argparse
 from collections.abc import Iterator
@@ -14,7 +17,7 @@ class Argument(NamedTuple):
     value: str  # its placeholder; empty for a switch
     help: str
     choices: tuple[str, ...]
-    many: bool
+    many: bool  # it takes any number of values
 
     @property
     def is_file(self) -> bool:
@@ -79,11 +82,15 @@ def _usage(parser: argparse.ArgumentParser) -> str:
 def _argument(action: argparse.Action) -> Argument:
     choices = tuple(map(str, action.choices or ()))
     metavar = " ".join(action.metavar) if isinstance(action.metavar, tuple) else action.metavar
-    value = "" if action.nargs == 0 else metavar or "|".join(choices) or action.dest.upper()
+    value = ""
+    if action.nargs != 0:
+        value = metavar or "|".join(choices) or action.dest.upper()
+    if not choices and "|" in value:  # a placeholder such as nri|hooks
+        choices = tuple(value.split("|"))
     return Argument(
         flags=tuple(action.option_strings),
         value=value,
         help=(action.help or "") % vars(action),
-        choices=choices or (tuple(value.split("|")) if "|" in value else ()),
+        choices=choices,
         many=action.nargs in ("*", "+"),
     )

@@ -1,10 +1,13 @@
-"""Completion scripts. They are static, so that pressing Tab starts no Python and wakes no agent."""
+"""Completion scripts. They are static, so that pressing Tab starts no Python and no agent.
+
+shtab's scripts do not complete the value in `--option=value`, and its script for zsh cannot be sourced.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from shlex import quote
 
-from agent.manual.outline import Argument, Command
+from agent.cli.outline import Argument, Command
 
 _BASH = """\
 _bayplan() {
@@ -16,7 +19,7 @@ _bayplan() {
         fi
         case "$command $word" in
             %(commands)s) command+=" $word" ;;
-            %(valued)s) option=$word ;;
+            %(with_value)s) option=$word ;;
         esac
     done
     if [[ $option ]]; then
@@ -43,7 +46,7 @@ function __bayplan_is
             set skip 0
         else if contains -- "$command $word" %(commands)s
             set command "$command $word"
-        else if contains -- "$command $word" %(valued)s
+        else if contains -- "$command $word" %(with_value)s
             set skip 1
         end
     end
@@ -59,7 +62,7 @@ def _commands(root: Command) -> list[str]:
     return [quote(command.name) for command in root.walk() if command is not root]
 
 
-def _valued(root: Command) -> list[str]:
+def _options_with_value(root: Command) -> list[str]:
     """The options that take the next word, each behind its command."""
     return [
         quote(f"{command.name} {flag}")
@@ -72,16 +75,18 @@ def _valued(root: Command) -> list[str]:
 
 def _bash(root: Command) -> str:
     cases = (f"        {line} ;;" for command in root.walk() for line in _bash_cases(command))
-    parts = {"commands": "|".join(_commands(root)), "valued": "|".join(_valued(root))}
+    parts = {"commands": "|".join(_commands(root)), "with_value": "|".join(_options_with_value(root))}
     return _BASH % (parts | {"cases": "\n".join(cases)})
 
 
 def _bash_cases(command: Command) -> Iterator[str]:
     def case(keys: tuple[str, ...], words: list[str], *arguments: Argument) -> str:
         words = words + [choice for each in arguments for choice in each.choices]
-        paths = max(
-            ("-f" if each.is_file else "-d" if each.is_folder else "" for each in arguments), default=""
-        )
+        paths = ""  # the option of compgen that lists them
+        if any(each.is_file for each in arguments):
+            paths = "-f"
+        elif any(each.is_folder for each in arguments):
+            paths = "-d"
         patterns = "|".join(quote(f"{command.name} {key}") for key in keys)
         return f"{patterns}) words={quote(' '.join(words))} paths={paths}"
 
@@ -98,14 +103,12 @@ def _zsh(root: Command) -> str:
 
 
 def _zsh_function(command: Command) -> Iterator[str]:
-    specs = [
-        f"{flag}{'=' if option.value and flag.startswith('--') else ''}[{_zsh_text(option.help)}]"
-        + (_zsh_value(option) if option.value else "")
-        for option in command.options
-        for flag in option.flags
-    ]
-    specs += ["*" * each.many + _zsh_value(each) for each in command.positionals]
-    specs += [":command:->command", "*::argument:->argument"] if command.commands else []
+    specs = [_zsh_option(flag, option) for option in command.options for flag in option.flags]
+    for positional in command.positionals:
+        repeat = "*" if positional.many else ""
+        specs.append(repeat + _zsh_value(positional))
+    if command.commands:
+        specs += [":command:->command", "*::argument:->argument"]
     yield f"{_zsh_name(command)}() {{"
     yield "    local curcontext=$curcontext state state_descr line"
     yield "    local -A opt_args"
@@ -124,11 +127,24 @@ def _zsh_name(command: Command) -> str:
     return "_" + "_".join(command.words)
 
 
+def _zsh_option(flag: str, option: Argument) -> str:
+    description = f"[{_zsh_text(option.help)}]"
+    if not option.value:
+        return flag + description
+    equals = "=" if flag.startswith("--") else ""
+    return flag + equals + description + _zsh_value(option)
+
+
 def _zsh_value(argument: Argument) -> str:
-    paths = "_files" if argument.is_file else "_files -/" if argument.is_folder else " "
-    return f":{_zsh_text(argument.value)}:" + (
-        f"({' '.join(argument.choices)})" if argument.choices else paths
-    )
+    if argument.choices:
+        action = f"({' '.join(argument.choices)})"
+    elif argument.is_file:
+        action = "_files"
+    elif argument.is_folder:
+        action = "_files -/"
+    else:
+        action = " "  # shows the placeholder, and offers nothing
+    return f":{_zsh_text(argument.value)}:{action}"
 
 
 def _zsh_text(text: str) -> str:
@@ -141,7 +157,7 @@ def _fish(root: Command) -> str:
         for command in root.walk()
         for rule in _fish_rules(command)
     )
-    parts = {"commands": " ".join(_commands(root)), "valued": " ".join(_valued(root))}
+    parts = {"commands": " ".join(_commands(root)), "with_value": " ".join(_options_with_value(root))}
     return _FISH % (parts | {"rules": "\n".join(rules)})
 
 
