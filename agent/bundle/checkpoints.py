@@ -1,6 +1,6 @@
 """A checkpoint without the values of plugins' variables, which may be licence keys.
 
-It is written anew from its rows, since a file's free pages and its log still hold rows that have gone.
+It is rebuilt from its rows, since a file's free pages and its log still hold deleted rows.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def _read(path: str) -> tuple[int, dict[Key, str]]:
 
 
 def _read_copy(path: str) -> tuple[int, dict[Key, str]]:
-    """Opening the original would change it, and could hold the agent up."""
+    """Opening the original would change it, and could block the agent."""
     with tempfile.TemporaryDirectory(prefix="bayplan-") as scratch:
         copy = shutil.copyfile(path, os.path.join(scratch, "copy"))
         with contextlib.suppress(FileNotFoundError):

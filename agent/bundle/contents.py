@@ -1,4 +1,4 @@
-"""What goes into a bundle. Everything is named here: nothing is swept up, so no container's spec gets in."""
+"""What goes into a bundle. Only the files named here are copied, so no container's spec gets in."""
 
 import glob
 import json
@@ -40,13 +40,13 @@ _UNITS = (
     *("bayplan-reconcile.service", "bayplan-reconcile.timer"),
     *("bayplan-publish.service", "bayplan-pod-resources.service", "bayplan-plugin-counted.service"),
 )
-# Not all of them, since a unit's environment may hold a proxy's password.
+# Not all properties, since a unit's environment may hold a proxy's password.
 _PROPERTIES = (
     "Id,LoadState,ActiveState,SubState,UnitFileState,Result,NRestarts,ExecMainStatus,"
     "StateChangeTimestamp,NeedDaemonReload,FragmentPath,DropInPaths"
 )
 _MOST_BYTES = 32 << 20
-_PATIENCE = 45
+_TIMEOUT = 45
 
 
 class Member(NamedTuple):
@@ -57,7 +57,7 @@ class Member(NamedTuple):
 
 
 def collect(config: str) -> Iterator[Member]:
-    """The files come before the commands, which start the agent, which may mend what is to be reported."""
+    """Files are copied first. The commands start the agent, which may repair what is to be reported."""
     paths = config_files.find_paths(config)
     yield Member("version.txt", _version().encode())
     yield from _configuration(config, paths)
@@ -91,13 +91,15 @@ def outputs(commands: Mapping[str, Sequence[str]]) -> list[Member]:
 
 def _output(name: str, command: Sequence[str]) -> Member:
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
-        return Member(name, failure=f"no answer in {_PATIENCE} seconds")
+        return Member(name, failure=f"no answer in {_TIMEOUT} seconds")
     except OSError as error:
         return Member(name, failure=f"{command[0]}: {error.strerror}")
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    failure = "" if done.returncode in (0, 3) else said or f"exit status {done.returncode}"
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    failure = ""
+    if done.returncode not in (0, 3):  # with 3, a command has worked and found a problem
+        failure = last_line or f"exit status {done.returncode}"
     return Member(name, without_urls(done.stdout[-_MOST_BYTES:]), failure=redacted(failure.encode()).decode())
 
 
@@ -131,7 +133,8 @@ def _machine(paths: Paths) -> Iterator[Member]:
     for link in sorted(glob.glob(f"{NODE}/node[0-9]*/cpu[0-9]*", root_dir=root)):
         yield Member(f"machine/{link}", link=f"../../cpu/{os.path.basename(link)}")
     for link in sorted(glob.glob("sys/bus/dax/devices/*", root_dir=root)):
-        if not (target := os.path.relpath(os.path.realpath(os.path.join(root, link)), root)).startswith(".."):
+        target = os.path.relpath(os.path.realpath(os.path.join(root, link)), root)
+        if not target.startswith(".."):
             yield from _copies("machine", root, [f"{glob.escape(target)}/target_node"])
             if target != link:
                 yield Member(f"machine/{link}", link=os.path.relpath(target, os.path.dirname(link)))
@@ -142,7 +145,7 @@ def _machine(paths: Paths) -> Iterator[Member]:
 
 def _copy(name: str, path: str) -> Member:
     if not os.path.isfile(path):
-        return Member(name, failure=f"{path} is no regular file")
+        return Member(name, failure=f"{path} is not a regular file")
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_BYTES)
@@ -153,7 +156,7 @@ def _copy(name: str, path: str) -> Member:
 
 def _checkpoint(name: str, path: str) -> Member:
     if not os.path.isfile(path):
-        return Member(name, failure=f"{path} is no regular file")
+        return Member(name, failure=f"{path} is not a regular file")
     try:
         return Member(name, checkpoints.redacted(path))
     except Damaged:  # whose message may quote a row

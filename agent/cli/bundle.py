@@ -48,27 +48,29 @@ def run(arguments: Namespace) -> None:
                 file = open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")  # noqa: SIM115
                 undo.callback(os.unlink, path)
             with file:
-                gaps = _pack(file, contents.collect(os.path.abspath(arguments.config)))
+                missing = _pack(file, contents.collect(os.path.abspath(arguments.config)))
             undo.pop_all()
     except FileExistsError:
         raise SetupError(f"{path} exists; name a new file") from None
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}; name a file elsewhere") from None
     place = "standard output" if path == "-" else path
-    print(f"Wrote the bundle to {place}.\n{_ABOUT}{gaps}", end="", file=sys.stderr if path == "-" else None)
+    print(
+        f"Wrote the bundle to {place}.\n{_ABOUT}{missing}", end="", file=sys.stderr if path == "-" else None
+    )
 
 
 def _pack(file: BinaryIO, members: Iterable[Member]) -> str:
     """Returns a line for each thing that is missing."""
-    gaps = ""
+    missing = ""
     with tarfile.open(fileobj=file, mode="w|gz") as archive:
         for member in members:
             if member.failure:
-                gaps += printable(f"missing: {member.name}: {member.failure}") + "\n"
+                missing += printable(f"missing: {member.name}: {member.failure}") + "\n"
             if member.data or not member.failure:
                 _add(archive, member)
-        _add(archive, Member("README.txt", f"This is a bayplan bundle.\n{_ABOUT}{_REPLAY}{gaps}".encode()))
-    return gaps
+        _add(archive, Member("README.txt", f"This is a bayplan bundle.\n{_ABOUT}{_REPLAY}{missing}".encode()))
+    return missing
 
 
 def _add(archive: tarfile.TarFile, member: Member) -> None:

@@ -10,7 +10,7 @@ from agent import config_files
 from agent.cli import terminal
 from agent.doctor import config_effects, snapshot
 from agent.doctor.config_effects import Effect
-from agent.doctor.findings import some
+from agent.doctor.findings import short_list
 from agent.errors import SetupError, counted
 from agent.policy import config
 from agent.simulate.restart import Stage
@@ -71,7 +71,7 @@ def _judge(main: str, candidate: str) -> Verdict:
     warnings = [f"no container was checked: {now.unreachable}"] if now.unreachable else []
     if now.listing.unreadable:
         warnings.append(
-            f"the runtime shows no spec for {some(now.listing.unreadable)}, so those were not checked"
+            f"the runtime shows no spec for {short_list(now.listing.unreadable)}, so those were not checked"
         )
     if now.listing.containers and not now.ledger.node_state.synchronized:
         warnings.append("bayplan has not served this node yet, so `at once` means when it does")
@@ -82,8 +82,8 @@ def _judge(main: str, candidate: str) -> Verdict:
         f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)
     ]:
         warnings.append(
-            f"a change of {some(moved, 6)} needs `bayplan install`: until then, the units and the commands "
-            "go by different paths"
+            f"a change of {short_list(moved, 6)} needs `bayplan install`: until then, the units and the "
+            "commands go by different paths"
         )
     return Verdict(
         valid=True,

@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
     if chosen - {installed_doors.NRI} and not arguments.dry_run:
         from agent.cli import reconcile
 
-        reconcile.run(arguments)  # no relay's Synchronize tells the agent of these doors' containers
+        reconcile.run(arguments)  # these doors have no Synchronize event that lists their containers
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The least configuration that would admit the containers that lack some permission."""
+"""Finds the smallest drop-in that admits the containers that lack a permission."""
 
 import glob
 import os
@@ -12,11 +12,16 @@ from agent.policy import config, rlimits
 from agent.policy.config import ALL, Config, Key
 from agent.workload import Container
 
-Amendments = dict[Key, tuple[str, ...] | int]
-Ask = Callable[[Container, Config], object]  # raises Refusal
+Additions = dict[Key, tuple[str, ...] | int]
+Resolve = Callable[[Container, Config], object]  # raises Refusal
 
-# What each table permits, apart from who may use it.
-_GRANTS = {"cpu": ["allow"], "devices": ["allow"], "rlimits": ["max"], "tuning": ["allow", "cgroup_keys"]}
+# The keys with which each table permits something. Its `namespaces` says who may use that.
+_PERMISSION_KEYS = {
+    "cpu": ["allow"],
+    "devices": ["allow"],
+    "rlimits": ["max"],
+    "tuning": ["allow", "cgroup_keys"],
+}
 
 
 class Admission(NamedTuple):
@@ -32,69 +37,77 @@ def file_name(main: str, texts: Iterable[str]) -> str:
     return os.path.join(os.path.dirname(main), "conf.d", next(name for name in names if name > last))
 
 
-def admit(texts: Mapping[str, str], containers: Sequence[Container], ask: Ask) -> Admission:
-    """`containers` are all that the node has, since limiting a table to some namespaces concerns them all."""
+def admit(texts: Mapping[str, str], containers: Sequence[Container], resolve: Resolve) -> Admission:
+    """`containers` are all on the node, since limiting a table to some namespaces concerns them all."""
     base = config.parse(texts)
 
-    def widened(container: Container, amendments: Amendments, read: Config) -> tuple[Amendments, Config]:
-        """Raises the Refusal that no permission lifts."""
+    def permit(container: Container, additions: Additions, current: Config) -> tuple[Additions, Config]:
+        """Adds permissions until the container is admitted. Raises a Refusal that no permission removes."""
         while True:
             try:
-                ask(container, read)
-                return amendments, read
+                resolve(container, current)
+                return additions, current
             except NotPermitted as denied:
-                if (wider := amendments | _lifted(denied, container.pod.namespace, read)) == amendments:
+                wider = additions | _additions_for(denied, container.pod.namespace, current)
+                if wider == additions:
                     raise
-                amendments, read = wider, config.parse({**texts, "": _render(wider, base)})
+                additions = wider
+                current = config.parse({**texts, "": _render(additions, base)})
 
-    amendments: Amendments = {}
-    current, obstacles, settled = base, {}, None
-    while amendments != settled:
-        settled = amendments
+    additions: Additions = {}
+    current, obstacles, previous = base, {}, None
+    # An addition that limits a table's namespaces can refuse a container that was admitted before.
+    while additions != previous:
+        previous = additions
         for container in containers:
             try:
-                amendments, current = widened(container, amendments, current)
-            except Refusal as refusal:  # a container that could not start anyway earns its pod nothing
+                additions, current = permit(container, additions, current)
+            except Refusal as refusal:  # nothing is added for a container that could not start anyway
                 obstacles[container.id] = str(refusal)
-    return Admission(_render(amendments, base), current, obstacles)
+    return Admission(_render(additions, base), current, obstacles)
 
 
-def _value(read: Config, key: Key) -> Any:
-    found: Any = read
+def _value(current: Config, key: Key) -> Any:
+    found: Any = current
     for part in key:
         found = found.get(part) if isinstance(found, Mapping) else getattr(found, part)
     return found
 
 
-def _lifted(denied: NotPermitted, namespace: str, read: Config) -> Amendments:
+def _additions_for(denied: NotPermitted, namespace: str, current: Config) -> Additions:
     """A list is replaced whole, so it is repeated. The entry is a pod's text, and must not be a pattern."""
     key, table = denied.key, denied.key[0]
     if isinstance(denied.entry, int):
-        more: Amendments = {key: denied.entry}
+        more: Additions = {key: denied.entry}
     else:
-        more = {key: tuple(dict.fromkeys((*_value(read, key), glob.escape(denied.entry))))}
+        more = {key: tuple(dict.fromkeys((*_value(current, key), glob.escape(denied.entry))))}
     # A table that permits nothing yet can be limited without taking anything from anyone.
-    unused = table in _GRANTS and not any(_value(read, (table, name)) for name in _GRANTS[table])
-    if unused and _value(read, (table, "namespaces")) == ALL:
+    unused = table in _PERMISSION_KEYS and not any(
+        _value(current, (table, name)) for name in _PERMISSION_KEYS[table]
+    )
+    if unused and _value(current, (table, "namespaces")) == ALL:
         more[table, "namespaces"] = (glob.escape(namespace),)
     return more
 
 
-def _render(amendments: Amendments, base: Config) -> str:
+def _render(additions: Additions, base: Config) -> str:
     lines: list[str] = []
-    for table in sorted({key[:2] if key[0] not in _GRANTS else key[:1] for key in amendments}):
-        own = {key[len(table) :]: value for key, value in amendments.items() if key[: len(table)] == table}
+    for table in sorted({key[:2] if key[0] not in _PERMISSION_KEYS else key[:1] for key in additions}):
+        own = {key[len(table) :]: value for key, value in additions.items() if key[: len(table)] == table}
         lines += ["", f"[{tomlkit.key(table).as_string()}]"]
-        if table[0] in _GRANTS:
+        if table[0] in _PERMISSION_KEYS:
             namespaces: Any = own.get(("namespaces",), _value(base, (*table, "namespaces")))
             if "*" in namespaces:
                 lines.append("# For every namespace, as this table is already. A profile can be narrower.")
             elif len(namespaces) > 1:
                 lines.append("# Each of this table's namespaces may use all that it permits.")
         for key, value in sorted(own.items()):
-            # TOML's integers end at 2**63.
-            shown = (
-                list(value) if isinstance(value, tuple) else value if value < 2**63 else rlimits.show(value)
-            )
-            lines.append(f"{'.'.join(key)} = {tomlkit.item(shown).as_string()}")
+            lines.append(f"{'.'.join(key)} = {_as_toml(value)}")
     return "".join(f"{line}\n" for line in lines[1:])
+
+
+def _as_toml(value: tuple[str, ...] | int) -> str:
+    if isinstance(value, tuple):
+        return tomlkit.item(list(value)).as_string()
+    # TOML's integers end at 2**63.
+    return tomlkit.item(value if value < 2**63 else rlimits.show(value)).as_string()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from agent import cri
 from agent.doctor import facts
 from agent.doctor.facts import NodeFacts
-from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, some, told
+from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, from_message, short_list
 from agent.doctor.snapshot import Snapshot
 from agent.doors.installed_doors import NRI
 from agent.errors import counted
@@ -20,7 +20,7 @@ from agent.topology import cpulist
 from agent.topology.machine import Machine
 
 _JOURNAL = "see `journalctl -u 'bayplan*'`"
-_AGENTS_SHARE = 1.6
+_LONGEST_PLUGIN_TIMEOUT = 1.6  # 80 % of the runtime's default NRI timeout
 _NRI_SINCE = {"containerd": (1, 7), "cri-o": (1, 26, 2)}
 
 
@@ -36,12 +36,14 @@ def kernel(node: NodeFacts, machine: Machine, config: Config) -> Iterator[Findin
     shape = f"{counted(machine.online.bit_count(), 'CPU')} on {counted(len(machine.nodes), 'NUMA node')}"
     yield Finding("kernel", OK, f"Linux {node.release}, {shape}" if node.release else shape)
     for warning in machine.warnings:
-        yield told("kernel", WARNING, warning, "check the firmware's tables, and that /sys is mounted")
+        yield from_message(
+            "kernel", WARNING, warning, "check the firmware's tables, and that /sys is mounted"
+        )
     wanted = "load-balancing" in config.tuning.allow or any(
         profile.settings.get("load_balancing") is False for profile in config.profiles.values()
     )
-    able = _numbers(node.release) >= (6, 7) if node.partitions is None else node.partitions
-    if node.cgroups == 2 and wanted and not able:
+    has_partitions = _numbers(node.release) >= (6, 7) if node.partitions is None else node.partitions
+    if node.cgroups == 2 and wanted and not has_partitions:
         message = "the configuration lets pods turn load balancing off, but this kernel cannot, on cgroup v2"
         yield Finding("kernel", WARNING, message, "use Linux 6.7 or later, cgroup v1, or isolcpus=")
 
@@ -56,37 +58,38 @@ def cgroups(node: NodeFacts) -> Iterator[Finding]:
         yield Finding("cgroups", OK, "none, as paths.host_root only describes a machine")
 
 
-def runtime(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
-    found, paths = now.listing.runtime, now.config.paths
-    if now.unreachable:
+def runtime(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
+    found, paths = snapshot.listing.runtime, snapshot.config.paths
+    if snapshot.unreachable:
         # With Podman alone, there is no CRI.
-        level = WARNING if node.doors and NRI not in node.doors and not now.kubelet.running else PROBLEM
-        message = f"no pod was checked: {now.unreachable.partition('; ')[0]}"
+        level = WARNING if node.doors and NRI not in node.doors and not snapshot.kubelet.running else PROBLEM
+        message = f"no pod was checked: {snapshot.unreachable.partition('; ')[0]}"
         yield Finding(
             "runtime", level, message, "start containerd or CRI-O, with CRI on, or set paths.cri_socket"
         )
         return
     yield Finding("runtime", OK, f"{found.name} {found.version}")
-    if now.listing.unreadable:
-        message = f"it shows no spec for {some(now.listing.unreadable)}, so those were not checked"
+    if snapshot.listing.unreadable:
+        message = f"it shows no spec for {short_list(snapshot.listing.unreadable)}, so those were not checked"
         yield Finding("runtime", WARNING, message, "look at them with `crictl inspect`")
-    if node.real and os.path.realpath(now.cri_socket) != os.path.realpath(cri.socket_path(paths, found)):
-        message = f"it listens on {now.cri_socket}, where the agent does not look"
-        yield Finding("runtime", PROBLEM, message, f'set paths.cri_socket = "{now.cri_socket}"')
+    if node.real and os.path.realpath(snapshot.cri_socket) != os.path.realpath(cri.socket_path(paths, found)):
+        message = f"it listens on {snapshot.cri_socket}, where the agent does not look"
+        yield Finding("runtime", PROBLEM, message, f'set paths.cri_socket = "{snapshot.cri_socket}"')
     if node.doors and NRI not in node.doors:
         yield Finding("door", OK, f"set up for the {' and the '.join(sorted(node.doors))}")
     else:
-        yield from _nri(node, now)
+        yield from _nri(node, snapshot)
 
 
-def _nri(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
-    found, socket = now.listing.runtime, now.config.paths.nri_socket
-    if () < _numbers(found.version) < _NRI_SINCE.get(found.name, ()):
+def _nri(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
+    found, socket = snapshot.listing.runtime, snapshot.config.paths.nri_socket
+    version = _numbers(found.version)
+    if version and version < _NRI_SINCE.get(found.name, ()):
         remedy = "use containerd 1.7 or CRI-O 1.26.2 or later, or run `bayplan install --door wrapper`"
         yield Finding("door", PROBLEM, f"{found.name} {found.version} has no usable NRI", remedy)
         return
     if not found.takes_rlimits:
-        level = PROBLEM if now.config.rlimits.default else WARNING
+        level = PROBLEM if snapshot.config.rlimits.default else WARNING
         remedy = "use containerd 1.7.7 or CRI-O 1.29 or later, or run `bayplan install --door wrapper`"
         yield Finding("door", level, f"{found.name} {found.version} ignores rlimits from NRI", remedy)
     if node.connected:
@@ -107,7 +110,9 @@ def units(node: NodeFacts) -> Iterator[Finding]:
         if not node.connected:  # else it is `bayplan serve`
             yield Finding("units", WARNING, "bayplan is not installed", "run `bayplan install`")
         return
-    needed = (*facts.SOCKETS, *([RELAY] if NRI in node.doors or not node.doors else []))
+    needed = [*facts.SOCKETS]
+    if NRI in node.doors or not node.doors:
+        needed.append(RELAY)
     found = []
     for name, unit in node.units.items():
         if not unit.loaded and (name in needed or name == facts.AGENT):
@@ -122,40 +127,49 @@ def units(node: NodeFacts) -> Iterator[Finding]:
         yield from found or [Finding("units", OK, f"{listed(needed, 'and')} are active")]
 
 
-def agent(node: NodeFacts, now: Snapshot) -> Iterator[Finding]:
+def agent(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
     if node.bypassed:
         message = "the bypass is on, so containers start without their settings"
         yield Finding("agent", PROBLEM, message, "run `bayplan bypass off` once the agent works")
     if node.observing:
         yield Finding("agent", WARNING, "it only observes", "remove agent.mode to let it work")
     if node.agent_failure:
-        yield told(
-            "agent",
-            PROBLEM if _is_installed(node) or node.connected else WARNING,
-            node.agent_failure,
-            _JOURNAL,
-        )
+        level = PROBLEM if _is_installed(node) or node.connected else WARNING
+        yield from_message("agent", level, node.agent_failure, _JOURNAL)
     if node.agent_problems is None:
         return
-    others = [each for each in node.agent_problems if not (now.mistake and each.startswith(now.mistake))]
-    yield from [told("agent", PROBLEM, each, _JOURNAL) for each in others] or [
-        Finding("agent", OK, "it answers")
-    ]
-    known = now.ledger.grants.rows
-    unknown = [each.label for each in now.listing.containers if each.running and each.id not in known]
-    if unknown and now.ledger.node_state.synchronized and not node.observing:
-        message = f"it does not know of {some(unknown)}"
+    problems = list(node.agent_problems)
+    if snapshot.config_error:  # the check of the configuration reports that one
+        problems = [each for each in problems if not each.startswith(snapshot.config_error)]
+    for problem in problems:
+        yield from_message("agent", PROBLEM, problem, _JOURNAL)
+    if not problems:
+        yield Finding("agent", OK, "it answers")
+    known = snapshot.ledger.grants.rows
+    unknown = [each.label for each in snapshot.listing.containers if each.running and each.id not in known]
+    if unknown and snapshot.ledger.node_state.synchronized and not node.observing:
+        message = f"it does not know of {short_list(unknown)}"
         yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
 
 
-def configuration(now: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
-    if now.mistake:
-        found = told("configuration", PROBLEM, now.mistake, "correct it, and run `bayplan config check`")
-        instead = "the last good one stays in force" if now.applied is not None else "the agent cannot start"
+def configuration(snapshot: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
+    if snapshot.config_error:
+        found = from_message(
+            "configuration", PROBLEM, snapshot.config_error, "correct it, and run `bayplan config check`"
+        )
+        instead = (
+            "the last good one stays in force" if snapshot.applied is not None else "the agent cannot start"
+        )
         yield found._replace(remedy=f"{found.remedy}; until then {instead}")
     else:
-        yield Finding("configuration", OK, f"{some(now.texts)}: valid" if now.texts else "none: the defaults")
-    for name in (name for name, it in now.config.plugins.items() if it.timeout_seconds > _AGENTS_SHARE):
+        yield Finding(
+            "configuration",
+            OK,
+            f"{short_list(snapshot.texts)}: valid" if snapshot.texts else "none: the defaults",
+        )
+    for name, plugin in snapshot.config.plugins.items():
+        if plugin.timeout_seconds <= _LONGEST_PLUGIN_TIMEOUT:
+            continue
         message = f"if plugin {name} hangs, its timeout can get other containers refused"
         remedy = (
             f"keep plugins.{name}.timeout_seconds under 80 % of the runtime's NRI timeout, by default 2 s"

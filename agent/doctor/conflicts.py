@@ -1,10 +1,10 @@
-"""Findings about the others that place containers: the kubelet's managers, and other NRI plugins. No I/O."""
+"""Findings about conflicts with the kubelet's managers and with other NRI plugins. No I/O."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
 
-from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, some
+from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, short_list
 from agent.host.kubelet import AMOUNTS, CPU_POLICY, MEMORY_POLICY, RESERVED, Kubelet, Said
 from agent.policy import values
 from agent.simulate import quantities
@@ -25,7 +25,8 @@ _PLUGINS = {
     "memory-qos": "cgroup files",
     "memory-policy": "memory policies",
 }
-# A program is nri-resource-policy-NAME, nri-NAME or 10-NAME, and its pod has a suffix. Few go by NAME alone.
+# A program is nri-resource-policy-NAME, nri-NAME or 10-NAME, and its pod has a suffix.
+# NAME alone counts only where it is not a common word.
 _PLUGIN = re.compile(
     rf"(?:(?:^|-)nri-(?:resource-policy-|plugin-)?|^[0-9][0-9]-|^(?!balloons|memory-|topology-))"
     rf"({'|'.join(_PLUGINS)})(?:-|$)"
@@ -33,33 +34,35 @@ _PLUGIN = re.compile(
 
 
 def while_observing(found: Finding) -> Finding:
-    """An agent that changes nothing fights with nobody yet."""
+    """In observe mode the agent changes nothing, so a conflict is only a warning."""
     if found.level != PROBLEM:
         return found
     return found._replace(level=WARNING, remedy=f"before bayplan leaves observe mode, {found.remedy}")
 
 
 def kubelet(found: Kubelet, reserved: Mask) -> Iterator[Finding]:
-    """`reserved` are bayplan's."""
-    for trouble in found.unreadable:
+    """`reserved` are the CPUs that bayplan reserves."""
+    for failure in found.unreadable:
         yield Finding(
-            "kubelet", WARNING, f"{trouble}, so it was not checked", "make it readable, or correct it"
+            "kubelet", WARNING, f"{failure}, so it was not checked", "make it readable, or correct it"
         )
     if not (found.running or found.settings or found.states):
         yield Finding("kubelet", OK, "none was found")
         return
-    fights = [finding for key in _MANAGERS for finding in _manager(found, key)]
-    yield from fights or [Finding("kubelet", OK, "its CPU and memory managers are off")]
+    conflicts = [finding for key in _MANAGERS for finding in _manager(found, key)]
+    yield from conflicts or [Finding("kubelet", OK, "its CPU and memory managers are off")]
     if found.running or found.settings:  # an embedded one, as in k3s, shows only its state
         yield from _reserved(found, reserved)
 
 
 def _manager(found: Kubelet, key: str) -> Iterator[Finding]:
     noun, off = _MANAGERS[key]
-    said, state = found.settings.get(key, Said()), found.states.get(key, Said())
+    setting, state = found.settings.get(key, Said()), found.states.get(key, Said())
     steps = f"stop the kubelet, delete {state.origin or 'its state file'} and start it; see docs/migration.md"
-    if said.value.lower() not in ("", "none"):
-        message = f"its {noun} manager is {said.value} ({said.origin}), and would set cpusets against bayplan"
+    if setting.value.lower() not in ("", "none"):
+        message = (
+            f"its {noun} manager is {setting.value} ({setting.origin}), and would set cpusets against bayplan"
+        )
         yield Finding("kubelet", PROBLEM, message, f"set {key} to {off} there, then {steps}")
     elif state.value.lower() not in ("", "none"):
         message = (
@@ -69,44 +72,44 @@ def _manager(found: Kubelet, key: str) -> Iterator[Finding]:
         yield Finding("kubelet", PROBLEM, message, f"with {key} at {off}, {steps}")
 
 
-def _reserved(found: Kubelet, ours: Mask) -> Iterator[Finding]:
-    said = found.settings.get(RESERVED, Said())
+def _reserved(found: Kubelet, bayplan_cpus: Mask) -> Iterator[Finding]:
+    setting = found.settings.get(RESERVED, Said())
     try:
-        theirs = values.cpus(said.value)
+        kubelet_cpus = values.cpus(setting.value)
         amount = sum(quantities.parse(found.settings.get(key, Said()).value or "0") for key in AMOUNTS)
     except ValueError as error:
         yield Finding("kubelet", WARNING, "its reserved CPUs cannot be read", str(error))
         return
-    shown = cpulist.named("CPU", ours) if ours else "no CPU"
-    if theirs and theirs != ours:
-        message = f"it reserves {cpulist.named('CPU', theirs)} ({said.origin}), but bayplan reserves {shown}"
-        remedy = f'set cpu.reserved = "{cpulist.render(theirs)}", or change the kubelet\'s {RESERVED}'
+    shown = cpulist.named("CPU", bayplan_cpus) if bayplan_cpus else "no CPU"
+    if kubelet_cpus and kubelet_cpus != bayplan_cpus:
+        named = cpulist.named("CPU", kubelet_cpus)
+        message = f"it reserves {named} ({setting.origin}), but bayplan reserves {shown}"
+        remedy = f'set cpu.reserved = "{cpulist.render(kubelet_cpus)}", or change the kubelet\'s {RESERVED}'
         yield Finding("kubelet", PROBLEM, message, remedy)
-    elif not theirs and amount < 1000 * ours.bit_count():
+    elif not kubelet_cpus and amount < 1000 * bayplan_cpus.bit_count():
         message = (
             f"it holds back {amount}m, but bayplan reserves {shown}, so too many pods may be scheduled here"
         )
-        yield Finding("kubelet", WARNING, message, f'set its {RESERVED} to "{cpulist.render(ours)}"')
-    elif theirs:
+        yield Finding("kubelet", WARNING, message, f'set its {RESERVED} to "{cpulist.render(bayplan_cpus)}"')
+    elif kubelet_cpus:
         yield Finding("kubelet", OK, f"it reserves {shown}, as bayplan does")
 
 
 def plugins(programs: Iterable[str], files: Iterable[str], pods: Iterable[str]) -> Iterator[Finding]:
-    """By their names, since a runtime tells nobody which plugins it has. `pods` are NAMESPACE/NAME."""
-    signs: dict[str, list[str]] = {}
+    """Finds plugins by name, since a runtime does not list them. `pods` are NAMESPACE/NAME."""
+    evidence: dict[str, list[str]] = {}
     for kind, names in ("process", programs), ("file", files), ("pod", pods):
         for name in sorted(set(names)):
             if match := _PLUGIN.search(os.path.basename(name)):
-                signs.setdefault(match[1], []).append(f"{kind} {name[:120]}")
-    for name, where in signs.items():
+                evidence.setdefault(match[1], []).append(f"{kind} {name[:120]}")
+    for name, where in evidence.items():
+        seen, what = short_list(where), _PLUGINS[name]
         remedy = "take it off this node; bayplan reads its annotations, see docs/migration.md"
-        if (what := _PLUGINS[name]) == _CPUSETS:
-            message = (
-                f"{name} sets cpusets too ({some(where)}), and the runtime fails a container that both set"
-            )
+        if what == _CPUSETS:
+            message = f"{name} sets cpusets too ({seen}), and the runtime fails a container that both set"
             yield Finding("plugins", PROBLEM, message, "take it off this node; see docs/migration.md")
         else:
-            message = f"{name} sets {what} too ({some(where)}), which can fail a pod that has its annotations"
+            message = f"{name} sets {what} too ({seen}), which can fail a pod that has its annotations"
             yield Finding("plugins", WARNING, message, remedy)
-    if not signs:
+    if not evidence:
         yield Finding("plugins", OK, "none is known to set what bayplan sets")

@@ -1,4 +1,4 @@
-"""Gathers what `bayplan doctor` judges, besides the snapshot."""
+"""Reads the state of the kernel, the units and the agent, for `bayplan doctor`."""
 
 import os
 from collections.abc import Mapping
@@ -53,17 +53,17 @@ def gather(main: str, paths: Paths) -> NodeFacts:
     problems, failure = _ask_agent(main, paths)
     with_cpusets = [each for each in tree.children("") if os.path.exists(tree.file(each, CPUS))]
     folder = os.path.join(root, PLUGINS)
+    controllers = (files.read(tree.file("", "cgroup.controllers")) or "").split()
     return NodeFacts(
         real=root == "/",
         release=files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or "",
         cgroups=tree.version,
-        cpusets=tree.version == 1
-        or "cpuset" in (files.read(tree.file("", "cgroup.controllers")) or "").split(),
+        cpusets=tree.version == 1 or "cpuset" in controllers,
         partitions=partitions.available(tree, with_cpusets[0]) if with_cpusets else None,
         doors=frozenset((files.read(root.rstrip("/") + str(installed_doors.RECORD)) or "").split()),
         units=_units() if root == "/" and systemctl.is_running() else {},
         nri_listens=_listens(root, paths.nri_socket),
-        connected=relay_control.is_connected(paths.run_dir) if os.access(paths.run_dir, os.R_OK) else False,
+        connected=os.access(paths.run_dir, os.R_OK) and relay_control.is_connected(paths.run_dir),
         plugin_files=tuple(
             f"{folder}/{name}" for name in files.names(folder) if os.access(f"{folder}/{name}", os.X_OK)
         ),
@@ -97,7 +97,7 @@ def _units() -> dict[str, Unit]:
 
 
 def _listens(root: str, path: str) -> bool:
-    """Without dialling, for the runtime would wait for a plugin to register. The file alone may be stale."""
+    """Does not connect, since the runtime would wait for a registration. The file alone may be stale."""
     if (table := files.read(os.path.join(root, "proc/net/unix"))) is None:
         return os.path.exists(path)
     bound = {

@@ -1,4 +1,4 @@
-"""What `bayplan doctor` says of one thing."""
+"""The result of one check of `bayplan doctor`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,12 +15,17 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def told(check: str, level: str, sentence: str, remedy: str) -> Finding:
-    """For a message from elsewhere, which usually ends in its own remedy."""
-    message, semicolon, own = sentence.rpartition("; ")
-    return Finding(check, level, message, own) if semicolon else Finding(check, level, sentence, remedy)
+def from_message(check: str, level: str, sentence: str, default_remedy: str) -> Finding:
+    """Splits an error's message, which usually has its own remedy after a semicolon."""
+    message, semicolon, remedy = sentence.rpartition("; ")
+    if semicolon:
+        return Finding(check, level, message, remedy)
+    return Finding(check, level, sentence, default_remedy)
 
 
-def some(names: Iterable[str], most: int = 3) -> str:
-    every = list(names)
-    return listed(every if len(every) <= most + 1 else [*every[:most], f"{len(every) - most} more"], "and")
+def short_list(names: Iterable[str], most: int = 3) -> str:
+    """Such as "a, b, c and 2 more"."""
+    shown = list(names)
+    if len(shown) > most + 1:
+        shown = [*shown[:most], f"{len(shown) - most} more"]
+    return listed(shown, "and")

@@ -1,4 +1,4 @@
-"""All that `bayplan doctor` has to say."""
+"""Runs the checks of `bayplan doctor`, and collects their results."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 
 def make(main: str) -> Report:
-    # The agent goes first, so that the snapshot has what it does on waking.
+    # The agent is asked first, so that the snapshot includes what it changes when it starts.
     node = facts.gather(main, config_files.find_paths(main))
     now = snapshot.take(main)
     node = node._replace(observing=now.config.agent.mode == "observe")

@@ -26,8 +26,8 @@ _ATTEMPTS = 3
 
 class Snapshot(NamedTuple):
     texts: dict[str, str]  # of the files on disk, or if those are wrong of the last good ones
-    config: Config  # what they say
-    mistake: str  # in the files on disk
+    config: Config  # parsed from those
+    config_error: str  # in the files on disk
     applied: dict[str, str] | None  # the texts that the agent last put in force
     commands: list[list[str]]  # of the host's processes
     kubelet: Kubelet
@@ -35,20 +35,20 @@ class Snapshot(NamedTuple):
     listing: Listing
     unreachable: str  # why the listing is empty
     ledger: Ledger
-    actual: dict[str, Mask]  # the CPUs that each container runs on; none for any
+    actual: dict[str, Mask]  # the CPUs that each container runs on; 0 if it is not restricted
 
 
 def take(main: str) -> Snapshot:
     # What the agent's own code would log here is reported instead.
     logging.getLogger("agent").addHandler(logging.NullHandler())
-    applied, mistake = config_files.last_good(main), ""
+    applied, config_error = config_files.last_good(main), ""
     try:
         texts = config_files.read(main)
         loaded = config_files.check(texts)
     except SetupError as error:
-        texts, mistake = applied or {}, str(error)
+        texts, config_error = applied or {}, str(error)
         loaded = config.parse(texts)
-    paths = config_files.find_paths(main) if mistake and not applied else loaded.paths
+    paths = config_files.find_paths(main) if config_error and not applied else loaded.paths
 
     commands = processes.commands(paths.host_root)
     found = processes.inspect_kubelet(paths, commands)
@@ -65,7 +65,7 @@ def take(main: str) -> Snapshot:
     return Snapshot(
         texts=texts,
         config=config_files.complete(loaded, paths),
-        mistake=mistake,
+        config_error=config_error,
         applied=applied,
         commands=commands,
         kubelet=found,
@@ -78,7 +78,7 @@ def take(main: str) -> Snapshot:
 
 
 def _ledger(paths: config.Paths) -> Ledger:
-    """From copies, since even a reader's lock could hold the agent up. The digest shows up a torn copy."""
+    """Reads copies, since even a reader's lock could block the agent. The digest reveals a torn copy."""
     for _ in range(_ATTEMPTS):
         with tempfile.TemporaryDirectory(prefix="bayplan-") as scratch:
             copies = [os.path.join(scratch, name) for name in ("state", "run")]
@@ -87,8 +87,8 @@ def _ledger(paths: config.Paths) -> Ledger:
                 for name in checkpoint.FILE, f"{checkpoint.FILE}-wal":
                     with contextlib.suppress(OSError):
                         shutil.copyfile(os.path.join(source, name), os.path.join(copy, name))
-            with contextlib.closing(checkpoint.Checkpoint(*copies)) as book:
-                ledger = book.load()
+            with contextlib.closing(checkpoint.Checkpoint(*copies)) as copied:
+                ledger = copied.load()
         if ledger.node_state.synchronized and ledger.node_state.boot == kernel.boot_id(paths.host_root):
             return ledger
     return Ledger()

@@ -13,9 +13,9 @@ from agent.state.undo import Record, Undo
 
 # A pinned container keeps its CPUs, and a quota would throttle it on them. These end with their pods.
 _KEPT = ("pod quotas", "containers' own", "announced")
-# After time without bayplan these would be wrong, and a later installation would act on them.
+# These go out of date while bayplan is not installed, and a later installation would act on them.
 _DECISIONS = ("checkpoint.db*", "fallback.json", "bypass", "publishing")
-# Running containers have their files from the first. The sockets in the second are other programs'.
+# Running containers mount files from `containers`. The sockets in `plugins` belong to other programs.
 _IN_USE = ("containers", "plugins")
 
 
@@ -32,8 +32,9 @@ def clear(paths: Paths) -> None:
     if (run_dir / undo.FILE).exists() and (failures := _put_back(paths)):
         raise SetupError(f"{'; '.join(failures)}; run `bayplan uninstall` again, or reboot")
     for folder in run_dir, Path(paths.state_dir):
-        for file in (it for pattern in (*_DECISIONS, undo.FILE) for it in folder.glob(pattern)):
-            file.unlink()
+        for pattern in *_DECISIONS, undo.FILE:
+            for file in folder.glob(pattern):
+                file.unlink()
     Path(paths.metrics).unlink(missing_ok=True)  # or node_exporter would serve it for ever
     if is_only_ours(run_dir):
         for entry in run_dir.glob("*"):

@@ -35,42 +35,47 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
         spec = _source(old.base_spec)
         if HOOKS in doors:
             made = path.with_name(SPEC.format(name))
-            specs[made], spec = _spec(command[0], spec, programs.hook), str(made)
+            specs[made] = _spec(command[0], spec, programs.hook)
+            spec = str(made)
         globs = containerd_text.annotations(old.annotations, bool(doors - {NRI}))
         wanted[name] = Handler(_binary(old.binary, WRAPPER in doors, programs), spec, globs)
 
     nri = nri_table(dump, doors)
-    checks = below(nri, validator.TABLE)
+    validation = below(nri, validator.TABLE)
     if required is None:
-        required = NRI in doors and validator.requires(checks, _KEYS)
+        required = NRI in doors and validator.requires(validation, _KEYS)
     if required:
-        validator.check_present(checks, _KEYS)
+        validator.check_present(validation, _KEYS)
     before = containerd_files.read(path) or {path.resolve(): "version = 2\n"}
     texts = dict(before)
-    with _editing(file := containerd_files.last_word(texts, CRI)):
+    file = containerd_files.deciding_file(texts, CRI)
+    with _editing(file):
         version = containerd_files.version(texts, file)
         texts[file] = containerd_text.set_handlers(texts[file], present, wanted, version)
     for file in texts:
         with _editing(file):
-            if not required and validator.requires(checks, _KEYS):
-                texts[file] = containerd_text.release(texts[file])
+            if not required and validator.requires(validation, _KEYS):
+                texts[file] = containerd_text.stop_requiring(texts[file])
             if NRI not in doors:
                 texts[file] = containerd_text.restore_nri(texts[file])
-    with _editing(file := containerd_files.last_word(texts, NRI_NAMES)):
+    file = containerd_files.deciding_file(texts, NRI_NAMES)
+    with _editing(file):
         version = containerd_files.version(texts, file)
         if NRI in doors and nri.get("disable"):
             texts[file] = containerd_text.enable_nri(texts[file], version)
         if required:
-            texts[file] = containerd_text.require(texts[file], validator.requiring(checks, _KEYS), version)
+            texts[file] = containerd_text.require(
+                texts[file], validator.requiring(validation, _KEYS), version
+            )
     if texts != before:
-        _check(containerd_files.try_out(command[0], texts), path, wanted, NRI in doors, required)
+        _check(containerd_files.dump_drafts(command[0], texts), path, wanted, NRI in doors, required)
     changes = [
         *(Edit(made, spec) for made, spec in specs.items()),
-        *(Edit(file, text, theirs=True) for file, text in texts.items() if text != before[file]),
+        *(Edit(file, text, operator_file=True) for file, text in texts.items() if text != before[file]),
         *(Edit(made, None) for made in _unused(path, specs, dump, wanted)),
     ]
     return Setup(
-        changes, serves=bool(wanted), exemption=validator.exemption(checks, _KEYS) if required else ""
+        changes, serves=bool(wanted), exemption=validator.exemption(validation, _KEYS) if required else ""
     )
 
 
@@ -80,7 +85,7 @@ def nri_table(dump: Table, doors: Doors) -> Table:
     return below(dump, "plugins", containerd_text.NRI)
 
 
-def withdrawn(path: Path, text: str, programs: Programs) -> str:
+def without_bayplan(path: Path, text: str, programs: Programs) -> str:
     """The text without anything that needs bayplan, whoever wrote it."""
     with _editing(path):
         for plugin in CRI.values():
@@ -94,7 +99,7 @@ def withdrawn(path: Path, text: str, programs: Programs) -> str:
                 if (binary, spec) != old[:2] and old.annotations:
                     globs = containerd_text.annotations(old.annotations, False)
                     text = toml_text.put(text, here, "pod_annotations", globs or None)
-        return containerd_text.restore_nri(containerd_text.release(text))
+        return containerd_text.restore_nri(containerd_text.stop_requiring(text))
 
 
 def unwrapped_pods() -> int:
@@ -146,18 +151,18 @@ def _spec(containerd: str, source: str, hook: str) -> str:
         return hooks.base_spec(text, source, hook)
     except (ValueError, LookupError, AttributeError, TypeError) as error:
         origin = source or "what `ctr oci spec` prints"
-        raise SetupError(f"{origin} is no OCI spec: {error}; correct it, or use --door wrapper") from None
+        raise SetupError(f"{origin} is not an OCI spec: {error}; correct it, or use --door wrapper") from None
 
 
 def _unused(path: Path, specs: dict[Path, str], dump: Table, wanted: dict[str, Handler]) -> list[Path]:
-    """Spares a spec that the operator has given to a runtime of another kind."""
+    """The generated specs to remove. Keeps one that the operator has given to a runtime of another kind."""
     others = (it for name, it in containerd_text.all_handlers(dump).items() if name not in wanted)
     used = {*specs, *(Path(Handler.of(table).base_spec) for table in others)}
     return sorted(set(path.parent.glob(SPEC.format("*"))) - used)
 
 
 def _check(dump: Table, path: Path, wanted: dict[str, Handler], nri: bool, required: bool) -> None:
-    """How files are merged differs between versions, so containerd has the say."""
+    """How files are merged differs between versions, so containerd's own dump decides."""
     found, table = containerd_text.handlers(dump), below(dump, "plugins", containerd_text.NRI)
     wrong = [f"its runtime {name}" for name, it in wanted.items() if Handler.of(found.get(name, {})) != it]
     if nri and table.get("disable"):

@@ -33,12 +33,12 @@ def read(path: Path) -> dict[Path, str]:
 
 
 def version(texts: Mapping[Path, str], file: Path) -> int:
-    """An imported file often names none."""
+    """The file's config version. An imported file often names none, and then has the main file's."""
     first = tomllib.loads(next(iter(texts.values()))).get("version", 1)
     return min(int(tomllib.loads(texts[file]).get("version", first)), 3)
 
 
-def last_word(texts: Mapping[Path, str], names: Mapping[int, str]) -> Path:
+def deciding_file(texts: Mapping[Path, str], names: Mapping[int, str]) -> Path:
     """The file in which to change a plugin, given its names by version.
 
     In containerd 1.x, the last file to mention a plugin replaces all that the others say about it.
@@ -48,17 +48,17 @@ def last_word(texts: Mapping[Path, str], names: Mapping[int, str]) -> Path:
 
 
 def dump(containerd: str, path: Path) -> Table:
-    # The daemon does without a file, but this command does not.
+    # The daemon runs without a file, but this command needs one.
     return runtimes.dump(containerd, "--config", str(path) if path.exists() else os.devnull, "config", "dump")
 
 
-def try_out(containerd: str, texts: Mapping[Path, str]) -> Table:
-    """What containerd would make of these texts."""
+def dump_drafts(containerd: str, texts: Mapping[Path, str]) -> Table:
+    """The configuration that containerd would get from these texts."""
     with tempfile.TemporaryDirectory() as folder:
-        drafts = [Path(folder, f"{place}.toml") for place in range(len(texts))]
+        drafts = [Path(folder, f"{index}.toml") for index in range(len(texts))]
         for draft, text in zip(drafts, texts.values(), strict=True):
             document = tomllib.loads(text)
-            document["imports"] = [str(it) for it in drafts[1:] if draft == drafts[0]]
+            document["imports"] = [str(it) for it in drafts[1:]] if draft == drafts[0] else []
             draft.write_text(tomlkit.dumps(document))
         try:
             return dump(containerd, drafts[0])

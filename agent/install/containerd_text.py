@@ -43,7 +43,7 @@ def all_handlers(dump: Table) -> dict[str, Table]:
 
 
 def handlers(dump: Table) -> dict[str, Table]:
-    """Those that call runc or its like. None if CRI is off, as it is for Docker."""
+    """The runtimes that use the runc shim. Empty if CRI is off, as it is for Docker."""
     if set(CRI.values()) & set(dump.get("disabled_plugins", ())):
         return {}
     return {name: table for name, table in all_handlers(dump).items() if table.get("runtime_type") == SHIM}
@@ -54,14 +54,14 @@ def annotations(globs: list[str], wanted: bool) -> list[str]:
     start = globs.index(GLOBS[0]) if GLOBS[0] in globs else len(globs)
     if wanted and set(GLOBS) <= set(globs[start:]):
         return globs
-    theirs = globs[:start] + [glob for glob in globs[start:] if glob not in GLOBS]
-    return theirs + GLOBS if wanted else theirs
+    operators_globs = globs[:start] + [glob for glob in globs[start:] if glob not in GLOBS]
+    return operators_globs + GLOBS if wanted else operators_globs
 
 
 def set_handlers(
     text: str, present: Mapping[str, Table], wanted: Mapping[str, Handler], version: int = 0
 ) -> str:
-    """`present` is what containerd makes of the text, its defaults included."""
+    """`present` is how containerd reads the text, its defaults included."""
     document = tomllib.loads(text)
     runtimes = ("plugins", CRI[_version(text, version)], "containerd", "runtimes")
     for name, handler in wanted.items():
@@ -85,7 +85,7 @@ def set_handlers(
 
 
 def enable_nri(text: str, version: int = 0) -> str:
-    """Marks the line, since NRI that someone else turned on is not bayplan's to turn off."""
+    """Marks the line, so that bayplan later turns NRI off only where it turned it on."""
     return toml_text.put_marked(text, ("plugins", NRI_NAMES[_version(text, version)]), "disable", False)
 
 
@@ -96,16 +96,19 @@ def restore_nri(text: str) -> str:
 def require(text: str, settings: Table, version: int = 0) -> str:
     table = ("plugins", NRI_NAMES[_version(text, version)], validator.TABLE)
     for key, value in settings.items():
-        text = (toml_text.put_marked if key == _KEYS.enable else toml_text.put)(text, table, key, value)
+        put = toml_text.put_marked if key == _KEYS.enable else toml_text.put
+        text = put(text, table, key, value)
     return text
 
 
-def release(text: str) -> str:
+def stop_requiring(text: str) -> str:
     """Takes bayplan off the required plugins, and turns the validator off if it is on only for that."""
     for table in {("plugins", name, validator.TABLE) for name in NRI_NAMES.values()}:
-        if validator.lists_bayplan(checks := below(tomllib.loads(text), *table), _KEYS):
-            text = toml_text.put(text, table, _KEYS.plugins, validator.others(checks, _KEYS))
-            value = "true" if validator.others(checks, _KEYS) else "false"
+        validation = below(tomllib.loads(text), *table)
+        if validator.lists_bayplan(validation, _KEYS):
+            others = validator.others(validation, _KEYS)
+            text = toml_text.put(text, table, _KEYS.plugins, others)
+            value = "true" if others else "false"
             text = re.sub(rf"(\benable\s*=\s*)true([^\r\n]*){toml_text.MARK}", rf"\1{value}\2", text)
     return text
 

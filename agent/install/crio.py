@@ -23,7 +23,7 @@ _NOTE = "# Written by `bayplan install`. Change a runtime in its own file, then 
 
 def plan(command: list[str], doors: Doors, required: bool | None, programs: Programs) -> Setup:
     """With None for `required`, that stays as it is."""
-    dump, others = runtimes.dump(command[0], "status", "config"), theirs(command)
+    dump, others = runtimes.dump(command[0], "status", "config"), operator_files(command)
     texts: dict[str, str | None] = {_WRAPPERS: None, _REQUIRED: None}
     if WRAPPER in doors:
         texts[_WRAPPERS] = drop_in(dump, [*others.values()], programs.wrap)
@@ -32,21 +32,21 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
     elif not below(dump, "crio", "nri").get("enable_nri"):
         texts[_NRI] = "[crio.nri]\nenable_nri = true\n"
 
-    running, checks = below(dump, *_VALIDATOR), _checks(others)
+    running, validation = below(dump, *_VALIDATOR), _validator_table(others)
     if required is None:
         required = NRI in doors and validator.requires(running, _KEYS)
     if not required:
         check_not_required(others)
     else:
         validator.check_present(running, _KEYS)
-        if settings := validator.requiring(checks, _KEYS):
+        if settings := validator.requiring(validation, _KEYS):
             texts[_REQUIRED] = _NOTE + tomlkit.dumps({"crio": {"nri": {validator.TABLE: settings}}})
     folders = below(dump, "crio", "runtime").get("hooks_dir")
     return Setup(
         [_edit(command, name, text) for name, text in texts.items()],
         hooks.drop_ins(programs.hook if HOOKS in doors else None, folders, "CRI-O"),
         serves=HOOKS in doors or bool(texts[_WRAPPERS]),
-        exemption=validator.exemption(checks, _KEYS) if required else "",
+        exemption=validator.exemption(validation, _KEYS) if required else "",
     )
 
 
@@ -54,7 +54,7 @@ def removals(command: list[str]) -> list[Edit]:
     return [_edit(command, name, None) for name in _OURS]
 
 
-def theirs(command: list[str]) -> dict[Path, Table]:
+def operator_files(command: list[str]) -> dict[Path, Table]:
     """The operator's files, in the order in which CRI-O reads them."""
     main = Path(runtimes.option(command, "-c", "--config") or CONFIG)
     paths = (main, *sorted(_folder(command).rglob("*")))
@@ -62,12 +62,12 @@ def theirs(command: list[str]) -> dict[Path, Table]:
 
 
 def check_not_required(others: Mapping[Path, Table]) -> None:
-    if validator.requires(_checks(others), _KEYS):
+    if validator.requires(_validator_table(others), _KEYS):
         path = [it for it, file in others.items() if _KEYS.plugins in below(file, *_VALIDATOR)][-1]
         raise SetupError(f"{path} requires bayplan; take it out of {_KEYS.plugins} there and restart CRI-O")
 
 
-def _checks(others: Mapping[Path, Table]) -> Table:
+def _validator_table(others: Mapping[Path, Table]) -> Table:
     return {key: value for file in others.values() for key, value in below(file, *_VALIDATOR).items()}
 
 

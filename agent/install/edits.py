@@ -19,9 +19,9 @@ class Edit(NamedTuple):
     path: Path
     text: str | None  # None removes the file
     mode: int | None = None  # by default the one that it has
-    draft: Path | None = None  # for a folder in which even a half-written file would be read
+    draft: Path | None = None  # where to write it first, if the runtime would read a half-written file
     link: bool = False  # the text is where a symbolic link leads
-    theirs: bool = False  # the file is the operator's, and has to be put back one day
+    operator_file: bool = False  # uninstalling restores it instead of removing it
 
     def before(self) -> str | None:
         if self.link:
@@ -57,12 +57,13 @@ def apply(edits: Iterable[Edit]) -> None:
 
 
 def needed(edits: Iterable[Edit]) -> list[Edit]:
-    """Of several for one file, the last counts."""
-    return [edit for edit in {edit.path: edit for edit in edits}.values() if edit.text != edit.before()]
+    """The edits that change something. Of several for one file, the last counts."""
+    latest = {edit.path: edit for edit in edits}
+    return [edit for edit in latest.values() if edit.text != edit.before()]
 
 
 def inverse(edits: Iterable[Edit]) -> list[Edit]:
-    """What would take these back, once they are made."""
+    """The edits that undo these. Call it before they are applied."""
     undo = []
     for edit in edits:
         mode = edit.path.stat().st_mode & 0o777 if edit.path.exists() else None
@@ -85,7 +86,12 @@ def remove_if_empty(folders: Iterable[Path]) -> None:
 
 def described(edit: Edit, *, diff: bool) -> Iterator[str]:
     before = edit.before()
-    verb = "create" if before is None else "remove" if edit.text is None else "change"
+    if before is None:
+        verb = "create"
+    elif edit.text is None:
+        verb = "remove"
+    else:
+        verb = "change"
     yield f"  {verb} {edit.path}" + (f" -> {edit.text}" if edit.link and edit.text else "")
     if diff and not edit.link:
         lines = difflib.unified_diff((before or "").splitlines(), (edit.text or "").splitlines(), lineterm="")
@@ -93,7 +99,7 @@ def described(edit: Edit, *, diff: bool) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def or_else(undo: contextlib.ExitStack) -> Iterator[None]:
+def undone_on_failure(undo: contextlib.ExitStack) -> Iterator[None]:
     """Unwinds the stack if the block fails or is interrupted. A step that fails stops no other."""
     try:
         yield

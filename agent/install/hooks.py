@@ -23,7 +23,7 @@ def _entry(program: str, stage: str) -> dict[str, Any]:
 
 
 def drop_ins(program: str | None, folders: Sequence[str] | None, reader: str) -> list[Edit]:
-    """Files for a reader with this hooks_dir, or their removal if there is no program."""
+    """The hook files for CRI-O or Podman, whose hooks_dir is `folders`. With no program, their removal."""
     read = [FOLDER] if folders is None else [Path(folder) for folder in folders]
     if program and not read:
         raise SetupError(f"{reader}'s hooks_dir is empty; add {FOLDER} to it, or use --door wrapper")

@@ -78,11 +78,13 @@ def install(
     if dry_run:
         say("Nothing was changed.")
     else:
-        # The relay of a generated configuration may have to wait for the operator.
+        # With a generated configuration, the relay may not connect until the operator has changed that.
         connects = bool(plan.runtime) and not setup.advice
-        again = bool(manifest.load().files)
-        _carry_out(plan, wait=connects)
-        if again:  # the relay has kept its connection, and with that has heard of no container anew
+        reinstalling = bool(manifest.load().files)
+        _execute(plan, wait=connects)
+        if (
+            reinstalling
+        ):  # the relay has kept its connection, so the runtime has sent no new list of containers
             relay_control.wake(plan.paths.run_dir, relay_control.SYNCHRONIZE)
         for line in _outcome(plan, connects):
             say(line)
@@ -91,12 +93,16 @@ def install(
 
 
 def upgrade(say: Say) -> None:
-    """Puts this version's units and programs to work. It restarts no runtime, and checks nothing."""
-    last, chosen = manifest.load(), installed_doors.choose(None)
-    paths = config_files.find_paths(last.config)._replace(run_dir=last.run_dir, state_dir=last.state_dir)
-    texts = templates.units(last.config, paths)
-    plan = Plan(last.config, paths, chosen, None, Setup(), texts, _own(texts, Programs(paths), chosen))
-    _carry_out(plan, wait=systemctl.is_active(RELAY) and bool(runtimes.running()))
+    """Installs and starts this version's units and programs. It restarts no runtime, and checks nothing."""
+    previous, chosen = manifest.load(), installed_doors.choose(None)
+    paths = config_files.find_paths(previous.config)._replace(
+        run_dir=previous.run_dir, state_dir=previous.state_dir
+    )
+    texts = templates.units(previous.config, paths)
+    plan = Plan(
+        previous.config, paths, chosen, None, Setup(), texts, _own_files(texts, Programs(paths), chosen)
+    )
+    _execute(plan, wait=systemctl.is_active(RELAY) and bool(runtimes.running()))
     say("The running installation is upgraded.")
     if chosen - {NRI}:
         say("Run `bayplan install` so that the wrapper and the hooks get any new annotations too.")
@@ -121,16 +127,22 @@ def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Pl
         setup = Setup()
     else:
         raise SetupError("no runtime is running to require bayplan or not; start containerd or CRI-O first")
-    # Hooks that no reader claims are left from an earlier choice.
-    without = [*hooks.drop_ins(None, None, ""), *setup.without, *podman.plan(chosen, programs)]
-    setup = setup._replace(with_restart=edits.needed(setup.with_restart), without=edits.needed(without))
+    # Remove the hooks of an earlier choice, unless a later edit in this list writes them again.
+    without_restart = [
+        *hooks.drop_ins(None, None, ""),
+        *setup.without_restart,
+        *podman.plan(chosen, programs),
+    ]
+    setup = setup._replace(
+        with_restart=edits.needed(setup.with_restart), without_restart=edits.needed(without_restart)
+    )
     if runtime and setup.with_restart:
-        restarting.check_harmless(runtime)
+        restarting.check_containers_survive(runtime)
     texts = templates.units(config, paths)
-    return Plan(config, paths, chosen, runtime, setup, texts, _own(texts, programs, chosen), notes)
+    return Plan(config, paths, chosen, runtime, setup, texts, _own_files(texts, programs, chosen), notes)
 
 
-def _own(texts: dict[str, str], programs: Programs, chosen: Doors) -> list[Edit]:
+def _own_files(texts: dict[str, str], programs: Programs, chosen: Doors) -> list[Edit]:
     own = [*programs.edits(), *(Edit(UNITS / name, text, 0o644) for name, text in texts.items())]
     # udev notices a new file by itself.
     own.append(Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644))
@@ -149,12 +161,12 @@ def _summary(plan: Plan, *, diffs: bool) -> Iterator[str]:
         yield "bayplan's own files:"
     for edit in own:
         yield from edits.described(edit, diff=diffs)
-    if setup.with_restart or setup.without:
+    if setup.with_restart or setup.without_restart:
         yield "The runtimes' configuration:"
     else:
         yield "No runtime's configuration changes."
-    for edit in (*setup.with_restart, *setup.without):
-        yield from edits.described(edit, diff=diffs or edit.theirs)
+    for edit in (*setup.with_restart, *setup.without_restart):
+        yield from edits.described(edit, diff=diffs or edit.operator_file)
     if setup.with_restart:
         yield f"  restart {plan.runtime}, which leaves containers running"
     enabled = [*units.triggers(plan.units), *([RELAY] if NRI in plan.doors else [])]
@@ -177,43 +189,48 @@ def _warnings(plan: Plan) -> Iterator[str]:
         )
 
 
-def _carry_out(plan: Plan, *, wait: bool) -> None:
-    paths, setup, last = plan.paths, plan.setup, manifest.load()
-    own, had = edits.needed(plan.own), units.among(UNITS.glob("bayplan*"), UNITS)
+def _execute(plan: Plan, *, wait: bool) -> None:
+    paths, setup, previous = plan.paths, plan.setup, manifest.load()
+    own = edits.needed(plan.own)
+    old_units = units.among(UNITS.glob("bayplan*"), UNITS)
     conf_d = Path(plan.config).with_name("conf.d")
-    theirs = [*setup.with_restart, *setup.without]
+    runtime_edits = [*setup.with_restart, *setup.without_restart]
     folders = edits.missing_folders(
-        [*own, *theirs, Edit(conf_d / "any", ""), Edit(Path(paths.state_dir, "any"), "")]
+        [*own, *runtime_edits, Edit(conf_d / "any", ""), Edit(Path(paths.state_dir, "any"), "")]
     )
-    record = last.after([*plan.own, *theirs], folders)._replace(
+    new_manifest = previous.after([*plan.own, *runtime_edits], folders)._replace(
         python=sys.executable, config=plan.config, run_dir=paths.run_dir, state_dir=paths.state_dir
     )
     restart = restarting.Restart(plan.runtime, paths) if plan.runtime and setup.with_restart else None
-    changed, relayed = units.among((it.path for it in own), UNITS), NRI in installed_doors.choose(None)
+    changed = units.among((it.path for it in own), UNITS)
+    had_relay = NRI in installed_doors.choose(None)
 
     def apply(changes: Sequence[Edit]) -> None:
         back = edits.inverse(changes)
         undo.callback(lambda: edits.apply(edits.needed(back)))
         edits.apply(changes)
 
-    # Each step's undoing is noted before the step, and they run in reverse.
-    with edits.or_else(undo := contextlib.ExitStack()):
+    # How to undo a step is registered before the step. A failure runs those in reverse.
+    undo = contextlib.ExitStack()
+    with edits.undone_on_failure(undo):
         undo.callback(edits.remove_if_empty, folders)
-        undo.callback(_resume, had, changed, relayed)
-        apply([record.edit()])
+        undo.callback(_start_previous, old_units, changed, had_relay)
+        apply([new_manifest.edit()])
         conf_d.mkdir(parents=True, exist_ok=True)
         os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
-        units.retire([name for name in had if name in changed and name not in plan.units])
+        units.stop_and_disable([name for name in old_units if name in changed and name not in plan.units])
         apply(own)
-        if not had:
+        if not old_units:
             undo.callback(cleanup.clear, paths)
-        undo.callback(units.retire, [name for name in changed if name not in had and name in plan.units])
-        units.start(plan.units, [name for name in changed if name in had])
+        undo.callback(
+            units.stop_and_disable, [name for name in changed if name not in old_units and name in plan.units]
+        )
+        units.start(plan.units, [name for name in changed if name in old_units])
         if restart:
             undo.callback(restart.again)
             apply(setup.with_restart)
             restart.run()
-        apply(setup.without)
+        apply(setup.without_restart)
         # The relay goes last, so that it serves until the other doors are open.
         if NRI in plan.doors:
             units.start_relay(wait=wait)
@@ -223,13 +240,13 @@ def _carry_out(plan: Plan, *, wait: bool) -> None:
         files.replace(os.path.join(paths.run_dir, bundles.MISSED), "")
 
 
-def _resume(had: list[str], changed: list[str], relayed: bool) -> None:
-    """With the files of the installation before, if there was one."""
-    if not had:
+def _start_previous(old_units: list[str], changed: list[str], had_relay: bool) -> None:
+    """Starts the previous installation again, if there was one. Its files are back in place."""
+    if not old_units:
         systemctl.run("daemon-reload")
         return
-    units.start({name: edits.current(UNITS / name) or "" for name in had}, changed)
-    if relayed:
+    units.start({name: edits.current(UNITS / name) or "" for name in old_units}, changed)
+    if had_relay:
         units.start_relay(wait=False)
     else:
         systemctl.run("disable", "--now", RELAY)
@@ -241,9 +258,11 @@ def _outcome(plan: Plan, connected: bool) -> Iterator[str]:
     elif NRI in plan.doors:
         yield "bayplan is installed, and will connect once containerd or CRI-O runs with NRI on."
     if others := " and the ".join(sorted(plan.doors - {NRI})):
-        served = [
-            name for name in (plan.setup.serves and plan.runtime, podman.installed() and "Podman") if name
-        ]
+        served = []
+        if plan.runtime and plan.setup.serves:
+            served.append(plan.runtime)
+        if podman.installed():
+            served.append("Podman")
         if served:
             yield f"bayplan is set up for the {others} in {' and '.join(served)}."
         if not (plan.runtime or served):

@@ -35,7 +35,7 @@ class Distribution(NamedTuple):
 
 
 def running() -> Distribution | None:
-    """None also for one that has been given a runtime from outside, and so has generated nothing."""
+    """Also None for one that uses an external runtime, and so has generated no configuration."""
     for unit, state in zip(_UNITS, systemctl.states(*_UNITS), strict=True):
         if state in ("active", "activating"):
             given = runtimes.option(runtimes.command(unit), "-d", "--data-dir")
@@ -56,15 +56,15 @@ def plan(found: Distribution, doors: Doors, required: bool | None, programs: Pro
         raise SetupError(f"the hooks cannot be set up under {found.unit}; use --door nri or --door wrapper")
     dump = containerd_files.dump(str(found.programs / "containerd"), found.config)
     generated, nri = runtimes.load(found.config), containerd.nri_table(dump, doors)
-    checks, version = below(nri, validator.TABLE), min(generated.get("version", 2), 3)
+    validation, version = below(nri, validator.TABLE), min(generated.get("version", 2), 3)
     advice, plugins = [], dict[str, Table]()
     if NRI in doors and nri.get("disable"):
         plugins[containerd_text.NRI] = {"disable": False}
     if required:
-        validator.check_present(checks, _KEYS)
-        if settings := validator.requiring(checks, _KEYS):
+        validator.check_present(validation, _KEYS)
+        if settings := validator.requiring(validation, _KEYS):
             plugins.setdefault(containerd_text.NRI, {})[validator.TABLE] = settings
-    elif validator.requires(checks, _KEYS) and (required is False or NRI not in doors):
+    elif validator.requires(validation, _KEYS) and (required is False or NRI not in doors):
         raise SetupError(still_required(found.config))
     if WRAPPER in doors and (handlers := _wrapped(found, dump, programs)):
         plugins[CRI[version]] = {"containerd": {"runtimes": handlers}}
@@ -72,10 +72,10 @@ def plan(found: Distribution, doors: Doors, required: bool | None, programs: Pro
         advice = _instructions(found, generated, version, plugins)
     if not paths.cri_socket:
         advice += ["Add this to bayplan's configuration, under [paths]:", f'    cri_socket = "{SOCKET}"']
-    exempt = required or validator.requires(checks, _KEYS)
+    is_required = required or validator.requires(validation, _KEYS)
     return Setup(
         serves=not plugins and bool(containerd_text.handlers(dump)),
-        exemption=validator.exemption(checks, _KEYS) if exempt else "",
+        exemption=validator.exemption(validation, _KEYS) if is_required else "",
         advice=advice,
     )
 
@@ -91,7 +91,7 @@ def _wrapped(found: Distribution, dump: Table, programs: Programs) -> Table:
     changes = {}
     for name, table in containerd_text.handlers(dump).items():
         old = Handler.of(table)
-        # Its own runc is on no PATH but its own.
+        # The runc that comes with it is not on the usual PATH.
         own = found.programs / (old.binary or "runc")
         wrapper = programs.wrap(str(own) if own.exists() else old.binary or "runc")
         globs = containerd_text.annotations(old.annotations, True)

@@ -1,6 +1,6 @@
-"""What installing has done to a node, written down first, for an upgrade and for `bayplan uninstall`.
+"""The install manifest: what installing changes on a node, for an upgrade and for `bayplan uninstall`.
 
-It lies beside the configuration, because the state folder may be deleted.
+It is written before the changes. It lies beside the configuration, because the state folder may be deleted.
 """
 
 import json
@@ -39,7 +39,7 @@ class Manifest(NamedTuple):
             name = str(edit.path)
             if edit.text is None:
                 own.discard(name)
-            elif edit.theirs:
+            elif edit.operator_file:
                 originals[name] = self.original(edit.path)._replace(written=edit.text)
             else:
                 own.add(name)
@@ -74,5 +74,6 @@ def load() -> Manifest:
         return found._replace(originals={name: Original(*it) for name, it in found.originals.items()})
     except (ValueError, TypeError, AttributeError):
         raise SetupError(
-            f"{path()} is damaged; delete it, and bayplan's changes will be told by their looks"
+            f"{path()} is damaged; delete it and run this again, and bayplan will "
+            "recognize its own changes by their content"
         ) from None

@@ -23,16 +23,16 @@ def installed() -> bool:
     return bool(shutil.which("podman", path=programs.SEARCH))
 
 
-def theirs() -> list[Table]:
+def operator_tables() -> list[Table]:
     """The engine's table in each of the operator's files."""
     paths = (*CONFIGS, *sorted(DROP_IN.parent.glob("*.conf")))
     return [below(runtimes.load(path), "engine") for path in paths if path != DROP_IN]
 
 
-def plan(doors: Doors, made: programs.Programs) -> list[Edit]:
+def plan(doors: Doors, wrappers: programs.Programs) -> list[Edit]:
     if not installed():
         return [Edit(DROP_IN, None)]
-    engines = theirs()
+    engines = operator_tables()
     folders = None
     for engine in engines:
         if (listed := engine.get("hooks_dir")) is not None:
@@ -41,8 +41,8 @@ def plan(doors: Doors, made: programs.Programs) -> list[Edit]:
             earlier: list[str] = (folders or [str(hooks.FOLDER)]) if appends else []
             folders = earlier + _paths(listed)
     return [
-        Edit(DROP_IN, drop_in(engines, made.wrap) if WRAPPER in doors else None),
-        *hooks.drop_ins(made.hook if HOOKS in doors else None, folders or None, "Podman"),
+        Edit(DROP_IN, drop_in(engines, wrappers.wrap) if WRAPPER in doors else None),
+        *hooks.drop_ins(wrappers.hook if HOOKS in doors else None, folders or None, "Podman"),
     ]
 
 
@@ -57,8 +57,11 @@ def drop_in(engines: Sequence[Table], wrap: Callable[[str], str | None]) -> str 
     if os.path.isabs(default) and not _is_virtual(default) and (wrapper := wrap(default)):
         ours["runtime"] = wrapper
     for name, paths in sorted(known.items()):
-        if not _is_virtual(name) and (wrapper := next(filter(None, map(wrap, [*paths, name])), None)):
-            # Podman takes the first that exists, so it works on if the wrapper is deleted.
+        if _is_virtual(name):
+            continue
+        wrappers = (wrap(binary) for binary in (*paths, name))
+        if wrapper := next(filter(None, wrappers), None):
+            # Podman takes the first that exists, so it still works if the wrapper is deleted.
             ours.setdefault("runtimes", {})[name] = [wrapper, *(it for it in paths if it != wrapper)]
     return _NOTE + tomlkit.dumps({"engine": ours}) if ours else None
 

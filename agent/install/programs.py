@@ -22,7 +22,7 @@ HOOK, WRAPPER = "bayplan-hook", "bayplan-runtime"
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _HEAD = b"#!/bin/sh\n# Wraps: "
-_LEFT = "# Left by `bayplan uninstall` for containers that name it. Delete it once they are gone.\n"
+_UNINSTALL_NOTE = "# Left by `bayplan uninstall` for containers that name it. Delete it once they are gone.\n"
 
 
 class Programs:
@@ -69,14 +69,15 @@ class Programs:
             texts[wrapper] = self._fill("runtime.sh", "wrapper", real)
         return [Edit(Path(path), text, 0o755) for path, text in texts.items()]
 
-    def retired(self, named: Callable[[str], bool]) -> list[Edit]:
-        """Removes the programs. Those that are still `named` somewhere stay, and only pass calls on."""
-        texts = {self.hook: f"#!/bin/sh\n{_LEFT}exit 0\n"}
+    def removals(self, is_named: Callable[[str], bool]) -> list[Edit]:
+        """Removes the programs. Those that are still named somewhere stay, and only pass calls on."""
+        texts = {self.hook: f"#!/bin/sh\n{_UNINSTALL_NOTE}exit 0\n"}
         for wrapper in map(str, sorted(FOLDER.glob(f"{WRAPPER}*"))):
             if real := _wrapped(wrapper):
-                texts[wrapper] = f'{_HEAD.decode()}{json.dumps(real)}\n{_LEFT}exec {shlex.quote(real)} "$@"\n'
+                header = f"{_HEAD.decode()}{json.dumps(real)}\n{_UNINSTALL_NOTE}"
+                texts[wrapper] = f'{header}exec {shlex.quote(real)} "$@"\n'
         present = {path: text for path, text in texts.items() if os.path.exists(path)}
-        return [Edit(Path(path), text if named(path) else None, 0o755) for path, text in present.items()]
+        return [Edit(Path(path), text if is_named(path) else None, 0o755) for path, text in present.items()]
 
     def _fill(self, script: str, client: str, runtime: str = "") -> str:
         command = launch.lean(f"agent.hooks.oci.{client}", self._python, self._root)
@@ -92,12 +93,13 @@ class Programs:
 
 
 def _find(name: str) -> str | None:
-    """Passes over a wrapper that someone has linked or copied to the runtime's name."""
+    """Skips a wrapper that someone has linked or copied to the runtime's name."""
     found = (shutil.which(name, path=folder) for folder in SEARCH.split(":"))
     return next((path for path in found if path and not _wrapped(path)), None)
 
 
 def _wrapped(path: str) -> str | None:
+    """The runtime that the file wraps. None if it is not a wrapper."""
     try:
         with open(path, "rb") as file:
             return str(json.loads(file.readline())) if file.read(len(_HEAD)) == _HEAD else None

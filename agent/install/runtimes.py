@@ -22,7 +22,7 @@ class Setup(NamedTuple):
     """What a runtime needs."""
 
     with_restart: Sequence[Edit] = ()
-    without: Sequence[Edit] = ()  # it notices these by itself
+    without_restart: Sequence[Edit] = ()
     serves: bool = False  # some handler of it will call the wrapper or the hooks, if those are chosen
     exemption: str = ""  # if bayplan will be required, the annotation that exempts a pod
     advice: Sequence[str] = ()  # what the operator has to do, where the configuration is generated
@@ -41,6 +41,7 @@ def command(unit: str) -> list[str]:
 
 
 def option(command: list[str], *names: str) -> str | None:
+    """The value of an option, written as `--name value` or `--name=value`."""
     words = [part for word in command for part in word.split("=", 1)]
     return next((value for name, value in itertools.pairwise(words) if name in names), None)
 

@@ -1,11 +1,11 @@
-"""systemd, by its command."""
+"""Runs systemctl."""
 
 import os
 import subprocess
 
 from agent.errors import SetupError
 
-_PATIENCE = 600  # CRI-O's unit has no limit of its own
+_TIMEOUT = 600  # CRI-O's unit has no limit of its own
 
 
 def is_running() -> bool:
@@ -15,9 +15,9 @@ def is_running() -> bool:
 def run(*arguments: str) -> str:
     words = ["systemctl", *arguments]
     try:
-        done = subprocess.run(words, capture_output=True, text=True, check=False, timeout=_PATIENCE)
+        done = subprocess.run(words, capture_output=True, text=True, check=False, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
-        raise SetupError(f"`{' '.join(words)}` has not finished in {_PATIENCE} s") from None
+        raise SetupError(f"`{' '.join(words)}` has not finished in {_TIMEOUT} s") from None
     if done.returncode:
         raise SetupError(f"`{' '.join(words)}` failed: {done.stderr.strip()}")
     return done.stdout

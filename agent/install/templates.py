@@ -24,7 +24,7 @@ def units(config: str, paths: Paths) -> dict[str, str]:
     for value in values.values():
         if any(char.isspace() or char in "%$\"'\\" for char in value):
             raise SetupError(f"{value!r} cannot stand in a unit; use a path without spaces, quotes, % or $")
-    # The sandbox keeps the agent from making a deleted folder anew. systemd can, but only below /var/lib.
+    # The sandbox keeps the agent from creating a deleted folder again. systemd can, but only below /var/lib.
     below = paths.state_dir.startswith(_STATE_ROOT)
     values["STATE_NAME"] = paths.state_dir.removeprefix(_STATE_ROOT) if below else ""
     texts = {file.name: file.read_text() for file in sorted(_FOLDER.glob("bayplan*"))}

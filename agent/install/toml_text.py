@@ -25,7 +25,7 @@ def put(text: str, table: Sequence[str], key: str, value: object) -> str:
         del inner[key]
     else:
         inner[key] = value
-    # tomlkit can misplace a key among tables that are out of order, so its work is checked.
+    # tomlkit can misplace a key among tables that are out of order, so its result is checked.
     for attempt in _in_place, _at_the_end:
         with contextlib.suppress(ValueError, TOMLKitError):
             edited = attempt(text, table, key, value)
@@ -35,7 +35,7 @@ def put(text: str, table: Sequence[str], key: str, value: object) -> str:
 
 
 def put_marked(text: str, table: Sequence[str], key: str, value: bool) -> str:
-    # Other tables may have this key too, and a value that none can have tells this one from them.
+    # Other tables may have this key too, so a unique placeholder value finds the right line.
     text = put(text, table, key, MARK)
     return re.sub(f'"{MARK}"([^\r\n]*)', rf"{str(value).lower()}\1{MARK}", text)
 

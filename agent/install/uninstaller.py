@@ -1,4 +1,4 @@
-"""Takes bayplan off a node whose containers run. It needs neither the agent nor a right configuration."""
+"""Removes bayplan while containers run. It needs neither the agent nor a valid configuration."""
 
 import contextlib
 import glob
@@ -40,8 +40,8 @@ from agent.install.programs import Programs
 from agent.install.runtimes import CONTAINERD, CRIO, below
 from agent.policy.config import Paths
 
-# Below the host's root: what else remembers a program's path, beside the bundles.
-_MEMORIES = (
+# Files below the host's root that can name a wrapper or the hook, besides the bundles.
+_REFERRING_FILES = (
     "proc/[0-9]*/cmdline",
     "var/lib/containers/storage/db.sql",
     "var/lib/containers/storage/libpod/*.db",
@@ -49,7 +49,7 @@ _MEMORIES = (
 
 
 class Plan(NamedTuple):
-    theirs: dict[str, list[Edit]]  # by the runtime's unit
+    runtime_edits: dict[str, list[Edit]]  # by the runtime's unit
     restarts: list[str]
     programs: list[Edit]
     own: list[Edit]
@@ -57,10 +57,12 @@ class Plan(NamedTuple):
 
 
 def uninstall(config: str, say: Say, *, purge: bool = False, dry_run: bool = False) -> None:
-    last = manifest.load()
-    paths = config_files.find_paths(last.config or config)
-    paths = paths._replace(run_dir=last.run_dir or paths.run_dir, state_dir=last.state_dir or paths.state_dir)
-    plan = _plan(last, paths)
+    installed = manifest.load()
+    paths = config_files.find_paths(installed.config or config)
+    paths = paths._replace(
+        run_dir=installed.run_dir or paths.run_dir, state_dir=installed.state_dir or paths.state_dir
+    )
+    plan = _plan(installed, paths)
     folders = [it for it in (installed_doors.RECORD.parent, Path(paths.state_dir)) if purge and it.exists()]
     purged = [folder for folder in folders if cleanup.is_only_ours(folder)]
     lines = [*_summary(plan, paths, diffs=dry_run), *(f"  remove {it} and all in it" for it in purged)]
@@ -75,12 +77,12 @@ def uninstall(config: str, say: Say, *, purge: bool = False, dry_run: bool = Fal
     if dry_run:
         say("Nothing was changed.")
         return
-    _carry_out(plan, paths)
-    if trouble := _withdraw(last.config or config):
-        say(f"The cluster may still have this node's taint, condition and topology object: {trouble}")
+    _execute(plan, paths)
+    if failure := _withdraw(installed.config or config):
+        say(f"The cluster may still have this node's taint, condition and topology object: {failure}")
     for folder in purged:
         shutil.rmtree(folder)
-    edits.remove_if_empty(map(Path, last.folders))
+    edits.remove_if_empty(map(Path, installed.folders))
     say("bayplan is uninstalled. Running containers keep their cpusets, and pinned ones stay free of quota.")
 
 
@@ -102,42 +104,44 @@ def _withdraw(config: str) -> str:
     return ""
 
 
-def _plan(last: Manifest, paths: Paths) -> Plan:
-    live = systemctl.is_running()
-    active = [unit for unit in (CONTAINERD, CRIO) if live and systemctl.is_active(unit)]
+def _plan(installed: Manifest, paths: Paths) -> Plan:
+    has_systemd = systemctl.is_running()
+    active = [unit for unit in (CONTAINERD, CRIO) if has_systemd and systemctl.is_active(unit)]
     commands = {unit: runtimes.command(unit) if unit in active else [] for unit in (CONTAINERD, CRIO)}
     programs, notes, restored = Programs(paths), [], dict[Path, str | None]()
     main = containerd_files.main(commands[CONTAINERD])
-    for path in {*containerd_files.read(main), *map(Path, last.originals)}:
-        text, _, exact = last.original(path)
-        restored[path] = text and containerd.withdrawn(path, text, programs)
+    for path in {*containerd_files.read(main), *map(Path, installed.originals)}:
+        text, _, exact = installed.original(path)
+        restored[path] = text and containerd.without_bayplan(path, text, programs)
         if not exact:
             notes.append(f"{path} has been edited since bayplan changed it, so only bayplan's changes go.")
 
-    crios = crio.theirs(commands[CRIO])
-    crio.check_not_required(crios)
-    generated = k3s.configs(k3s.running() if live else None)
+    crio_files = crio.operator_files(commands[CRIO])
+    crio.check_not_required(crio_files)
+    generated = k3s.configs(k3s.running() if has_systemd else None)
     for path, text in generated.items():
-        checks = below(tomllib.loads(text), "plugins", containerd_text.NRI, validator.TABLE)
-        if validator.lists_bayplan(checks, validator.CONTAINERD):
+        validation = below(tomllib.loads(text), "plugins", containerd_text.NRI, validator.TABLE)
+        if validator.lists_bayplan(validation, validator.CONTAINERD):
             raise SetupError(k3s.still_required(path))
 
-    configured = str([restored, crios, generated, podman.theirs()]).encode()
-    named = _programs_named([configured, *_memories(paths.host_root)])
-    retired = programs.retired(lambda path: os.path.basename(path) in named)
-    if kept := [str(edit.path) for edit in retired if edit.text]:
+    configured = str([restored, crio_files, generated, podman.operator_tables()]).encode()
+    named = _programs_named([configured, *_referring_texts(paths.host_root)])
+    program_edits = programs.removals(lambda path: os.path.basename(path) in named)
+    if kept := [str(edit.path) for edit in program_edits if edit.text]:
         notes.append(
             f"Containers or your configuration still name {', '.join(kept)}. These stay, and only pass "
             "calls on. Run `bayplan uninstall` again, or delete them, when that is over."
         )
-    theirs = {
-        CONTAINERD: edits.needed(Edit(path, text, theirs=True) for path, text in sorted(restored.items())),
+    runtime_edits = {
+        CONTAINERD: edits.needed(
+            Edit(path, text, operator_file=True) for path, text in sorted(restored.items())
+        ),
         CRIO: edits.needed(crio.removals(commands[CRIO])),
     }
-    restarts = [unit for unit in active if theirs[unit]]
+    restarts = [unit for unit in active if runtime_edits[unit]]
     for unit in restarts:
-        restarting.check_harmless(unit)
-    # Without a receipt, these are all that this version would have made in the usual places.
+        restarting.check_containers_survive(unit)
+    # Without a manifest, these are all that this version would have made in the usual places.
     usual = [installer.UNITS / name for name in templates.units("", paths)]
     usual += [
         installer.UDEV / templates.RULES.name,
@@ -148,24 +152,24 @@ def _plan(last: Manifest, paths: Paths) -> Plan:
     elsewhere = {
         installer.COMMAND,
         installed_doors.RECORD,
-        *(edit.path for edit in (*retired, *theirs[CRIO])),
+        *(edit.path for edit in (*program_edits, *runtime_edits[CRIO])),
     }
-    own = [Edit(path, None) for path in sorted({*usual, *map(Path, last.files)} - elsewhere)]
+    own = [Edit(path, None) for path in sorted({*usual, *map(Path, installed.files)} - elsewhere)]
     own += [
         Edit(installer.COMMAND, None, link=True),
         Edit(installed_doors.RECORD, None),
         Edit(manifest.path(), None),
     ]
-    return Plan(theirs, restarts, edits.needed(retired), edits.needed(own), notes)
+    return Plan(runtime_edits, restarts, edits.needed(program_edits), edits.needed(own), notes)
 
 
-def _memories(root: str) -> Iterator[bytes]:
+def _referring_texts(root: str) -> Iterator[bytes]:
+    """The contents of the files in which runtimes remember a container's programs."""
     folders = {*bundles.known_to_runtimes(root).values(), *map(str, containerd.BUNDLES.glob("*"))}
     names = [f"{folder}/{name}" for folder in folders for name in ("runtime", "options.json", "config.json")]
-    for name in (
-        *names,
-        *(it for pattern in _MEMORIES for it in glob.glob(os.path.join(glob.escape(root), pattern))),
-    ):
+    for pattern in _REFERRING_FILES:
+        names += glob.glob(os.path.join(glob.escape(root), pattern))
+    for name in names:
         with contextlib.suppress(OSError):
             yield Path(name).read_bytes()
 
@@ -177,28 +181,31 @@ def _programs_named(texts: Iterable[bytes]) -> set[str]:
 
 
 def _summary(plan: Plan, paths: Paths, *, diffs: bool) -> Iterator[str]:
-    for unit, changes in plan.theirs.items():
+    for unit, changes in plan.runtime_edits.items():
         if changes:
             yield f"The configuration of {unit}:"
         for edit in changes:
-            yield from edits.described(edit, diff=diffs or edit.theirs)
+            yield from edits.described(edit, diff=diffs or edit.operator_file)
         if unit in plan.restarts:
             yield f"  restart {unit}, which leaves containers running"
     if records := cleanup.pending(paths):
         yield f"The host's settings to put back: {', '.join(sorted({it.kind for it in records.values()}))}"
-    for path, record in records.items() if diffs else ():
-        yield f"  {path}: {record.value!r} becomes {record.before!r}"
+    if diffs:
+        for path, record in records.items():
+            yield f"  {path}: {record.value!r} becomes {record.before!r}"
     if plan.programs or plan.own:
         yield "bayplan's own files, after stopping its units:"
     for edit in (*plan.programs, *plan.own):
         yield from edits.described(edit, diff=False)
 
 
-def _carry_out(plan: Plan, paths: Paths) -> None:
-    # The runtimes let go first. If one fails at that, bayplan goes on serving it.
-    with edits.or_else(undo := contextlib.ExitStack()):
-        for unit, changes in plan.theirs.items():
-            if restart := restarting.Restart(unit, paths) if unit in plan.restarts else None:
+def _execute(plan: Plan, paths: Paths) -> None:
+    # The runtimes are changed first. If one fails to restart, bayplan goes on serving it.
+    undo = contextlib.ExitStack()
+    with edits.undone_on_failure(undo):
+        for unit, changes in plan.runtime_edits.items():
+            restart = restarting.Restart(unit, paths) if unit in plan.restarts else None
+            if restart:
                 undo.callback(restart.again)
             undo.callback(edits.apply, edits.inverse(changes))
             edits.apply(changes)
@@ -208,7 +215,7 @@ def _carry_out(plan: Plan, paths: Paths) -> None:
     edits.apply(edit for edit in plan.own if edit.path.match("bayplan-*.json") or edit.path == podman.DROP_IN)
     edits.apply(plan.programs)
     names = units.among((edit.path for edit in plan.own), installer.UNITS)
-    units.retire(names)
+    units.stop_and_disable(names)
     cleanup.clear(paths)
     edits.apply(plan.own)
     if names and systemctl.is_running():

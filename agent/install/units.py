@@ -17,6 +17,7 @@ def triggers(texts: Mapping[str, str]) -> list[str]:
 
 
 def among(paths: Iterable[Path], folder: Path) -> list[str]:
+    """The names of the units in the folder, among these paths."""
     return sorted({it.name for it in paths if it.parent == folder and it.suffix in (".service", *_TRIGGERS)})
 
 
@@ -24,11 +25,11 @@ def start(texts: Mapping[str, str], changed: Collection[str]) -> None:
     """A socket whose unit is the same stays open, so no event finds it closed."""
     wanted = triggers(texts)
     systemctl.run("enable", *wanted)  # which reloads systemd too
-    # Whatever calls for one next starts the new version.
+    # The next event or command starts the new version.
     services = (name for name in texts if name.endswith(".service") and name != RELAY)
     systemctl.run("stop", *map(_with_instances, services))
-    if moved := [name for name in wanted if name in changed]:
-        systemctl.run("restart", *moved)
+    if changed_triggers := [name for name in wanted if name in changed]:
+        systemctl.run("restart", *changed_triggers)
     systemctl.run("start", *wanted)
 
 
@@ -38,8 +39,8 @@ def start_relay(*, wait: bool) -> None:
     systemctl.run("restart", *(() if wait else ("--no-block",)), RELAY)
 
 
-def retire(names: Collection[str]) -> None:
-    """Before their files go."""
+def stop_and_disable(names: Collection[str]) -> None:
+    """Call it before their files are removed."""
     if names and systemctl.is_running():
         systemctl.run("stop", *map(_with_instances, names))
     if names:

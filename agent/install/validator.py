@@ -29,7 +29,7 @@ CRIO = Keys(
 
 
 def others(table: Table, keys: Keys) -> list[str]:
-    """The required plugins but bayplan, which may be named with its index."""
+    """The required plugins other than bayplan, which may be named with its index."""
     return [name for name in table.get(keys.plugins, ()) if not re.fullmatch(rf"(\d\d-)?{NAME}", name)]
 
 
@@ -42,7 +42,7 @@ def requires(table: Table, keys: Keys) -> bool:
 
 
 def check_present(table: Table, keys: Keys) -> None:
-    """`table` is from the runtime's own account of its configuration, which lists every key that it has."""
+    """`table` is from the runtime's dump of its configuration, which lists every key that it has."""
     if keys.enable not in table:
         raise SetupError(
             f"this runtime cannot require a plugin; upgrade to {keys.since} or later, or in place of "
@@ -52,10 +52,11 @@ def check_present(table: Table, keys: Keys) -> None:
 
 def requiring(table: Table, keys: Keys) -> Table:
     """The keys to set. The operator's other plugins and own exemption stay."""
-    dormant = [key for key, value in table.items() if "reject" in key and value] + others(table, keys)
-    if dormant and not table.get(keys.enable):
+    rejections = [key for key, value in table.items() if "reject" in key and value]
+    side_effects = rejections + others(table, keys)
+    if side_effects and not table.get(keys.enable):
         raise SetupError(
-            f"--required would turn on the runtime's {TABLE}, and with it {', '.join(dormant)}; "
+            f"--required would turn on the runtime's {TABLE}, and with it {', '.join(side_effects)}; "
             f"take those out, or set {keys.enable} = true there yourself"
         )
     listed = list(table.get(keys.plugins, ()))

@@ -32,7 +32,7 @@ def test_the_configuration_in_force_affects_nothing(host, cri, cluster, bayplan)
     assert "none is affected" in bayplan("config", "check")[1]
 
 
-def test_a_candidate_is_foretold_as_it_turns_out(host, cri, cluster, bayplan, candidate):
+def test_the_prediction_for_a_candidate_matches_what_the_agent_does(host, cri, cluster, bayplan, candidate):
     host.config.write_text('devices.allow = ["/dev/fuse"]\n' + host.config.read_text())
     pinned = cluster.run("pinned", 2)
     shared = cluster.run("shared", 0.5, "burstable")
@@ -42,12 +42,12 @@ def test_a_candidate_is_foretold_as_it_turns_out(host, cri, cluster, bayplan, ca
     file.write_text(file.read_text().replace("/dev/fuse", "/dev/kvm"))
     status, verdict = bayplan("config", "check", "--json", file)
     assert (status, verdict["in_force"]) == (3, False)
-    told = effects(verdict)
+    predicted = effects(verdict)
     assert listed(shared) == before
 
     host.config.write_text(file.read_text())
     cluster.stop(cluster.run("event", 0.1, "burstable"))
-    assert told == {
+    assert predicted == {
         ("at-once", "shared"): f"cpuset: {before} -> {listed(shared)}",
         ("at-once", "fuse"): f"cpuset: {before} -> {listed(fuse)}",
         ("at-restart", "shared"): "rlimit core: unset -> 0:0",
@@ -60,7 +60,7 @@ def test_a_candidate_is_foretold_as_it_turns_out(host, cri, cluster, bayplan, ca
     # Now that the agent has followed the file, what waits for a restart still shows.
     verdict = bayplan("config", "check", "--json")[1]
     assert verdict["in_force"]
-    assert effects(verdict) == {key: text for key, text in told.items() if key[0] != "at-once"}
+    assert effects(verdict) == {key: text for key, text in predicted.items() if key[0] != "at-once"}
 
 
 def test_an_edit_that_the_agent_has_not_seen_yet(host, cri, cluster, bayplan):

@@ -13,11 +13,11 @@ from tests.fakes.machines import put
 NRI = ".resource-policy.nri.io"
 
 
-def said(report, level):
+def messages(report, level):
     return [f"{it['check']}: {it['message']}" for it in report["findings"] if it["level"] == level]
 
 
-def plant(cluster, name, namespace, cpu=1, **asked):
+def add_running(cluster, name, namespace, cpu=1, **asked):
     annotations = {f"{key.replace('_', '-')}.bayplan": value for key, value in asked.items()}
     container = cluster.plant(name, cpu, annotations=annotations)
     cluster.pods[container.pod_id].namespace = namespace
@@ -38,12 +38,12 @@ def test_a_node_with_nothing_wrong(cri, cluster, bayplan):
     cluster.run("pinned", 2)
     status, report = bayplan("doctor", "--json")
     assert (status, report["healthy"], report["refused"], report["admit"]["toml"]) == (0, True, [], "")
-    assert "pods: 1 container checked, and none would be refused" in said(report, "ok")
+    assert "pods: 1 container checked, and none would be refused" in messages(report, "ok")
 
 
 def test_the_printed_toml_admits_a_pod_that_lacks_many_permissions(cri, cluster, bayplan):
     asked = {"devices": "/dev/fuse,/dev/net/tun", "rlimits": "memlock=-1,nofile=10:20", "plus_shared": "on"}
-    needy = plant(cluster, "needy", "ran", cgroup="pids.max=9", **asked)
+    needy = add_running(cluster, "needy", "ran", cgroup="pids.max=9", **asked)
     status, report = bayplan("doctor", "--json")
     assert (status, [(it["pod"], it["obstacle"]) for it in report["refused"]]) == (3, [("needy", "")])
     assert report["admit"]["toml"] in bayplan("doctor")[1]
@@ -69,8 +69,8 @@ def test_what_is_permitted_already_stays_so(host, cri, cluster, bayplan):
     """)
     put(host.folder, "conf.d/zz-admit-01.toml", "devices.namespaces = ['vm-*', 'lab']")
     old = cluster.run("old", 1, annotations={"devices.bayplan": "/dev/kvm"}, namespace="vm-1")
-    one = plant(cluster, "one", "ci", devices="/dev/fuse", rlimits="core=50", profile="a.b")
-    two = plant(cluster, "two", "mpi", rlimits="core=20", realtime="fifo:60")
+    one = add_running(cluster, "one", "ci", devices="/dev/fuse", rlimits="core=50", profile="a.b")
+    two = add_running(cluster, "two", "mpi", rlimits="core=20", realtime="fifo:60")
     report = bayplan("doctor", "--json")[1]
     assert apply(report) == {
         "devices": {"allow": ["/dev/kvm", "/dev/fuse"], "namespaces": ["vm-*", "lab", "ci"]},
@@ -84,17 +84,17 @@ def test_what_is_permitted_already_stays_so(host, cri, cluster, bayplan):
     assert restart(cluster, old) and restart(cluster, one)
 
 
-def test_limiting_a_table_spares_a_pod_that_leans_on_its_profile(host, cri, cluster, bayplan):
+def test_limiting_a_table_still_admits_a_pod_that_relies_on_its_profile(host, cri, cluster, bayplan):
     host.configure('profiles.p.devices = ["/dev/kvm", "/dev/net/tun"]')
-    plant(cluster, "first", "a", profile="p", devices="/dev/kvm")
-    plant(cluster, "second", "b", devices="/dev/fuse")
+    add_running(cluster, "first", "a", profile="p", devices="/dev/kvm")
+    add_running(cluster, "second", "b", devices="/dev/fuse")
     assert apply(bayplan("doctor", "--json")[1])["devices"]["namespaces"] == ["b", "a"]
 
 
-def test_a_pods_text_becomes_no_pattern_and_a_hopeless_pod_earns_nothing(cri, cluster, bayplan):
-    plant(cluster, "greedy", "a", devices="/dev/*", rlimits="core=1")
-    odd = plant(cluster, "odd", "b", devices="/dev/odd[1]*")
-    plant(cluster, "wrong\x1b[2J", "c", cpus="all")
+def test_a_pods_text_is_escaped_and_nothing_is_added_for_a_pod_that_cannot_start(cri, cluster, bayplan):
+    add_running(cluster, "greedy", "a", devices="/dev/*", rlimits="core=1")
+    odd = add_running(cluster, "odd", "b", devices="/dev/odd[1]*")
+    add_running(cluster, "wrong\x1b[2J", "c", cpus="all")
     report = bayplan("doctor", "--json")[1]
     greedy, _, wrong = (it["obstacle"] for it in report["refused"])
     assert "is no device on this node" in greedy and "cannot be 'all'" in wrong
@@ -108,22 +108,24 @@ def test_a_pods_text_becomes_no_pattern_and_a_hopeless_pod_earns_nothing(cri, cl
     )
 
 
-def test_a_refusal_for_want_of_cpus_is_foreseen(cri, cluster, bayplan):
-    plant(cluster, "a", "n", cpu=8)
-    plant(cluster, "b", "n", cpu=8)
+def test_a_refusal_for_lack_of_cpus_is_predicted(cri, cluster, bayplan):
+    add_running(cluster, "a", "n", cpu=8)
+    add_running(cluster, "b", "n", cpu=8)
     report = bayplan("doctor", "--json")[1]
     assert ([it["pod"] for it in report["refused"]], report["admit"]["toml"]) == (["b"], "")
 
 
 def test_only_the_latest_of_a_name_counts_and_an_ended_one_takes_no_cpus(cri, cluster, bayplan):
-    running = plant(cluster, "a", "n", cpu=8)
+    running = add_running(cluster, "a", "n", cpu=8)
     for name in "init", "init", "gone", "opaque":
         ended = cluster.describe(cluster.pods[running.pod_id], name, cpu=8)
         ended.state, cluster.containers[ended.id] = nri.Container.STOPPED, ended
         {"gone": cri.vanishing, "opaque": cri.specless}.get(name, set()).add(ended.id)
     report = bayplan("doctor", "--json")[1]
-    assert "pods: 2 containers checked, and none would be refused" in said(report, "ok")
-    assert "runtime: it shows no spec for n/a/opaque, so those were not checked" in said(report, "warning")
+    assert "pods: 2 containers checked, and none would be refused" in messages(report, "ok")
+    assert "runtime: it shows no spec for n/a/opaque, so those were not checked" in messages(
+        report, "warning"
+    )
 
 
 def test_before_the_installation_it_finds_the_pods_and_writes_nothing(host, agent, cri, cluster, bayplan):
@@ -133,7 +135,7 @@ def test_before_the_installation_it_finds_the_pods_and_writes_nothing(host, agen
     before = sorted(host.folder.rglob("*"))
     status, report = bayplan("doctor", "--json")
     assert (status, [it["pod"] for it in report["ignored"]]) == (0, ["old"])
-    assert "units: bayplan is not installed" in said(report, "warning")
+    assert "units: bayplan is not installed" in messages(report, "warning")
     assert sorted(host.folder.rglob("*")) == before
 
 
@@ -145,7 +147,7 @@ def test_with_a_broken_agent_and_a_broken_configuration(host, agent, cri, cluste
     with socket.socket(socket.AF_UNIX) as dead:
         dead.bind(str(host.run / "control.sock"))
     status, report = bayplan("doctor", "--json")
-    assert [it.partition(":")[0] for it in said(report, "problem")] == ["door", "agent", "configuration"]
+    assert [it.partition(":")[0] for it in messages(report, "problem")] == ["door", "agent", "configuration"]
     assert (status, report["refused"]) == (3, [])  # by the last good configuration
     assert all(it["remedy"] for it in report["findings"] if it["level"] != "ok")
 
@@ -153,16 +155,19 @@ def test_with_a_broken_agent_and_a_broken_configuration(host, agent, cri, cluste
 def test_without_a_runtime_the_rest_is_still_checked(host, bayplan):
     put(host.root, "var/lib/kubelet/config.yaml", "cpuManagerPolicy: static")
     status, report = bayplan("doctor", "--json")
-    assert (status, [it.partition(":")[0] for it in said(report, "problem")]) == (3, ["runtime", "kubelet"])
+    assert (status, [it.partition(":")[0] for it in messages(report, "problem")]) == (
+        3,
+        ["runtime", "kubelet"],
+    )
 
 
-def test_processes_and_files_give_the_rivals_away(host, cri, bayplan):
+def test_conflicts_are_found_from_processes_and_files(host, cri, bayplan):
     put(host.root, "proc/7/cmdline", "\0".join(["/usr/bin/kubelet", "--reserved-cpus", "0-3", ""]))
     put(host.root, "proc/8/cmdline", "/bin/nri-resource-policy-balloons\0")
     for name, mode in ("10-topology-aware", 0o755), ("20-dracpu", 0o644):
         put(host.root, f"opt/nri/plugins/{name}", "")
         os.chmod(host.root / "opt/nri/plugins" / name, mode)
-    kubelet, *plugins = said(bayplan("doctor", "--json")[1], "problem")
+    kubelet, *plugins = messages(bayplan("doctor", "--json")[1], "problem")
     assert (
         kubelet == "kubelet: it reserves CPUs 0-3 (its flag --reserved-cpus), but bayplan reserves CPUs 0-1"
     )
@@ -170,13 +175,13 @@ def test_processes_and_files_give_the_rivals_away(host, cri, bayplan):
 
 
 @pytest.mark.parametrize(("state", "problems"), [("observing", []), ("bypassed", ["agent", "kubelet"])])
-def test_an_observer_has_no_rivals_and_a_bypass_is_a_problem(host, cri, bayplan, state, problems):
+def test_a_conflict_is_no_problem_in_observe_mode_and_a_bypass_is_one(host, cri, bayplan, state, problems):
     put(host.root, "var/lib/kubelet/config.yaml", "cpuManagerPolicy: static")
     if state == "observing":
         host.configure('[agent]\nmode = "observe"')
     else:
         put(host.run, "bypass", "")
-    assert [it.partition(":")[0] for it in said(bayplan("doctor", "--json")[1], "problem")] == problems
+    assert [it.partition(":")[0] for it in messages(bayplan("doctor", "--json")[1], "problem")] == problems
 
 
 @pytest.mark.parametrize(("listed", "message"), [(False, "NRI is off"), (True, "the relay is not connected")])
@@ -184,7 +189,7 @@ def test_a_stale_socket_is_not_taken_for_nri(host, cri, bayplan, listed, message
     put(host.root, "etc/bayplan/doors", "nri")
     put(host.root, "proc/net/unix", f"0: 2 0 10000 1 01 77 {host.nri if listed else '/elsewhere/nri.sock'}")
     host.nri.touch()
-    assert said(bayplan("doctor", "--json")[1], "problem")[0].startswith(f"door: {message}")
+    assert messages(bayplan("doctor", "--json")[1], "problem")[0].startswith(f"door: {message}")
 
 
 @pytest.mark.parametrize("last", ["10-a.toml", "zz-admit-07.toml", "zzz.toml"])
@@ -193,7 +198,7 @@ def test_the_drop_in_is_new_and_read_last(last):
     assert (name.parent, name.suffix, name.name > last) == (Path("/e/conf.d"), ".toml", True)
 
 
-def test_a_plugin_that_may_outlast_the_runtimes_patience_is_a_warning(host, cri, bayplan):
+def test_a_plugin_timeout_near_the_runtimes_is_a_warning(host, cri, bayplan):
     host.configure("[plugins.slow]\ntimeout_seconds = 3\n[plugins.quick]")
-    (warning,) = [it for it in said(bayplan("doctor", "--json")[1], "warning") if "hangs" in it]
+    (warning,) = [it for it in messages(bayplan("doctor", "--json")[1], "warning") if "hangs" in it]
     assert "plugin slow" in warning

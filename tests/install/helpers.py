@@ -1,4 +1,4 @@
-"""A node in a folder, with systemd and the runtimes played by stand-ins."""
+"""A node in a folder, with systemd and the runtimes replaced by fakes."""
 
 import asyncio
 import os
@@ -127,7 +127,7 @@ class Node:
             (podman, "CONFIGS", ()),
             (podman, "SEARCH", (f"{folder}/bin",)),
             (podman, "DROP_IN", folder / "containers.conf.d/ours.conf"),
-            (restarting, "PATIENCE", 0),
+            (restarting, "START_SECONDS", 0),
             (systemctl, "run", self.systemctl),
             (systemctl, "is_running", lambda: True),
         ]
@@ -176,20 +176,20 @@ class Node:
         self.running["crio.service"] = f"{program} --config={self.folder}/crio.conf -d {self.folder}/crio.d"
 
     def install(self, *names, **options):
-        """Returns what it says."""
+        """Returns what it prints."""
         self.calls.clear()
         installer.install(
-            str(self.host.config), installed_doors.choose(names), (said := []).append, **options
+            str(self.host.config), installed_doors.choose(names), (printed := []).append, **options
         )
-        return "\n".join(said)
+        return "\n".join(printed)
 
     def uninstall(self, **options):
         self.calls.clear()
-        uninstaller.uninstall(str(self.host.config), (said := []).append, **options)
-        return "\n".join(said)
+        uninstaller.uninstall(str(self.host.config), (printed := []).append, **options)
+        return "\n".join(printed)
 
     def snapshot(self):
-        """Every file and folder, but for the made-up kernel's."""
+        """Every file and folder, except those of the fake kernel."""
         tops = [path for path in self.folder.iterdir() if path != self.host.root]
         found = [path for top in tops for path in (top, *top.rglob("*"))]
         return {path: (os.lstat(path).st_mode, path.is_file() and path.read_bytes()) for path in found}

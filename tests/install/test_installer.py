@@ -16,7 +16,7 @@ from tests.install.helpers import NEW, RUNTIMES, handlers, script
 VALIDATOR = f'[plugins."{NRI}".default_validator]'
 
 
-def checks(path):
+def validator_table(path):
     return tomllib.loads(path.read_text())["plugins"][NRI]["default_validator"]
 
 
@@ -77,10 +77,10 @@ def test_after_a_failure_everything_is_as_it_was(node, fault, before):
 def test_a_containerd_that_never_served_cri_need_not_afterwards_and_is_not_called_set_up(node):
     node.containerd(text="version = 2\n")
     node.cri.answers = lambda: False
-    said = node.install("nri", "wrapper")
+    printed = node.install("nri", "wrapper")
     assert "restart containerd.service" in node.calls
-    assert "no pod will come through the wrapper" in said
-    assert "set up" not in said
+    assert "no pod will come through the wrapper" in printed
+    assert "set up" not in printed
 
 
 def test_a_restart_that_would_end_containers_is_refused(node):
@@ -94,13 +94,13 @@ def test_a_restart_that_would_end_containers_is_refused(node):
 def test_a_dry_run_shows_every_change_but_no_password_and_makes_none(node):
     path = node.containerd(text=f'version = 2\n[plugins."{NRI}"]\ndisable = true\npassword = "sesame"\n')
     first = node.snapshot()
-    said = node.install(dry_run=True)
+    printed = node.install(dry_run=True)
     assert (node.snapshot(), node.calls) == (first, [])
-    assert "    -disable = true\n    +disable = false # set by bayplan\n     password = (hidden)" in said
-    assert "    +ListenStream=" in said
+    assert "    -disable = true\n    +disable = false # set by bayplan\n     password = (hidden)" in printed
+    assert "    +ListenStream=" in printed
     real = node.install()
     made = {it for it, (_, content) in node.snapshot().items() if content and it not in first}
-    assert {it for it in made if f"  create {it}" not in said} == {manifest.path()}
+    assert {it for it in made if f"  create {it}" not in printed} == {manifest.path()}
     assert f"  change {path}\n" in real and "+disable = false" in real
 
     second = node.snapshot()
@@ -108,7 +108,7 @@ def test_a_dry_run_shows_every_change_but_no_password_and_makes_none(node):
     assert node.snapshot() == second
 
 
-def test_the_imported_file_that_has_the_last_word_is_the_one_edited(node, folder):
+def test_the_last_imported_file_that_names_the_plugin_is_edited(node, folder):
     path = node.containerd()
     path.write_text(main := 'imports = ["d/*.toml"]\n' + path.read_text())
     put(folder, "d/1.toml", f'[plugins."{NRI}"]\ndisable = true')
@@ -123,7 +123,7 @@ def test_the_imported_file_that_has_the_last_word_is_the_one_edited(node, folder
 
 
 @pytest.mark.parametrize("door", ["nri", "wrapper"])
-def test_an_edit_that_containerd_would_not_heed_is_not_made(node, folder, door):
+def test_an_edit_that_containerd_would_ignore_is_not_made(node, folder, door):
     path = node.containerd()
     script(folder / "bin/containerd", f"""cat {path}; echo '[plugins."{NRI}"]\ndisable = true'""")
     with pytest.raises(SetupError, match="imports overrules"):
@@ -144,11 +144,11 @@ def test_bayplan_is_required_until_that_or_the_door_is_taken_back(node, end):
     path = node.containerd(NEW)
     assert f'{validator.EXEMPTION}: "true"' in node.install(required=True)
     exemption = {"tolerate_missing_plugins_annotation": validator.EXEMPTION}
-    assert checks(path) == {"enable": True, "required_plugins": ["bayplan"], **exemption}
+    assert validator_table(path) == {"enable": True, "required_plugins": ["bayplan"], **exemption}
     assert "is required" in node.install()
     assert "restart containerd.service" not in node.calls
     node.install("nri" if end else "wrapper", **end)
-    assert checks(path) == {"enable": False, "required_plugins": [], **exemption}
+    assert validator_table(path) == {"enable": False, "required_plugins": [], **exemption}
 
 
 def test_the_operators_validator_keeps_its_plugins_and_its_exemption(node):
@@ -160,7 +160,7 @@ def test_the_operators_validator_keeps_its_plugins_and_its_exemption(node):
     assert path.read_text() == text
 
 
-def test_required_is_refused_where_it_cannot_be_had_or_would_do_more(node):
+def test_required_is_refused_where_it_is_unsupported_or_has_side_effects(node):
     with pytest.raises(SetupError, match="start containerd or CRI-O first"):
         node.install(required=True)
     node.containerd()

@@ -19,7 +19,7 @@ from tests.install.helpers import NEW, OLD, script
 from tests.oci.helpers import in_pod
 
 
-def plant(node, kernel, name, count, qos, cpus="", **more):
+def add_running(node, kernel, name, count, qos, cpus="", **more):
     _, spec = in_pod(name, count, qos, **more)
     put(node.folder, f"bundles/{name}/config.json", json.dumps(spec))
     put(node.host.root, f"run/crun/{name}/status", json.dumps({"bundle": f"{node.folder}/bundles/{name}"}))
@@ -28,9 +28,9 @@ def plant(node, kernel, name, count, qos, cpus="", **more):
         put(kernel.folder(cgroup), file, text)
 
 
-def sections(said):
+def sections(printed):
     found = {}
-    for line in said[said.index("running containers") :].splitlines():
+    for line in printed[printed.index("running containers") :].splitlines():
         if line.startswith("    "):
             found[next(reversed(found))].append(line.strip())
         elif line.startswith("  "):
@@ -38,24 +38,24 @@ def sections(said):
     return found
 
 
-def test_each_running_container_is_told_its_fate(node, monkeypatch):
+def test_the_effect_on_each_running_container_is_listed(node, monkeypatch):
     kernel = Kernel(node.host, monkeypatch)
     node.containerd(NEW)
-    plant(node, kernel, "static", 2, "guaranteed", "4-5")
-    plant(node, kernel, "unpinned", 2, "guaranteed")
-    plant(node, kernel, "settled", 0.1, "burstable", "2-3,6-15", namespace="kube-system")
-    plant(node, kernel, "web\x1b", 0.1, "burstable", namespace="kube-system")
-    plant(node, kernel, "pause", 0.1, "burstable", kind="sandbox")
+    add_running(node, kernel, "static", 2, "guaranteed", "4-5")
+    add_running(node, kernel, "unpinned", 2, "guaranteed")
+    add_running(node, kernel, "settled", 0.1, "burstable", "2-3,6-15", namespace="kube-system")
+    add_running(node, kernel, "web\x1b", 0.1, "burstable", namespace="kube-system")
+    add_running(node, kernel, "pause", 0.1, "burstable", kind="sandbox")
     node.cri.annotations = {
         "web\x1b": {"devices.bayplan": "/dev/mem"},
         "settled": {validator.EXEMPTION: "true"},
     }
     before = kernel.snapshot()
-    *fates, (_, exposed) = sections(node.install(required=True, dry_run=True)).items()
-    fates, web = dict(fates), r"kube-system/web\x1b/main"
-    (refusal,) = fates.pop(preview.REFUSE)
+    *outcomes, (_, exposed) = sections(node.install(required=True, dry_run=True)).items()
+    outcomes, web = dict(outcomes), r"kube-system/web\x1b/main"
+    (refusal,) = outcomes.pop(preview.REFUSE)
     assert refusal.startswith(web) and "devices.allow" in refusal
-    assert fates == {
+    assert outcomes == {
         preview.KEEP: ["default/static/main: 4-5"],
         preview.MOVE: [
             f"{it}: 0-15 becomes 2-3,6-15, losing 0-1,4-5" for it in ("default/unpinned/main", web)
@@ -67,12 +67,12 @@ def test_each_running_container_is_told_its_fate(node, monkeypatch):
     assert (kernel.snapshot(), kernel.writes) == (before, [])
 
 
-def test_observing_and_the_bypass_are_not_passed_over(node, monkeypatch):
-    plant(node, Kernel(node.host, monkeypatch), "web", 0.1, "burstable")
+def test_observe_mode_and_the_bypass_are_mentioned(node, monkeypatch):
+    add_running(node, Kernel(node.host, monkeypatch), "web", 0.1, "burstable")
     node.host.configure('agent.mode = "observe"')
-    said = node.install()
-    assert said.index("only observes") < said.index(preview.MOVE)
-    assert len([line for line in said.splitlines() if " observe" in line]) == 1
+    printed = node.install()
+    assert printed.index("only observes") < printed.index(preview.MOVE)
+    assert len([line for line in printed.splitlines() if " observe" in line]) == 1
     node.host.configure()
     put(node.host.state, "bypass", "")
     (warning,) = [line for line in node.install().splitlines() if line.startswith("WARNING")]
@@ -105,7 +105,7 @@ def test_a_static_manager_gives_a_warning_and_no_refusal(node, file, text, manag
         ("--config /etc/kubelet.yaml --cpu-manager-policy=none", []),
     ],
 )
-def test_the_kubelets_flags_tell_of_a_static_manager_too(node, flags, managers):
+def test_a_static_manager_is_also_found_in_the_kubelets_flags(node, flags, managers):
     put(node.host.root, "etc/kubelet.yaml", "cpuManagerPolicy: static")
     put(node.host.root, "proc/7/cmdline", "\0".join(["/usr/bin/kubelet", *flags.split(), ""]))
     assert re.findall(r"the kubelet's (\w+) manager is static", node.install(dry_run=True)) == managers
@@ -121,18 +121,21 @@ def generated(node, unit, programs, defaults, text):
     return data / "agent/etc/containerd"
 
 
-def advice(said):
+def advice(printed):
     return "\n".join(
-        line[4:] for line in said[said.index("leaves that alone") :].splitlines() if line[:4] == "    "
+        line[4:] for line in printed[printed.index("leaves that alone") :].splitlines() if line[:4] == "    "
     )
 
 
 def test_k3s_is_told_what_to_add_to_its_template(node):
     folder = generated(node, "k3s-agent", "data/current/bin", OLD, "version = 2")
     first = node.snapshot()
-    said = node.install()
-    assert f"Add this to {folder}/config.toml.tmpl:" in said and "systemctl restart k3s-agent.service" in said
-    assert advice(said) == f'{{{{ template "base" . }}}}\n[plugins."{NRI}"]\ndisable = false'
+    printed = node.install()
+    assert (
+        f"Add this to {folder}/config.toml.tmpl:" in printed
+        and "systemctl restart k3s-agent.service" in printed
+    )
+    assert advice(printed) == f'{{{{ template "base" . }}}}\n[plugins."{NRI}"]\ndisable = false'
     assert first.items() <= node.snapshot().items()
     assert [call for call in node.calls if "restart" in call] == ["restart --no-block bayplan-relay.service"]
 
@@ -140,13 +143,13 @@ def test_k3s_is_told_what_to_add_to_its_template(node):
 def test_rke2_is_told_of_a_drop_in_and_bayplan_stays_while_that_requires_it(node):
     table = f'[plugins."{CRI[3]}".containerd.runtimes.runc]\nruntime_type = "{SHIM}"'
     folder = generated(node, "rke2-server", "bin", NEW, f'version = 3\nimports = ["d/*.toml"]\n{table}')
-    said = node.install("nri", "wrapper", required=True)
-    assert f"Put this in {folder}/d/bayplan.toml:" in said and "set up" not in said
-    plugins = tomllib.loads(advice(said))["plugins"]
+    printed = node.install("nri", "wrapper", required=True)
+    assert f"Put this in {folder}/d/bayplan.toml:" in printed and "set up" not in printed
+    plugins = tomllib.loads(advice(printed))["plugins"]
     assert plugins[NRI]["default_validator"]["required_plugins"] == ["bayplan"]
     with open(plugins[CRI[3]]["containerd"]["runtimes"]["runc"]["options"]["BinaryName"]) as wrapper:
         assert f'# Wraps: "{node.folder}/rancher/rke2/bin/runc"' in wrapper.read()
-    put(folder, "d/bayplan.toml", advice(said))
+    put(folder, "d/bayplan.toml", advice(printed))
     with pytest.raises(SetupError, match=r"d/bayplan\.toml requires bayplan"):
         node.uninstall()
     assert not node.calls

@@ -137,7 +137,7 @@ def test_a_rootless_runtime_is_left_alone(it):
     assert run(it.hook, "createRuntime", **user).stderr == ""
 
 
-def test_the_plain_wrapper_falls_back_on_crun(it, folder):
+def test_the_plain_wrapper_uses_crun_without_runc(it, folder):
     os.rename(it.runc, folder / "bin/crun")
     assert it.again().unwrap(it.wrapper) == f"{folder}/bin/crun"
 

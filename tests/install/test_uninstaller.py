@@ -81,7 +81,7 @@ def test_what_the_operator_has_built_on_bayplans_changes_still_works(node, folde
     assert "bayplan" not in path.read_text()
 
 
-def test_without_the_receipt_nothing_is_left_that_needs_bayplan(node, folder):
+def test_without_the_manifest_nothing_is_left_that_needs_bayplan(node, folder):
     path = node.containerd(NEW)
     before = handlers(path)
     node.install("nri", "wrapper", "hooks", required=True)
