@@ -124,7 +124,9 @@ def _may_be_pinned_by_update(rules: Rules, facts: Facts) -> bool:
     shares = facts.new_shares or facts.shares
     if _is_whole_cpus(shares):
         return rules.pins_unasked or bool(_source_of_settings(rules, facts))
-    return False
+    # With the setting plus-shared, a fraction is pinned too, once it is above one CPU.
+    grows_past_one_cpu = facts.shares < SHARES_PER_CPU < shares
+    return grows_past_one_cpu and bool(_source_of_settings(rules, facts))
 
 
 def _is_guaranteed(pod: PodFacts) -> bool:

@@ -108,6 +108,9 @@ def test_the_nodes_defaults_are_merged_in(answer):
         (2, 1.5, {}, protocol.OK),
         (1.5, 2, {"pin": "opt-in"}, protocol.OK),
         (1.5, 2, {"pin": "opt-in", "matches": [{}]}, protocol.REFUSED),
+        (0.5, 1.5, {"matches": [{}]}, protocol.REFUSED),
+        (1.5, 2.5, {"matches": [{}]}, protocol.OK),
+        (0.5, 1.5, {}, protocol.OK),
     ],
 )
 def test_an_update_that_touches_pinning_is_refused(answer, now, wanted, rules, status):
