@@ -31,9 +31,9 @@ from agent.topology import cpulist
 from tests.fakes.host import Host
 
 RUNTIME = "/bin/true"
-BARE, LEAN, ALONE = "`python -c pass`", "`python -I -S -c pass`", "the runtime alone"
+BARE, ISOLATED, ALONE = "`python -c pass`", "`python -I -S -c pass`", "the runtime alone"
 WARM_UP = 10
-SETTLE = 0.005  # lets the agent finish with one call before the next is timed
+PAUSE = 0.005  # lets the agent finish with one call before the next is timed
 
 
 def resources(cpus: int) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def resources(cpus: int) -> dict[str, Any]:
 def spec(identifier: str, *, sandbox: bool = False) -> dict[str, Any]:
     """As containerd writes it for a Guaranteed pod. All containers are restarts of one."""
     uid = "0b1a5e7c-3f0d-4c55-9a4e-5d1f2a6b7c8d"
-    notes = {
+    annotations = {
         "container-type": "sandbox" if sandbox else "container",
         "container-name": "app",
         "image-name": "registry.example/shop/db:1.0",
@@ -74,7 +74,7 @@ def spec(identifier: str, *, sandbox: bool = False) -> dict[str, Any]:
             {"destination": f"/data/{n}", "type": "bind", "source": f"{volumes}/{n}", "options": options}
             for n in range(15)
         ],
-        "annotations": {f"io.kubernetes.cri.{key}": value for key, value in notes.items()},
+        "annotations": {f"io.kubernetes.cri.{key}": value for key, value in annotations.items()},
         "linux": {
             "resources": resources(2),
             "cgroupsPath": f"kubepods-pod{uid.replace('-', '_')}.slice:cri-containerd:{identifier}",
@@ -122,8 +122,9 @@ class Bench:
 
     def round(self, serial: int) -> None:
         self._time(BARE, self._python, "-c", "pass")
-        self._time(LEAN, self._python, "-I", "-S", "-c", "pass")
-        bundle = self._bundle(name := f"a{serial:063x}")
+        self._time(ISOLATED, self._python, "-I", "-S", "-c", "pass")
+        name = f"a{serial:063x}"
+        bundle = self._bundle(name)
         options = ("--root", f"{self._host.folder}/runc", "--log", f"{bundle}/log.json")
         options += ("--log-format", "json", "--systemd-cgroup")
         self._time(ALONE, RUNTIME, *options, "start", name)
@@ -138,7 +139,8 @@ class Bench:
         self._time("delete", self._wrapper, *options, "delete", name)
         self._expect(name, 0)
 
-        bundle = self._bundle(name := f"b{serial:063x}")
+        name = f"b{serial:063x}"
+        bundle = self._bundle(name)
         state = {"ociVersion": "1.1.0", "id": name, "bundle": str(bundle)}
         self._time("createRuntime hook", self._hook, "createRuntime", given={**state, "pid": os.getpid()})
         self._expect(name, 2)
@@ -146,14 +148,16 @@ class Bench:
         self._expect(name, 0)
 
     def _bundle(self, name: str, *, sandbox: bool = False) -> Path:
-        (folder := self._host.folder / "bundles" / name).mkdir(parents=True)
+        folder = self._host.folder / "bundles" / name
+        folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(spec(name, sandbox=sandbox)))
         return folder
 
     def _time(self, title: str, *command: str, given: object = None) -> None:
-        (stdin := self._host.folder / "stdin").write_text(json.dumps(given))
+        stdin = self._host.folder / "stdin"
+        stdin.write_text(json.dumps(given))
         actions = [(os.POSIX_SPAWN_OPEN, 0, str(stdin), os.O_RDONLY, 0)]
-        time.sleep(SETTLE)
+        time.sleep(PAUSE)
         started = time.perf_counter()
         _, status = os.waitpid(os.posix_spawn(command[0], command, {}, file_actions=actions), 0)
         self.times[title].append((time.perf_counter() - started) * 1000)
@@ -170,18 +174,18 @@ class Bench:
 
 
 def report(times: dict[str, list[float]]) -> None:
-    bare, lean, alone = (statistics.median(times[title]) for title in (BARE, LEAN, ALONE))
+    bare, isolated, alone = (statistics.median(times[title]) for title in (BARE, ISOLATED, ALONE))
     print("| Median / 99th percentile | Took, ms | Added, ms | In bare starts | In `-I -S` starts |")
     print("|---|" + "--:|" * 4)
     for title, run in times.items():
         took = statistics.median(run), statistics.quantiles(run, n=100, method="inclusive")[98]
         # A hook comes on top of the runtime's own work, so all of its time is added.
         added = [each - (0 if title.endswith("hook") else alone) for each in took]
-        rows = [took, *([each / unit for each in added] for unit in (1, bare, lean))]
+        rows = [took, *([each / unit for each in added] for unit in (1, bare, isolated))]
         cells = [f"{median:.2f} / {p99:.2f}" for median, p99 in rows]
-        print(
-            f"| {title} | {' | '.join([cells[0], '', '', ''] if title in (BARE, LEAN, ALONE) else cells)} |"
-        )
+        if title in (BARE, ISOLATED, ALONE):  # a baseline adds nothing
+            cells[1:] = ["", "", ""]
+        print(f"| {title} | {' | '.join(cells)} |")
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """What the relay alone costs: `python -m bench.relay`. Its agent answers at once, and does nothing.
 
-It runs as under systemd, and so keeps a journal, which it does not under `bayplan serve` in `bench.nri`.
+It runs as under systemd, and so keeps a replay log. Under `bayplan serve`, in `bench.nri`, it keeps none.
 """
 
 import argparse
@@ -36,9 +36,9 @@ def _answer_all(listener: socket.socket) -> None:
                     connection.send(protocol.frame(protocol.OK))
 
 
-def _discard(manager: socket.socket) -> None:
+def _discard(notify_socket: socket.socket) -> None:
     while True:
-        manager.recv(256)
+        notify_socket.recv(256)
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -70,12 +70,15 @@ def _measure(runtime: FakeRuntime, pid: int) -> None:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder, FakeRuntime(f"{folder}/nri.sock") as runtime:
-        listener, manager = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        listener, notify_socket = (
+            socket.socket(socket.AF_UNIX),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM),
+        )
         listener.bind(f"{folder}/{protocol.SOCKET}")
         listener.listen()
-        manager.bind(f"{folder}/notify")
+        notify_socket.bind(f"{folder}/notify")
         threading.Thread(target=_answer_all, args=[listener], daemon=True).start()
-        threading.Thread(target=_discard, args=[manager], daemon=True).start()
+        threading.Thread(target=_discard, args=[notify_socket], daemon=True).start()
         # As the unit starts it on a node whose paths are the usual ones.
         script = "from agent.cli.relay import launch; "
         script += f"launch.exec_relay({runtime.path!r}, {folder!r}, {folder!r}, None)"

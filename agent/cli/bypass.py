@@ -62,7 +62,7 @@ def _turn_on(paths: Paths) -> list[str]:
     # It is in force before the state disk is touched, which may stall.
     _create(paths.run_dir, bypass.ON)
     _remove(paths.run_dir, bypass.OFF)
-    relay_control.wake(paths.run_dir, relay_control.LOOK)
+    relay_control.wake(paths.run_dir, relay_control.CHECK_BYPASS)
     try:
         _create(paths.state_dir, bypass.ON)
     except OSError as error:
@@ -78,7 +78,7 @@ def _turn_off(paths: Paths) -> list[str]:
         _create(paths.run_dir, bypass.OFF)
         problems.append(f"cannot remove {error.filename}: {error.strerror}; remove it before a reboot")
     _remove(paths.run_dir, bypass.ON)
-    relay_control.wake(paths.run_dir, relay_control.LOOK)
+    relay_control.wake(paths.run_dir, relay_control.CHECK_BYPASS)
     return problems
 
 

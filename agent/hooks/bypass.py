@@ -21,7 +21,7 @@ def is_kept(state_dir: str) -> bool:
 
 
 class Switch:
-    """For asking often. Once the state directory has no file, its disk, which may stall, is left alone."""
+    """For checking often. The state directory's disk may stall, so it is read only while it has the file."""
 
     def __init__(self, run_dir: str, state_dir: str) -> None:
         self._on, self._off, self._state_dir = f"{run_dir}/{ON}", f"{run_dir}/{OFF}", state_dir

@@ -31,7 +31,7 @@ def _accepts(token: str, character: str) -> bool:
     if len(token) == 1:
         return token in ("?", character)
     negated = token[1] == "!"
-    members = token[1 + negated : -1]
+    members = token[2:-1] if negated else token[1:-1]
     while members:
         width = 3 if len(members) >= 3 and members[1] == "-" else 1
         if members[0] <= character <= members[width - 1]:

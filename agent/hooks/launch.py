@@ -1,4 +1,4 @@
-"""The step into the relay's lean interpreter. A container may be waiting, so this imports next to nothing."""
+"""Starts a module in `python -I -S`. A container may be waiting, so this imports very little."""
 
 import _signal  # type: ignore[import-not-found]
 import os
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 ROOT = os.path.abspath(f"{__file__}/../../..")
 
 
-def lean(module: str, python: str = sys.executable, root: str = ROOT) -> list[str]:
+def isolated_command(module: str, python: str = sys.executable, root: str = ROOT) -> list[str]:
     """The command that passes whatever follows it to the module's `main`."""
     # Without site, nothing finds the package. Its folder goes last, so as not to hide the standard library.
     bootstrap = (
@@ -21,7 +21,7 @@ def lean(module: str, python: str = sys.executable, root: str = ROOT) -> list[st
 
 
 def command(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> list[str]:
-    relay = [*lean("agent.hooks.relay.main"), nri_socket, run_dir, state_dir]
+    relay = [*isolated_command("agent.hooks.relay.main"), nri_socket, run_dir, state_dir]
     if not agent_command:
         return relay
     import shutil
@@ -31,7 +31,7 @@ def command(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[s
 
 
 def exec_relay(nri_socket: str, run_dir: str, state_dir: str, agent_command: list[str] | None) -> "NoReturn":
-    """Becomes the relay. With a command it also holds the agent's sockets and starts the agent on demand."""
+    """Execs the relay. With a command it also holds the agent's sockets and starts the agent on demand."""
     arguments = command(nri_socket, run_dir, state_dir, agent_command)
     sys.stdout.flush()
     sys.stderr.flush()

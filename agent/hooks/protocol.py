@@ -6,8 +6,8 @@ reply, in order. A relay may be older than the agent that it talks to, so number
 
 SOCKET = "bayplan.sock"
 CONTROL_SOCKET = "control.sock"
-FALLBACK = "fallback.json"  # what the doors go by when the agent cannot answer
-MISSED = "oci-missed"  # beside them: a line for each container that an OCI client has let through
+FALLBACK = "fallback.json"  # the fallback file, in the run and the state directory
+MISSED = "oci-missed"  # in the run directory: a line for each container that passed without the agent
 
 # Requests. The events keep NRI's numbers, and their bodies are NRI's: pod = 1, container = 2, resources = 3.
 RUN_POD = 1
@@ -23,7 +23,7 @@ STOP = 10
 REMOVE = 11
 CONFIGURE = 16  # NRI's request; the first frame on every connection from the relay
 SYNCHRONIZE = 17  # NRI's request, with its pieces joined
-OCI = 18  # a question from a hook or the wrapper; it and its answer are dicts in marshal's format
+OCI = 18  # a request from the hook or the wrapper; it and its answer are dicts in marshal's format
 KIND = 0x1F
 
 # Flags on a request's kind.
@@ -35,7 +35,7 @@ TURNED_AWAY = 0x80  # the relay has answered the runtime with an error; the repl
 OK = 0  # the body is NRI's reply
 REFUSED = 1  # the body is a sentence
 NEED_SYNC = 2  # the agent does not know which containers exist, and has done nothing
-BYE = 3  # unasked: the agent is leaving, and has not looked at any request that is still open
+BYE = 3  # unasked: the agent is exiting, and has not looked at any request that is still open
 
 HEADER = 5
 # A Synchronize of 2,500 containers has about 17 MiB.
@@ -44,8 +44,32 @@ LARGEST = 128 << 20
 LONGEST_WORK = 300.0
 
 
+class OciStep:
+    """The values of "step" in an OCI request. Clients and agents of different versions rely on the strings.
+
+    Every request also has the client's "deadline". The wrapper's have the container's "id", and the hook's
+    have the "state" that the runtime gave it. This is no Enum, since a client has no time to import one.
+    """
+
+    # From the wrapper's `create`. The first two have the "bundle" and the "spec".
+    CREATE = "create"  # the runtime has not run yet; the answer may have a new spec
+    CREATED = "created"  # the cgroup exists, and can be tuned before the workload starts
+    CREATE_FAILED = "failed"  # the runtime has failed, or the container was refused and deleted
+    # From the wrapper's `update`.
+    UPDATE = "update"  # the runtime has not run yet; the request has the "resources", the answer new ones
+    UPDATED = "updated"  # the runtime has applied them
+    UPDATE_FAILED = "not updated"  # the runtime has failed, and the container is as it was
+    # From the wrapper's `delete`.
+    DELETED = "deleted"  # the runtime has run, and may have failed
+    # From the wrapper, when it has let a call through without the agent.
+    MISSED = "missed"  # only wakes the agent, which then reads the file of missed containers
+    # From the hook.
+    CREATE_HOOK = "hook"  # createRuntime or prestart: the cgroup exists, and the spec can no longer change
+    POSTSTOP_HOOK = "poststop"  # the container has ended
+
+
 class ProtocolError(Exception):
-    """The peer sent something that the protocol rules out. It costs that connection."""
+    """The peer sent something that the protocol rules out. That connection has to be closed."""
 
 
 def header(kind: int, length: int) -> bytes:

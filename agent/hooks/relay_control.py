@@ -1,25 +1,22 @@
-"""How other processes wake the relay, and see whether it is connected to the runtime.
+"""What other processes know of the relay: how to wake it, and whether it is connected to the runtime.
 
-A connected relay holds a lock on the run directory. The kernel drops the lock however the relay ends, unless
-systemd keeps it with the connection for the next relay. The relay imports this, so it imports only modules
-in C.
+The relay imports this, so it imports only modules in C.
 """
 
 import _socket
 import fcntl
 import posix
 
-SOCKET = "relay.sock"  # in the run directory
+SOCKET = "relay.sock"  # in the run directory; each datagram is one of these messages
+CHECK_BYPASS = b"!"  # bypass has been turned on or off
+SYNCHRONIZE = b"s"  # the agent needs the runtime's list of containers
 
-LOOK = b"!"  # at the bypass switch
-SYNCHRONIZE = b"s"
 
-
-def wake(run_dir: str, word: bytes) -> bool:
-    """Whether a relay was there to hear it."""
+def wake(run_dir: str, message: bytes) -> bool:
+    """Returns whether a relay was listening."""
     sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
     try:
-        return bool(sender.sendto(word, f"{run_dir}/{SOCKET}"))
+        return bool(sender.sendto(message, f"{run_dir}/{SOCKET}"))
     except OSError:
         return False
     finally:
@@ -27,6 +24,10 @@ def wake(run_dir: str, word: bytes) -> bool:
 
 
 def mark_connected(run_dir: str) -> int | None:
+    """Takes a shared lock on the run directory, and returns its descriptor.
+
+    The kernel drops the lock however the relay ends, unless systemd stores it for the next relay.
+    """
     return _lock(run_dir, fcntl.LOCK_SH)
 
 
@@ -36,9 +37,11 @@ def mark_disconnected(descriptor: int) -> None:
 
 
 def is_connected(run_dir: str) -> bool:
-    if (descriptor := _lock(run_dir, fcntl.LOCK_EX | fcntl.LOCK_NB)) is not None:
-        posix.close(descriptor)
-    return descriptor is None
+    descriptor = _lock(run_dir, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if descriptor is None:
+        return True
+    posix.close(descriptor)
+    return False
 
 
 def _lock(run_dir: str, how: int) -> int | None:

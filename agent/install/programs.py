@@ -80,7 +80,7 @@ class Programs:
         return [Edit(Path(path), text if is_named(path) else None, 0o755) for path, text in present.items()]
 
     def _fill(self, script: str, client: str, runtime: str = "") -> str:
-        command = launch.lean(f"agent.hooks.oci.{client}", self._python, self._root)
+        command = launch.isolated_command(f"agent.hooks.oci.{client}", self._python, self._root)
         values = {
             "WRAPS": json.dumps(runtime),
             "RUNTIME": shlex.quote(runtime),

@@ -5,7 +5,7 @@ import socket
 
 from agent.hooks import protocol
 from agent.hooks.relay.agent_queue import AgentQueue
-from agent.hooks.relay.connections import RuntimeConnection, RuntimeConnections
+from agent.hooks.relay.connections import RuntimeConnection, SessionRouter
 from agent.hooks.relay.handover import Handover
 
 NRI_SOCKET = "/var/run/nri/nri.sock"
@@ -26,8 +26,8 @@ class Relay:
     def __init__(self):
         self.stored, self.log = {}, []
         self.agent_queue = AgentQueue(lambda *_: (protocol.OK, b""), self.log.append)
-        self.board = RuntimeConnections(self.agent_queue, self.log.append)
-        self.handover = Handover(self, NRI_SOCKET, self.board, self.agent_queue, self.log.append)
+        self.router = SessionRouter(self.agent_queue, self.log.append)
+        self.handover = Handover(self, NRI_SOCKET, self.router, self.agent_queue, self.log.append)
 
     def store(self, name, *descriptors):
         self.stored[name] = descriptors
@@ -37,21 +37,21 @@ class Relay:
 
 
 def hand_over(ending):
-    """The name in systemd's store, and the bytes of the journal."""
+    """The name in systemd's store, and the bytes of the replay log."""
     relay = Relay()
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        link = RuntimeConnection(ours, relay.board.resume(CONFIGURATION, OFFERED))
-        relay.handover.keep(link, 100.5)
+        connection = RuntimeConnection(ours, relay.router.resume(CONFIGURATION, OFFERED))
+        relay.handover.store(connection, 100.5)
         if ending == "left":
             relay.agent_queue.inherit(CONFIGURATION, BACKLOG)
             relay.agent_queue.needs_sync = True
-            relay.handover.leave([link], 200.25)
+            relay.handover.write_exit_notes([connection], 200.25)
         else:
-            link.journal.after_read(UNANSWERED, 150.75)
+            connection.replay_log.after_read(UNANSWERED, 150.75)
         if ending == "killed-answering":
-            link.journal.before_send(bytearray(ANSWER), True)
-    [(name, (_, journal))] = relay.stored.items()
-    content = os.pread(journal, 2 << 20, 0)
-    os.close(journal)
+            connection.replay_log.before_send(bytearray(ANSWER), True)
+    [(name, (_, replay_log))] = relay.stored.items()
+    content = os.pread(replay_log, 2 << 20, 0)
+    os.close(replay_log)
     return name, content

@@ -34,18 +34,24 @@ def test_a_handover_has_the_same_name_and_bytes(ending):
 )
 def test_a_handover_is_taken_over(ending, unanswered, since, sent, backlog, offered):
     name, content = released(ending)
-    journal = os.memfd_create("journal")
-    os.write(journal, content)
+    replay_log = os.memfd_create("replay-log")
+    os.write(replay_log, content)
     ours, runtime = socket.socketpair()
     successor = relay.Relay()
-    [(link, *waiting)] = successor.handover.take_over({name: [ours.detach(), journal]}, 300.0)
-    with runtime, contextlib.closing(link.socket):
-        link.socket.send(b".")
+    [(connection, *waiting)] = successor.handover.take_over({name: [ours.detach(), replay_log]}, 300.0)
+    with runtime, contextlib.closing(connection.socket):
+        connection.socket.send(b".")
         assert runtime.recv(100) == sent + b"."
-    os.close(journal)
+    os.close(replay_log)
     assert waiting == [unanswered, since]
-    assert (link.session.runtime, link.session.configuration) == ("containerd 2.1.0", relay.CONFIGURATION)
-    assert (successor.agent_queue.backlog(), successor.board.offered_to(link.session)) == (backlog, offered)
+    assert (connection.session.runtime, connection.session.configuration) == (
+        "containerd 2.1.0",
+        relay.CONFIGURATION,
+    )
+    assert (successor.agent_queue.backlog(), successor.router.offered_to(connection.session)) == (
+        backlog,
+        offered,
+    )
     assert successor.agent_queue.needs_sync
 
 
@@ -63,11 +69,11 @@ def test_the_frames_keep_their_numbers():
 
 def test_the_sockets_and_the_lock_keep_their_names():
     assert (protocol.SOCKET, protocol.CONTROL_SOCKET) == ("bayplan.sock", "control.sock")
-    assert relay_process._PRESENCE == "presence"
+    assert relay_process._LOCK_NAME == "presence"
 
 
 @pytest.mark.parametrize(
-    ("word", "datagram"), [(relay_control.LOOK, b"!"), (relay_control.SYNCHRONIZE, b"s")]
+    ("word", "datagram"), [(relay_control.CHECK_BYPASS, b"!"), (relay_control.SYNCHRONIZE, b"s")]
 )
 def test_the_datagrams_that_wake_the_relay(word, datagram, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # pytest's own paths are too long for sockets

@@ -1,4 +1,4 @@
-"""The real clients, a runtime that only takes notes, and the agent in this process."""
+"""The real clients, a runtime that only records its calls, and the agent in this process."""
 
 import json
 import marshal
@@ -47,11 +47,11 @@ def _spec(cgroup, resources, annotations):
 
 def in_pod(name, count=2, qos="guaranteed", annotations=None, namespace="default", kind="container"):
     """As containerd writes it. The container's id is its pod's name."""
-    told = {"container-type": kind, "container-name": "main", "sandbox-id": f"sandbox-{name}"}
-    told |= {"sandbox-name": name, "sandbox-namespace": namespace, "sandbox-uid": f"uid_{name}"}
-    notes = {f"io.kubernetes.cri.{key}": value for key, value in told.items()} | (annotations or {})
+    cri = {"container-type": kind, "container-name": "main", "sandbox-id": f"sandbox-{name}"}
+    cri |= {"sandbox-name": name, "sandbox-namespace": namespace, "sandbox-uid": f"uid_{name}"}
+    all_annotations = {f"io.kubernetes.cri.{key}": value for key, value in cri.items()} | (annotations or {})
     parent = SLICES[qos].format(f"uid_{name}")
-    return name, _spec(f"{parent}:cri-containerd:{name}", {"cpu": cpu(count)}, notes)
+    return name, _spec(f"{parent}:cri-containerd:{name}", {"cpu": cpu(count)}, all_annotations)
 
 
 def by_podman(name, count=0, annotations=None, **cpuset):
@@ -68,7 +68,8 @@ class Door:
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(str(host.run / protocol.SOCKET))
         self.listener.listen()
-        self.cgroups, self.before = {}, {}  # the latter has what to do before the agent sees a step
+        self.cgroups = {}
+        self.before = {}  # for each step, a function to call before the agent gets it
 
     @property
     def grants(self):
@@ -79,7 +80,7 @@ class Door:
         return path.read_text().splitlines() if path.exists() else []
 
     def client(self, module, *arguments, input=b"", prefix=(), **options):
-        command = [*launch.lean(f"agent.hooks.oci.{module}"), self.host.run, self.host.state]
+        command = [*launch.isolated_command(f"agent.hooks.oci.{module}"), self.host.run, self.host.state]
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen([*prefix, *command, *arguments], **pipes, **options) as process:
             process.stdin.write(input)

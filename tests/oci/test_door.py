@@ -32,9 +32,9 @@ def relay(door):
 def test_hooks_alone_pin_limit_and_isolate_and_poststop_releases(open_door, process):
     door = open_door()
     door.host.configure('[rlimits.max]\nmsgqueue = 4096\n[tuning]\nallow = ["load-balancing"]')
-    asks = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
+    annotations = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
     assert door.hook("createRuntime", *in_pod("app", 0.5)) == (0, "")
-    assert door.hook("createRuntime", *in_pod("db", annotations=asks), pid=process.pid) == (0, "")
+    assert door.hook("createRuntime", *in_pod("db", annotations=annotations), pid=process.pid) == (0, "")
     assert (door.cpus("db"), door.cpus("app")) == ({2, 3}, POOL - {2, 3})
     names = "cpuset.mems", "cpu.max", "cpuset.cpus.partition"
     assert [door.kernel.read(door.cgroups["db"], name) for name in names] == ["0", "max", "isolated"]
@@ -57,10 +57,10 @@ def test_hooks_alone_pin_limit_and_isolate_and_poststop_releases(open_door, proc
     ],
 )
 def test_what_a_hook_cannot_do_lastingly_is_refused_with_a_pointer_to_the_wrapper(door, key, value, words):
-    status, said = door.hook("createRuntime", *in_pod("db", annotations={key: value}))
-    assert (status, said.count("\n"), door.grants) == (1, 1, {})
-    assert words in said
-    assert "bayplan-runtime" in said
+    status, stderr = door.hook("createRuntime", *in_pod("db", annotations={key: value}))
+    assert (status, stderr.count("\n"), door.grants) == (1, 1, {})
+    assert words in stderr
+    assert "bayplan-runtime" in stderr
 
 
 def test_on_cgroup_v1_a_hook_follows_no_link_to_make_a_device_node(v1_door, process):
@@ -69,18 +69,18 @@ def test_on_cgroup_v1_a_hook_follows_no_link_to_make_a_device_node(v1_door, proc
     (rootfs / "dev").mkdir(parents=True)
     elsewhere.mkdir()
     (rootfs / "dev/sub").symlink_to(elsewhere)
-    status, said = v1_door.hook("createRuntime", name, spec, pid=process.pid)
-    assert (status, list(elsewhere.iterdir()), "Not a directory" in said) == (1, [], True)
+    status, stderr = v1_door.hook("createRuntime", name, spec, pid=process.pid)
+    assert (status, list(elsewhere.iterdir()), "Not a directory" in stderr) == (1, [], True)
     assert v1_door.kernel.read(v1_door.cgroups[name], "devices.allow") == "c 1:3 rw"
 
 
 @pytest.mark.parametrize("state", [b"", b"{}", b'{"id": "x", "bundle": "/no/such"}'])
 def test_a_wrong_state_is_one_line(door, state):
-    status, said = door.client("hook", "createRuntime", input=state)
-    assert (status, said.count("\n"), said.startswith("bayplan: ")) == (1, 1, True)
+    status, stderr = door.client("hook", "createRuntime", input=state)
+    assert (status, stderr.count("\n"), stderr.startswith("bayplan: ")) == (1, 1, True)
 
 
-def test_a_hook_without_the_agent_goes_by_the_relays_rule(door, process):
+def test_a_hook_without_the_agent_follows_the_fallback_rule(door, process):
     door.create(*in_pod("db"))
     door.lose_agent()
     assert door.hook("createRuntime", *in_pod("more"))[0] == 1
@@ -192,19 +192,19 @@ def test_a_pod_under_crio_cannot_pose_as_another_namespace():
 
 
 @pytest.mark.parametrize(
-    "notes",
+    "annotations",
     [
         {"io.kubernetes.cri.sandbox-cpu-shares": "7168"},
         {"io.kubernetes.cri-o.PodLinuxResources": json.dumps({"cpu_shares": 7168})},
     ],
 )
-def test_a_pods_total_comes_from_its_sandboxs_spec(door, notes):
-    door.bundle("sandbox-db", {"annotations": notes})
+def test_a_pods_total_comes_from_its_sandboxs_spec(door, annotations):
+    door.bundle("sandbox-db", {"annotations": annotations})
     name = door.create(*in_pod("db", 1, annotations={"numa-scope.bayplan": "pod"}))
     assert door.cpus(name) <= set(range(8, 16))
 
 
-def test_a_failed_update_of_a_users_cpuset_leaves_the_old_one_spoken_for(door):
+def test_a_failed_update_of_a_users_cpuset_keeps_the_old_one_from_being_pinned(door):
     name = door.create(*by_podman("named", cpus="2-5"))
     (door.host.folder / "fail-update").write_text("exit 1")
     assert door.update(name, {"cpu": {"cpus": "8-15"}})[0] == 1
@@ -218,14 +218,14 @@ def test_a_users_memory_nodes_can_be_updated(door):
     assert door.kernel.read(door.cgroups[name], "cpuset.mems") == "1"
 
 
-def test_podmans_older_containers_are_taken_in_on_the_cpus_that_they_have_now(door):
+def test_podmans_older_containers_are_adopted_on_the_cpus_that_they_have_now(door):
     door.bundle(*by_podman("old", cpus="8-9"))
     door.materialize("old")
     (door.kernel.folder(door.cgroups["old"]) / "cpuset.cpus").write_text("2-3")
     assert (door.cpus(door.create(*in_pod("db"))), door.cpus("old")) == ({4, 5}, {2, 3})
 
 
-def test_an_image_cannot_pose_as_the_wrappers_note(door):
+def test_an_image_cannot_pose_as_the_wrappers_annotation(door):
     name = door.create(*by_podman("box", 2, {translate.ORIGINAL: "{}"}))
     assert door.spec(name)["linux"]["resources"]["cpu"]["quota"] == 200_000
 
@@ -252,13 +252,13 @@ def test_without_the_agent_the_wrapper_leaves_what_nri_has_placed(door):
 
 def test_observe_mode_edits_no_spec_and_refuses_nothing(open_door, process):
     door = open_door('[agent]\nmode = "observe"')
-    asks = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
-    for name, spec in in_pod("db", annotations=asks), in_pod("greedy", 64):
+    annotations = {"rlimits.bayplan": "msgqueue=99", "load-balancing.bayplan": "off"}
+    for name, spec in in_pod("db", annotations=annotations), in_pod("greedy", 64):
         assert door.spec(door.create(name, spec)) == spec
     assert door.update("db", {"cpu": cpu(4)}) == (0, "")
     assert door.resources() == {"cpu": cpu(4)}
     before = resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE)
-    assert door.hook("createRuntime", *in_pod("hooked", annotations=asks), pid=process.pid) == (0, "")
+    assert door.hook("createRuntime", *in_pod("hooked", annotations=annotations), pid=process.pid) == (0, "")
     assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == before
     assert {name: grant.cpus.bit_count() for name, grant in door.grants.items()} == {"db": 4, "hooked": 2}
     assert door.kernel.writes == []

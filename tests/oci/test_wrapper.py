@@ -37,8 +37,8 @@ ALL_FIVE = {
     ],
 )
 def test_command_lines(line, expected):
-    call = Command(line.split())
-    assert (call.command, call.id, call.value("bundle")) == expected
+    command = Command(line.split())
+    assert (command.name, command.id, command.value("bundle")) == expected
 
 
 def test_a_container_gets_all_five_settings_and_its_removal_undoes_them(door):
@@ -99,12 +99,12 @@ def test_what_it_does_not_know_comes_out_unchanged_in_a_new_file(door):
 def test_a_failure_is_one_line_in_the_runtimes_log_and_the_runtime_never_runs(door, spec, words):
     log = door.host.folder / "log.json"
     bundle = door.bundle("db", spec) if spec else "/no/such/bundle"
-    status, said = door.wrap("--log", log, "--log-format", "json", "create", "-b", bundle, "db")
-    assert (status, said.count("\n"), door.calls(), door.grants) == (1, 1, [], {})
-    assert words in said
+    status, stderr = door.wrap("--log", log, "--log-format", "json", "create", "-b", bundle, "db")
+    assert (status, stderr.count("\n"), door.calls(), door.grants) == (1, 1, [], {})
+    assert words in stderr
     assert (json.loads(log.read_text())["level"], json.loads(log.read_text())["msg"]) == (
         "error",
-        said.strip(),
+        stderr.strip(),
     )
 
 
@@ -137,12 +137,12 @@ def test_the_runtime_gets_its_descriptors_and_environment(door):
 
 def test_a_container_that_cannot_be_tuned_is_deleted_before_it_runs(door):
     door.kernel.refuses["cpuset.cpus.partition"] = 22
-    status, said = door.try_create(*in_pod("db", annotations=ALL_FIVE), "--root", "/r")
+    status, stderr = door.try_create(*in_pod("db", annotations=ALL_FIVE), "--root", "/r")
     assert (status, door.calls()[-1], door.grants) == (1, "--root /r delete --force db", {})
-    assert "load-balancing cannot be set" in said
+    assert "load-balancing cannot be set" in stderr
 
 
-def test_an_update_resizes_and_one_that_fails_is_called_off(door):
+def test_an_update_resizes_and_one_that_fails_is_undone(door):
     sidecar, name = door.create(*in_pod("app", 0.5)), door.create(*in_pod("db"))
     assert door.update(name, {"cpu": cpu(4) | {"cpus": "0-15"}, "pids": {"limit": 5}}) == (0, "")
     assert door.resources() == {
@@ -182,12 +182,12 @@ def test_an_agent_that_dies_is_asked_again(door):
     assert door.cpus(door.create(*in_pod("db"))) == {2, 3}
 
 
-def test_with_the_agent_down_the_rule_is_the_relays_and_the_agent_catches_up(door):
+def test_with_the_agent_down_the_fallback_rule_applies_and_the_agent_catches_up(door):
     pinned = door.create(*in_pod("db"))
     door.lose_agent()
     for name, spec in in_pod("more"), by_podman("box", 2, EXCLUSIVE), by_podman("named", cpus="2-5"):
-        status, said = door.try_create(name, spec)
-        assert (status, said.count("\n"), "agent is not answering" in said) == (1, 1, True)
+        status, stderr = door.try_create(name, spec)
+        assert (status, stderr.count("\n"), "agent is not answering" in stderr) == (1, 1, True)
     assert door.update(pinned, {"cpu": cpu(4)})[0] == 1
     passed = [in_pod("web", 1, "burstable"), in_pod("dns", namespace="kube-system"), by_podman("plain", 2)]
     for name in [door.create(*each) for each in passed]:
@@ -209,7 +209,7 @@ def test_with_no_fallback_file_all_start_unchanged(door):
     assert files.read(door.host.run / "oci-missed").split()[0] == name
 
 
-def test_under_bypass_all_pass_unchanged_and_are_taken_in_afterwards(door):
+def test_under_bypass_all_pass_unchanged_and_are_adopted_afterwards(door):
     pinned, gone = door.create(*in_pod("db")), door.create(*in_pod("gone"))
     (door.host.run / bypass.ON).touch()
     for name, spec in in_pod("greedy", 99, annotations=ALL_FIVE), by_podman("box", 2, EXCLUSIVE):

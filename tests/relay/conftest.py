@@ -44,7 +44,7 @@ def start(home):
 
 
 @pytest.fixture
-def later():
+def in_background():
     """Runs one of the runtime's blocking calls while the test plays the agent."""
     pool = ThreadPoolExecutor(1)
     yield pool.submit
@@ -52,8 +52,8 @@ def later():
 
 
 @pytest.fixture
-def relay(runtime, agent, start, later):
+def relay(runtime, agent, start, in_background):
     """A relay that is synchronized, and connected to the agent."""
     relay = start()
-    synchronize(runtime, agent, later, new_agent=True)
+    synchronize(runtime, agent, in_background, new_agent=True)
     return relay

@@ -1,4 +1,4 @@
-"""What the relay's tests share: sample events, the agent's end of the channel and a relay process."""
+"""What the relay's tests share: sample events, a scripted end of the agent's socket and a relay process."""
 
 import json
 import os
@@ -59,17 +59,17 @@ def eventually(condition) -> None:
         time.sleep(0.01)
 
 
-def synchronize(runtime, agent, later, *, new_agent=False):
+def synchronize(runtime, agent, in_background, *, new_agent=False):
     """`new_agent` is for a relay that has yet to connect to the agent."""
-    handshake = later(runtime.accept)
+    handshake = in_background(runtime.accept)
     if new_agent:
         agent.accept()
     agent.serve(protocol.SYNCHRONIZE)
     handshake.result()
 
 
-def assert_creates(runtime, agent, later, name="app"):
-    reply = later(runtime.send, protocol.CREATE, pod(), container(name))
+def assert_creates(runtime, agent, in_background, name="app"):
+    reply = in_background(runtime.send, protocol.CREATE, pod(), container(name))
     assert agent.serve(protocol.CREATE, body=PINNED) == event(pod(), container(name))
     assert reply.result() == PINNED
 
@@ -111,11 +111,11 @@ class Systemd:
         with self._lock:
             while select.select([self._socket], [], [], 0)[0]:
                 message, descriptors, *_ = socket.recv_fds(self._socket, 256, 8)
-                said = dict(line.split("=") for line in message.decode().split())
-                self._ready += "READY" in said
-                if "FDSTOREREMOVE" in said:
-                    self._drop(lambda name, _, said=said: name == said["FDNAME"])
-                self._stored[:0] = [(said["FDNAME"], each) for each in descriptors]
+                fields = dict(line.split("=") for line in message.decode().split())
+                self._ready += "READY" in fields
+                if "FDSTOREREMOVE" in fields:
+                    self._drop(lambda name, _, fields=fields: name == fields["FDNAME"])
+                self._stored[:0] = [(fields["FDNAME"], each) for each in descriptors]
             poller = select.poll()
             for _, descriptor in self._stored:
                 poller.register(descriptor, 0)
@@ -129,7 +129,7 @@ class Systemd:
 
 
 # Puts the descriptors where systemd would, and runs the relay with the test's changes.
-_HEIR = """
+_START_SCRIPT = """
 import fcntl, os, sys
 for target, source in enumerate([fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 500) for each in {descriptors}], 3):
     os.dup2(source, target)
@@ -198,7 +198,9 @@ class RelayProcess:
         if stored is not None or changes:
             environment["LISTEN_FDNAMES"] = ":".join(name for name, _ in stored or ())
             words = [*arguments[:3], *(agent_command or ())]
-            script = _HEIR.format(descriptors=descriptors, root=launch.ROOT, changes=changes, arguments=words)
+            script = _START_SCRIPT.format(
+                descriptors=descriptors, root=launch.ROOT, changes=changes, arguments=words
+            )
             command = ["-I", "-S", "-c", script]
         environment = {
             key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"

@@ -25,14 +25,14 @@ def serve(connection: socket.socket, listeners: list[socket.socket]) -> None:
                 os._exit(3)
             if kind == protocol.CREATE and b"freeze" in body:
                 os.kill(os.getpid(), signal.SIGSTOP)
-            if kind == protocol.CREATE and b"deaf" in body:
+            if kind == protocol.CREATE and b"ignore-abort" in body:
                 signal.signal(signal.SIGABRT, signal.SIG_IGN)
                 time.sleep(3600)
             if kind & protocol.KIND == protocol.CREATE:
                 connection.sendall(protocol.frame(protocol.REFUSED, describe(listeners)))
             else:
                 connection.sendall(protocol.frame(protocol.OK))
-            if b"leave" in body:
+            if b"exit" in body:
                 connection.sendall(protocol.frame(protocol.BYE))
                 os._exit(0)
 

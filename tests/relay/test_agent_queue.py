@@ -6,7 +6,7 @@ from agent.hooks import protocol
 from agent.hooks.protocol import CREATE, LET_THROUGH, REPLAYED, RUN_POD, SYNCHRONIZE, TURNED_AWAY
 from agent.hooks.relay import agent_queue
 from agent.hooks.relay.backoff import NEVER, Backoff
-from agent.hooks.relay.connections import RuntimeConnections
+from agent.hooks.relay.connections import SessionRouter
 from agent.hooks.relay.session import METHODS, Session
 from tests.fakes.runtime import PLUGIN_SERVICE, decode, encode, frames
 from tests.relay.helpers import container, event, pod
@@ -14,16 +14,16 @@ from tests.relay.helpers import container, event, pod
 EVENT = event(pod(), container())
 
 
-class PureNode:
-    """A switchboard and its outbox, synchronized at time zero with a runtime that waits 2 seconds."""
+class RelayCore:
+    """A router and the agent's queue, synchronized at time zero with a runtime that waits 2 seconds."""
 
     def __init__(self) -> None:
         self.now = 0.0
         self.fallback = protocol.OK, b"fallback"
         self.agent_queue = agent_queue.AgentQueue(lambda *_: self.fallback, print)
-        self.connections = RuntimeConnections(self.agent_queue, print)
+        self.router = SessionRouter(self.agent_queue, print)
         self.connect()
-        self.session = self.connections.on_connect(self.now)
+        self.session = self.router.on_connect(self.now)
         self.call(SYNCHRONIZE)
         assert self.drain() == [protocol.CONFIGURE, SYNCHRONIZE]
 
@@ -31,9 +31,9 @@ class PureNode:
         session = session or self.session
         session.output.clear()
         request = encode([(1, PLUGIN_SERVICE), (2, METHODS[kind]), (3, body)])
-        self.connections.on_data(session, frames(1, 1, 1, request), self.now)
+        self.router.on_data(session, frames(1, 1, 1, request), self.now)
 
-    def told(self) -> bytes | None:
+    def runtime_reply(self) -> bytes | None:
         """The payload of the reply to the last call, once there is one."""
         return decode(bytes(self.session.output[18:])).get(2, b"") if self.session.output else None
 
@@ -50,14 +50,14 @@ class PureNode:
         self.agent_queue.on_data(protocol.frame(status, body), self.now)
 
     def drain(self) -> list[int]:
-        """Plays a healthy agent until it is owed nothing."""
+        """Plays a healthy agent until the queue is empty."""
         kinds = []
         while sent := self.sent():
             kinds += sent
             self.reply()
         return kinds
 
-    def come_back(self) -> list[int]:
+    def reconnect(self) -> list[int]:
         self.connect()
         assert self.sent() == [protocol.CONFIGURE]
         self.reply()
@@ -65,174 +65,174 @@ class PureNode:
 
     def crash(self) -> list[int]:
         self.agent_queue.on_close(self.now)
-        return self.come_back()
+        return self.reconnect()
 
     def lose_state(self) -> None:
         self.call(CREATE)
         self.reply(protocol.NEED_SYNC)
 
     def resynchronize(self) -> Session:
-        session = self.connections.on_connect(self.now)
+        session = self.router.on_connect(self.now)
         self.call(SYNCHRONIZE, session=session)
         assert self.drain() == [SYNCHRONIZE]
         return session
 
 
 @pytest.fixture
-def rig():
-    return PureNode()
+def core():
+    return RelayCore()
 
 
-def test_nothing_is_due_while_idle(rig):
-    rig.reply(protocol.BYE)
-    assert not rig.agent_queue.connected
-    assert rig.agent_queue.deadline() == rig.agent_queue.connect_at() == rig.connections.dial_at() == NEVER
+def test_nothing_is_due_while_idle(core):
+    core.reply(protocol.BYE)
+    assert not core.agent_queue.connected
+    assert core.agent_queue.deadline() == core.agent_queue.connect_at() == core.router.connect_at() == NEVER
 
 
 @pytest.mark.parametrize(("status", "flag"), [(protocol.OK, LET_THROUGH), (protocol.REFUSED, TURNED_AWAY)])
-def test_the_fallback_answers_at_four_fifths_of_the_timeout(rig, status, flag):
-    rig.fallback = status, b"fallback"
-    rig.call(CREATE)
-    rig.agent_queue.expire(1.59)
-    assert rig.told() is None
-    rig.agent_queue.expire(1.6)
-    answer = bytes(rig.session.output)
+def test_the_fallback_answers_at_four_fifths_of_the_timeout(core, status, flag):
+    core.fallback = status, b"fallback"
+    core.call(CREATE)
+    core.agent_queue.expire(1.59)
+    assert core.runtime_reply() is None
+    core.agent_queue.expire(1.6)
+    answer = bytes(core.session.output)
     assert b"fallback" in answer
-    rig.call(protocol.REMOVE)
-    assert rig.drain() == [CREATE, CREATE | flag, protocol.REMOVE]
-    assert len(rig.session.output) == 18, "the late reply went somewhere"
+    core.call(protocol.REMOVE)
+    assert core.drain() == [CREATE, CREATE | flag, protocol.REMOVE]
+    assert len(core.session.output) == 18, "the late reply went somewhere"
 
 
-def test_a_late_request_that_was_never_sent_goes_once(rig):
-    rig.call(RUN_POD)
-    rig.call(CREATE)
-    rig.agent_queue.expire(2)
-    assert rig.drain() == [RUN_POD, CREATE | LET_THROUGH]
+def test_a_late_request_that_was_never_sent_goes_once(core):
+    core.call(RUN_POD)
+    core.call(CREATE)
+    core.agent_queue.expire(2)
+    assert core.drain() == [RUN_POD, CREATE | LET_THROUGH]
 
 
-def test_a_late_request_is_not_replayed(rig):
-    rig.call(CREATE)
-    rig.agent_queue.expire(2)
-    assert rig.crash() == [CREATE | LET_THROUGH]
+def test_a_late_request_is_not_replayed(core):
+    core.call(CREATE)
+    core.agent_queue.expire(2)
+    assert core.crash() == [CREATE | LET_THROUGH]
 
 
-def test_a_request_that_kills_every_agent_does_not_block_the_queue(rig):
-    rig.call(CREATE)
-    assert rig.crash() == [CREATE | REPLAYED]
-    assert rig.told() is None
-    assert rig.crash() == [CREATE | LET_THROUGH]
-    assert rig.told() == b"fallback"
-    rig.call(RUN_POD)
-    assert rig.crash() == [CREATE | LET_THROUGH]
-    assert rig.crash() == [RUN_POD]
-    assert rig.connections.dial_at() == 0
+def test_a_request_that_kills_every_agent_does_not_block_the_queue(core):
+    core.call(CREATE)
+    assert core.crash() == [CREATE | REPLAYED]
+    assert core.runtime_reply() is None
+    assert core.crash() == [CREATE | LET_THROUGH]
+    assert core.runtime_reply() == b"fallback"
+    core.call(RUN_POD)
+    assert core.crash() == [CREATE | LET_THROUGH]
+    assert core.crash() == [RUN_POD]
+    assert core.router.connect_at() == 0
 
 
-def test_neither_a_bye_nor_a_death_during_configure_uses_up_the_replay(rig):
-    rig.call(CREATE)
-    rig.reply(protocol.BYE)
-    rig.connect()
-    assert rig.crash() == [CREATE]
-    assert rig.crash() == [CREATE | REPLAYED]
-    rig.reply(protocol.OK, b"agent")
-    assert rig.told() == b"agent"
+def test_neither_a_bye_nor_a_death_during_configure_uses_up_the_replay(core):
+    core.call(CREATE)
+    core.reply(protocol.BYE)
+    core.connect()
+    assert core.crash() == [CREATE]
+    assert core.crash() == [CREATE | REPLAYED]
+    core.reply(protocol.OK, b"agent")
+    assert core.runtime_reply() == b"agent"
 
 
 @pytest.mark.parametrize("garbage", [protocol.frame(99), b"\xff" * 5])
-def test_a_bad_frame_from_the_agent_counts_as_its_death(rig, garbage):
-    rig.call(CREATE)
-    rig.agent_queue.on_data(garbage, 0)
-    assert not rig.agent_queue.connected
-    assert rig.come_back() == [CREATE | REPLAYED]
+def test_a_bad_frame_from_the_agent_counts_as_its_death(core, garbage):
+    core.call(CREATE)
+    core.agent_queue.on_data(garbage, 0)
+    assert not core.agent_queue.connected
+    assert core.reconnect() == [CREATE | REPLAYED]
 
 
-def test_a_hung_agent_is_not_waited_for_until_it_speaks_again(rig):
-    rig.call(RUN_POD)
-    rig.now = 11
-    rig.call(CREATE)
-    assert rig.told() == b"fallback"
-    assert rig.drain() == [RUN_POD, CREATE | LET_THROUGH]
-    rig.call(CREATE)
-    assert rig.told() is None
+def test_a_hung_agent_is_not_waited_for_until_it_speaks_again(core):
+    core.call(RUN_POD)
+    core.now = 11
+    core.call(CREATE)
+    assert core.runtime_reply() == b"fallback"
+    assert core.drain() == [RUN_POD, CREATE | LET_THROUGH]
+    core.call(CREATE)
+    assert core.runtime_reply() is None
 
 
-def test_an_unreachable_agent_is_tried_slowly_but_at_once_for_a_waiting_container(rig):
-    rig.reply(protocol.BYE)
-    rig.call(RUN_POD)
+def test_an_unreachable_agent_is_tried_slowly_but_at_once_for_a_waiting_container(core):
+    core.reply(protocol.BYE)
+    core.call(RUN_POD)
     for _ in range(20):
-        rig.agent_queue.on_unreachable("absent", 0)
-    assert rig.agent_queue.connect_at() == 5
-    rig.call(CREATE)
-    assert rig.agent_queue.connect_at() == 0
+        core.agent_queue.on_unreachable("absent", 0)
+    assert core.agent_queue.connect_at() == 5
+    core.call(CREATE)
+    assert core.agent_queue.connect_at() == 0
 
 
-def test_the_agent_learns_that_the_runtime_left_without_its_reply(rig):
-    rig.call(CREATE)
-    rig.connections.on_close(rig.session, 0)
-    assert rig.drain() == [CREATE, CREATE | LET_THROUGH]
+def test_the_agent_learns_that_the_runtime_left_without_its_reply(core):
+    core.call(CREATE)
+    core.router.on_close(core.session, 0)
+    assert core.drain() == [CREATE, CREATE | LET_THROUGH]
 
 
 @pytest.mark.parametrize(
     ("count", "size"), [(agent_queue.MOST_EVENTS, 1), (4, (agent_queue.MOST_BYTES >> 2) - 10)]
 )
-def test_an_overflowing_backlog_gives_way_to_a_synchronize(rig, count, size):
+def test_an_overflowing_backlog_gives_way_to_a_synchronize(core, count, size):
     body = encode([(9, bytes(size))])
-    rig.reply(protocol.BYE)
+    core.reply(protocol.BYE)
     for _ in range(count):
-        rig.call(RUN_POD, body)
-    assert rig.connections.dial_at() == NEVER
-    rig.call(RUN_POD, body)
-    assert rig.connections.dial_at() == 0
-    rig.call(protocol.STOP_POD)
-    rig.call(SYNCHRONIZE, session=rig.connections.on_connect(0))
-    rig.connect()
-    assert rig.drain() == [protocol.CONFIGURE, SYNCHRONIZE]
-    assert rig.connections.dial_at() == NEVER
+        core.call(RUN_POD, body)
+    assert core.router.connect_at() == NEVER
+    core.call(RUN_POD, body)
+    assert core.router.connect_at() == 0
+    core.call(protocol.STOP_POD)
+    core.call(SYNCHRONIZE, session=core.router.on_connect(0))
+    core.connect()
+    assert core.drain() == [protocol.CONFIGURE, SYNCHRONIZE]
+    assert core.router.connect_at() == NEVER
 
 
-def test_need_sync_is_ignored_while_a_synchronize_is_on_its_way(rig):
-    rig.call(RUN_POD)
-    rig.call(SYNCHRONIZE, session=rig.connections.on_connect(0))
-    rig.reply(protocol.NEED_SYNC)
-    assert rig.drain() == [SYNCHRONIZE]
-    assert rig.connections.dial_at() == NEVER
+def test_need_sync_is_ignored_while_a_synchronize_is_on_its_way(core):
+    core.call(RUN_POD)
+    core.call(SYNCHRONIZE, session=core.router.on_connect(0))
+    core.reply(protocol.NEED_SYNC)
+    assert core.drain() == [SYNCHRONIZE]
+    assert core.router.connect_at() == NEVER
 
 
-def test_resynchronizations_slow_down(rig):
+def test_resynchronizations_slow_down(core):
     times = []
     for _ in range(5):
-        rig.lose_state()
-        rig.now = max(rig.now, rig.connections.dial_at())
-        times.append(rig.now)
-        rig.session = rig.resynchronize()
+        core.lose_state()
+        core.now = max(core.now, core.router.connect_at())
+        times.append(core.now)
+        core.session = core.resynchronize()
     assert times == [0, 0, 1, 3, 7]
 
 
-def test_a_failed_resynchronization_keeps_the_old_connection_and_is_repeated(rig):
-    rig.lose_state()
-    successor = rig.connections.on_connect(0)
-    rig.call(SYNCHRONIZE, session=successor)
-    rig.reply(protocol.REFUSED, b"no")
+def test_a_failed_resynchronization_keeps_the_old_connection_and_is_repeated(core):
+    core.lose_state()
+    successor = core.router.on_connect(0)
+    core.call(SYNCHRONIZE, session=successor)
+    core.reply(protocol.REFUSED, b"no")
     assert successor.finished
-    rig.connections.on_close(successor, 0)
-    assert not rig.session.finished
-    assert rig.connections.dial_at() == 0
+    core.router.on_close(successor, 0)
+    assert not core.session.finished
+    assert core.router.connect_at() == 0
 
 
 @pytest.mark.parametrize(("status", "passed_on"), [(protocol.OK, []), (protocol.REFUSED, [protocol.UPDATE])])
-def test_an_event_on_both_connections_is_a_double_unless_it_was_refused(rig, status, passed_on):
-    rig.lose_state()
-    successor = rig.resynchronize()
-    rig.call(protocol.UPDATE)
-    rig.reply(status)
-    assert not rig.session.finished
-    rig.call(protocol.UPDATE, event(pod(), container(cpus=4)), successor)
-    assert rig.drain() == passed_on
-    assert rig.session.finished
+def test_an_event_on_both_connections_is_a_duplicate_unless_it_was_refused(core, status, passed_on):
+    core.lose_state()
+    successor = core.resynchronize()
+    core.call(protocol.UPDATE)
+    core.reply(status)
+    assert not core.session.finished
+    core.call(protocol.UPDATE, event(pod(), container(cpus=4)), successor)
+    assert core.drain() == passed_on
+    assert core.session.finished
 
 
-def test_there_are_never_three_connections(rig):
-    first, second, third = rig.session, rig.resynchronize(), rig.resynchronize()
+def test_there_are_never_three_connections(core):
+    first, second, third = core.session, core.resynchronize(), core.resynchronize()
     assert [session.finished for session in (first, second, third)] == [True, False, False]
 
 

@@ -54,7 +54,7 @@ def test_a_message_is_cut_as_the_runtime_needs(size):
 
 
 @pytest.mark.parametrize("step", [1, 7, 10_000])
-def test_lanes_interleave_and_input_may_end_anywhere(step):
+def test_channels_interleave_and_input_may_end_anywhere(step):
     long, cut = frames(1, 3, 1, b"x" * 5000), 8 + 4096
     data = long[:cut] + frames(2, 1, 2, b"short") + frames(9, 1, 1, b"nobody's") + long[cut:]
     decoder = ttrpc.Decoder()

@@ -25,7 +25,7 @@ from tests.relay.helpers import (
 
 EVENT = event(pod(), container())
 # Once a path exists, the relay kills itself before or after its next use of the runtime's socket.
-TRAP = """
+KILL_SELF = """
 def die(*arguments, real=sockets.{0}):
     if arguments[0].getpeername().endswith("nri.sock") and os.path.exists({2!r}):
         if {1}:
@@ -44,11 +44,11 @@ class Unit:
 
     def start(self, changes=""):
         ready, stored = self.systemd.times_ready(), self.systemd.stored()
-        changes += "\nconnections._CREATION = 0"
+        changes += "\nconnections._CREATION_SECONDS = 0"
         self.relay = self._start(stored=stored, changes=changes, NOTIFY_SOCKET=self.systemd.address)
         self.wait_until_ready = lambda: eventually(lambda: self.systemd.times_ready() > ready)
 
-    def leave(self):
+    def exit(self):
         assert self.relay.end(signal.SIGHUP) == 0
 
     def kill(self):
@@ -56,17 +56,17 @@ class Unit:
         self.relay.end(signal.SIGKILL)
 
     def restart(self, changes=""):
-        self.leave()
+        self.exit()
         self.start(changes)
         self.wait_until_ready()
 
 
 @pytest.fixture
-def unit(home, runtime, agent, start, later):
+def unit(home, runtime, agent, start, in_background):
     with closing(Systemd(home)) as systemd:
         unit = Unit(systemd, start)
         unit.start()
-        synchronize(runtime, agent, later, new_agent=True)
+        synchronize(runtime, agent, in_background, new_agent=True)
         unit.wait_until_ready()
         yield unit
 
@@ -74,7 +74,7 @@ def unit(home, runtime, agent, start, later):
 def test_a_request_that_comes_between_two_relays_is_served_on_the_same_connection(unit, runtime, agent, home):
     [plugin] = runtime.plugins
     for _ in range(3):
-        unit.leave()
+        unit.exit()
         assert relay_control.is_connected(str(home))
         stream = plugin.begin("CreateContainer", EVENT, PATIENCE)
         unit.start()
@@ -88,15 +88,15 @@ def test_a_request_that_comes_between_two_relays_is_served_on_the_same_connectio
 
 def test_the_time_that_a_request_has_waited_counts(unit, runtime, home):
     write_rules(home)
-    unit.leave()
+    unit.exit()
     stream = runtime.plugins[0].begin("CreateContainer", EVENT, 3600)
     unit.start("import time; time.monotonic = lambda real=time.monotonic: real() + 3000")
     assert cpus_of(runtime.plugins[0].finish(stream)) == "2-15"
 
 
-def test_a_restart_waits_for_the_open_request(unit, runtime, agent, later):
-    unit.restart("relay._FINISHING = 3600")
-    reply = later(runtime.send, CREATE, pod(), container())
+def test_a_restart_waits_for_the_open_request(unit, runtime, agent, in_background):
+    unit.restart("relay._RESTART_GRACE = 3600")
+    reply = in_background(runtime.send, CREATE, pod(), container())
     agent.accept()
     agent.expect(CREATE)
     unit.relay.process.send_signal(signal.SIGHUP)
@@ -106,7 +106,7 @@ def test_a_restart_waits_for_the_open_request(unit, runtime, agent, later):
 
 
 def test_a_restart_waits_for_a_reply_that_does_not_fit_the_socket(unit, runtime, agent):
-    unit.restart("relay._FINISHING = 3600")
+    unit.restart("relay._RESTART_GRACE = 3600")
     [plugin], long = runtime.plugins, bytes(1 << 20)
     stream = plugin.begin("CreateContainer", EVENT, PATIENCE)
     agent.accept()
@@ -115,8 +115,8 @@ def test_a_restart_waits_for_a_reply_that_does_not_fit_the_socket(unit, runtime,
     assert (plugin.finish(stream), unit.relay.process.wait(PATIENCE)) == (long, 0)
 
 
-def test_what_the_agent_is_owed_is_handed_over_once_and_in_order(unit, runtime, agent, later):
-    unit.restart("relay._FINISHING = 0")
+def test_the_agents_queue_is_handed_over_once_and_in_order(unit, runtime, agent, in_background):
+    unit.restart("relay._RESTART_GRACE = 0")
     [plugin] = runtime.plugins
     runtime.send(RUN_POD, pod())
     agent.accept()
@@ -132,10 +132,10 @@ def test_what_the_agent_is_owed_is_handed_over_once_and_in_order(unit, runtime, 
     assert plugin.finish(stream) == PINNED
     unit.kill()
     unit.start()
-    synchronize(runtime, agent, later, new_agent=True)
+    synchronize(runtime, agent, in_background, new_agent=True)
 
 
-@pytest.mark.parametrize("how", [Unit.leave, Unit.kill])
+@pytest.mark.parametrize("how", [Unit.exit, Unit.kill])
 @pytest.mark.parametrize("cut", [3, 12, 4104, 5000])
 def test_half_a_request_is_handed_over(unit, runtime, agent, how, cut):
     [plugin], body = runtime.plugins, event(pod(), container("x" * 4000))
@@ -150,21 +150,23 @@ def test_half_a_request_is_handed_over(unit, runtime, agent, how, cut):
     assert plugin.finish(99) == PINNED
 
 
-def test_a_killed_relays_open_request_is_answered_and_then_all_is_synchronized(unit, runtime, agent, later):
-    reply = later(runtime.send, CREATE, pod(), container())
+def test_a_killed_relays_open_request_is_answered_and_then_all_is_synchronized(
+    unit, runtime, agent, in_background
+):
+    reply = in_background(runtime.send, CREATE, pod(), container())
     agent.expect(CREATE)
     unit.kill()
     unit.start()
     agent.accept()
     agent.serve(CREATE | REPLAYED, body=PINNED)
     assert reply.result() == PINNED
-    synchronize(runtime, agent, later)
-    assert_creates(runtime, agent, later)
+    synchronize(runtime, agent, in_background)
+    assert_creates(runtime, agent, in_background)
 
 
 @pytest.mark.parametrize("sent", [False, True])
-def test_a_reply_that_may_not_have_been_sent_is_sent_again(unit, runtime, agent, later, home, sent):
-    unit.restart(TRAP.format("send", sent, str(home)))
+def test_a_reply_that_may_not_have_been_sent_is_sent_again(unit, runtime, agent, in_background, home, sent):
+    unit.restart(KILL_SELF.format("send", sent, str(home)))
     [plugin] = runtime.plugins
     stream = plugin.begin("CreateContainer", EVENT, PATIENCE)
     agent.accept()
@@ -174,8 +176,8 @@ def test_a_reply_that_may_not_have_been_sent_is_sent_again(unit, runtime, agent,
     assert [plugin.finish(stream) for _ in range(1 + sent)] == [PINNED] * (1 + sent)
 
 
-def test_a_connection_at_an_unknown_place_is_closed_at_once(unit, runtime, agent, later, home):
-    unit.restart(TRAP.format("receive", True, str(home / "now")))
+def test_a_connection_at_an_unknown_place_is_closed_at_once(unit, runtime, agent, in_background, home):
+    unit.restart(KILL_SELF.format("receive", True, str(home / "now")))
     (home / "now").touch()
     [plugin] = runtime.plugins
     stream = plugin.begin("CreateContainer", EVENT, PATIENCE)
@@ -187,15 +189,15 @@ def test_a_connection_at_an_unknown_place_is_closed_at_once(unit, runtime, agent
 
 
 @pytest.mark.parametrize("why", ["version", "gone", "going"])
-def test_a_connection_of_no_use_gives_way_to_a_new_one(unit, runtime, agent, later, start, why):
-    unit.leave()
+def test_a_connection_of_no_use_gives_way_to_a_new_one(unit, runtime, agent, in_background, start, why):
+    unit.exit()
     stored, ready = unit.systemd.stored(), unit.systemd.times_ready()
     if why == "gone":
         runtime.restart()
     if why == "going":  # which systemd does not notice
         runtime.plugins[0].socket.shutdown(1)
     unit.start("handover._PREFIX = 'nri2-'" if why == "version" else "")
-    handshake = later(runtime.accept)
+    handshake = in_background(runtime.accept)
     agent.accept()
     agent.expect(SYNCHRONIZE)
     assert (unit.systemd.times_ready(), unit.systemd.stored()) == (ready, [])
@@ -203,14 +205,14 @@ def test_a_connection_of_no_use_gives_way_to_a_new_one(unit, runtime, agent, lat
     handshake.result()
     unit.wait_until_ready()
     assert len(unit.systemd.stored()) == len(stored)
-    assert_creates(runtime, agent, later)
+    assert_creates(runtime, agent, in_background)
     assert len(runtime.plugins) == 1
 
 
-def test_a_restart_between_the_two_offers_of_one_event_answers_it_once(unit, runtime, agent, later):
+def test_a_restart_between_the_two_offers_of_one_event_answers_it_once(unit, runtime, agent, in_background):
     runtime.send(RUN_POD, pod())
     agent.serve(RUN_POD, NEED_SYNC)
-    synchronize(runtime, agent, later)
+    synchronize(runtime, agent, in_background)
     old, new = runtime.plugins
     stream = old.begin("CreateContainer", EVENT, PATIENCE)
     agent.serve(CREATE, body=PINNED)
@@ -231,7 +233,7 @@ def test_a_stop_closes_the_connection_though_systemd_holds_it(unit, runtime, hom
         os.close(copy)
 
 
-def test_a_journal_that_is_cut_off_at_any_page_is_true_or_unknown(monkeypatch):
+def test_a_replay_log_that_is_cut_off_at_any_page_is_true_or_unknown(monkeypatch):
     class Killed(Exception):
         pass
 

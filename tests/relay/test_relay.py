@@ -27,12 +27,14 @@ from tests.relay.helpers import (
 )
 
 
-def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(runtime, agent, start, later):
+def test_the_handshake_joins_a_split_synchronize_and_frames_a_long_reply(
+    runtime, agent, start, in_background
+):
     containers = [container(f"c{number}") for number in range(500)]
     updates = nri_pb2.UpdatesReply(updates=[{"container_id": c.id} for c in containers])
     assert updates.ByteSize() > 4096
     start()
-    handshake = later(runtime.accept, [pod()], containers, split=3)
+    handshake = in_background(runtime.accept, [pod()], containers, split=3)
     assert agent.accept().runtime_name == "containerd"
     snapshot = agent.serve(protocol.SYNCHRONIZE, body=updates.SerializeToString())
     assert nri_pb2.Snapshot.FromString(snapshot) == nri_pb2.Snapshot(pods=[pod()], containers=containers)
@@ -54,8 +56,8 @@ def test_notifications_are_answered_at_once_and_passed_on_in_order(relay, runtim
 
 
 @pytest.mark.parametrize("kind", [protocol.CREATE, protocol.START, protocol.UPDATE, protocol.STOP])
-def test_a_refusal_reaches_the_runtime(relay, runtime, agent, later, kind):
-    reply = later(runtime.send, kind, pod(), container())
+def test_a_refusal_reaches_the_runtime(relay, runtime, agent, in_background, kind):
+    reply = in_background(runtime.send, kind, pod(), container())
     agent.serve(kind, protocol.REFUSED, b"no room")
     with pytest.raises(Refused, match=r"^bayplan: no room$"):
         reply.result()
@@ -67,8 +69,8 @@ def test_an_unknown_method_is_unimplemented(relay, runtime):
     assert refusal.value.code == UNIMPLEMENTED
 
 
-def test_a_request_survives_the_agents_death(relay, runtime, agent, later):
-    reply = later(runtime.send, protocol.CREATE, pod(), container())
+def test_a_request_survives_the_agents_death(relay, runtime, agent, in_background):
+    reply = in_background(runtime.send, protocol.CREATE, pod(), container())
     agent.expect(protocol.CREATE)
     agent.accept()
     agent.serve(protocol.CREATE | protocol.REPLAYED, body=PINNED)
@@ -118,87 +120,89 @@ def test_an_absent_agent_catches_up(runtime, start, home):
 
 
 @pytest.mark.parametrize("newest_first", [False, True])
-def test_a_resynchronization_leaves_no_gap_and_no_double(relay, runtime, agent, later, home, newest_first):
+def test_a_resynchronization_leaves_no_gap_and_no_duplicate(
+    relay, runtime, agent, in_background, home, newest_first
+):
     write_rules(home)
-    reply = later(runtime.send, protocol.CREATE, pod(), container())
+    reply = in_background(runtime.send, protocol.CREATE, pod(), container())
     agent.serve(protocol.CREATE, protocol.NEED_SYNC)
     assert cpus_of(reply.result()) == "2-15"
 
-    handshake = later(runtime.accept, [pod()], [container()])
+    handshake = in_background(runtime.accept, [pod()], [container()])
     agent.serve(protocol.SYNCHRONIZE)
     handshake.result()
-    successor = runtime.plugins.pop()  # the runtime takes a moment to enrol it
-    assert_creates(runtime, agent, later, "before")
+    successor = runtime.plugins.pop()  # the runtime takes a moment to activate it
+    assert_creates(runtime, agent, in_background, "before")
     runtime.plugins.insert(0 if newest_first else 1, successor)
-    assert_creates(runtime, agent, later, "during")
-    assert_creates(runtime, agent, later, "after")
+    assert_creates(runtime, agent, in_background, "during")
+    assert_creates(runtime, agent, in_background, "after")
     assert runtime.plugins == [successor]
 
 
-def test_a_restarted_runtime_is_found_and_its_new_version_passed_on(relay, runtime, agent, later):
+def test_a_restarted_runtime_is_found_and_its_new_version_passed_on(relay, runtime, agent, in_background):
     runtime.close()
     eventually(lambda: "waiting for the runtime" in relay.log())
     runtime.version = "2.3.0"
     runtime.restart()
-    handshake = later(runtime.accept)
+    handshake = in_background(runtime.accept)
     assert nri_pb2.Configure.FromString(agent.serve(protocol.CONFIGURE)).runtime_version == "2.3.0"
     agent.serve(protocol.SYNCHRONIZE)
     handshake.result()
-    assert_creates(runtime, agent, later)
+    assert_creates(runtime, agent, in_background)
 
 
 @pytest.mark.parametrize("garbage", [struct.pack(">II", 1, 1 << 30), frames(1, 99, 1, b"\xff")])
-def test_a_bad_frame_costs_only_that_connection(relay, runtime, agent, later, garbage):
+def test_a_bad_frame_costs_only_that_connection(relay, runtime, agent, in_background, garbage):
     runtime.plugins[0].write(garbage)
-    synchronize(runtime, agent, later)
-    assert_creates(runtime, agent, later)
+    synchronize(runtime, agent, in_background)
+    assert_creates(runtime, agent, in_background)
     assert len(runtime.plugins) == 1
     assert "hanging up on containerd" in relay.log()
 
 
-def test_a_refused_synchronize_is_tried_again(runtime, agent, start, later):
+def test_a_refused_synchronize_is_tried_again(runtime, agent, start, in_background):
     start()
-    handshake = later(runtime.accept)
+    handshake = in_background(runtime.accept)
     agent.accept()
     agent.serve(protocol.SYNCHRONIZE, protocol.REFUSED, b"no topology")
     with pytest.raises(Refused, match="no topology"):
         handshake.result()
-    synchronize(runtime, agent, later)
+    synchronize(runtime, agent, in_background)
 
 
 @pytest.mark.parametrize("abstract", [False, True])
-def test_readiness_follows_the_first_synchronize(runtime, agent, start, later, home, abstract):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind("\0" * abstract + f"{home}/notify")
+def test_readiness_follows_the_first_synchronize(runtime, agent, start, in_background, home, abstract):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify_socket:
+        notify_socket.bind("\0" * abstract + f"{home}/notify")
         start(NOTIFY_SOCKET="@" * abstract + f"{home}/notify")
-        handshake = later(runtime.accept)
+        handshake = in_background(runtime.accept)
         agent.accept()
         agent.expect(protocol.SYNCHRONIZE)
         with pytest.raises(BlockingIOError):
-            manager.recv(64, socket.MSG_DONTWAIT)
+            notify_socket.recv(64, socket.MSG_DONTWAIT)
         agent.reply()
         handshake.result()
-        manager.settimeout(PATIENCE)
-        assert b"READY=1" in iter(lambda: manager.recv(64), b"")
+        notify_socket.settimeout(PATIENCE)
+        assert b"READY=1" in iter(lambda: notify_socket.recv(64), b"")
 
 
-def test_stopping_answers_the_open_request(relay, runtime, agent, later, home):
+def test_stopping_answers_the_open_request(relay, runtime, agent, in_background, home):
     write_rules(home)
-    reply = later(runtime.send, protocol.CREATE, pod(), container())
+    reply = in_background(runtime.send, protocol.CREATE, pod(), container())
     agent.expect(protocol.CREATE)
     assert relay.stop() == 0
     assert cpus_of(reply.result()) == "2-15"
 
 
-def test_the_memory_of_a_large_synchronize_is_given_back(relay, runtime, agent, later):
+def test_the_memory_of_a_large_synchronize_is_given_back(relay, runtime, agent, in_background):
     before = int(relay.status("RssAnon"))
     containers = [container(f"{number:03500}") for number in range(2000)]
     for _ in range(2):
         runtime.restart()
-        handshake = later(runtime.accept, [pod()], containers, split=5)
+        handshake = in_background(runtime.accept, [pod()], containers, split=5)
         assert len(agent.serve(protocol.SYNCHRONIZE)) > 13 << 20
         handshake.result()
-    assert_creates(runtime, agent, later)
+    assert_creates(runtime, agent, in_background)
     assert int(relay.status("RssAnon")) < before + 1024
     # It is held once, beside a piece of it and that piece's copy.
     assert int(relay.status("VmHWM")) < int(relay.status("VmRSS")) + (22 << 10)

@@ -56,17 +56,17 @@ def test_the_control_socket_starts_the_agent_without_a_runtime(start, home):
         client.makefile("rb").read()
 
 
-def test_an_agent_that_left_or_crashed_starts_again(runtime, start):
+def test_an_agent_that_exited_or_crashed_starts_again(runtime, start):
     relay = start(AGENT)
     runtime.accept()
-    first = ask(runtime, "leave")["pid"]
+    first = ask(runtime, "exit")["pid"]
     eventually(lambda: is_gone(first))
     second = ask(runtime)["pid"]
     assert len({first, second, ask(runtime, "crash")["pid"]}) == 3
     assert "the agent exited with status 3" in relay.log()
 
 
-@pytest.mark.parametrize(("name", "end"), [("freeze", signal.SIGABRT), ("deaf", signal.SIGKILL)])
+@pytest.mark.parametrize(("name", "end"), [("freeze", signal.SIGABRT), ("ignore-abort", signal.SIGKILL)])
 def test_an_agent_that_hangs_is_replaced_and_its_request_answered(runtime, start, name, end):
     relay = start(AGENT, changes="supervisor.CHECK_EVERY = 0.5")
     runtime.accept()

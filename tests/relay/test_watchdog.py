@@ -15,43 +15,43 @@ from agent.hooks.relay import supervisor
 from agent.hooks.relay.backoff import NEVER
 
 
-def heard(manager) -> bool:
+def got_keepalive(notify_socket) -> bool:
     try:
-        return manager.recv(64) == b"WATCHDOG=1"
+        return notify_socket.recv(64) == b"WATCHDOG=1"
     except BlockingIOError:
         return False
 
 
-def test_systemd_hears_of_a_turning_loop_and_of_work_but_not_of_a_hang_or_an_endless_loop(home, monkeypatch):
-    async def live(manager, watchdog):
+def test_systemd_gets_keepalives_while_idle_or_working_but_not_in_a_hang_or_endless_loop(home, monkeypatch):
+    async def live(notify_socket, watchdog):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(loop.show_life, watchdog)
             for _ in range(2):
-                await anyio.wait_readable(manager)
-                assert heard(manager)
-            while heard(manager):
+                await anyio.wait_readable(notify_socket)
+                assert got_keepalive(notify_socket)
+            while got_keepalive(notify_socket):
                 pass
             time.sleep(0.2)
-            assert not heard(manager)
+            assert not got_keepalive(notify_socket)
             limit = time.process_time() + 30
-            while not heard(manager):
+            while not got_keepalive(notify_socket):
                 assert time.process_time() < limit
             monkeypatch.setattr(protocol, "LONGEST_WORK", 0)
-            heard(manager)
+            got_keepalive(notify_socket)
             limit = time.process_time() + 0.3
             while time.process_time() < limit:
                 sum(range(1000))
-            assert not heard(manager)
+            assert not got_keepalive(notify_socket)
             tasks.cancel_scope.cancel()
 
     monkeypatch.setattr(systemd.faulthandler, "enable", lambda: None)  # pytest has its own
     monkeypatch.setenv("WATCHDOG_USEC", "100000")
     monkeypatch.setenv("NOTIFY_SOCKET", str(home / "notify"))
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind(str(home / "notify"))
-        manager.setblocking(False)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify_socket:
+        notify_socket.bind(str(home / "notify"))
+        notify_socket.setblocking(False)
         with contextlib.closing(systemd.Watchdog()) as watchdog:
-            anyio.run(live, manager, watchdog)
+            anyio.run(live, notify_socket, watchdog)
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 

@@ -1,48 +1,59 @@
 """What the wrapper needs to know of runc's and crun's command lines. It imports nothing."""
 
-_GLOBAL_VALUES = ("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager")
-_VALUES = ("bundle", "config", "console-socket", "pid-file", "pidfd-socket", "preserve-fds", "resources")
-_SHORT = {"b": "bundle", "f": "config", "r": "resources"}
+# The options that take a value: before the command's name, and after it.
+_GLOBAL_OPTIONS = ("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager")
+_OPTIONS = ("bundle", "config", "console-socket", "pid-file", "pidfd-socket", "preserve-fds", "resources")
+_SHORT_OPTIONS = {"b": "bundle", "f": "config", "r": "resources"}
 
 
 class Command:
+    """A command line of the form `[GLOBAL OPTIONS] NAME [OPTIONS] ID`."""
+
     def __init__(self, words: list[str]) -> None:
         self.words = words
-        self.command = self.id = ""
-        self.before: list[str] = []  # the global options
-        self._values: dict[str, tuple[int, int]] = {}  # which word has an option's value, and from where
-        at, options = 0, True
-        while at < len(words):
-            word = words[at]
-            if word == "--" and options:
-                options = not self.command
-            elif word.startswith("-") and word != "-" and options:
-                at = self._option(at)
-            elif self.command:
+        self.name = self.id = ""
+        self.global_options: list[str] = []
+        # For each option, the index of the word with its value, and where in that word the value starts.
+        self._values: dict[str, tuple[int, int]] = {}
+        index, reads_options = 0, True
+        while index < len(words):
+            word = words[index]
+            if word == "--" and reads_options:
+                reads_options = not self.name  # before the name, it ends only the global options
+            elif word.startswith("-") and word != "-" and reads_options:
+                index = self._read_option(index)
+            elif self.name:
                 self.id = word
             else:
-                self.command, self.before = word, words[:at]
-            at += 1
+                self.name, self.global_options = word, words[:index]
+            index += 1
 
-    def _option(self, at: int) -> int:
-        """Returns its last word."""
-        word = self.words[at]
-        name, equals, _ = word.lstrip("-").partition("=")
-        known = _VALUES if self.command else _GLOBAL_VALUES
-        if self.command and not (self.command == "delete" and name == "f"):
-            if name not in known and len(name) > 1 and word[1] in _SHORT:  # getopt's -bPATH
-                self._values[_SHORT[word[1]]] = at, 2
-                return at
-            name = _SHORT.get(name, name)
-        if name in known and (equals or at + 1 < len(self.words)):
-            self._values[name] = (at, word.index("=") + 1) if equals else (at + 1, 0)
-            return self._values[name][0]
-        return at
+    def _read_option(self, index: int) -> int:
+        """Returns the index of the option's last word."""
+        word = self.words[index]
+        option, equals, _ = word.lstrip("-").partition("=")
+        known = _OPTIONS if self.name else _GLOBAL_OPTIONS
+        is_force = self.name == "delete" and option == "f"
+        if self.name and not is_force:
+            if option not in known and len(option) > 1 and word[1] in _SHORT_OPTIONS:  # getopt's -bPATH
+                self._values[_SHORT_OPTIONS[word[1]]] = index, 2
+                return index
+            option = _SHORT_OPTIONS.get(option, option)
+        if option in known and equals:
+            self._values[option] = index, word.index("=") + 1
+        elif option in known and index + 1 < len(self.words):
+            self._values[option] = index + 1, 0
+            return index + 1
+        return index
 
-    def value(self, name: str) -> str:
-        at, start = self._values.get(name, (None, 0))
-        return "" if at is None else self.words[at][start:]
+    def value(self, option: str) -> str:
+        if option not in self._values:
+            return ""
+        index, start = self._values[option]
+        return self.words[index][start:]
 
-    def with_value(self, name: str, value: str) -> list[str]:
-        at, start = self._values[name]
-        return [*self.words[:at], self.words[at][:start] + value, *self.words[at + 1 :]]
+    def with_value(self, option: str, value: str) -> list[str]:
+        index, start = self._values[option]
+        words = self.words.copy()
+        words[index] = words[index][:start] + value
+        return words

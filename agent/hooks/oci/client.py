@@ -1,4 +1,4 @@
-"""One question to the agent. This runs for every container, so it imports only what is written in C."""
+"""One request to the agent. This runs for every container, so it imports only modules in C."""
 
 import _socket
 import marshal
@@ -12,23 +12,24 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The runtimes wait for minutes, but for a delete containerd gives ten seconds in all.
-PATIENCE, SHORT_PATIENCE = 30.0, 2.0
+TIMEOUT, SHORT_TIMEOUT = 30.0, 2.0
 
 
 class Unreachable(Exception):
-    """The agent has given no answer. It may still act on the question."""
+    """The agent has given no answer. It may still act on the request."""
 
 
-def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) -> "dict[str, Any]":
-    """Raises Refusal or Unreachable. An agent that dies is asked once more, as the relay does."""
-    deadline = time.monotonic() + patience
-    body, flags = marshal.dumps({"step": step, "deadline": deadline, **facts}), 0
+def ask(run_dir: str, step: str, timeout: float = TIMEOUT, **fields: object) -> "dict[str, Any]":
+    """`step` is an `OciStep`. Raises Refusal or Unreachable. If the agent dies, it is asked once more."""
+    deadline = time.monotonic() + timeout
+    body = marshal.dumps({"step": step, "deadline": deadline, **fields})
+    flags = 0
     while True:
         try:
             kind, reply = _exchange(f"{run_dir}/{protocol.SOCKET}", protocol.OCI | flags, body, deadline)
         except (OSError, protocol.ProtocolError) as error:
             died = isinstance(error, ConnectionResetError | BrokenPipeError)
-            if flags or not died:
+            if flags == protocol.REPLAYED or not died:
                 raise Unreachable(error) from None
             flags = protocol.REPLAYED
             continue
@@ -39,8 +40,8 @@ def ask(run_dir: str, step: str, patience: float = PATIENCE, **facts: object) ->
             return answer
 
 
-def note_missed(run_dir: str, line: str = "") -> None:
-    """Has the agent look around at its next event. The line is a new container's id and bundle."""
+def record_missed(run_dir: str, line: str = "") -> None:
+    """Makes the agent list the containers at its next event. The line is a new one's id and bundle."""
     try:
         with open(f"{run_dir}/{protocol.MISSED}", "ab") as file:
             file.write(f"{line}\n".encode(errors="replace") if line else b"")
@@ -48,7 +49,7 @@ def note_missed(run_dir: str, line: str = "") -> None:
         return
 
 
-def shown(refusal: Refusal) -> str:
+def error_line(refusal: Refusal) -> str:
     """As one line, for the runtime to pass on."""
     return f"bayplan: {' '.join(str(refusal).splitlines())}"
 

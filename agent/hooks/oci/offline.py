@@ -43,7 +43,7 @@ class Offline:
     def created(self, bundle: str, content: bytes) -> None:
         if found := self._container(spec_json.load(content, f"{bundle}/config.json")):
             self._decide(protocol.START, found)
-            client.note_missed(self._run_dir, f"{self._id} {bundle}")
+            client.record_missed(self._run_dir, f"{self._id} {bundle}")
 
     def update(self, content: bytes) -> dict[str, Any]:
         resources = spec_json.load(content, "the update's resources")
@@ -74,7 +74,7 @@ class Offline:
             for layer in tree.layers(found.cgroup) if cpus else ():
                 with contextlib.suppress(OSError):  # as with no fallback file
                     files.set_attribute(tree.file(layer, CPUS), cpulist.render(cpus))
-        client.note_missed(self._run_dir, f"{state.id} {state.bundle}")
+        client.record_missed(self._run_dir, f"{state.id} {state.bundle}")
         return {"pid": state.pid, "rlimits": limits}
 
     def _container(self, spec: Table) -> Container | None:

@@ -1,4 +1,4 @@
-"""Runs the real runtime as if its caller had. It imports only what is written in C."""
+"""Runs the real runtime as if its caller had. It imports only modules in C."""
 
 import _signal  # type: ignore[import-not-found]
 import posix
@@ -18,7 +18,7 @@ _FORWARDED = (
 _CALLER = posix.getpid()
 
 
-def become(path: str, words: list[str]) -> "NoReturn":
+def exec_runtime(path: str, words: list[str]) -> "NoReturn":
     # Python ignores these two, and adds a locale to the environment.
     for number in _signal.SIGPIPE, _signal.SIGXFSZ:
         _signal.signal(number, _signal.SIG_DFL)
@@ -40,23 +40,29 @@ def become(path: str, words: list[str]) -> "NoReturn":
 def run(path: str, words: list[str]) -> int:
     """Returns the wait status. Signals to this process go to the runtime meanwhile."""
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _FORWARDED)
-    reaping = _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if ignored, there is no status to wait for
-    if not (child := posix.fork()):
-        _signal.signal(_signal.SIGCHLD, reaping)
+    # If SIGCHLD is ignored, there is no status to wait for.
+    old_sigchld = _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    child = posix.fork()
+    if child == 0:
+        _signal.signal(_signal.SIGCHLD, old_sigchld)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-        become(path, words)
-    before = {number: _signal.signal(number, lambda got, _: posix.kill(child, got)) for number in _FORWARDED}
+        exec_runtime(path, words)
+    old_handlers = {
+        number: _signal.signal(number, lambda got, _: posix.kill(child, got)) for number in _FORWARDED
+    }
     _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     # Not reaped yet, so that its pid is still its own for as long as signals are sent there.
     posix.waitid(posix.P_PID, child, posix.WEXITED | posix.WNOWAIT)
-    for number, handler in before.items():
+    for number, handler in old_handlers.items():
         _signal.signal(number, handler)
     return posix.waitpid(child, 0)[1]
 
 
-def end_as(status: int) -> "NoReturn":
+def exit_with(status: int) -> "NoReturn":
+    """Ends this process as the runtime has ended: with its exit status, or by its signal."""
     if posix.WIFSIGNALED(status):
-        if (number := posix.WTERMSIG(status)) != _signal.SIGKILL:
+        number = posix.WTERMSIG(status)
+        if number != _signal.SIGKILL:
             _signal.signal(number, _signal.SIG_DFL)
         posix.kill(posix.getpid(), number)
     posix._exit(posix.WEXITSTATUS(status) if posix.WIFEXITED(status) else 128 + posix.WTERMSIG(status))

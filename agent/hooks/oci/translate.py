@@ -11,7 +11,7 @@ from agent.policy import plugins
 from agent.topology import cpulist, machine
 from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
 
-# The wrapper keeps here the `cpu` table that it found, which is all that tells a user's cpuset from its own.
+# In this annotation the wrapper saves the original `cpu` table, to tell a user's cpuset from its own later.
 ORIGINAL = "bayplan.original-cpu"
 
 CONTAINERD, CRIO, OTHER = Runtime("containerd"), Runtime("cri-o"), Runtime("podman")
@@ -48,7 +48,7 @@ _KEYS = {
 
 
 class State(NamedTuple):
-    """What a hook is told."""
+    """What the runtime gives a hook on its standard input."""
 
     id: str
     bundle: str
@@ -57,9 +57,20 @@ class State(NamedTuple):
 
 
 def state(content: bytes) -> State:
-    given = load(content, what := "the state on the hook's standard input")
+    what = "the state on the hook's standard input"
+    given = load(content, what)
     with well_formed(what):
-        return State(given["id"] + "", given["bundle"] + "", int(given.get("pid") or 0), "root" in given)
+        return State(
+            id=_text(given["id"]),
+            bundle=_text(given["bundle"]),
+            pid=int(given.get("pid") or 0),
+            by_crun="root" in given,
+        )
+
+
+def _text(value: str) -> str:
+    """Raises TypeError if the JSON has anything but a string here."""
+    return value + ""
 
 
 def _cgroup(spec: Table) -> str:
@@ -73,15 +84,13 @@ def _runtime(spec: Table, cgroup: str) -> Runtime:
     name = posixpath.basename(cgroup)
     if name.startswith("crio-"):
         return CRIO
-    return (
-        CONTAINERD
-        if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in look(spec, "annotations")
-        else OTHER
-    )
+    if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in look(spec, "annotations"):
+        return CONTAINERD
+    return OTHER
 
 
 def is_marked(identifier: str, spec: Table) -> bool:
-    """The id is what an image or a pod, which can bring annotations too, cannot know."""
+    """Whether the wrapper has edited the spec. An image or a pod could forge the key, but not the id."""
     return str(look(spec, "annotations").get(ORIGINAL)).startswith(f"{identifier} ")
 
 
@@ -98,39 +107,43 @@ def is_sandbox(spec: Table, found: Container) -> bool:
 
 def container(identifier: str, spec: Table) -> Container:
     with well_formed("its config.json"):
-        notes = {key: text + "" for key, text in look(spec, "annotations").items()}
+        annotations = {key: _text(text) for key, text in look(spec, "annotations").items()}
         cgroup, resources = _cgroup(spec), look(spec, "linux", "resources")
         cpu, runtime = look(resources, "cpu"), _runtime(spec, cgroup)
         devices = look(spec, "linux").get("devices") or ()
         found = Container(
             id=identifier,
             name="main",
-            pod=Pod(identifier, identifier, OUTSIDE, identifier[:12], notes, "", True, netns=_netns(spec)),
+            pod=Pod(
+                identifier, identifier, OUTSIDE, identifier[:12], annotations, "", True, netns=_netns(spec)
+            ),
             cgroup=cgroup,
             throttled=(cpu.get("quota") or 0) > 0,
             devices=tuple(
                 DeviceNode(d["path"], d["type"], d.get("major", 0), d.get("minor", 0)) for d in devices
             ),
-            told_devices=_told(spec, "BAYPLAN_DEVICES"),
-            told_plugins=_told(spec, plugins.VARIABLE),
+            told_devices=_variable(spec, "BAYPLAN_DEVICES"),
+            told_plugins=_variable(spec, plugins.VARIABLE),
             hides_huge_pages=not resources.get("hugepageLimits"),
             runtime=runtime,
         )
         if runtime == OTHER:
-            return wanted(resources | {"cpu": original_cpu(identifier, spec)}, found)._replace(
-                cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems")
-            )
+            as_given = wanted(resources | {"cpu": original_cpu(identifier, spec)}, found)
+            return as_given._replace(cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems"))
         keys, parent = _KEYS[runtime], posixpath.dirname(cgroup)
-        sandbox, uid, namespace, pod, name = (notes.get(key, "") for key in keys[1:])
+        sandbox, uid, namespace, pod, name = (annotations.get(key, "") for key in keys[1:])
         # containerd 1.6 names no uid, but the kubelet has put it in the cgroup.
         uid = uid or paths.pod_uid(parent) or sandbox
-        owner = Pod(sandbox or identifier, uid, namespace, pod, notes, parent, paths.is_guaranteed(parent))
+        owner = Pod(
+            sandbox or identifier, uid, namespace, pod, annotations, parent, paths.is_guaranteed(parent)
+        )
         return wanted(resources, found._replace(name=name or identifier, pod=owner))
 
 
-def _told(spec: Table, name: str) -> tuple[str, ...]:
-    told = [each for each in look(spec, "process").get("env") or () if each.startswith(f"{name}=")]
-    return tuple(told[0].partition("=")[2].split(",")) if told else ()
+def _variable(spec: Table, name: str) -> tuple[str, ...]:
+    """The comma-separated items of an environment variable."""
+    entries = [each for each in look(spec, "process").get("env") or () if each.startswith(f"{name}=")]
+    return tuple(entries[0].partition("=")[2].split(",")) if entries else ()
 
 
 def wanted(resources: Table, current: Container) -> Container:
@@ -142,11 +155,11 @@ def wanted(resources: Table, current: Container) -> Container:
         memory |= sizes.huge_pages_by_kind(
             (it["pageSize"], it["limit"]) for it in resources.get("hugepageLimits") or ()
         )
-        weight, quota, period = (int(cpu.get(key) or 0) for key in ("shares", "quota", "period"))
+        shares, quota, period = (int(cpu.get(key) or 0) for key in ("shares", "quota", "period"))
         cpus, mems = _mask(cpu, "cpus"), _mask(cpu, "mems")
     if not current.pod.standalone:
         return current._replace(
-            size=Size(sizes.millicpus(weight, quota, period), memory), cpus=cpus, mems=mems
+            size=Size(sizes.millicpus(shares, quota, period), memory), cpus=cpus, mems=mems
         )
     # Outside Kubernetes, --cpus sets a quota and no shares.
     size = Size(max(round(quota * 1000 / (period or 100_000)), 0), memory)
@@ -156,28 +169,28 @@ def wanted(resources: Table, current: Container) -> Container:
 def with_sandbox(pod: Pod, spec: Table) -> Pod:
     """Adds what only the spec of the pod's sandbox says."""
     with well_formed("its sandbox's config.json"):
-        notes = look(spec, "annotations")
-        if text := notes.get("pod-linux-resources.crio.io") or notes.get(
-            "io.kubernetes.cri-o.PodLinuxResources"
-        ):
+        annotations = look(spec, "annotations")
+        text = annotations.get("pod-linux-resources.crio.io")
+        text = text or annotations.get("io.kubernetes.cri-o.PodLinuxResources")
+        if text:
             given = json.loads(text) or {}
-            figures = [
+            values = [
                 given.get(key) for key in ("cpu_shares", "cpu_quota", "cpu_period", "memory_limit_in_bytes")
             ]
         else:
-            figures = [
-                notes.get(f"{_CRI}sandbox-{key}")
+            values = [
+                annotations.get(f"{_CRI}sandbox-{key}")
                 for key in ("cpu-shares", "cpu-quota", "cpu-period", "memory")
             ]
-        *cpu, memory = (int(figure or 0) for figure in figures)
+        *cpu, memory = (int(value or 0) for value in values)
         total = Size(sizes.millicpus(*cpu), {machine.RAM: memory} if memory > 0 else {})
-        handler = notes.get("io.kubernetes.cri-o.RuntimeHandler", "")
+        handler = annotations.get("io.kubernetes.cri-o.RuntimeHandler", "")
         return pod._replace(total=total, netns=_netns(spec), runtime_handler=handler)
 
 
 def _netns(spec: Table) -> str:
-    spaces = look(spec, "linux").get("namespaces") or ()
-    return next((each.get("path") or "" for each in spaces if each.get("type") == "network"), "")
+    namespaces = look(spec, "linux").get("namespaces") or ()
+    return next((each.get("path") or "" for each in namespaces if each.get("type") == "network"), "")
 
 
 def _mask(cpu: Table, key: str) -> int:

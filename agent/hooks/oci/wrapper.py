@@ -1,4 +1,4 @@
-"""`bayplan-runtime`, for the three calls that its script hands over. It imports only what is written in C."""
+"""`bayplan-runtime`, for the three commands that its script passes on. It imports only modules in C."""
 
 import posix
 
@@ -6,6 +6,7 @@ from agent.errors import Refusal
 from agent.hooks import bypass
 from agent.hooks.oci import client, runtime
 from agent.hooks.oci.arguments import Command
+from agent.hooks.protocol import OciStep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,128 +19,136 @@ _INHERITABLE = ("core", "locks", "memlock", "msgqueue", "nice", "nofile", "rtpri
 
 
 def main(arguments: list[str]) -> "NoReturn":
-    run_dir, state_dir, real, *words = arguments
-    call = Command(words)
-    wrapper = _Wrapper(run_dir, state_dir, real, call)
-    step = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}.get(call.command)
-    if not (step and call.id):
-        runtime.become(real, words)
+    run_dir, state_dir, runtime_path, *words = arguments
+    command = Command(words)
+    wrapper = _Wrapper(run_dir, state_dir, runtime_path, command)
+    handlers = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}
+    handler = handlers.get(command.name)
+    if not (handler and command.id):
+        runtime.exec_runtime(runtime_path, words)
     if bypass.is_on(run_dir, state_dir):
-        step = wrapper.let_through
+        handler = wrapper.let_through
     try:
-        runtime.end_as(step())
+        runtime.exit_with(handler())
     except Refusal as refusal:
-        _complain(call, client.shown(refusal))
+        _report_error(command, client.error_line(refusal))
         posix._exit(1)
 
 
 class _Wrapper:
-    """Each step returns the runtime's wait status, or becomes the runtime if nothing is to follow."""
+    """Each handler returns the runtime's wait status, or execs the runtime if nothing is left to do."""
 
-    def __init__(self, run_dir: str, state_dir: str, real: str, call: Command) -> None:
-        self._run_dir, self._state_dir, self._real, self._call = run_dir, state_dir, real, call
+    def __init__(self, run_dir: str, state_dir: str, runtime_path: str, command: Command) -> None:
+        self._run_dir, self._state_dir = run_dir, state_dir
+        self._runtime_path, self._command = runtime_path, command
 
     def let_through(self) -> int:
-        call, line = self._call, ""
-        status = runtime.run(self._real, call.words)
-        if call.command == "create" and not status:
-            line = f"{call.id} {self._bundle()}"
-        if call.command == "delete" and not status:
-            self._keep_for_exec({})
-        client.note_missed(self._run_dir, line)
+        command, line = self._command, ""
+        status = runtime.run(self._runtime_path, command.words)
+        if command.name == "create" and not status:
+            line = f"{command.id} {self._bundle()}"
+        if command.name == "delete" and not status:
+            self._save_exec_limits({})
+        client.record_missed(self._run_dir, line)
         if not bypass.is_on(self._run_dir, self._state_dir):  # it was turned off meanwhile
-            self._tell("missed")
+            self._notify(OciStep.MISSED)
         return status
 
     def create(self) -> int:
-        call = self._call
+        command = self._command
         bundle = self._bundle()
-        path = _absolute(call.value("config") or "config.json", bundle)
+        path = _absolute(command.value("config") or "config.json", bundle)
         spec = _read(path, "give the runtime a bundle with a config.json")
         try:
-            answer = self._ask("create", bundle=bundle, spec=spec)
+            answer = self._ask(OciStep.CREATE, bundle=bundle, spec=spec)
         except client.Unreachable as why:
-            answer = self._stand_in(why).create(bundle, spec)
+            answer = self._offline(why).create(bundle, spec)
         if "spec" in answer:
-            _replace(path, spec := answer["spec"])
-        if not answer.get("follow"):
-            runtime.become(self._real, call.words)
-        if status := runtime.run(self._real, call.words):
-            self._tell("failed")
+            spec = answer["spec"]
+            _replace(path, spec)
+        if not answer.get("follow"):  # the agent does not need to hear how it went
+            runtime.exec_runtime(self._runtime_path, command.words)
+        if status := runtime.run(self._runtime_path, command.words):
+            self._notify(OciStep.CREATE_FAILED)
             return status
         try:
-            try:
-                if "missed" in answer:
-                    raise client.Unreachable(answer["missed"])
-                self._ask("created", bundle=bundle, spec=spec)
-            except client.Unreachable as why:
-                self._stand_in(why).created(bundle, spec)
-                self._tell("missed")  # in case the agent is back by now
+            self._report_created(bundle, spec, answer)
         except Refusal:
-            runtime.run(self._real, [*call.before, "delete", "--force", call.id])
-            self._tell("failed")
+            runtime.run(self._runtime_path, [*command.global_options, "delete", "--force", command.id])
+            self._notify(OciStep.CREATE_FAILED)
             raise
-        self._keep_for_exec(answer.get("rlimits", {}))
+        self._save_exec_limits(answer.get("rlimits", {}))
         return 0
 
-    def _keep_for_exec(self, limits: dict[str, tuple[int, int]]) -> None:
+    def _report_created(self, bundle: str, spec: bytes, answer: "dict[str, Any]") -> None:
+        """Raises Refusal if the container must not start."""
+        try:
+            if "missed" in answer:  # the agent has not answered the first step, so it is not waited for again
+                raise client.Unreachable(answer["missed"])
+            self._ask(OciStep.CREATED, bundle=bundle, spec=spec)
+        except client.Unreachable as why:
+            self._offline(why).created(bundle, spec)
+            self._notify(OciStep.MISSED)  # in case the agent is back by now
+
+    def _save_exec_limits(self, limits: dict[str, tuple[int, int]]) -> None:
         """containerd and CRI-O build an exec from their own copy of the spec. The script reads this file."""
         words = [f"--{kind}={soft}:{hard}" for kind, (soft, hard) in limits.items() if kind in _INHERITABLE]
-        path = f"{self._run_dir}/limits.{self._call.id}"
+        path = f"{self._run_dir}/limits.{self._command.id}"
         try:
-            if not words:
-                return posix.unlink(path)
-            with open(path, "w") as file:
-                print(*words, file=file)
+            if words:
+                with open(path, "w") as file:
+                    print(*words, file=file)
+            else:
+                posix.unlink(path)
         except OSError:
-            return None
+            return
 
     def update(self) -> int:
-        call, words = self._call, self._call.words
-        if source := call.value("resources"):
+        command, words = self._command, self._command.words
+        if source := command.value("resources"):
             wanted = _read(0 if source == "-" else source, "give --resources a JSON file")
             try:
-                answer = self._ask("update", resources=wanted)
+                answer = self._ask(OciStep.UPDATE, resources=wanted)
             except client.Unreachable as why:
-                answer = self._stand_in(why).update(wanted)
-            # The standard input has been read, so it has to be made anew even if nothing changes.
+                answer = self._offline(why).update(wanted)
+            # The standard input has been read, so it has to be replaced even if nothing changes.
             memory = posix.memfd_create("resources", 0)
             posix.pwrite(memory, answer.get("resources", wanted), 0)
             if source == "-":
                 posix.dup2(memory, 0)
                 posix.close(memory)
             else:
-                words = call.with_value("resources", f"/proc/self/fd/{memory}")
+                words = command.with_value("resources", f"/proc/self/fd/{memory}")
             if not answer.get("follow"):
-                runtime.become(self._real, words)
-        status = runtime.run(self._real, words)
-        self._tell("not updated" if status else "updated")
+                runtime.exec_runtime(self._runtime_path, words)
+        status = runtime.run(self._runtime_path, words)
+        self._notify(OciStep.UPDATE_FAILED if status else OciStep.UPDATED)
         return status
 
     def delete(self) -> int:
-        status = runtime.run(self._real, self._call.words)
+        status = runtime.run(self._runtime_path, self._command.words)
         if not status:
-            self._keep_for_exec({})
-        self._tell("deleted")
+            self._save_exec_limits({})
+        self._notify(OciStep.DELETED)
         return status
 
     def _bundle(self) -> str:
-        return _absolute(self._call.value("bundle") or ".")
+        return _absolute(self._command.value("bundle") or ".")
 
-    def _ask(self, step: str, **facts: bytes | str) -> "dict[str, Any]":
-        return client.ask(self._run_dir, step, client.PATIENCE, id=self._call.id, **facts)
+    def _ask(self, step: str, **fields: bytes | str) -> "dict[str, Any]":
+        return client.ask(self._run_dir, step, client.TIMEOUT, id=self._command.id, **fields)
 
-    def _tell(self, step: str) -> None:
-        """What has happened stands, whatever the agent says. If it misses this, it finds out by itself."""
+    def _notify(self, step: str) -> None:
+        """For what has already happened, so the answer does not matter. The agent can also find it out."""
         try:
-            client.ask(self._run_dir, step, client.SHORT_PATIENCE, id=self._call.id)
+            client.ask(self._run_dir, step, client.SHORT_TIMEOUT, id=self._command.id)
         except (client.Unreachable, Refusal):
             return
 
-    def _stand_in(self, why: Exception) -> "Offline":
+    def _offline(self, why: Exception) -> "Offline":
         from agent.hooks.oci.offline import Offline
 
-        return Offline(self._run_dir, self._state_dir, self._call.id, str(why))
+        return Offline(self._run_dir, self._state_dir, self._command.id, str(why))
 
 
 def _absolute(path: str, folder: str = "") -> str:
@@ -156,19 +165,19 @@ def _read(source: str | int, remedy: str) -> bytes:
 
 def _replace(path: str, content: bytes) -> None:
     """A spec may hold secrets, so the new file is never open to more users than the old."""
-    draft = f"{path}.bayplan"
+    temporary = f"{path}.bayplan"
     try:
         old = posix.stat(path)
-        with open(posix.open(draft, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o600), "wb") as file:
+        with open(posix.open(temporary, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o600), "wb") as file:
             posix.fchown(file.fileno(), old.st_uid, old.st_gid)
             posix.fchmod(file.fileno(), old.st_mode & 0o777)
             file.write(content)
-        posix.replace(draft, path)
+        posix.replace(temporary, path)
     except OSError as error:
         raise Refusal(f"cannot replace {path}: {error.strerror}; make the bundle writable") from None
 
 
-def _complain(call: Command, line: str) -> None:
+def _report_error(command: Command, line: str) -> None:
     """containerd and Podman show what is in the runtime's log; CRI-O and a shell, its standard error."""
     import contextlib
     import json
@@ -176,7 +185,7 @@ def _complain(call: Command, line: str) -> None:
 
     with contextlib.suppress(OSError):
         posix.write(2, f"{line}\n".encode(errors="replace"))
-    if path := call.value("log").removeprefix("file:"):
+    if path := command.value("log").removeprefix("file:"):
         entry = {"level": "error", "msg": line, "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
         with contextlib.suppress(OSError), open(path, "a", errors="replace") as log:
-            print(json.dumps(entry) if call.value("log-format") == "json" else line, file=log)
+            print(json.dumps(entry) if command.value("log-format") == "json" else line, file=log)

@@ -1,4 +1,4 @@
-"""The relay's side of the channel, without I/O: what the agent is owed, in order, and by when.
+"""The relay's requests to the agent, in order and with their deadlines. No I/O.
 
 One request is open at a time, so a death is blamed on the request that caused it. A call that the runtime
 waits on leaves the queue in one of two ways: the agent answers it, or the relay does and the agent is told.
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 AWAITED = (protocol.SYNCHRONIZE, protocol.CREATE, protocol.START, protocol.UPDATE, protocol.STOP)
 # The share of the runtime's timeout that the agent gets. The rest is for the fallback's answer to arrive.
-PATIENCE = 0.8
-# After this many timeouts without a word, waiting again would only slow down every pod on the node.
+_TIMEOUT_SHARE = 0.8
+# After this many timeouts without a reply, waiting again would only slow down every pod on the node.
 HUNG_AFTER = 5
 # Some hundred containers' worth. Beyond that a Synchronize is the cheaper way to catch up.
 MOST_EVENTS = 1024
 MOST_BYTES = 4 << 20
 # Of a request, `output` holds this much at a time, so that a Synchronize is in memory only once.
-_PORTION = 96 << 10
+_CHUNK = 96 << 10
 
 
 class _Entry:
@@ -35,7 +35,7 @@ class _Entry:
 
 
 class AgentQueue:
-    """Connect when `connect_at` comes, report what happens, and send what gathers in `output`."""
+    """The caller connects when `connect_at` comes, reports what happens, and sends what is in `output`."""
 
     def __init__(
         self, fallback: "Callable[[int, Body], tuple[int, bytes]]", log: "Callable[[str], None]"
@@ -69,14 +69,14 @@ class AgentQueue:
     def silent_since(self) -> float:
         return self._opened_at if self._open else NEVER
 
-    def top_up(self) -> None:
+    def refill_output(self) -> None:
         """Call it after sending some of `output`."""
         if not self.output and self._open and self._copied < len(self._open.body):
-            self.output += memoryview(self._open.body)[self._copied : self._copied + _PORTION]
-            self._copied += _PORTION
+            self.output += memoryview(self._open.body)[self._copied : self._copied + _CHUNK]
+            self._copied += _CHUNK
 
     def backlog(self) -> bytes:
-        """For the next relay: as frames, what the agent is owed and the runtime does not wait on."""
+        """For the next relay: as frames, the queued events that the runtime does not wait on."""
         frames: list[Body] = []
         for entry in (self._open, *self._queue):
             if entry and not (entry.call or entry.superseded or entry.kind == protocol.CONFIGURE):
@@ -85,13 +85,17 @@ class AgentQueue:
         return b"".join(frames)
 
     def inherit(self, configuration: bytes, backlog: bytes) -> None:
+        """Takes over the last relay's `backlog`."""
         self._configuration = configuration
-        for kind, body in () if self.bypassed else protocol.Reader().feed(backlog):
+        if self.bypassed:
+            return
+        for kind, body in protocol.Reader().feed(backlog):
             self._queue.append(_Entry(kind & protocol.KIND, body, kind & ~protocol.KIND))
 
     def on_bypass(self, on: bool) -> None:
         """The agent hears nothing while it is on, and catches up from a Synchronize."""
-        self.bypassed, self.needs_sync = on, not on
+        self.bypassed = on
+        self.needs_sync = not on
         if on:
             for entry in self._waiting():
                 self._take_call(entry).answer()
@@ -99,7 +103,7 @@ class AgentQueue:
             if self._open:
                 self._open.superseded = True
 
-    def owes(self, session: Session) -> bool:
+    def has_waiting_call(self, session: Session) -> bool:
         return any(entry.call and entry.call.session is session for entry in self._waiting())
 
     def submit(self, call: Call, now: float) -> None:
@@ -113,30 +117,30 @@ class AgentQueue:
             self._drop_backlog()
             self.needs_sync = False
         entry = _Entry(call.kind, call.body)
-        entry.replayed = call.again
+        entry.replayed = call.replayed
         self._queue.append(entry)
         if call.kind in AWAITED:
             self._awaited.append(entry)
-            entry.call, entry.deadline = call, now + PATIENCE * call.timeout
+            entry.call, entry.deadline = call, now + _TIMEOUT_SHARE * call.timeout
             self._retry.reset()
             if self._open and now - self._opened_at > HUNG_AFTER * call.timeout:
-                self._stand_in(entry, "the agent hangs")
+                self._answer_without_agent(entry, "the agent hangs")
         else:
             call.answer()
         if len(self._queue) > 1:
-            self._bound()
+            self._limit_backlog()
         self._advance(now)
 
     def expire(self, now: float, why: str = "the agent is late") -> None:
         for entry in self._waiting():
             if entry.deadline <= now:
-                self._stand_in(entry, why)
+                self._answer_without_agent(entry, why)
 
     def forget(self, session: Session) -> None:
         """A runtime that loses its plugin carries on as if the open call had succeeded."""
         for entry in self._waiting():
             if entry.call and entry.call.session is session:
-                self._settle(entry, protocol.LET_THROUGH)
+                self._queue_outcome(entry, protocol.LET_THROUGH)
 
     def on_connect(self, now: float) -> None:
         self._reader, self._reachable = protocol.Reader(), True
@@ -173,7 +177,7 @@ class AgentQueue:
                 self._log(f"the agent went away during {method}; sending it again")
                 entry.replayed = True
             elif entry.call:
-                self._stand_in(entry, "the agent went away twice")
+                self._answer_without_agent(entry, "the agent went away twice")
             else:
                 self._log(f"the agent went away twice during {method}; synchronizing instead")
                 entry.superseded = True
@@ -211,6 +215,7 @@ class AgentQueue:
             self._log(f"the agent refused {METHODS[entry.kind]}: {body.decode(errors='replace')}")
 
     def _advance(self, now: float) -> None:
+        """Opens the next request, if none is open."""
         if self._open or not self._queue or not self.connected:
             return
         if self._configured_with != self._configuration:
@@ -221,8 +226,8 @@ class AgentQueue:
         self._open, self._opened_at = entry, now
         flag = entry.flag or (protocol.REPLAYED if entry.replayed else 0)
         self.output += protocol.header(entry.kind | flag, len(entry.body))
-        self.output += entry.body[:_PORTION]
-        self._copied = _PORTION
+        self.output += entry.body[:_CHUNK]
+        self._copied = _CHUNK
 
     def _waiting(self) -> list[_Entry]:
         return self._awaited[:]
@@ -233,10 +238,10 @@ class AgentQueue:
         self._awaited.remove(entry)
         return call
 
-    def _stand_in(self, entry: _Entry, why: str) -> None:
+    def _answer_without_agent(self, entry: _Entry, why: str) -> None:
         assert entry.call
         self._answer_from_fallback(entry.call, why)
-        self._settle(entry, protocol.TURNED_AWAY if entry.call.refused else protocol.LET_THROUGH)
+        self._queue_outcome(entry, protocol.TURNED_AWAY if entry.call.refused else protocol.LET_THROUGH)
 
     def _answer_from_fallback(self, call: Call, why: str) -> None:
         status, body = self._fallback(call.kind, call.body)
@@ -244,8 +249,8 @@ class AgentQueue:
         outcome = f"refused: {body.decode()}" if call.refused else "let through"
         self._log(f"{why}, so {METHODS[call.kind]} was {outcome}")
 
-    def _settle(self, entry: _Entry, flag: int) -> None:
-        """The runtime has its answer, and the agent is to learn which."""
+    def _queue_outcome(self, entry: _Entry, flag: int) -> None:
+        """The runtime has its answer, and the agent gets the event with a flag that says which."""
         self._take_call(entry)
         report = _Entry(entry.kind, entry.body, flag)
         if entry is self._open:
@@ -258,8 +263,10 @@ class AgentQueue:
         if not any(entry.kind == protocol.SYNCHRONIZE for entry in self._queue):
             self.needs_sync = True
 
-    def _bound(self) -> None:
-        sizes = [len(e.body) for e in self._queue if not e.call and e.kind != protocol.SYNCHRONIZE]
+    def _limit_backlog(self) -> None:
+        sizes = [
+            len(each.body) for each in self._queue if not each.call and each.kind != protocol.SYNCHRONIZE
+        ]
         if len(sizes) > MOST_EVENTS or sum(sizes) > MOST_BYTES:
             self._log(f"the agent is {len(sizes)} events behind; dropping them and synchronizing instead")
             self._drop_backlog()

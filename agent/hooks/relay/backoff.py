@@ -2,7 +2,7 @@
 
 NEVER = float("inf")
 # A failure this long after the last pause ended is a new one, not a repeat.
-_CALM = 30.0
+_FORGET_AFTER = 30.0
 
 
 class Backoff:
@@ -17,6 +17,6 @@ class Backoff:
         self._pause = 0.0
 
     def fail(self, now: float) -> None:
-        pause = self._pause if now < self.ready_at + _CALM else 0.0
+        pause = self._pause if now < self.ready_at + _FORGET_AFTER else 0.0
         self.ready_at = now + pause
         self._pause = min(max(2 * pause, self._shortest), self._longest)

@@ -1,6 +1,6 @@
-"""The resident process: one poll loop around the switchboard and the outbox.
+"""The resident process: one poll loop over the runtime's connections and the agent's queue.
 
-It must stay under 10 MiB, so it and its modules import only what is written in C. A test holds the list.
+It must stay under 10 MiB, so it and its modules import only modules in C. A test holds the list.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -14,7 +14,7 @@ from agent.hooks import bypass, protocol, relay_control
 from agent.hooks.relay import sockets
 from agent.hooks.relay.agent_queue import AgentQueue
 from agent.hooks.relay.backoff import NEVER
-from agent.hooks.relay.connections import RuntimeConnection, RuntimeConnections
+from agent.hooks.relay.connections import RuntimeConnection, SessionRouter
 from agent.hooks.relay.fallback_reply import Fallback
 from agent.hooks.relay.handover import Handover
 from agent.hooks.relay.systemd import Systemd
@@ -28,8 +28,8 @@ _LONGEST_POLL = 3600.0  # poll's timeout is a C int of milliseconds
 _STOP_SIGNALS = (_signal.SIGTERM, _signal.SIGINT)
 _RESTART_SIGNAL = _signal.SIGHUP  # the unit's RestartKillSignal
 # How long a restart waits for what is under way. With the runtime's usual timeout, that is over by then.
-_FINISHING = 3.0
-_PRESENCE = "presence"  # the lock's name in systemd's store
+_RESTART_GRACE = 3.0
+_LOCK_NAME = "presence"  # the lock's name in systemd's store
 _IN, _IN_OR_OUT = select.POLLIN, select.POLLIN | select.POLLOUT
 
 
@@ -37,20 +37,20 @@ def main(arguments: list[str]) -> int:
     """The arguments are the NRI socket, the run and state directories and, to serve, the agent's command."""
     nri_socket, run_dir, state_dir, *command = arguments
     signals = _catch_signals(*_STOP_SIGNALS, _signal.SIGCHLD if command else _RESTART_SIGNAL)
-    child = None
+    supervisor = None
     if command:
         from agent.hooks.relay.supervisor import Supervisor
 
         try:
-            child = Supervisor(run_dir, command, log)
+            supervisor = Supervisor(run_dir, command, log)
         except SetupError as error:
             log(str(error))
             return 1
     try:
-        Relay(nri_socket, run_dir, state_dir, child).run(signals)
+        Relay(nri_socket, run_dir, state_dir, supervisor).run(signals)
     finally:
-        if child:
-            child.close()
+        if supervisor:
+            supervisor.close()
     return 0
 
 
@@ -62,170 +62,197 @@ def log(line: str) -> None:
 
 
 class Relay:
-    def __init__(self, nri_socket: str, run_dir: str, state_dir: str, child: "Supervisor | None") -> None:
+    def __init__(
+        self, nri_socket: str, run_dir: str, state_dir: str, supervisor: "Supervisor | None"
+    ) -> None:
         self._nri_socket, self._agent_socket = nri_socket, f"{run_dir}/{protocol.SOCKET}"
-        self._run_dir, self._child = run_dir, child
+        self._run_dir, self._supervisor = run_dir, supervisor
         self._agent_queue = AgentQueue(Fallback([run_dir, state_dir], log).answer, log)
-        self._board = RuntimeConnections(self._agent_queue, log)
-        self._manager = Systemd(log)
-        self._handover = Handover(self._manager, nri_socket, self._board, self._agent_queue, log)
-        self._hands_over = self._manager.present and not child
-        self._switch, self._bell = bypass.Switch(run_dir, state_dir), _hang_bell(run_dir)
-        self._links: list[RuntimeConnection] = []
+        self._router = SessionRouter(self._agent_queue, log)
+        self._systemd = Systemd(log)
+        self._handover = Handover(self._systemd, nri_socket, self._router, self._agent_queue, log)
+        self._hands_over = self._systemd.present and not supervisor
+        self._bypass = bypass.Switch(run_dir, state_dir)
+        self._wake_socket = _bind_wake_socket(run_dir)
+        self._connections: list[RuntimeConnection] = []
         self._agent: _socket.socket | None = None
-        self._presence: int | None = None
+        self._connected_lock: int | None = None
         self._ready = False
-        self._leave_by = NEVER
+        self._restart_by = NEVER  # until a restart is asked for
 
     def run(self, signals: int) -> None:
         """Returns when the number of a signal to stop or to restart has arrived on the descriptor."""
-        self._look_at_switch()
+        self._check_bypass()
         if self._hands_over:
             self._take_over(time.monotonic())
         while True:
             now = time.monotonic()
-            self._act(now)
-            if self._leave_by != NEVER and (now >= self._leave_by or all(k.can_wait for k in self._links)):
-                self._handover.leave(self._links, now)
+            self._do_due_work(now)
+            if self._is_ready_to_restart(now):
+                self._handover.write_exit_notes(self._connections, now)
                 return
             readable = self._wait(signals, now)
             now = time.monotonic()
-            self._look_at_switch()
-            if signals in readable and self._is_to_stop(posix.read(signals, 256), now):
+            self._check_bypass()
+            if signals in readable and self._handle_signals(posix.read(signals, 256), now):
                 break
             self._read(readable, now)
         # Left without an answer, the runtime would start the container on every CPU.
         self._agent_queue.expire(NEVER, "the relay is stopping")
-        for link in self._links:
-            link.send(now)
-            self._handover.release(link)
-        self._show_presence(False)
+        for connection in self._connections:
+            connection.send(now)
+            self._handover.release(connection)
+        self._set_connected(False)
 
-    def _is_to_stop(self, numbers: bytes, now: float) -> bool:
-        if self._child:
-            self._child.reap(now)
+    def _is_ready_to_restart(self, now: float) -> bool:
+        if self._restart_by == NEVER:
+            return False
+        return now >= self._restart_by or all(connection.can_hand_over for connection in self._connections)
+
+    def _handle_signals(self, numbers: bytes, now: float) -> bool:
+        """Acts on the signals with these numbers. Returns whether to stop without a handover."""
+        if self._supervisor:
+            self._supervisor.reap(now)
         if _RESTART_SIGNAL in numbers:
             if not self._hands_over:
                 return True
-            self._leave_by = min(self._leave_by, now + _FINISHING)
+            self._restart_by = min(self._restart_by, now + _RESTART_GRACE)
         return any(number in _STOP_SIGNALS for number in numbers)
 
     def _take_over(self, now: float) -> None:
-        stored = self._manager.stored()
-        locks = stored.pop(_PRESENCE, [])
-        for link, unanswered, since in self._handover.take_over(stored, now):
-            self._links.append(link)
-            self._board.on_data(link.session, unanswered, since, again=True)
-            link.send(now)
+        stored = self._systemd.stored()
+        locks = stored.pop(_LOCK_NAME, [])
+        for connection, unanswered, since in self._handover.take_over(stored, now):
+            self._connections.append(connection)
+            self._router.on_data(connection.session, unanswered, since, replayed=True)
+            connection.send(now)
             # The runtime's clock has been running for whatever came while no relay was there.
-            self._read_runtime(link, since)
+            self._read_runtime(connection, since)
         if locks:
-            self._manager.drop(_PRESENCE)
-        self._show_presence(bool(self._links))
+            self._systemd.drop(_LOCK_NAME)
+        self._set_connected(bool(self._connections))
         for lock in locks:
             relay_control.mark_disconnected(lock)
 
-    def _look_at_switch(self) -> None:
-        if self._switch.is_on() != self._agent_queue.bypassed:
-            self._board.on_bypass(not self._agent_queue.bypassed)
+    def _check_bypass(self) -> None:
+        on = self._bypass.is_on()
+        if on != self._agent_queue.bypassed:
+            self._router.on_bypass(on)
 
-    def _act(self, now: float) -> None:
+    def _do_due_work(self, now: float) -> None:
         """Does what is due, and sends what can be sent."""
         agent_queue = self._agent_queue
         agent_queue.expire(now)
         if not self._agent and agent_queue.connect_at() <= now:
             self._connect_to_agent(now)
-        if self._dial_at() <= now:
+        if self._connect_to_runtime_at() <= now:
             self._connect_to_runtime(now)
         connected = False
-        for link in self._links[:]:
-            link.send(now)
-            session = link.session
+        for connection in self._connections[:]:
+            connection.send(now)
+            session = connection.session
             if session.finished:
-                self._close(link, now)
+                self._close(connection, now)
             elif session.synchronized:
                 connected = True
-                if self._hands_over and not link.journal and session.has_answered_all and not session.output:
-                    self._handover.keep(link, now)
+                idle = session.has_answered_all and not session.output
+                if self._hands_over and not connection.replay_log and idle:
+                    self._handover.store(connection, now)
         if self._agent and agent_queue.output:
             sockets.send(self._agent, agent_queue.output)
-            agent_queue.top_up()
-        self._show_presence(connected)
-        if connected and not self._ready and not any(link.session.output for link in self._links):
+            agent_queue.refill_output()
+        self._set_connected(connected)
+        if (
+            connected
+            and not self._ready
+            and not any(connection.session.output for connection in self._connections)
+        ):
             self._ready = True
-            self._manager.ready()
-        if self._child:
-            self._child.supervise(agent_queue.silent_since(), now)
+            self._systemd.ready()
+        if self._supervisor:
+            self._supervisor.supervise(agent_queue.silent_since(), now)
 
-    def _dial_at(self) -> float:
-        return self._board.dial_at() if self._leave_by == NEVER else NEVER
+    def _connect_to_runtime_at(self) -> float:
+        return self._router.connect_at() if self._restart_by == NEVER else NEVER
 
-    def _show_presence(self, connected: bool) -> None:
+    def _set_connected(self, connected: bool) -> None:
         """While it is connected, the OCI door leaves Kubernetes' containers to it."""
-        if connected and self._presence is None:
-            self._presence = relay_control.mark_connected(self._run_dir)
-            if self._hands_over and self._presence is not None:
-                self._manager.store(_PRESENCE, self._presence)
-        elif not connected and self._presence is not None:
-            relay_control.mark_disconnected(self._presence)
-            self._presence = None
+        if connected and self._connected_lock is None:
+            self._connected_lock = relay_control.mark_connected(self._run_dir)
+            if self._hands_over and self._connected_lock is not None:
+                self._systemd.store(_LOCK_NAME, self._connected_lock)
+        elif not connected and self._connected_lock is not None:
+            relay_control.mark_disconnected(self._connected_lock)
+            self._connected_lock = None
             if self._hands_over:
-                self._manager.drop(_PRESENCE)
+                self._systemd.drop(_LOCK_NAME)
 
     def _wait(self, signals: int, now: float) -> list[int]:
-        poller, agent_queue, child = select.poll(), self._agent_queue, self._child
+        """Sleeps until a descriptor is ready or something is due. Returns the descriptors to read."""
+        poller, agent_queue, supervisor = select.poll(), self._agent_queue, self._supervisor
         poller.register(signals, _IN)
-        if self._bell:
-            poller.register(self._bell.fileno(), _IN)
-        for link in self._links:
-            poller.register(link.descriptor, _IN_OR_OUT if link.session.output else _IN)
+        if self._wake_socket:
+            poller.register(self._wake_socket.fileno(), _IN)
+        for connection in self._connections:
+            poller.register(connection.descriptor, _IN_OR_OUT if connection.session.output else _IN)
         if self._agent:
             poller.register(self._agent.fileno(), _IN_OR_OUT if agent_queue.output else _IN)
-        due = min(agent_queue.deadline(), agent_queue.connect_at(), self._dial_at(), self._leave_by)
-        if child and child.watch_at() <= now:
-            for descriptor in child.descriptors():
+        due = min(
+            agent_queue.deadline(), agent_queue.connect_at(), self._connect_to_runtime_at(), self._restart_by
+        )
+        if supervisor and supervisor.watch_at() <= now:
+            for descriptor in supervisor.descriptors():
                 poller.register(descriptor, _IN)
-        elif child:
-            due = min(due, child.watch_at(), child.check_at(agent_queue.silent_since()))
+        elif supervisor:
+            due = min(due, supervisor.watch_at(), supervisor.check_at(agent_queue.silent_since()))
         timeout = None if due == NEVER else 1000 * min(max(due - time.monotonic(), 0), _LONGEST_POLL)
         return [descriptor for descriptor, events in poller.poll(timeout) if events != select.POLLOUT]
 
     def _read(self, readable: list[int], now: float) -> None:
-        if self._child and not self._child.runs and set(readable).intersection(self._child.descriptors()):
-            self._child.start(now)
-        if self._bell and self._bell.fileno() in readable and self._bell.recv(1) == relay_control.SYNCHRONIZE:
-            self._agent_queue.needs_sync = True
+        if (
+            self._supervisor
+            and not self._supervisor.is_running
+            and set(readable).intersection(self._supervisor.descriptors())
+        ):
+            self._supervisor.start(now)
+        if self._wake_socket and self._wake_socket.fileno() in readable:
+            self._read_wake_socket(self._wake_socket)
         if self._agent and self._agent.fileno() in readable:
             self._read_agent(self._agent, now)
-        for link in self._links[:]:
-            if link.descriptor in readable:
-                self._read_runtime(link, now)
+        for connection in self._connections[:]:
+            if connection.descriptor in readable:
+                self._read_runtime(connection, now)
 
-    def _read_runtime(self, link: RuntimeConnection, now: float) -> None:
-        if link.session.finished:
+    def _read_wake_socket(self, wake_socket: _socket.socket) -> None:
+        # CHECK_BYPASS needs nothing more: the loop checks bypass whenever it wakes.
+        if wake_socket.recv(1) == relay_control.SYNCHRONIZE:
+            self._agent_queue.needs_sync = True
+
+    def _read_runtime(self, connection: RuntimeConnection, now: float) -> None:
+        if connection.session.finished:
             return
-        if data := link.receive(now):
-            self._board.on_data(link.session, data, now)
+        if data := connection.receive(now):
+            self._router.on_data(connection.session, data, now)
         elif data is not None:
-            self._close(link, now)
+            self._close(connection, now)
 
-    def _read_agent(self, connection: _socket.socket, now: float) -> None:
+    def _read_agent(self, socket: _socket.socket, now: float) -> None:
         replies = self._agent_queue.replies
-        if data := sockets.receive(connection):
+        if data := sockets.receive(socket):
             self._agent_queue.on_data(data, now)
         elif data is not None:
             self._agent_queue.on_close(now)
-        if self._child and self._agent_queue.replies > replies:
-            self._child.on_healthy()
+        if self._supervisor and self._agent_queue.replies > replies:
+            self._supervisor.on_healthy()
         if not self._agent_queue.connected:
-            connection.close()
+            socket.close()
             self._agent = None
 
     def _connect_to_agent(self, now: float) -> None:
         try:
             self._agent = sockets.connect(self._agent_socket)
         except OSError as error:
-            remedy = "restart `bayplan serve`" if self._child else "start bayplan.socket"
+            remedy = "restart `bayplan serve`" if self._supervisor else "start bayplan.socket"
             reason = f"cannot reach the agent at {self._agent_socket} ({error}); {remedy}"
             self._agent_queue.on_unreachable(reason, now)
         else:
@@ -233,17 +260,17 @@ class Relay:
 
     def _connect_to_runtime(self, now: float) -> None:
         try:
-            connection = sockets.connect(self._nri_socket)
+            socket = sockets.connect(self._nri_socket)
         except OSError as error:
             reason = f"waiting for the runtime at {self._nri_socket} ({error}); if it runs, enable NRI in it"
-            self._board.on_unreachable(reason, now)
+            self._router.on_unreachable(reason, now)
         else:
-            self._links.append(RuntimeConnection(connection, self._board.on_connect(now)))
+            self._connections.append(RuntimeConnection(socket, self._router.on_connect(now)))
 
-    def _close(self, link: RuntimeConnection, now: float) -> None:
-        self._links.remove(link)
-        self._handover.release(link)
-        self._board.on_close(link.session, now)
+    def _close(self, connection: RuntimeConnection, now: float) -> None:
+        self._connections.remove(connection)
+        self._handover.release(connection)
+        self._router.on_close(connection.session, now)
 
 
 def _catch_signals(*caught: int) -> int:
@@ -256,7 +283,7 @@ def _catch_signals(*caught: int) -> int:
     return readable
 
 
-def _hang_bell(run_dir: str) -> _socket.socket | None:
+def _bind_wake_socket(run_dir: str) -> _socket.socket | None:
     path = f"{run_dir}/{relay_control.SOCKET}"
     try:
         return sockets.bind(path, _socket.SOCK_DGRAM)

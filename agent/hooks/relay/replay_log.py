@@ -11,7 +11,7 @@ This layout and the notes' fields are an agreement between versions: see `handov
 import posix
 
 UNKNOWN = 0
-# The payload is all that was read since the connection was last at rest. None of it has been answered.
+# The payload is all that was read since the connection was last idle. None of it has been answered.
 UNANSWERED = 1
 # The payload answers all that was read. It has been sent whole, or not at all.
 ANSWERING = 2
@@ -29,24 +29,25 @@ class ReplayLog:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._state = UNKNOWN
-        self._unanswered: bytes | None = None  # None until the connection is at rest again
+        self._unanswered: bytes | None = None  # None until the connection is idle again
 
     @property
     def known(self) -> bool:
         return self._state != UNKNOWN
 
     def load(self) -> tuple[int, bytes, float]:
-        """The state, the payload and the time of the last record, from which this journal goes on."""
+        """The state, the payload and the time of the last record, from which this log goes on."""
         footer = posix.pread(self.descriptor, _FOOTER, _END - _FOOTER)
         length = int.from_bytes(footer[1:5])
         if len(footer) < _FOOTER or footer[0] not in (UNANSWERED, ANSWERING) or length > _END - _FOOTER:
             return UNKNOWN, b"", 0.0
         payload = posix.pread(self.descriptor, length, _END - _FOOTER - length)
-        self._state, self._unanswered = footer[0], payload if footer[0] == UNANSWERED else b""
+        self._state = footer[0]
+        self._unanswered = payload if self._state == UNANSWERED else b""
         return self._state, payload, int.from_bytes(footer[5:]) / 1e6
 
     def before_read(self) -> None:
-        self._doubt()
+        self._mark_unknown()
 
     def after_read(self, data: bytes, now: float) -> None:
         if self._unanswered is not None and len(self._unanswered) + len(data) <= _END - _FOOTER:
@@ -59,11 +60,11 @@ class ReplayLog:
         if answers_all and self._unanswered is not None and len(output) <= _ONE_PIECE:
             self._write(ANSWERING, output, 0.0)
         else:
-            self._doubt()
+            self._mark_unknown()
 
-    def after_send(self, at_rest: bool, now: float) -> None:
-        self._unanswered = b"" if at_rest else None
-        self._write(UNANSWERED if at_rest else UNKNOWN, b"", now)
+    def after_send(self, idle: bool, now: float) -> None:
+        self._unanswered = b"" if idle else None
+        self._write(UNANSWERED if idle else UNKNOWN, b"", now)
 
     def notes(self) -> bytes:
         with open(self.descriptor, "rb", buffering=0, closefd=False) as file:
@@ -76,15 +77,15 @@ class ReplayLog:
     def cut_notes(self, length: int) -> None:
         posix.ftruncate(self.descriptor, _END + length)
 
-    def _doubt(self) -> None:
+    def _mark_unknown(self) -> None:
         if self._state != UNKNOWN:
             self._state = UNKNOWN
             posix.pwrite(self.descriptor, b"\0", _END - _FOOTER)
 
     def _write(self, state: int, payload: bytes | bytearray, now: float) -> None:
         length = len(payload)
-        if length > _PAGE - _FOOTER:  # the old footer must not vouch for half of the new payload
-            self._doubt()
-        footer = (state << 96 | length << 64 | int(now * 1e6)).to_bytes(_FOOTER)
+        if length > _PAGE - _FOOTER:  # the old footer must never be read with half of the new payload
+            self._mark_unknown()
+        footer = state.to_bytes(1) + length.to_bytes(4) + int(now * 1e6).to_bytes(8)
         posix.pwrite(self.descriptor, payload + footer, _END - _FOOTER - length)
         self._state = state

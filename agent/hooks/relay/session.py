@@ -41,15 +41,15 @@ Body = bytes | bytearray  # a Synchronize is too large to copy
 
 
 class Call:
-    """A request that the runtime waits on for `timeout` seconds. Kind and body are the channel's."""
+    """A request that the runtime waits on for `timeout` seconds. Kind and body are `protocol`'s."""
 
     def __init__(self, session: "Session", stream: int, kind: int, body: Body, timeout: float) -> None:
         self.session, self.stream, self.kind, self.body, self.timeout = session, stream, kind, body, timeout
         self.refused = False
-        self.again = False  # an earlier relay may have shown it to the agent
+        self.replayed = False  # an earlier relay may have sent it to the agent
 
     def answer(self, status: int = protocol.OK, body: bytes = b"") -> None:
-        """Takes a reply in the channel's terms: OK and NRI's reply, or REFUSED and a sentence."""
+        """Takes a reply as the agent gives it: OK and NRI's reply, or REFUSED and a sentence."""
         self.refused = status != protocol.OK
         self.session.unanswered -= 1
         if self.refused:
@@ -64,7 +64,7 @@ class Call:
 
 
 class Session:
-    """Feed it what the runtime sends, and send what gathers in `output`."""
+    """Feed it what the runtime sends, and send what is in `output`."""
 
     def __init__(self) -> None:
         self.configuration = b""
@@ -77,7 +77,7 @@ class Session:
         self._snapshot = bytearray()
         identity = field(1, NAME) + field(2, INDEX)
         request = field(1, _RUNTIME_SERVICE) + field(2, "RegisterPlugin") + field(3, identity)
-        self.output = bytearray(ttrpc.encode(ttrpc.RUNTIME_LANE, 1, ttrpc.REQUEST, request))
+        self.output = bytearray(ttrpc.encode(ttrpc.RUNTIME_CHANNEL, 1, ttrpc.REQUEST, request))
 
     @property
     def has_answered_all(self) -> bool:
@@ -92,13 +92,13 @@ class Session:
     def feed(self, data: bytes) -> list[Call]:
         """The calls that are the caller's to answer. Raises ProtocolError if the connection must end."""
         calls = []
-        for lane, stream, kind, body in self._decoder.feed(data):
-            if lane == ttrpc.PLUGIN_LANE and kind == ttrpc.REQUEST:
+        for channel, stream, kind, body in self._decoder.feed(data):
+            if channel == ttrpc.PLUGIN_CHANNEL and kind == ttrpc.REQUEST:
                 if call := self._dispatch(stream, body):
                     self.unanswered += 1
                     calls.append(call)
-            elif (lane, kind) != (ttrpc.RUNTIME_LANE, ttrpc.RESPONSE):
-                raise ProtocolError(f"a message of type {kind} has no place on connection {lane}")
+            elif (channel, kind) != (ttrpc.RUNTIME_CHANNEL, ttrpc.RESPONSE):
+                raise ProtocolError(f"a message of type {kind} has no place on connection {channel}")
             elif (status := Message(body).child(1)).number(1):
                 raise ProtocolError(f"the registration was refused with {status.text(2)!r}")
         return calls
@@ -110,7 +110,7 @@ class Session:
         self._respond(stream, field(1, field(1, code) + field(2, message)))
 
     def _respond(self, stream: int, response: bytes) -> None:
-        self.output += ttrpc.encode(ttrpc.PLUGIN_LANE, stream, ttrpc.RESPONSE, response)
+        self.output += ttrpc.encode(ttrpc.PLUGIN_CHANNEL, stream, ttrpc.RESPONSE, response)
 
     def _dispatch(self, stream: int, request: bytes) -> Call | None:
         service = method = b""
@@ -136,7 +136,7 @@ class Session:
             self.succeed(stream, field(2, MASK))
             return None
         if kind == protocol.SYNCHRONIZE:
-            if self._gather(memoryview(request), first, fields):
+            if self._add_to_snapshot(memoryview(request), first, fields):
                 self.succeed(stream, field(2, True))
                 return None
             body, self._snapshot = self._snapshot, bytearray()
@@ -156,7 +156,7 @@ class Session:
         if message.number(5) > 0:
             self._timeout = message.number(5) / 1000
 
-    def _gather(self, request: memoryview, at: int, fields: list[tuple[int, int, int]]) -> bool:
+    def _add_to_snapshot(self, request: memoryview, at: int, fields: list[tuple[int, int, int]]) -> bool:
         """Adds a piece's pods and containers to the snapshot. Returns whether more pieces follow."""
         more = False
         for tag, value, end in fields:

@@ -54,7 +54,7 @@ def send(connection: _socket.socket, output: bytearray) -> None:
     except BlockingIOError:
         pass
     except ConnectionError:
-        # Reading finds the end too, but only after the peer's last words, which may be a BYE.
+        # Reading finds the end too, but only after the peer's last frames, which may hold a BYE.
         output.clear()
 
 

@@ -19,9 +19,9 @@ LOCK = "serve.lock"
 # Meant for the relay alone. An agent that inherited the first would report readiness in the relay's name.
 _NOT_INHERITED = (b"NOTIFY_SOCKET", b"MALLOC_MMAP_THRESHOLD_")
 _GRACE = 5.0
-# Keeps an agent that exits happily without accepting its connection from being started in a tight loop.
-_SHORTEST_TURN = 0.05
-# An agent that owes a reply is looked at this often. It hangs if it has not run since the last look.
+# Keeps an agent that exits with status 0 without accepting its connection from being started in a tight loop.
+_SHORTEST_START_INTERVAL = 0.05
+# While a request is open, the agent is checked this often. It hangs if it has not run since the last check.
 CHECK_EVERY = 30.0
 
 
@@ -34,7 +34,7 @@ class Supervisor:
         self._pid = 0
         self._started_at = self._checked_at = self._aborted_at = 0.0
         self._ticks = b""
-        self._deaths = Backoff(0.05, 5.0)
+        self._backoff = Backoff(0.05, 5.0)
         try:
             _make_directory(run_dir)
             # The lock goes with this process, however it ends, and no child inherits it.
@@ -51,12 +51,14 @@ class Supervisor:
             ) from None
 
     @property
-    def runs(self) -> bool:
+    def is_running(self) -> bool:
         return bool(self._pid)
 
     def watch_at(self) -> float:
         """From when a readable socket is a reason to `start`."""
-        return NEVER if self._pid else max(self._deaths.ready_at, self._started_at + _SHORTEST_TURN)
+        return (
+            NEVER if self._pid else max(self._backoff.ready_at, self._started_at + _SHORTEST_START_INTERVAL)
+        )
 
     def descriptors(self) -> list[int]:
         return [listener.fileno() for listener in self._listeners]
@@ -67,18 +69,18 @@ class Supervisor:
             self._pid = posix.fork()
         except OSError as error:
             self._log(f"cannot start the agent ({error.strerror}); trying again")
-            self._deaths.fail(now)
+            self._backoff.fail(now)
             return
         if not self._pid:
             try:
-                self._become_agent()
+                self._exec_agent()
             except OSError as error:
                 self._log(f"cannot run {self._command[0]} ({error.strerror}); install bayplan again")
             finally:
                 posix._exit(127)
 
     def check_at(self, silent_since: float) -> float:
-        """When `supervise` is due. That is never while the agent owes no reply."""
+        """When `supervise` is due. That is never while no request is open."""
         return max(silent_since, self._started_at, self._checked_at) + CHECK_EVERY if self._pid else NEVER
 
     def supervise(self, silent_since: float, now: float) -> None:
@@ -92,12 +94,12 @@ class Supervisor:
         elif stuck or now - since > protocol.LONGEST_WORK:
             self._log(f"the agent has not answered for {now - since:.0f} seconds; aborting it")
             self._aborted_at = now
-            # It says where it was, even if it has been stopped.
+            # It logs its stack, even if it has been stopped.
             posix.kill(self._pid, _signal.SIGABRT)
             posix.kill(self._pid, _signal.SIGCONT)
 
     def on_healthy(self) -> None:
-        self._deaths.reset()
+        self._backoff.reset()
 
     def reap(self, now: float) -> None:
         pid, status = posix.waitpid(self._pid, posix.WNOHANG) if self._pid else (0, 0)
@@ -107,9 +109,9 @@ class Supervisor:
         if code := posix.waitstatus_to_exitcode(status):
             how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
             self._log(f"the agent {how}; it starts again on demand")
-            self._deaths.fail(now)
+            self._backoff.fail(now)
         else:
-            self._deaths.reset()
+            self._backoff.reset()
 
     def close(self) -> None:
         for path in self._paths:
@@ -125,7 +127,7 @@ class Supervisor:
                 deadline = NEVER
             time.sleep(0.01)
 
-    def _become_agent(self) -> None:
+    def _exec_agent(self) -> None:
         # Until the exec, a signal for the agent would otherwise be taken as one for the relay.
         _signal.set_wakeup_fd(-1)
         for number in (_signal.SIGTERM, _signal.SIGINT):

@@ -16,7 +16,9 @@ _FIRST_DESCRIPTOR = 3
 class Systemd:
     def __init__(self, log: "Callable[[str], None]") -> None:
         address = posix.environ.get(b"NOTIFY_SOCKET", b"")
-        self._address, self._log = b"\0" + address[1:] if address[:1] == b"@" else address, log
+        if address.startswith(b"@"):  # in the abstract namespace
+            address = b"\0" + address[1:]
+        self._address, self._log = address, log
         self.present = bool(address)
 
     def stored(self) -> dict[str, list[int]]:
@@ -41,14 +43,14 @@ class Systemd:
         if not self.present:
             return
         rights = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
-        extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else []
+        ancillary = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)] if rights else []
         try:
-            manager = sockets.connect(self._address, _socket.SOCK_DGRAM)
+            connection = sockets.connect(self._address, _socket.SOCK_DGRAM)
             try:
                 # systemd's queue can be full while the node boots.
-                manager.settimeout(1.0)
-                manager.sendmsg([message.encode()], extras)
+                connection.settimeout(1.0)
+                connection.sendmsg([message.encode()], ancillary)
             finally:
-                manager.close()
+                connection.close()
         except OSError as error:
             self._log(f"cannot tell systemd {message.split()[0]} ({error}); check the unit's NotifyAccess")
