@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+from collections.abc import Iterator
 
 from agent import files
 from agent.errors import SetupError
@@ -98,7 +99,7 @@ def find_paths(main: str) -> Paths:
 class Source:
     """The configuration in force: the files if they are right, else the last ones that were."""
 
-    held = False  # while true, the files are not looked at again
+    _held = False
 
     def __init__(self, main: str) -> None:
         """Raises SetupError if the files are wrong and none were ever right."""
@@ -120,7 +121,7 @@ class Source:
         self._config = complete(self._config, self.paths)
 
     def current(self) -> Config:
-        if not self.held and (stamp := self._stat()) != self._stamp:
+        if not self._held and (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
                 texts = read(self._main)
@@ -130,6 +131,15 @@ class Source:
             except SetupError as error:
                 self._complain(error)
         return self._config
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Within the block, the files are not looked at again."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
 
     def remember(self) -> None:
         if self.problem:
@@ -158,7 +168,7 @@ class Source:
 
 
 class Fixed(Source):
-    """For a rehearsal: one configuration, whatever the files say."""
+    """For a simulation or a dry run: one configuration, whatever the files say."""
 
     def __init__(self, settled: Config) -> None:
         self._config, self.paths, self.problem = settled, settled.paths, ""

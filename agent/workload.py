@@ -8,6 +8,8 @@ from agent.topology.cpulist import Mask
 
 # The namespace of containers outside Kubernetes, such as Podman's. No real one can have this name.
 OUTSIDE = "_host"
+# Where a container finds its placement file: at the top, since a mount below a read-only volume would fail.
+PLACEMENT_MOUNT = "/.bayplan"
 # In place of a runtime's version, for a prediction that must not blame a refusal on an unknown version.
 NEWEST = "newest"
 

@@ -18,6 +18,7 @@ import pytest
 
 from agent.daemon.loop import ServeLoop
 from agent.daemon.server import EventServer
+from agent.engine.host_tuning import HostTuner
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.hooks.relay.session import METHODS
@@ -171,7 +172,7 @@ def test_confirming_a_creation_leaves_the_host_alone(host, monkeypatch):
     with node(host, monkeypatch, 3) as cluster:
         pod, passes = cluster.run_pod("db"), []
         container = cluster.create(cluster.describe(pod, cpu=2))
-        monkeypatch.setattr(cluster.runtime.engine.tuner, "apply", lambda *_, **__: passes.append(1))
+        monkeypatch.setattr(HostTuner, "apply", lambda *_, **__: passes.append(1))
         cluster.runtime.send(protocol.POST_CREATE, pod, container)
         assert not passes
         cluster.runtime.send(protocol.START, pod, container)

@@ -1,6 +1,8 @@
-"""The directions in which the packages may import each other. Imports inside functions count too."""
+"""The rules of the source's layout. Imports inside functions, and those for type checking, count too."""
 
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -8,27 +10,26 @@ import pytest
 import agent
 
 ROOT = Path(agent.__file__).parent
+SOURCES = {
+    ".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file.read_text()
+    for file in sorted(ROOT.rglob("*.py"))
+    if file.name != "__init__.py" and not file.is_relative_to(ROOT / "gen")
+}
 
-# From the bottom up. A part may import those on its own line and on the lines before it, so the parts
-# of one line may import each other. The most specific name decides where a module belongs.
-LAYERS = [
-    "errors files halt text gen kit",
-    "topology",
-    "workload",
-    "policy",
-    "placement",
-    "state",
-    "host",
-    "cgroups config_files cri retry",
-    "engine plugins hooks",
-    "listing",
-    "doors api notify cluster",
-    "daemon",
-    "cli install simulate bundle manual doctor cluster.publisher",
-    "__main__",
-]
+# From the bottom up. A part may import only itself and the parts before it, so no two import each other.
+LAYERS = """
+    errors text files halt problem retry gen kit
+    topology workload policy placement state host cgroups config_files cri
+    hooks listing environment plugins engine
+    doors notify cluster api daemon
+    simulate install doctor bundle cli manual __main__
+""".split()  # noqa: SIM905
+
 # These decide, and leave the I/O to their callers and to the readers among them.
-PURE = ("topology", "workload", "policy", "placement")
+PURE = (
+    *("agent.topology", "agent.workload", "agent.policy", "agent.placement"),
+    *("agent.engine.pending_updates", "agent.hooks.fallback_rule"),
+)
 READERS = ("agent.topology.sysfs", "agent.topology.locality", "agent.topology.memory_types")
 DOES_IO = (
     *("agent.files", "agent.halt", *READERS, "builtins.open", "builtins.print"),
@@ -36,23 +37,52 @@ DOES_IO = (
     *("socket", "sqlite3", "subprocess", "time"),
 )
 
-PARTS = {part: height for height, line in enumerate(LAYERS) for part in line.split()}
+# All that code outside the engine may import from it.
+ENGINE_API = (
+    *("agent.engine.core", "agent.engine.view.View", "agent.engine.maintenance.Maintenance"),
+    *("agent.engine.pending_updates.ContainerUpdate", "agent.engine.dry_run", "agent.engine.restore"),
+    *("agent.engine.placement_file", "agent.engine.kernel_cpusets"),
+)
+ENGINE_PRIVATE = {
+    name
+    for module, source in SOURCES.items()
+    if module.startswith("agent.engine.")
+    for name in re.findall(r"(?:self\.|def )(_[a-z]\w*)", source)
+}
 
+# Each thing that is dangerous in the wrong place, and the only modules that may use it.
+RESTRICTED = {
+    "files.set_attribute": ("agent.host.writer", "agent.hooks.oci.offline"),
+    "threads.set_affinity": ("agent.host.writer",),
+    "threads.schedule": ("agent.host.writer",),
+    "os.sched_setaffinity": ("agent.host.threads",),
+    "os.sched_setscheduler": ("agent.host.threads",),
+    "halt": ("agent.host.writer", "agent.hooks"),
+    "systemd.send": ("agent.host.writer", "agent.cluster.trigger"),  # the trigger stops bayplan's own timer
+    "HostWriter": ("agent.engine.apply", "agent.engine.restore"),
+    "ledger.set_writable": ("agent.state.transaction",),
+    "store.transaction": ("agent.engine.steps",),
+    "needs_update=": ("agent.engine.pending_updates",),
+    "unconfirmed=": ("agent.engine.pending_updates",),
+    "sent=": ("agent.engine.pending_updates", "agent.placement.ledger"),  # which only forgets it
+}
 
-def part_of(module):
-    words = module.split(".")[1:]
-    found = [part for length in (2, 1) if (part := ".".join(words[:length])) in PARTS]
-    assert found, f"give {module} a place in LAYERS"
-    return found[0]
+NOT_YET = ("agent.engine.dry_run", "agent.hooks.oci.spec_edits", "agent.install.preview")
 
 
 def is_among(name, modules):
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def names_used(source):
+def height(module):
+    part = module.split(".")[1]
+    assert part in LAYERS, f"give {module} a place in LAYERS"
+    return LAYERS.index(part)
+
+
+def names_used(tree):
     """What it imports, by a statement or by giving `import_module` a name, and the built-ins it may call."""
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(tree):
         match node:
             case ast.Import():
                 yield from (alias.name for alias in node.names)
@@ -68,38 +98,94 @@ def names_used(source):
                 yield f"builtins.{name}"
 
 
-def faults(module, source):
-    part = part_of(module)
-    pure = part in PURE and module not in READERS
-    for name in names_used(source):
+def wrong_imports(module, tree):
+    pure = is_among(module, PURE) and module not in READERS
+    for name in names_used(tree):
         # A name such as __version__ is the top package's own.
         ours = name.startswith("agent.") and not name.startswith("agent.__")
-        if (ours and PARTS[part_of(name)] > PARTS[part]) or (pure and is_among(name, DOES_IO)):
-            yield f"{module} uses {name}"
+        if (ours and height(name) > height(module)) or (pure and is_among(name, DOES_IO)):
+            yield name
 
 
-def test_imports_point_down_and_decisions_do_no_io():
-    wrong = []
-    for file in sorted(ROOT.rglob("*.py")):
-        module = ".".join(file.relative_to(ROOT.parent).with_suffix("").parts)
-        if module != "agent.__init__" and part_of(module) != "gen":
-            wrong += faults(module, file.read_bytes())
-    assert wrong == []
+def engine_insides(module, tree):
+    if is_among(module, ["agent.engine"]):
+        return
+    for name in names_used(tree):
+        private = name.rpartition(".")[2].startswith("_")
+        if is_among(name, ["agent.engine"]) and (private or not is_among(name, ENGINE_API)):
+            yield name
+    for node in ast.walk(tree):
+        is_private = isinstance(node, ast.Attribute) and node.attr in ENGINE_PRIVATE
+        if is_private and ast.unparse(node.value) != "self":
+            yield ast.unparse(node)
+
+
+def restricted_uses(module, tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.keyword(arg=str(name)):
+                used = f"{name}="
+            case ast.Call(func=ast.Name(name)):
+                used = name
+            case ast.Attribute(value=ast.Name(owner) | ast.Attribute(attr=owner), attr=name):
+                used = f"{owner.lstrip('_')}.{name}"
+            case ast.ImportFrom(module=str(origin)):  # which would hide the module's name
+                names = (f"{origin.rpartition('.')[2]}.{alias.name}" for alias in node.names)
+                used = next((name for name in names if name in RESTRICTED), "")
+            case _:
+                continue
+        if used in RESTRICTED and not is_among(module, RESTRICTED[used]):
+            yield used
+
+
+def cycle(sources):
+    imports = {
+        module: {each for name in names_used(ast.parse(source)) for each in (name, name.rpartition(".")[0])}
+        for module, source in sources.items()
+    }
+    try:
+        graphlib.TopologicalSorter({key: names & sources.keys() for key, names in imports.items()}).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+@pytest.mark.parametrize("rule", [wrong_imports, engine_insides, restricted_uses])
+def test_the_source_keeps_the_rule(rule):
+    found = [(module, name) for module, source in SOURCES.items() for name in rule(module, ast.parse(source))]
+    assert [each for each in found if each[0] not in NOT_YET] == []
+
+
+def test_no_modules_import_each_other():
+    assert cycle({key: text for key, text in SOURCES.items() if key != "agent.policy.notifiers"}) == []
+    lazy = "def later():\n    from agent.a import name"
+    assert set(cycle({"agent.a": "from agent import b", "agent.b": lazy})) == {"agent.a", "agent.b"}
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("rule", "module", "source"),
     [
-        "import agent.engine.core",
-        "def later():\n    from agent import engine",
-        "if TYPE_CHECKING:\n    from agent.engine.core import Engine",
-        "importlib.import_module('agent.engine.core')",
-        "run_sync(importlib.import_module, 'agent.engine.core')",
-        "from agent import config_files",
-        "from agent.topology import locality",
-        "from os import path",
-        "open('/proc/stat').read()",
+        (wrong_imports, "placement.search", "import agent.engine.core"),
+        (wrong_imports, "placement.search", "def later():\n    from agent import engine"),
+        (wrong_imports, "placement.search", "if TYPE_CHECKING:\n    from agent.engine.core import Engine"),
+        (wrong_imports, "placement.search", "importlib.import_module('agent.engine.core')"),
+        (wrong_imports, "placement.search", "run_sync(importlib.import_module, 'agent.engine.core')"),
+        (wrong_imports, "placement.search", "from agent import config_files"),
+        (wrong_imports, "placement.search", "from agent.topology import locality"),
+        (wrong_imports, "placement.search", "from os import path"),
+        (wrong_imports, "placement.search", "open('/proc/stat').read()"),
+        (wrong_imports, "plugins.manager", "from agent.engine.core import Engine"),
+        (engine_insides, "api.report", "from agent.engine.steps import Steps"),
+        (engine_insides, "api.report", "from agent.engine import sync"),
+        (engine_insides, "api.report", "from agent.engine.view import Steps"),
+        (engine_insides, "api.report", "self._engine._steps.commit()"),
+        (engine_insides, "api.report", "view._environment.refresh()"),
+        (restricted_uses, "engine.core", "files.set_attribute(path, '1')"),
+        (restricted_uses, "engine.core", "from agent.files import set_attribute"),
+        (restricted_uses, "engine.dry_run", "HostWriter(undo, '/')"),
+        (restricted_uses, "api.report", "view.ledger.set_writable(True)"),
+        (restricted_uses, "placement.hotplug", "grant._replace(needs_update=True)"),
     ],
 )
-def test_each_way_to_break_the_rules_is_seen(source):
-    assert list(faults("agent.placement.search", source))
+def test_each_way_to_break_a_rule_is_seen(rule, module, source):
+    assert list(rule(f"agent.{module}", ast.parse(source)))

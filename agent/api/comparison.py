@@ -8,7 +8,7 @@ from agent.cgroups import rt_runtime
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.gen.rpc.bayplan.v1 import Setting
 from agent.host import interrupts, kernel, power, threads
-from agent.placement import lifecycle, own_cpus
+from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
@@ -24,7 +24,7 @@ def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator
     yield Setting(
         "cpus",
         f"{request.size.millicpus}m" if fraction else str(whole),
-        render(lifecycle.cpuset(pools, ledger, grant)) or "any",
+        render(ledger.plan(pools).cpuset(grant)) or "any",
         render(tree.effective(inner, CPUS)),
     )
     if mems := grant.placement.mems:

@@ -24,13 +24,13 @@ class _Control(v1.ControlBase):
     async def get_status(self, message: v1.GetStatusRequest) -> v1.Status:
         self._doors.catch_up()
         self._on_call()
-        self._engine.environment.refresh()
-        return report.status(self._engine)
+        self._engine.view.refresh()
+        return report.status(self._engine.view)
 
     async def explain(self, message: v1.ExplainRequest) -> v1.Explanation:
         self._on_call()
-        self._engine.environment.refresh()
-        if accounts := report.accounts(self._engine, message.namespace, message.pod):
+        self._engine.view.refresh()
+        if accounts := report.accounts(self._engine.view, message.namespace, message.pod):
             return v1.Explanation(accounts)
         name = quoted(f"{message.namespace}/{message.pod}".lstrip("/"))
         why = f"pod {name} has no container here and no recent refusal; `bayplan status` lists those that run"
@@ -39,31 +39,33 @@ class _Control(v1.ControlBase):
     async def reconcile(self, message: v1.ReconcileRequest) -> v1.Reconciled:
         self._doors.reconcile()
         self._on_call()
-        repairs, self._engine.tuner.repairs = self._engine.tuner.repairs, []
-        return v1.Reconciled(report.problems(self._engine), repairs)
+        problems = [problem.sentence for problem in self._engine.view.problems()]
+        return v1.Reconciled(problems, self._engine.operations.take_repairs())
 
 
-async def serve(
-    listener: socket.socket,
-    engine: Engine,
-    doors: Dispatcher,
-    before: Callable[[], Awaitable[None]],
-    on_call: Callable[[], None],
-) -> None:
-    async def hold(_: RecvRequest) -> None:
-        await before()
+class ControlServer:
+    def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
+        self._notifications = notify.Notifications(engine.view, on_call)
+        self._server = Server(
+            [
+                _Control(engine, doors, on_call),
+                Operations(engine, doors, on_call),
+                self._notifications,
+                inventory.Service(engine.view, doors, on_call),
+            ]
+        )
 
-    server = Server(
-        [
-            _Control(engine, doors, on_call),
-            Operations(engine, doors, on_call),
-            notify.Notifications(engine, on_call),
-            inventory.Service(engine, doors, on_call),
-        ]
-    )
-    listen(server, RecvRequest, hold)
-    await server.start(sock=listener)
-    try:
-        await anyio.sleep_forever()
-    finally:
-        server.close()
+    @property
+    def busy(self) -> bool:
+        return self._notifications.busy
+
+    async def serve(self, listener: socket.socket, before_call: Callable[[], Awaitable[None]]) -> None:
+        async def hold(_: RecvRequest) -> None:
+            await before_call()
+
+        listen(self._server, RecvRequest, hold)
+        await self._server.start(sock=listener)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            self._server.close()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from grpclib import GRPCError, Status
 
 from agent.doors.dispatch import Dispatcher
-from agent.engine import operations
 from agent.engine.core import Engine
 from agent.errors import Refusal
 from agent.gen.rpc.bayplan import v1
@@ -20,28 +19,26 @@ class Operations(v1.OperationsBase):
 
     async def release(self, message: v1.ReleaseRequest) -> v1.Changes:
         with self._call():
-            return v1.Changes([operations.release(self._engine, message.container, force=message.force)])
+            return v1.Changes([self._engine.operations.release(message.container, force=message.force)])
 
     async def repin(self, message: v1.RepinRequest) -> v1.Changes:
         with self._call():
-            return v1.Changes(operations.repin(self._engine, message.container))
+            return v1.Changes(self._engine.operations.repin(message.container))
 
     async def get_kubelet_state(self, message: v1.GetKubeletStateRequest) -> v1.KubeletState:
         engine, strict = self._engine, message.strict_cpu_reservation
         with self._call():
-            if not engine.ledger.node_state.synchronized:
+            if not engine.view.ledger.node_state.synchronized:
                 raise Refusal("the agent does not know which containers run; see `bayplan doctor`")
-            engine.environment.refresh()
+            engine.view.refresh()
             return v1.KubeletState(
-                json.dumps(
-                    kubelet_state.kubelet_state(engine.environment.pools, engine.ledger, strict=strict)
-                )
+                json.dumps(kubelet_state.kubelet_state(engine.view.pools, engine.view.ledger, strict=strict))
             )
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
         try:
-            if self._engine.store.observing:
+            if self._engine.view.observing:
                 raise Refusal('no grant is real in observe mode; set agent.mode = "apply" first')
             if self._doors.bypassed:
                 raise Refusal("the grants are out of date while bypass is on; run `bayplan bypass off` first")

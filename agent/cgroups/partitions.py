@@ -13,7 +13,8 @@ from typing import NamedTuple
 from agent import files
 from agent.cgroups import paths
 from agent.cgroups.tree import CPUS, Tree, read_mask
-from agent.host.attributes import Outcome, announce
+from agent.host.attributes import Outcome, queue_for_systemd
+from agent.host.writer import HostWriter
 from agent.state.undo import Record, Undo
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -38,25 +39,27 @@ def available(tree: Tree, cgroup: str) -> bool:
     )
 
 
-def converge(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Mask) -> Outcome:
+def converge(tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], refuge: Mask) -> Outcome:
     """Makes `wanted` the only partitions of bayplan's. The failures are by cgroup.
 
     `refuge` is for a sibling cgroup that has no CPUs but a partition's.
     """
-    made = undo.of(_KIND)
+    made = writer.undo.of(_KIND)
     broken = {
         cgroup: path
         for cgroup, partition in wanted.items()
         if (path := tree.file(cgroup, PARTITION)) in made and files.read(path) != partition.state
     }
-    failures = _arrange(tree, undo, wanted, refuge)
+    failures = _arrange(tree, writer, wanted, refuge)
     if failures:
         # An invalid partition whose cgroup is removed takes its CPUs with it until the next reboot.
-        _arrange(tree, undo, {cgroup: it for cgroup, it in wanted.items() if cgroup not in failures}, refuge)
+        _arrange(
+            tree, writer, {cgroup: it for cgroup, it in wanted.items() if cgroup not in failures}, refuge
+        )
     return Outcome(failures, [path for cgroup, path in broken.items() if cgroup not in failures])
 
 
-def _arrange(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Mask) -> dict[str, str]:
+def _arrange(tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], refuge: Mask) -> dict[str, str]:
     lists: dict[str, Mask] = {}
     for cgroup, partition in wanted.items():
         for step in paths.lineage(cgroup):
@@ -65,12 +68,12 @@ def _arrange(tree: Tree, undo: Undo, wanted: Mapping[str, Partition], refuge: Ma
     records: dict[str, Record | None] = {
         tree.file(cgroup, PARTITION): Record(_KIND, MEMBER, it.state) for cgroup, it in wanted.items()
     }
-    _withdraw(undo, lists, set(records))
+    _withdraw(writer, lists, set(records))
     for path, cpus in lists.items():
-        records[path] = Record(_KIND, "", cpulist.render(cpus | _ours(undo, path)))
-    undo.write(records)
+        records[path] = Record(_KIND, "", cpulist.render(cpus | _ours(writer.undo, path)))
+    writer.undo.write(records)
     return {
-        cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, undo, cgroup, it, refuge))
+        cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, writer, cgroup, it, refuge))
     }
 
 
@@ -79,37 +82,37 @@ def _ours(undo: Undo, path: str) -> Mask:
     return cpulist.parse(record.value or "") if record else 0
 
 
-def _withdraw(undo: Undo, lists: Mapping[str, Mask], leaves: set[str]) -> None:
+def _withdraw(writer: HostWriter, lists: Mapping[str, Mask], leaves: set[str]) -> None:
     """From the bottom up, and a partition before its own list."""
     done: dict[str, Record | None] = {}
-    ours = undo.of(_KIND).keys() - leaves
+    ours = writer.undo.of(_KIND).keys() - leaves
     for path in sorted(ours, key=lambda path: (path.count("/"), path.endswith(PARTITION)), reverse=True):
-        keep = _ours(undo, path) & lists.get(path, 0) if path.endswith(EXCLUSIVE) else 0
+        keep = _ours(writer.undo, path) & lists.get(path, 0) if path.endswith(EXCLUSIVE) else 0
         try:
             if path.endswith(PARTITION):
-                files.set_attribute(path, MEMBER)
-            elif surplus := _ours(undo, path) & ~keep:
-                files.set_attribute(path, cpulist.render(read_mask(path) & ~surplus))
+                writer.set_attribute(path, MEMBER)
+            elif surplus := _ours(writer.undo, path) & ~keep:
+                writer.set_attribute(path, cpulist.render(read_mask(path) & ~surplus))
         except OSError:
             if os.path.exists(path):
                 continue  # the record stays, for the next run
         done[path] = Record(_KIND, "", cpulist.render(keep)) if keep else None
-    undo.write(done)
+    writer.undo.write(done)
 
 
-def _establish(tree: Tree, undo: Undo, cgroup: str, wanted: Partition, refuge: Mask) -> str:
+def _establish(tree: Tree, writer: HostWriter, cgroup: str, wanted: Partition, refuge: Mask) -> str:
     file, cpus = tree.file(cgroup, PARTITION), wanted.cpus
     if files.read(file) != wanted.state or tree.mask(cgroup, EXCLUSIVE) != cpus:
-        _clear_siblings(tree, undo, cgroup, cpus, refuge)
+        _clear_siblings(tree, writer, cgroup, cpus, refuge)
     try:
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
             if cpus & ~(listed := read_mask(path)):
-                files.set_attribute(path, cpulist.render(listed | cpus))
+                writer.set_attribute(path, cpulist.render(listed | cpus))
         if (state := files.read(file)) != wanted.state:
             if state != MEMBER:
-                files.set_attribute(file, MEMBER)  # an invalid partition never heals by itself
-            files.set_attribute(file, wanted.state)
+                writer.set_attribute(file, MEMBER)  # an invalid partition never heals by itself
+            writer.set_attribute(file, wanted.state)
     except OSError as error:
         return f"the kernel refuses a write to {error.filename}: {error.strerror}"
     # A write that succeeds says nothing: the kernel takes it and marks the partition invalid.
@@ -120,11 +123,11 @@ def _establish(tree: Tree, undo: Undo, cgroup: str, wanted: Partition, refuge: M
     return ""
 
 
-def _clear_siblings(tree: Tree, undo: Undo, cgroup: str, cpus: Mask, refuge: Mask) -> None:
+def _clear_siblings(tree: Tree, writer: HostWriter, cgroup: str, cpus: Mask, refuge: Mask) -> None:
     """A sidecar that has missed its update would block a partition, as would a stopped one's cgroup."""
     for sibling in tree.children(os.path.dirname(cgroup)):
         if sibling != cgroup and (had := tree.mask(sibling, CPUS)) & cpus:
             with contextlib.suppress(OSError):  # the partition's read-back tells
                 path, value = tree.file(sibling, CPUS), cpulist.render(had & ~cpus or refuge)
-                announce(undo, {path: value})
-                files.set_attribute(path, value)
+                queue_for_systemd(writer.undo, {path: value})
+                writer.set_attribute(path, value)

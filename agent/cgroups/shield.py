@@ -1,14 +1,13 @@
 """Keeps the host's own processes off some CPUs, where no partition does it."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterable, Iterator
 
-from agent import files
 from agent.cgroups import slices
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.host import attributes, threads
-from agent.state.undo import Record, Undo
+from agent.host.writer import HostWriter
+from agent.state.undo import Record
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -18,96 +17,104 @@ _ROUNDS = 5  # threads are born while others are being moved
 
 
 def narrow(
-    tree: Tree, undo: Undo, kind: attributes.Kind, online: Mask, private: Mask, spared: Collection[str]
+    tree: Tree,
+    writer: HostWriter,
+    kind: attributes.Kind,
+    online: Mask,
+    private: Mask,
+    spared: Collection[str],
 ) -> attributes.Outcome:
     """Takes the CPUs from each cgroup at the top but `spared`, which hold the containers."""
-    if not (private or undo.of(kind.name)):
+    if not (private or writer.undo.of(kind.name)):
         return attributes.Outcome({}, [])
     tops = [top for top in tree.children("/") if top not in (*spared, COVER) and not top.endswith(".mount")]
     # On v1 a cpuset cannot lose a CPU that a child has.
     cgroups = tops if tree.version == 2 else [each for top in tops for each in tree.walk(top)][::-1]
     if tree.version == 1:
-        cgroups = [c for c in cgroups if tree.mask(c, CPUS) & private or tree.file(c, CPUS) in undo.records]
-    wanted = slices.wanted(undo, kind, (tree.file(cgroup, CPUS) for cgroup in cgroups), online, private)
-    with _affinities_kept(undo, kind.name, (t for top in tops for t in tree.threads(top)), private):
-        return attributes.converge(undo, kind, wanted, thorough=True)
+        cgroups = [
+            c for c in cgroups if tree.mask(c, CPUS) & private or tree.file(c, CPUS) in writer.undo.records
+        ]
+    wanted = slices.wanted(
+        writer.undo, kind, (tree.file(cgroup, CPUS) for cgroup in cgroups), online, private
+    )
+    with _affinities_kept(writer, kind.name, (t for top in tops for t in tree.threads(top)), private):
+        return attributes.converge(writer, kind, wanted, verify=True)
 
 
-def cover(tree: Tree, undo: Undo, online: Mask, private: Mask) -> None:
+def cover(tree: Tree, writer: HostWriter, online: Mask, private: Mask) -> None:
     """On cgroup v1: keeps a cpuset of all other CPUs, with the root's threads in it. Raises OSError.
 
     The same cpuset keeps those CPUs balanced once the root's flag is cleared.
     """
     folder = tree.folder(COVER)
-    if not (private or folder in undo.records):
+    if not (private or folder in writer.undo.records):
         return
-    undo.write({folder: Record(_COVER, "", cpulist.render(online & ~private))})
-    _free_init(tree, undo)
-    os.makedirs(folder, exist_ok=True)
-    with _affinities_kept(undo, _COVER, tree.threads(COVER), private):
+    writer.undo.write({folder: Record(_COVER, "", cpulist.render(online & ~private))})
+    _free_init(tree, writer)
+    writer.make_cgroup(folder)
+    with _affinities_kept(writer, _COVER, tree.threads(COVER), private):
         for name, mask in (MEMS, tree.mask("/", MEMS)), (CPUS, online & ~private):
             if tree.mask(COVER, name) != mask:
-                files.set_attribute(tree.file(COVER, name), cpulist.render(mask))
+                writer.set_attribute(tree.file(COVER, name), cpulist.render(mask))
     seen = {1}
     for _ in range(_ROUNDS):
         fresh = set(tree.threads("/", below=False)) - seen
         seen |= fresh
         if movers := [thread for thread in fresh if threads.affinity(thread) & private]:
-            with _affinities_kept(undo, _COVER, movers, private):
-                _move(tree, COVER, movers)
-    _bind_init(tree, undo, private)
+            with _affinities_kept(writer, _COVER, movers, private):
+                _move(tree, writer, COVER, movers)
+    _bind_init(tree, writer, private)
 
 
-def uncover(tree: Tree, undo: Undo) -> None:
+def uncover(tree: Tree, writer: HostWriter) -> None:
     """Raises OSError."""
-    if (folder := tree.folder(COVER)) in undo.records:
+    if (folder := tree.folder(COVER)) in writer.undo.records:
         for _ in range(_ROUNDS):
-            with _affinities_kept(undo, _COVER, movers := tree.threads(COVER), 0):
-                _move(tree, "/", movers)
-        with contextlib.suppress(FileNotFoundError):
-            os.rmdir(folder)
-        undo.write({folder: None})
+            with _affinities_kept(writer, _COVER, movers := tree.threads(COVER), 0):
+                _move(tree, writer, "/", movers)
+        writer.remove_cgroup(folder)
+        writer.undo.write({folder: None})
 
 
-def _move(tree: Tree, target: str, movers: Iterable[int]) -> None:
+def _move(tree: Tree, writer: HostWriter, target: str, movers: Iterable[int]) -> None:
     for thread in movers:
         with contextlib.suppress(OSError):  # it has ended, or is one of the kernel's for a single CPU
-            files.set_attribute(f"{tree.folder(target)}/tasks", str(thread))
+            writer.set_attribute(f"{tree.folder(target)}/tasks", str(thread))
 
 
 @contextlib.contextmanager
-def _affinities_kept(undo: Undo, group: str, members: Iterable[int], taken: Mask) -> Iterator[None]:
+def _affinities_kept(writer: HostWriter, group: str, members: Iterable[int], taken: Mask) -> Iterator[None]:
     """Before Linux 6.2, a change of cpuset frees its threads to run anywhere in it, whatever they had chosen.
 
     Threads come and go, so the record holds the few distinct choices, and a thread is known by what is left.
     """
     key = f"{_CHOICES} of {group}"
-    record = undo.records.get(key) or Record(_CHOICES, "", "")
+    record = writer.undo.records.get(key) or Record(_CHOICES, "", "")
     known = sorted(map(cpulist.parse, record.before.split()), key=int.bit_count, reverse=True)
     first = {choice & ~cpulist.parse(record.value or ""): choice for choice in known}
     chosen = {thread: first.get(now := threads.affinity(thread), now) for thread in members}
     choices = " ".join(map(cpulist.render, sorted({*known, *chosen.values()})))
-    undo.write({key: record._replace(before=choices)} if taken else {})
+    writer.undo.write({key: record._replace(before=choices)} if taken else {})
     try:
         yield
     finally:
         for thread, choice in chosen.items():
             if choice & ~taken and threads.affinity(thread) != choice & ~taken:
-                threads.set_affinity(thread, choice & ~taken)
-        undo.write({key: Record(_CHOICES, choices, cpulist.render(taken)) if taken else None})
+                writer.set_affinity(thread, choice & ~taken)
+        writer.undo.write({key: Record(_CHOICES, choices, cpulist.render(taken)) if taken else None})
 
 
-def _bind_init(tree: Tree, undo: Undo, private: Mask) -> None:
+def _bind_init(tree: Tree, writer: HostWriter, private: Mask) -> None:
     """Process 1 must stay in the root: runc 1.1 with the systemd driver makes cpusets below that one's."""
     if 1 in tree.threads("/", below=False) and (had := threads.affinity(1)) & private and had & ~private:
-        undo.write({_INIT: Record(_INIT, cpulist.render(had), cpulist.render(had & ~private))})
-        threads.set_affinity(1, had & ~private)
+        writer.undo.write({_INIT: Record(_INIT, cpulist.render(had), cpulist.render(had & ~private))})
+        writer.set_affinity(1, had & ~private)
 
 
-def _free_init(tree: Tree, undo: Undo) -> None:
+def _free_init(tree: Tree, writer: HostWriter) -> None:
     """And the services that it has started meanwhile, which have inherited its affinity."""
-    if record := undo.records.get(_INIT):
+    if record := writer.undo.records.get(_INIT):
         for thread in tree.threads("/", below=False):
             if cpulist.render(threads.affinity(thread)) == record.value:
-                threads.set_affinity(thread, cpulist.parse(record.before))
-        undo.write({_INIT: None})
+                writer.set_affinity(thread, cpulist.parse(record.before))
+        writer.undo.write({_INIT: None})

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
 
-from agent import files
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.host import attributes
+from agent.host.writer import HostWriter
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -29,7 +29,7 @@ def flags(tree: Tree, private: Mask, balanced: Collection[Mask]) -> dict[str, st
     return dict.fromkeys(reversed(found), "0")
 
 
-def widen(tree: Tree, cgroups: Iterable[str], cpus: Mask) -> Iterator[str]:
+def widen(tree: Tree, writer: HostWriter, cgroups: Iterable[str], cpus: Mask) -> Iterator[str]:
     """A CPU or node that goes offline leaves every cpuset, and comes back only to the root.
 
     A child may have nothing that its parent lacks, so `cgroups` start at the top. Yields what it writes.
@@ -39,5 +39,6 @@ def widen(tree: Tree, cgroups: Iterable[str], cpus: Mask) -> Iterator[str]:
         for name, mask in needed.items():
             if mask & ~(had := tree.mask(cgroup, name)):
                 with contextlib.suppress(OSError):  # the runtime will name the cpuset that it cannot set
-                    files.set_attribute(path := tree.file(cgroup, name), cpulist.render(had | mask))
+                    path = tree.file(cgroup, name)
+                    writer.set_attribute(path, cpulist.render(had | mask))
                     yield path

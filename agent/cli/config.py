@@ -11,9 +11,9 @@ from agent.cli import terminal
 from agent.doctor import config_effects, snapshot
 from agent.doctor.config_effects import Effect
 from agent.doctor.findings import short_list
+from agent.engine.dry_run import Stage
 from agent.errors import SetupError, counted
 from agent.policy import config
-from agent.simulate.restart import Stage
 from agent.topology import cpulist
 
 _HEADINGS = {

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from agent.doors.dispatch import Dispatcher
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.gen.rpc.bayplan.cluster import v1
 from agent.hooks import relay_control
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
-from agent.plugins import health
 from agent.policy import settings
 from agent.policy.config import Config
 from agent.policy.request import Request
@@ -18,17 +17,17 @@ from agent.topology.machine import Node
 
 
 class Service(v1.ClusterBase):
-    def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
-        self._engine, self._doors, self._on_call = engine, doors, on_call
+    def __init__(self, view: View, doors: Dispatcher, on_call: Callable[[], None]) -> None:
+        self._view, self._doors, self._on_call = view, doors, on_call
 
     async def get_inventory(self, message: v1.GetInventoryRequest) -> v1.Inventory:
-        environment = self._engine.environment
+        view = self._view
         self._doors.catch_up()
-        environment.refresh()
+        view.refresh()
         self._on_call()
-        found = take(environment.config, environment.pools, self._engine.ledger)
-        found.relay_connected = relay_control.is_connected(environment.config.paths.run_dir)
-        found.unhealthy_plugins = health.unhealthy(self._engine)
+        found = take(view.config, view.pools, view.ledger)
+        found.relay_connected = relay_control.is_connected(view.paths.run_dir)
+        found.unhealthy_plugins = [problem.sentence for problem in view.unhealthy_plugins()]
         return found
 
 

@@ -7,7 +7,7 @@ import os
 import anyio
 
 from agent import files
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.host import systemd
 from agent.policy.config import Paths
 
@@ -17,19 +17,19 @@ log = logging.getLogger(__name__)
 
 
 class PublishTrigger:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._paths = engine, engine.environment.source.paths
+    def __init__(self, view: View) -> None:
+        self._view, self._paths = view, view.paths
         self._enabled = os.path.exists(enabled_file(self._paths))
         # What an earlier agent has not announced waits for the heartbeat, which may be what started this one.
-        self._announced = engine.store.first_edition
+        self._announced = view.first_version
 
     def needed(self) -> bool:
-        wanted = bool(self._engine.environment.config.cluster.kubeconfig)
-        return wanted != self._enabled or (wanted and self._engine.store.edition != self._announced)
+        wanted = bool(self._view.config.cluster.kubeconfig)
+        return wanted != self._enabled or (wanted and self._view.version != self._announced)
 
     async def work(self) -> None:
         try:
-            if self._engine.environment.config.cluster.kubeconfig:
+            if self._view.config.cluster.kubeconfig:
                 self._announce()
             else:
                 await self._retire()
@@ -44,12 +44,12 @@ class PublishTrigger:
         due = due_file(self._paths)
         os.makedirs(os.path.dirname(due), mode=0o700, exist_ok=True)
         os.close(os.open(due, os.O_WRONLY | os.O_CREAT, 0o600))
-        self._announced = self._engine.store.edition
+        self._announced = self._view.version
 
     async def _retire(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(enabled_file(self._paths))
-        if self._engine.environment.root == "/":
+        if self._view.paths.host_root == "/":
             await anyio.to_thread.run_sync(systemd.send, _STOP_TIMER, abandon_on_cancel=True)
         self._enabled = False
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
@@ -16,6 +17,9 @@ from agent.daemon.recorder import Recorder
 from agent.daemon.server import Connection, EventServer
 from agent.daemon.systemd import STOP_SIGNALS, Watchdog
 from agent.placement.records import NRI
+
+if TYPE_CHECKING:
+    from agent.api.control import ControlServer
 
 _SYNCHRONIZE_SECONDS = 10
 _SEND_SECONDS = 60
@@ -28,6 +32,7 @@ class ServeLoop:
         self._server, self._control = server, control
         self._engine, self._doors = server.engine, server.doors
         self._background = Background(self._engine, self._doors)
+        self._commands: ControlServer | None = None
         self._last_busy = 0.0
         self._leaving = server.superseded
         self._scope: anyio.CancelScope | None = None
@@ -56,6 +61,11 @@ class ServeLoop:
         if self._scope:
             self._scope.cancel()
 
+    @property
+    def notifying(self) -> bool:
+        """Whether a notifier runs, or is about to."""
+        return self._background.notifying or (self._commands is not None and self._commands.busy)
+
     def _touch(self) -> None:
         self._last_busy = anyio.current_time()
 
@@ -63,9 +73,9 @@ class ServeLoop:
         # However short the idle time, the connection that started the agent gets its turn.
         await anyio.sleep(0.05)
         while True:
-            left = self._last_busy + self._engine.environment.config.agent.idle_seconds - anyio.current_time()
+            left = self._last_busy + self._engine.view.config.agent.idle_seconds - anyio.current_time()
             sending = any(conversation.unsent for conversation in self._server.conversations)
-            if left <= 0 and not (sending or self._background.busy or self._engine.errands):
+            if left <= 0 and not (sending or self._background.busy or self.notifying):
                 return
             # Not for too long at a time, since a new configuration may bring a shorter idle time.
             await anyio.sleep(min(max(left, 0.05), 5))
@@ -101,7 +111,8 @@ class ServeLoop:
         from agent.api import control  # gRPC is slow to import, and containers have no need of it
 
         self._touch()
-        await control.serve(listener, self._engine, self._doors, self._before_command, self._after_command)
+        self._commands = control.ControlServer(self._engine, self._doors, self._after_command)
+        await self._commands.serve(listener, self._before_command)
 
     async def _before_command(self) -> None:
         if self._server.is_superseded():
@@ -111,13 +122,13 @@ class ServeLoop:
         # After a change of mode or the loss of the checkpoint, the relay would wait for the next event.
         if self._doors.ask_for_containers():
             with anyio.move_on_after(_SYNCHRONIZE_SECONDS):
-                while NRI not in self._engine.ledger.node_state.doors:
+                while NRI not in self._engine.view.ledger.node_state.doors:
                     self._touch()
                     await anyio.sleep(0.02)
 
     def _after_command(self) -> None:
         self._touch()
-        self._doors.brief()
+        self._doors.refresh_fallback_file()
         self._background.consider()
 
 

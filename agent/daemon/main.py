@@ -13,7 +13,7 @@ from agent.config_files import Source
 from agent.daemon import logs, systemd
 from agent.daemon.server import EventServer
 from agent.engine.core import Engine
-from agent.engine.environment import Environment
+from agent.environment import Environment
 from agent.errors import SetupError
 
 # A third of the start. It is loaded piece by piece, and whoever waits is answered in between.
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
         with _only_agent(source.paths.run_dir):
             source.remember()
             engine = Engine(Environment(source))
-            with contextlib.closing(engine.store.checkpoint):
+            with contextlib.closing(engine):
                 _serve(EventServer(engine, sockets.get("events")), sockets.get("control"))
     except SetupError as error:
         log.error("%s", error)
@@ -45,7 +45,7 @@ def _serve(server: EventServer, control: socket.socket | None) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, systemd.STOP_SIGNALS)
     with contextlib.closing(systemd.Watchdog()) as watchdog:
         systemd.notify("READY=1")
-        subscribers = server.engine.ledger.grants.subscribed
+        subscribers = server.engine.view.ledger.grants.subscribed
         followed = set(subscribers)
         for name in _EVENT_LOOP:
             # The loop has to see a new subscriber's CPUs before they change.

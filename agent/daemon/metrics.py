@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from agent import files
-from agent.engine.core import Engine
-from agent.engine.event_log import EVENTS
-from agent.engine.problems import problems
+from agent.engine.view import View
 from agent.policy import settings
+from agent.state.history import EVENTS
 from agent.text import printable
 from agent.topology.sysfs import UNKNOWN_SIZE
 
@@ -24,8 +23,8 @@ Samples = Mapping[tuple[str, ...], int]  # by the labels' values
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._paths = engine, engine.environment.source.paths
+    def __init__(self, view: View) -> None:
+        self._view, self._paths = view, view.paths
         self._unsaved = Counter({_STARTS: 1})
 
     def count(self, event: str) -> None:
@@ -38,7 +37,7 @@ class Metrics:
         if self._unsaved:
             files.replace(path, json.dumps(counts))
             self._unsaved.clear()
-        _publish(self._paths.metrics, "".join(_families(self._engine, counts)))
+        _publish(self._paths.metrics, "".join(_families(self._view, counts)))
 
 
 def _saved(path: str) -> Counter[str]:
@@ -62,12 +61,12 @@ def _publish(path: str, text: str) -> None:
     os.replace(draft, path)
 
 
-def _families(engine: Engine, counts: Counter[str]) -> Iterator[str]:
-    pools, grants = engine.environment.pools, engine.ledger.grants
-    mode = engine.store.mode
-    runtime = " ".join(engine.ledger.node_state.runtime).strip()
+def _families(view: View, counts: Counter[str]) -> Iterator[str]:
+    pools, grants = view.pools, view.ledger.grants
+    mode = view.mode
+    runtime = " ".join(view.ledger.node_state.runtime).strip()
     yield _family("info", "Always 1.", ("mode", "runtime"), {(mode, _label(runtime)): 1})
-    yield _family("problems", "Problems that `bayplan status` explains.", (), {(): len(problems(engine))})
+    yield _family("problems", "Problems that `bayplan status` explains.", (), {(): len(view.problems())})
 
     masks = {
         settings.EXCLUSIVE: grants.held,

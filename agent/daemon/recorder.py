@@ -25,22 +25,23 @@ log = logging.getLogger(__name__)
 
 class Recorder:
     def __init__(self, engine: Engine) -> None:
-        self._event_log = engine.store.event_log
-        self._folder = engine.environment.source.paths.state_dir
-        self._metrics = Metrics(engine)
+        self._maintenance = engine.maintenance
+        self._folder = engine.view.paths.state_dir
+        self._metrics = Metrics(engine.view)
         self._refusals: dict[tuple[str, ...], float] = {}
         self._failing: set[str] = set()
 
     async def run(self) -> None:
+        self._news = anyio.Event()
+        self._maintenance.on_log_entry(lambda: self._news.set())
         written, due = -math.inf, anyio.current_time() + 1
         while True:
-            news = anyio.Event()
-            self._event_log.on_news = news.set
-            if not self._event_log:
+            news = self._news = anyio.Event()
+            if not self._maintenance.has_log_entries:
                 with anyio.CancelScope(deadline=due):
                     await news.wait()
             await anyio.sleep(_PAUSE)
-            while self._event_log:
+            while self._maintenance.has_log_entries:
                 self._record()
                 due = min(due, max(written + _METRICS_SOONEST, anyio.current_time() + 1))
                 await anyio.sleep(0.001)
@@ -50,13 +51,13 @@ class Recorder:
                 due = written + _METRICS_LATEST
 
     def close(self) -> None:
-        while self._event_log:
+        while self._maintenance.has_log_entries:
             self._record()
         self._write_metrics()
 
     def _record(self) -> None:
         with self._attempt("the history", "make room in paths.state_dir"):
-            entries = self._event_log.take(_BATCH)
+            entries = self._maintenance.take_log_entries(_BATCH)
             for entry in entries:
                 self._metrics.count(entry.event)
                 logs.publish(entry)

@@ -31,8 +31,8 @@ class EventServer:
         self.on_request: Callable[[], None] = lambda: None  # after each reply
         self.superseded = False
         # An earlier agent may have died between a commit and the host change that goes with it.
-        if engine.ledger.node_state.synchronized and not self.doors.bypassed:
-            engine.store.check_host()
+        if engine.view.ledger.node_state.synchronized and not self.doors.bypassed:
+            engine.maintenance.check_host()
 
     def accept(self) -> "Connection | None":
         """None if nobody is calling. Raises OSError."""
@@ -53,26 +53,23 @@ class EventServer:
             conversation.carry_on()
 
     def is_superseded(self) -> bool:
-        """Each mode has its own books, so after a change a new agent takes over."""
-        mode = self.engine.environment.source.current().agent.mode
-        if mode != self.engine.store.mode and not self.superseded:
+        """Each mode has its own store, so after a change a new agent takes over."""
+        mode = self.engine.maintenance.configured_mode()
+        if mode != self.engine.view.mode and not self.superseded:
             log.info("starting anew for agent.mode = %s", mode)
             self.superseded = True
         return self.superseded
 
     def handle(self, kind: int, body: bytes) -> tuple[int, bytes]:
-        source = self.engine.environment.source
-        source.held = True  # `is_superseded` has just looked at the files
         try:
-            return self.doors.handle(kind, body)
+            with self.engine.maintenance.same_configuration():  # `is_superseded` has just looked at it
+                return self.doors.handle(kind, body)
         except Exception:
             log.exception("a request of kind %d has met a bug; please report this", kind & protocol.KIND)
             if kind & (protocol.LET_THROUGH | protocol.TURNED_AWAY):
                 return protocol.OK, b""
             # A refusal would hit essential pods too. Without a reply, the door's fallback decides.
             raise protocol.ProtocolError("the request has no reply") from None
-        finally:
-            source.held = False
 
     def close(self) -> None:
         for conversation in self.conversations[:]:

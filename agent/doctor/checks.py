@@ -10,12 +10,12 @@ from agent.doctor.facts import NodeFacts
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, from_message, short_list
 from agent.doctor.snapshot import Snapshot
 from agent.doors.installed_doors import NRI
+from agent.engine.dry_run import Rehearsal
 from agent.errors import counted
 from agent.install.units import RELAY
 from agent.placement import operator_moves
 from agent.policy.config import Config
 from agent.policy.values import listed
-from agent.simulate.restart import Rehearsal
 from agent.topology import cpulist
 from agent.topology.machine import Machine
 

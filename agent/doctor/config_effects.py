@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from agent.placement import lifecycle, operator_moves
+from agent.engine.dry_run import Prediction, Rehearsal
+from agent.placement import groups, operator_moves
 from agent.placement.pools import Pools
 from agent.policy import settings, tuning
 from agent.policy.request import Request
-from agent.simulate.restart import Prediction, Rehearsal
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -42,7 +42,7 @@ def _effects(fate: Prediction, pools: Pools, actual: Mask) -> Iterator[tuple[str
     if taken := operator_moves.on_reserved(pools, grant):
         yield ON_RESERVED, f"it holds {cpulist.named('CPU', taken)}, which this configuration reserves"
     now = (actual or pools.machine.online) & pools.machine.online
-    if lifecycle.follows_pool(grant) and fate.cpuset != now:
+    if groups.group_of(grant).follows_pool and fate.cpuset != now:
         yield AT_ONCE, f"cpuset: {cpulist.render(now)} -> {cpulist.render(fate.cpuset)}"
     if fate.request:
         before, after = _shown(grant.request), _shown(fate.request)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from agent import config_files
 from agent.doctor import admission, checks, conflicts, facts, snapshot
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding
+from agent.engine.dry_run import Stage
 from agent.errors import counted
 from agent.policy import peer_warnings
-from agent.simulate.restart import Stage
 
 
 class Refused(NamedTuple):

@@ -1,8 +1,9 @@
-"""Both doors, as the agent's service sees them."""
+"""Passes each request to its door's handlers, and keeps the fallback file current afterwards."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from agent.doors.fallback_file import FallbackWriter
 from agent.doors.nri import handlers as nri
 from agent.doors.oci.discovery import Discovery
 from agent.engine.core import Engine
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._nri, self._discovery = engine, nri.Handlers(engine), Discovery(engine)
+        self._engine, self._paths = engine, engine.view.paths
+        self._nri, self._discovery = nri.Handlers(engine), Discovery(engine)
+        self._fallback_file = FallbackWriter(engine.view)
 
     @cached_property
     def _oci(self) -> "oci.Handlers":
@@ -25,27 +28,27 @@ class Dispatcher:
 
     @property
     def bypassed(self) -> bool:
-        """The ledger is then out of date, so nothing is to be mended by it."""
-        paths = self._engine.environment.source.paths
-        return bypass.is_on(paths.run_dir, paths.state_dir)
+        """The ledger is then out of date, so nothing may be repaired by it."""
+        return bypass.is_on(self._paths.run_dir, self._paths.state_dir)
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        """From a request's kind with its flags, and its body, to the reply's."""
         self._discovery.catch_up()
-        if flagged & protocol.KIND != protocol.OCI:
-            return self._nri.handle(flagged, body)
+        door = self._oci if flagged & protocol.KIND == protocol.OCI else self._nri
         try:
-            return self._oci.handle(flagged, body)
+            return door.handle(flagged, body)
         finally:
-            self.brief()
+            self.refresh_fallback_file()
 
     def ask_for_containers(self) -> bool:
         """Has the relay resynchronize, if it is connected and its containers are not known."""
-        if NRI in self._engine.ledger.node_state.doors or self.bypassed or not self._discovery.nri_is_up:
+        known = NRI in self._engine.view.ledger.node_state.doors
+        if known or self.bypassed or not self._discovery.nri_is_up:
             return False
-        return relay_control.wake(self._engine.environment.source.paths.run_dir, relay_control.SYNCHRONIZE)
+        return relay_control.wake(self._paths.run_dir, relay_control.SYNCHRONIZE)
 
-    def brief(self) -> None:
-        self._nri.fallback_writer.refresh()
+    def refresh_fallback_file(self) -> None:
+        self._fallback_file.refresh()
 
     def catch_up(self) -> None:
         if not self.bypassed:
@@ -56,12 +59,13 @@ class Dispatcher:
             return
         if self._discovery.in_use:
             self._discovery.sweep(everything=True)
-        self._engine.reconcile()
+        self._engine.operations.reconcile()
         if self._discovery.in_use:
             self._discovery.look()
 
-    def deliver_without_nri(self, *, nri_can: bool) -> bool:
-        """Writes the orders that are owed to the cgroups, if no NRI reply can be had to carry them."""
-        if direct := self._discovery.in_use and not (nri_can and self._discovery.nri_is_up):
-            self._oci.deliver_owed()
+    def write_updates_without_nri(self, *, nri_can: bool) -> bool:
+        """Writes the pending updates to the cgroups, if no NRI reply can carry them. Says if it has."""
+        direct = self._discovery.in_use and not (nri_can and self._discovery.nri_is_up)
+        if direct:
+            self._oci.write_pending_updates()
         return direct

@@ -7,11 +7,11 @@ import os
 
 from agent import files
 from agent.doors.nri import translate
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
-from agent.placement.pools import Pools
-from agent.policy import annotations, peer_keys, tuning
+from agent.placement.groups import Plan
+from agent.policy import annotations, peer_keys, settings, tuning
 from agent.policy.config import Config
 from agent.topology import cpulist
 
@@ -19,40 +19,38 @@ log = logging.getLogger(__name__)
 
 
 class FallbackWriter:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, view: View) -> None:
+        self._view = view
         self._config: Config | None = None
         self._rules: dict[str, object] = {}
-        self._pools: Pools | None = None
-        self._stamp: object = None
+        self._plan: Plan | None = None
+        self._synchronized = False
 
     def refresh(self) -> None:
-        environment, grants = self._engine.environment, self._engine.ledger.grants
-        pools, paths = environment.pools, environment.source.paths
-        synchronized = self._engine.ledger.node_state.synchronized
-        stamp = self._engine.store.revision, synchronized
-        if stamp == self._stamp and pools is self._pools:
+        view = self._view
+        plan, paths, state = view.plan, view.paths, view.ledger.node_state
+        if plan is self._plan and state.synchronized == self._synchronized:
             return
-        self._stamp, self._pools = stamp, pools
-        if self._engine.store.observing:  # without the file, the doors let everything pass
+        self._plan, self._synchronized = plan, state.synchronized
+        if view.observing:  # without the file, the doors let everything pass
             for folder in paths.state_dir, paths.run_dir:
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(folder, protocol.FALLBACK))
             return
-        if environment.config is not self._config:
-            self._config, self._rules = environment.config, _rules(environment.config)
+        if view.config is not self._config:
+            self._config, self._rules = view.config, _rules(view.config)
             # This copy is for the next boot, when nothing is pinned.
-            after_reboot = {"shared": cpulist.render(pools.shared(0)), "pinned": []}
+            after_reboot = {"shared": cpulist.render(view.pools.shared(0)), "pinned": []}
             _write(paths.state_dir, self._rules | after_reboot)
-        if not synchronized:  # the checkpoint may have been lost, and then the file knows better
+        if not state.synchronized:  # the checkpoint may have been lost, and then the file knows better
             return
-        tree, runtime = self._engine.tuner.tree, self._engine.ledger.node_state.runtime
+        pinned, must_kill = view.ledger.grants.pinned, state.runtime.is_crio and view.tree.version
         now = {
-            "shared": cpulist.render(pools.shared(grants.held)),
-            "pinned": list(grants.pinned),
+            "shared": cpulist.render(plan.cpusets[settings.SHARED]),
+            "pinned": list(pinned),
             "tuned": {
-                grant.id: tree.process_lists(grant.cgroup) if runtime.is_crio and tree.version else []
-                for grant in grants.pinned.values()
+                grant.id: view.tree.process_lists(grant.cgroup) if must_kill else []
+                for grant in pinned.values()
                 if grant.request.tuned != tuning.NONE
             },
         }

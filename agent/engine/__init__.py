@@ -1,1 +1,1 @@
-"""The one path behind every door: event, request, grant, commit, apply."""
+"""What each event does: decide, commit, apply, reply. `tests/test_layout.py` lists the public modules."""

@@ -1,22 +1,28 @@
-"""What each event does, whichever door it came through. A Refusal leaves everything as it was."""
+"""What each event does, whichever door it came through: decide, commit, apply, reply.
+
+A Refusal leaves everything as it was. Events never interleave.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from agent.engine import cpusets, preflight, sync, updates
+from agent.engine import decide, pending_updates, preflight, sync
 from agent.engine.drift import DriftRepair
-from agent.engine.environment import Environment
+from agent.engine.maintenance import Maintenance
+from agent.engine.operations import Operations
+from agent.engine.pending_updates import ContainerUpdate, update_for
 from agent.engine.placement_file import Notice
-from agent.engine.store import Store
-from agent.engine.updates import ContainerUpdate
+from agent.engine.steps import Steps
+from agent.engine.view import View
+from agent.environment import Environment, Mode
 from agent.errors import Refusal
-from agent.placement import adoption, hotplug, lifecycle
-from agent.placement.records import CREATED, NRI, STARTED, Grant
+from agent.placement import lifecycle
+from agent.placement.records import CREATED, PROVISIONAL, STARTED, Grant
 from agent.plugins.manager import PluginManager
 from agent.policy import settings, tuning
 from agent.policy.request import Request
-from agent.topology.machine import RAM
+from agent.state.transaction import Changes
 from agent.workload import Container, Pod, Runtime, Size
 
 log = logging.getLogger(__name__)
@@ -30,283 +36,302 @@ class Created(NamedTuple):
 
 
 class Engine:
+    """Its own methods are the runtime's events. Everybody else uses one of its four public parts."""
+
     def __init__(self, environment: Environment) -> None:
-        self.environment = environment
-        self.store = Store(environment)
-        self.ledger, self.tuner = self.store.ledger, self.store.tuner
-        self._tree, self._watch = self.tuner.tree, DriftRepair(self.store)
-        self.errands = 0  # notifiers under way, which the idle exit waits for
-        self.plugins = PluginManager(self.store)
+        steps = self._steps = Steps(environment)
+        self._environment, self._ledger, self._updates = environment, steps.ledger, steps.updates
+        self._drift = DriftRepair(steps)
+        self.plugins = PluginManager(environment, steps.store)
+        self.view = View(steps, self.plugins)
+        self.operations = Operations(steps, self._drift, self.plugins)
+        self.maintenance = Maintenance(steps)
 
-    def meet(self, runtime: Runtime) -> None:
-        with self.store.event():
-            self.ledger.note(runtime=runtime)
+    def close(self) -> None:
+        self._steps.store.close()
 
-    def reconcile(self) -> None:
-        """Reads the machine again, and mends what others have changed. The orders for that are then owed."""
-        with self.store.event(memory=True):
-            if not self.ledger.node_state.synchronized:
-                return
-            grants = self.ledger.grants.rows.values()
-            self.store.find_slices(grant.pod_cgroup for grant in grants)
-            self._watch.make_room(grants)
-        with self.store.event():
-            self._watch.mend_all()
-        self.store.check_host()
+    # The runtime
 
-    def synchronize(
-        self, pods: Sequence[Pod], containers: Sequence[Container], door: str = NRI
-    ) -> list[ContainerUpdate]:
-        """Returns orders for the containers that are not where they belong.
+    def set_runtime(self, runtime: Runtime) -> None:
+        with self._steps.begin():
+            self._ledger.note(runtime=runtime)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
-        NRI lists all that Kubernetes has, as they are now. The OCI door lists some, as they were created.
-        """
-        ledger, rows = self.ledger, self.ledger.grants.rows
-        with self.store.event() as now:
-            if door == NRI:
-                sync.prune(ledger, pods, containers, now)
-            if not ledger.node_state.synchronized:
-                self._forget_moved(containers, now)
-            unstarted = [grant.id for grant in ledger.grants.pinned.values() if grant.phase != STARTED]
-            for container, grant in [(each, rows[each.id]) for each in containers if each.id in rows]:
-                if door == NRI:
-                    sync.catch_up(self.environment, ledger, grant, container)
-                elif container.oci:
-                    lifecycle.advance(ledger, grant._replace(oci=True), STARTED)
-            self.store.find_slices(pod.cgroup for pod in pods)
-            observed = [cpusets.observed(self._tree, container) for container in containers]
-            if any(container.id not in rows for container in observed):
-                actual = [cpusets.in_effect(self._tree, ledger, container) for container in observed]
-                sharing = {c.cpus for c in actual if c.id in rows and not rows[c.id].placement.cpu_order}
-                sync.adopt(self.environment, ledger, [c for c in actual if c.id not in rows], sharing, now)
-            sync.note_missed(ledger, containers if door == NRI else ())
-            hotplug.run(self.environment.pools, ledger)
-            self._watch.make_room(rows.values())
-            due = []
-            for container in observed:
-                grant = rows[container.id]
-                order = updates.for_one(self.environment.pools, ledger, grant, unbind=grant.needs_update)
-                if not updates.is_met(order, container) and (door == NRI or not grant.before_resize):
-                    due.append(order)
-                if door == NRI and (grant.needs_update or grant.before_resize):
-                    lifecycle.confirm(ledger, grant)
-            ledger.note(synchronized=True, doors=tuple(sorted({door, *ledger.node_state.doors})))
-            if door == NRI:
-                outside = [grant for grant in ledger.grants.in_slice.get("", {}).values() if grant.standalone]
-                self.store.for_reply(
-                    updates.for_one(self.environment.pools, ledger, grant) for grant in outside
-                )
-                ledger.note(sent=updates.summary(self.environment.pools, ledger), unconfirmed=())
-        self.store.disturbances += bool(due and ledger.grants.pinned)
-        self.store.check_host()
-        for grant in (rows[each] for each in unstarted):
-            if grant.phase == STARTED and (why := self._watch.schedule(grant)):
-                log.error("%s: %s", grant.label, why)
-        return due
+    def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[ContainerUpdate]:
+        """For NRI's list of all that Kubernetes has. Returns updates for those in the wrong place."""
+        steps = self._steps
+        with steps.begin() as now:
+            updates = sync.synchronize_all(steps, pods, containers, now)
+            changes = steps.commit()
+        standalone = [update_for(steps.plan, grant) for grant in self._ledger.grants.standalone()]
+        self._apply_synchronized(changes, updates, standalone)
+        return updates
+
+    def adopt(self, containers: Sequence[Container]) -> list[ContainerUpdate]:
+        """As `synchronize`, for the running containers that the OCI door has found."""
+        with self._steps.begin() as now:
+            updates = sync.adopt_some(self._steps, containers, now)
+            changes = self._steps.commit()
+        self._apply_synchronized(changes, updates, [])
+        return updates
+
+    def _apply_synchronized(
+        self, changes: Changes, updates: list[ContainerUpdate], standalone: list[ContainerUpdate]
+    ) -> None:
+        steps, grants = self._steps, self._ledger.grants
+        steps.applier.widen_pod_cpusets(steps.plan, grants.rows.values())
+        steps.apply(changes)
+        steps.applier.write_cpusets(standalone)
+        steps.check_host()
+        if updates and grants.pinned:
+            self._updates.recheck_wanted = True
+        for old, new in changes.grants:
+            if old and new and _started_unseen(old, new) and (why := steps.applier.set_realtime(new)):
+                log.error("%s: %s", new.label, why)
+
+    # Containers
 
     def create(
-        self, container: Container, *, vet: Callable[[Grant], None] | None = None, tell: bool = True
+        self,
+        container: Container,
+        *,
+        check: Callable[[Grant], None] | None = None,
+        can_edit_spec: bool = True,
     ) -> Created:
-        """`vet` may refuse what the door cannot carry out. `tell` is false where it cannot edit the spec."""
-        container = self.environment.with_pod_huge_pages(self._tree, container)
-        huge = _has_huge_pages(container.size) or _has_huge_pages(container.pod.total)
-        with self.store.refusable(container, "create"), self.store.event(memory=huge) as now:
-            pools, request = (
-                self.environment.pools,
-                self.environment.request(container, self.ledger.node_state.runtime),
+        """`check` may refuse a grant that the door cannot carry out."""
+        steps, environment = self._steps, self._environment
+        container = environment.with_pod_huge_pages(container)
+        huge = decide.has_huge_pages(container.size) or decide.has_huge_pages(container.pod.total)
+        plugins = None if environment.mode is Mode.SIMULATE else self.plugins
+        with steps.recording_refusal(container, "create"), steps.begin(memory=huge) as now:
+            grant = decide.creation(
+                environment, self._ledger, container, now, plugins, can_edit_spec=can_edit_spec
             )
-            request = sync.assume_huge_pages(self.ledger, container, request)
-            if request.pinned or request.pod_scoped:
-                self._forget_ended_pods()
-            if request.plugins:
-                grant = self.plugins.create(container, request, now, self._check, can_edit=tell)
-            else:
-                grant = lifecycle.admit(pools, self.ledger, container, request, now)
-                self._check(grant)
-            if vet:
-                vet(grant)
-            self.store.find_slices([grant.pod_cgroup])
-            # Even if the pool is as last told: a reply is thrown away when a later plugin objects.
-            others = self.store.orders_due(grant.id, force=request.pinned)
-        others = self._unless_outdated(others, grant)
-        tell = tell and self.environment.config.agent.tell_containers
-        notice = self.store.placement_files.open(pools, self.ledger, grant) if tell else None
-        own = updates.for_one(pools, self.ledger, grant)._replace(cgroup_keys=request.cgroup_keys)
+            if check:
+                check(grant)
+            steps.use_slices_of([grant.pod_cgroup])
+            # A pinned container must not start beside one that has missed an earlier update.
+            updates = self._updates.take(steps.plan, grant.id, repeat=grant.request.pinned)
+            changes = steps.commit()
+        steps.applier.widen_pod_cpusets(steps.plan, [grant])
+        steps.apply(changes)
+        others = self._updates_for_reply(updates, grant.id)
+        tell = can_edit_spec and environment.config.agent.tell_containers
+        notice = steps.placement_files.open(steps.plan, grant) if tell else None
+        own = update_for(steps.plan, grant)._replace(cgroup_keys=grant.request.cgroup_keys)
         return Created(grant, own, others, notice)
 
     def created(self, container: Container) -> None:
-        with self.store.event() as now:
-            if grant := self._known(container, now):
-                lifecycle.advance(self.ledger, grant, CREATED)
-            self.store.delivered()
+        with self._steps.begin() as now:
+            grant = sync.known(self._steps, container, now)
+            if grant:
+                lifecycle.advance(self._ledger, grant, CREATED)
+            self._updates.note_delivered()
+            changes = self._steps.commit()
+        self._steps.apply(changes)
+        if grant and grant.cpus and grant.phase == PROVISIONAL:
+            self._drift.after_creation()
 
     def start(self, container: Container) -> None:
         """The one moment at which, on every runtime, the cgroup exists and the workload has not run."""
-        with self.store.event() as now:
-            if (grant := self._known(container, now)) is None:
-                return
-            lifecycle.advance(self.ledger, grant, STARTED)
+        steps = self._steps
+        with steps.begin() as now:
+            grant = sync.known(steps, container, now)
+            if grant:
+                lifecycle.advance(self._ledger, grant, STARTED)
             # A runtime loses an update that arrives while the container is being created or started.
-            self._watch.mend(self.ledger.grants.rows[grant.id], container.cpus)
-        self._watch.after_new_cgroup(container.pod, thorough=grant.request.tuned != tuning.NONE)
-        if why := self._watch.clear_for_start(grant):
-            with self.store.refusable(container, "start"):
+            drifted = self._drift.find(container.id, container.cpus)
+            changes = steps.commit()
+        self._drift.repair(drifted)
+        steps.apply(changes)
+        if grant is None:
+            return
+        steps.placement_files.note_start(grant)
+        self._drift.after_new_cgroup(container.pod, verify=grant.request.tuned != tuning.NONE)
+        if why := steps.applier.finish_start(steps.plan, grant):
+            with steps.recording_refusal(container, "start"):
                 raise Refusal(why)
 
     def started(self, container: Container) -> None:
-        with self.store.event():
-            if grant := self.ledger.grants.rows.get(container.id):
-                self._watch.mend(grant, container.cpus)
-        self._watch.after_new_cgroup(container.pod)
+        with self._steps.begin():
+            drifted = self._drift.find(container.id, container.cpus)
+            changes = self._steps.commit()
+        self._drift.repair(drifted)
+        self._steps.apply(changes)
+        self._drift.after_new_cgroup(container.pod)
 
     def update(self, container: Container, wanted: Container) -> list[ContainerUpdate]:
         """`wanted` holds what the update asks for. What is zero or empty there stays as it is."""
-        huge = _has_huge_pages(wanted.size)
-        with self.store.refusable(container, "update"), self.store.event(memory=huge) as now:
-            if (before := self._known(container, now)) is None:
-                return self.store.orders_due()
-            pools, grant = self.environment.pools, before
-            had, named = before.request, (wanted.named_cpus, wanted.named_mems)
-            renamed = named[0] not in (0, had.named_cpus) or named[1] not in (0, had.named_mems)
-            if (size := had.size.updated(wanted.size)) != had.size or renamed:
-                grant = lifecycle.resize(pools, self.ledger, before, size, container.pod.total, named)
-                self._check(grant)
-                self._watch.note_resize(grant)
-            under_slice = grant.slice in self.ledger.node_state.slices
-            moved = grant.needs_update or (
-                updates.slices_moved(pools, self.ledger) if under_slice else self.store.pools_moved
-            )
-            others = self.store.orders_due(grant.id, force=bool(grant.cpus & ~before.cpus))
-            own = updates.for_one(pools, self.ledger, grant, unbind=bool(wanted.mems or grant.needs_update))
-        others = self._unless_outdated(others, grant)
-        # The kubelet puts the pod's quota back whichever of its containers is resized.
-        self.store.disturbances += bool(wanted.size.millicpus and self.store.pinned_in(grant.sandbox))
-        # An override costs the container its swap limit, so a shared one gets none without need.
-        needed = own.cpus and (grant.cpus or moved or wanted.cpus or own.mems)
-        if keys := wanted.size != Size() and grant.request.cgroup_keys:  # the kubelet sends some of its own
-            own = own._replace(cgroup_keys=keys)
-        return [own, *others] if needed or keys else others
+        steps, huge = self._steps, decide.has_huge_pages(wanted.size)
+        with steps.recording_refusal(container, "update"), steps.begin(memory=huge) as now:
+            before = sync.known(steps, container, now)
+            resized = before and self._resize(before, container, wanted)
+            grant = resized or before
+            own = self._own_update(grant, wanted) if grant else []
+            grew = bool(before and resized and resized.cpus & ~before.cpus)
+            updates = self._updates.take(steps.plan, container.id, repeat=grew)
+            changes = steps.commit()
+        if resized:
+            self._drift.note_resize(resized)
+            steps.applier.widen_pod_cpusets(steps.plan, [resized])
+        steps.apply(changes)
+        if grant and wanted.size.millicpus:  # the kubelet puts the pod's quota back at any of its resizes
+            self._updates.expect_write_in(grant.sandbox)
+        return [*own, *self._updates_for_reply(updates, container.id)]
+
+    def _resize(self, grant: Grant, container: Container, wanted: Container) -> Grant | None:
+        """None if the update changes nothing that placement goes by."""
+        had, size = grant.request, grant.request.size.updated(wanted.size)
+        same_cpus = wanted.named_cpus in (0, had.named_cpus)
+        same_mems = wanted.named_mems in (0, had.named_mems)
+        if size == had.size and same_cpus and same_mems:
+            return None
+        named = wanted.named_cpus, wanted.named_mems
+        grant = decide.resize(self._environment, self._ledger, container, size, named)
+        preflight.check(self._environment, self._ledger, grant)
+        return grant
+
+    def _own_update(self, grant: Grant, wanted: Container) -> list[ContainerUpdate]:
+        """An override costs the container its swap limit, so a shared one gets none without need."""
+        plan = self._steps.plan
+        own = update_for(plan, grant, unbind=bool(wanted.mems or grant.needs_update))
+        if grant.request.cgroup_keys and wanted.size != Size():  # the kubelet sends some keys of its own
+            return [own._replace(cgroup_keys=grant.request.cgroup_keys)]
+        below_slice = grant.slice in plan.slices
+        pool_moved = self._updates.slices_moved(plan) if below_slice else self._updates.pools_moved(plan)
+        needed = grant.cpus or grant.needs_update or pool_moved or wanted.cpus or own.mems
+        return [own] if own.cpus and needed else []
 
     def updated(self, container: Container) -> None:
-        with self.store.event():
-            if grant := self.ledger.grants.rows.get(container.id):
-                lifecycle.confirm(self.ledger, grant)
-                # containerd sends its whole record with each update, which lacks what was written directly.
-                if grant.oci:
-                    self._watch.mend(self.ledger.grants.rows[grant.id])
-            self.store.delivered()
-        if self.store.pinned_in(container.pod.sandbox) or self.tuner.failures:
-            self.store.apply(thorough=True)
+        with self._steps.begin():
+            grant = self._ledger.grants.rows.get(container.id)
+            if grant:
+                self._updates.confirm(grant)
+            # containerd sends its whole record with each update, which lacks what was written directly.
+            drifted = self._drift.find(container.id) if grant and grant.oci else []
+            self._updates.note_delivered()
+            changes = self._steps.commit()
+        self._drift.repair(drifted)
+        self._steps.apply(changes)
+        self._drift.after_update(container.pod)
 
     def stop(self, container_id: str) -> list[ContainerUpdate]:
-        with self.store.event() as now:
-            lifecycle.stop(self.ledger, container_id, now)
-            if not self.store.needs_repair:
-                return self.store.orders_due(container_id)
-        with self.store.event():  # which repairs others with the CPUs that are free now
-            return self.store.orders_due(container_id)
+        steps = self._steps
+        with steps.begin() as now:
+            lifecycle.stop(self._ledger, container_id, now)
+            # The CPUs that it frees may replace another container's offline ones, which changes the updates.
+            postponed = steps.has_cpus_to_replace
+            updates = [] if postponed else self._updates.take(steps.plan, container_id)
+            changes = steps.commit()
+        steps.apply(changes)
+        return self.take_pending_updates() if postponed else steps.for_reply(updates)
 
     def remove(self, container_id: str) -> None:
-        with self.store.event() as now:
-            lifecycle.stop(self.ledger, container_id, now)
+        with self._steps.begin() as now:
+            lifecycle.stop(self._ledger, container_id, now)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
+
+    # Pods
 
     def run_pod(self, pod: Pod) -> None:
-        with self.store.event():
-            lifecycle.run_pod(self.ledger, pod)
+        with self._steps.begin():
+            lifecycle.run_pod(self._ledger, pod)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
         self.plugins.expect(pod)
-        self._watch.after_new_cgroup(pod)
+        self._drift.after_new_cgroup(pod)
 
     def stop_pod(self, pod: Pod) -> None:
-        with self.store.event() as now:
-            lifecycle.stop_pod(self.ledger, pod, now)
+        with self._steps.begin() as now:
+            lifecycle.stop_pod(self._ledger, pod, now)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
     def remove_pod(self, pod: Pod) -> None:
-        with self.store.event() as now:
-            lifecycle.remove_pod(self.ledger, pod, now)
+        with self._steps.begin() as now:
+            lifecycle.remove_pod(self._ledger, pod, now)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
+
+    # Requests and replies that went wrong
 
     def missed_create(self, container: Container, *, exists: bool) -> None:
-        """A door has answered for the agent, so whatever was granted to this container has not reached it."""
-        if (known := self.ledger.grants.rows.get(container.id)) and known.oci:
+        """The fallback has answered for the agent, so this container has not got what it was granted."""
+        known = self._ledger.grants.rows.get(container.id)
+        if known and known.oci:
             return  # the other door has seen to it
-        with self.store.event() as now:
-            lifecycle.stop(self.ledger, container.id, now, seen=False)
+        with self._steps.begin() as now:
+            lifecycle.stop(self._ledger, container.id, now, seen=False)
             if exists:
                 note = "it started while the agent was away; restart it to apply its settings"
                 request = Request(container.size, container.pod.guaranteed, settings.SHARED, notes=(note,))
-                grant = lifecycle.create(self.environment.pools, self.ledger, container, request, now)
-                self.store.mark_needs_update(grant._replace(phase=CREATED, missed_create=True))
+                grant = lifecycle.create(self._environment.pools, self._ledger, container, request, now)
+                self._ledger.grants.put(grant.id, grant._replace(phase=CREATED, missed_create=True))
+                pending_updates.mark(self._ledger, [grant.id])
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
     def missed_update(self, container: Container, wanted: Container) -> None:
-        """A door has refused this update for the agent, which may have granted it too late."""
-        with self.store.event():
-            grant = self.ledger.grants.rows.get(container.id)
+        """The fallback has refused this update for the agent, which may have granted it too late."""
+        with self._steps.begin():
+            grant = self._ledger.grants.rows.get(container.id)
             if grant and grant.request.size.updated(wanted.size) == grant.request.size != container.size:
-                lifecycle.call_off_resize(self.ledger, grant)
+                lifecycle.cancel_resize(self._ledger, grant)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
-    def call_off(self, container_id: str) -> None:
+    def failed_update(self, container_id: str) -> None:
         """The runtime has failed at an update, and may have carried out part of it."""
-        with self.store.event():
-            if (grant := self.ledger.grants.rows.get(container_id)) and grant.before_resize:
-                lifecycle.call_off_resize(self.ledger, grant)
+        with self._steps.begin():
+            if grant := self._ledger.grants.rows.get(container_id):
+                lifecycle.cancel_resize(self._ledger, grant)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
-    def owed(self) -> list[ContainerUpdate]:
-        with self.store.event():
-            return self.store.orders_due()
+    def lost_reply(self, updates: Sequence[ContainerUpdate] = ()) -> None:
+        """These updates, and perhaps an earlier agent's, have not reached the runtime."""
+        with self._steps.begin():
+            self._updates.note_lost(updates)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
-    def deliver(self, due: Sequence[ContainerUpdate], *, also_by_nri: bool = False) -> None:
-        """For a door with no reply to carry orders. Under NRI the runtime's own record has to follow."""
-        self.store.write(due)
-        if due and also_by_nri:
-            with self.store.event():
-                for grant in filter(None, map(self.ledger.grants.rows.get, (i for o in due for i in o.ids))):
-                    if not grant.standalone:
-                        self.store.mark_needs_update(grant)
+    # Updates for other containers
 
-    def lost(self, due: Sequence[ContainerUpdate]) -> None:
-        """These orders, and perhaps an earlier agent's, have not reached the runtime."""
-        with self.store.event():
-            self.ledger.note(sent="")
-            singles = [order.ids[0] for order in due if order.mems or order.unthrottle]
-            for grant in filter(
-                None, map(self.ledger.grants.rows.get, (*self.ledger.node_state.unconfirmed, *singles))
-            ):
-                self.store.mark_needs_update(grant)
+    def take_pending_updates(self, own: str = "", *, repeat: bool = False) -> list[ContainerUpdate]:
+        """They count as sent from here on. `own` and `repeat` are as for `UpdateTracker.take`."""
+        with self._steps.begin():
+            updates = self._updates.take(self._steps.plan, own, repeat=repeat)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
+        return self._steps.for_reply(updates)
 
-    def _forget_moved(self, containers: Sequence[Container], now: float) -> None:
-        """After observe mode, a container that another manager has moved is to be adopted where it is."""
-        pools, ledger, rows = self.environment.pools, self.ledger, self.ledger.grants.rows
-        known = [cpusets.observed(self._tree, each) for each in containers if each.id in rows]
-        for each in [c for c in known if c.cpus not in (0, updates.for_one(pools, ledger, rows[c.id]).cpus)]:
-            if rows[each.id].request.whole_cpus:  # any other would be adopted as shared
-                lifecycle.stop(ledger, each.id, now, seen=False)
+    def write_updates(self, updates: Sequence[ContainerUpdate], *, also_by_nri: bool = False) -> None:
+        """For a door with no reply to carry them. Under NRI, the runtime's own record has to follow."""
+        self._steps.applier.write_cpusets(updates)
+        if not (updates and also_by_nri):
+            return
+        with self._steps.begin():
+            rows, ids = self._ledger.grants.rows, (key for update in updates for key in update.ids)
+            pending_updates.mark(
+                self._ledger, [key for key in ids if key in rows and not rows[key].standalone]
+            )
+            changes = self._steps.commit()
+        self._steps.apply(changes)
 
-    def _known(self, container: Container, now: float) -> Grant | None:
-        """Older runtimes leave a container that is being created out of Synchronize."""
-        rows = self.ledger.grants.rows
-        if container.id not in rows and not adoption.is_superseded(self.ledger, container):
-            sync.adopt(self.environment, self.ledger, [container], set(), now)
-            if not rows[container.id].placement.cpu_order:
-                self.store.mark_needs_update(rows[container.id])
-            self.ledger.note(sent="")
-        return rows.get(container.id)
+    def apply_for_hook(self, created: Created, *, tell_systemd: bool) -> str:
+        """Writes a new container's cpuset and device rules. Returns how its cpuset still differs."""
+        return self._steps.applier.apply_for_hook(created.grant, created.own, tell_systemd=tell_systemd)
 
-    def _check(self, grant: Grant) -> None:
-        if self.environment.is_real:
-            preflight.check(self.tuner, self.environment.pools, self.ledger, grant)
-        self._watch.make_room([grant])
-
-    def _unless_outdated(self, others: list[ContainerUpdate], own: Grant) -> list[ContainerUpdate]:
-        """The commit may have found that the slices cannot be narrowed."""
-        if not self.store.pools_moved:
-            return others
-        with self.store.event():
-            return self.store.orders_due(own.id, force=True)
-
-    def _forget_ended_pods(self) -> None:
-        """containerd never reports the end of a pod that is older than its own last start."""
-        if (tree := self._tree).exists("/kubepods.slice") or tree.exists("/kubepods"):
-            lifecycle.drop_claims(self.ledger, lambda c: bool(c.sandbox) and not tree.exists(c.pod_cgroup))
+    def _updates_for_reply(self, updates: list[ContainerUpdate], own: str) -> list[ContainerUpdate]:
+        """The apply step may have found that the slices cannot be narrowed. Then more have to move."""
+        carried = self._steps.for_reply(updates)
+        if self._updates.pools_moved(self._steps.plan):
+            return self.take_pending_updates(own, repeat=True)
+        return carried
 
 
-def _has_huge_pages(size: Size) -> bool:
-    return any(kind != RAM for kind in size.memory)
+def _started_unseen(old: Grant, new: Grant) -> bool:
+    same_grant = old.since == new.since
+    return same_grant and bool(old.cpus) and old.phase != STARTED and new.phase == STARTED

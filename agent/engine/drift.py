@@ -1,118 +1,110 @@
-"""Sees to it that the kernel has what the ledger says: when a container starts, and whenever asked."""
+"""Drift repair: finds where the kernel differs from the plan, although the plan has not changed.
 
-import logging
+Runtimes lose updates, and the kubelet, systemd and operators write the same files as bayplan.
+"""
+
 import time
-from collections.abc import Iterable
+from typing import NamedTuple
 
-from agent.cgroups import paths, v1
 from agent.cgroups.tree import CPUS
-from agent.engine import cpusets, updates
-from agent.engine.store import Store
-from agent.halt import halt
-from agent.host import threads
-from agent.placement import lifecycle
+from agent.engine import kernel_cpusets, pending_updates
+from agent.engine.pending_updates import ContainerUpdate
+from agent.engine.steps import Steps
 from agent.placement.records import STARTED, Grant
+from agent.policy import tuning
 from agent.topology.cpulist import Mask
 from agent.workload import Pod
 
 # The kubelet gives up on a call to the runtime after two minutes.
 _RESIZE_SECONDS = 130
 
-log = logging.getLogger(__name__)
+
+class Drifted(NamedTuple):
+    grant: Grant
+    update: ContainerUpdate  # which puts it right
+    report: str = ""  # what was wrong, if that was somebody else's doing
 
 
 class DriftRepair:
-    def __init__(self, store: Store) -> None:
-        self._books, self._ledger, self._tree = store, store.ledger, store.tuner.tree
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._grants, self._tree = steps, steps.ledger.grants, steps.environment.tree
         self._resized: dict[str, float] = {}  # when, by sandbox
 
-    def mend(self, grant: Grant, reported: Mask = 0) -> str:
-        """Within an event. Returns what was wrong with the container's cpuset.
+    def find(self, container_id: str, reported: Mask = 0) -> list[Drifted]:
+        """In a transaction: marks the container for an update if its cpuset has drifted.
 
-        `reported` is the runtime's word for it, which counts where there is no cgroup to ask.
+        `reported` is the runtime's word for its CPUs, which counts where there is no cgroup to ask.
         """
-        if self._books.observing:
-            return ""
-        order = updates.for_one(self._books.environment.pools, self._ledger, grant)
-        if difference := cpusets.difference(self._tree, grant, order):
-            self._books.write([order])
-            self._books.mark_needs_update(grant)
-        elif order.cpus and reported not in (0, order.cpus) and not self._tree.mask(grant.cgroup, CPUS):
-            self._books.mark_needs_update(grant)
-        return difference
+        steps, grant = self._steps, self._grants.rows.get(container_id)
+        if grant is None or not steps.environment.applies:
+            return []
+        update = pending_updates.update_for(steps.plan, grant)
+        if difference := kernel_cpusets.difference(self._tree, grant, update):
+            pending_updates.mark(steps.ledger, [grant.id])
+            return [Drifted(grant, update, difference)]
+        reported_wrong = update.cpus and reported not in (0, update.cpus)
+        if reported_wrong and not self._tree.mask(grant.cgroup, CPUS):
+            pending_updates.mark(steps.ledger, [grant.id])
+        return []
+
+    def find_all(self) -> list[Drifted]:
+        """In a transaction, as `find`."""
+        steps, found = self._steps, []
+        resizing = self._close_stale_resizes()
+        pools_are_moving = steps.updates.any_pending(steps.plan)
+        running = [g for g in self._grants.rows.values() if g.phase == STARTED and g.sandbox not in resizing]
+        for grant in running:
+            expected = grant.needs_update or (pools_are_moving and steps.plan.group(grant).follows_pool)
+            found += [each._replace(report="") if expected else each for each in self.find(grant.id)]
+        return found
+
+    def repair(self, drifted: list[Drifted], *, report: bool = False) -> None:
+        """After the commit. The runtime is told too, by the marks, or it would bring the old cpuset back."""
+        self._steps.applier.write_cpusets([each.update for each in drifted])
+        for each in drifted:
+            if report and each.report:
+                self._steps.event_log.add_repair(f"{each.report}, and was set again", each.grant)
 
     def note_resize(self, grant: Grant) -> None:
-        pinned = {each.sandbox for each in self._ledger.grants.pinned.values()}
-        self._resized = {key: when for key, when in self._resized.items() if key in pinned}
+        pinned = {each.sandbox for each in self._grants.pinned.values()}
+        self._resized = {sandbox: when for sandbox, when in self._resized.items() if sandbox in pinned}
         self._resized[grant.sandbox] = time.monotonic()
 
-    def make_room(self, grants: Iterable[Grant]) -> None:
-        """On cgroup v1, lets the runtime give these containers the CPUs that are theirs or may become so."""
-        if self._tree.version == 1 and not self._books.observing:
-            pools, pods, cpus = self._books.environment.pools, set(), self._books.environment.pools.ordinary
-            for grant in (grant for grant in grants if "kubepods" in grant.pod_cgroup):
-                pods.update(paths.lineage(grant.pod_cgroup))
-                cpus |= lifecycle.cpuset(pools, self._ledger, grant)
-            for path in v1.widen(self._tree, sorted(pods), cpus):
-                self._books.tuner.note_repair(f"{path} lacked what its containers need, and was widened")
+    def _close_stale_resizes(self) -> set[str]:
+        """Returns the sandboxes with a recent resize, whose cpusets the runtime may be writing right now."""
+        unfinished = [grant for grant in self._grants.pinned.values() if grant.before_resize]
+        oldest = time.monotonic() - _RESIZE_SECONDS
+        recent = {sandbox for sandbox, when in self._resized.items() if when > oldest}
+        for grant in unfinished:
+            if grant.sandbox not in recent:  # the runtime has failed at it, and the kubelet still wants it
+                self._steps.updates.confirm(grant)
+        return {grant.sandbox for grant in unfinished} & recent
 
-    def mend_all(self) -> None:
-        """Within an event."""
-        store, grants = self._books, self._ledger.grants
-        # In a resize, the runtime may be at work on the pod's cpusets this very moment.
-        pending = [grant for grant in grants.pinned.values() if grant.before_resize]
-        recent = {key for key, when in self._resized.items() if when > time.monotonic() - _RESIZE_SECONDS}
-        resizing = {grant.sandbox for grant in pending} & recent
-        for grant in pending:
-            if grant.sandbox not in resizing:  # the runtime has failed at it, and the kubelet still wants it
-                lifecycle.confirm(self._ledger, grant)
-        moving = store.owes_orders
-        for grant in [g for g in grants.rows.values() if g.phase == STARTED and g.sandbox not in resizing]:
-            expected = grant.needs_update or (moving and lifecycle.follows_pool(grant))
-            if (difference := self.mend(grant)) and not expected:
-                store.tuner.note_repair(f"{difference}, and was set again", grant)
+    def after_creation(self) -> None:
+        """A pinned container's new cgroup may have undone the tuning of others."""
+        any_tuned = any(grant.request.tuned != tuning.NONE for grant in self._grants.pinned.values())
+        if any_tuned or self._steps.applier.failures:
+            self._steps.write_host()
 
-    def after_new_cgroup(self, pod: Pod, *, thorough: bool = False) -> None:
+    def after_new_cgroup(self, pod: Pod, *, verify: bool = False) -> None:
         """On v2 a sidecar that overlaps a partition, however briefly, leaves it invalid. On v1 any new cpuset
         balances its CPUs. And a slice that was made anew has lost its list.
         """
-        grants = self._ledger.grants
-        under_slice = pod.cgroup.rpartition("/")[0] in self._ledger.node_state.slices
-        if thorough or (under_slice and grants.held and self._tree.effective(pod.cgroup, CPUS) & grants.held):
-            self._books.apply(thorough=True)
+        if verify or self._slice_is_too_wide(pod):
+            self._steps.write_host(verify=True)
         elif any(
             grant.request.tuned.private and (self._tree.version == 1 or grant.sandbox == pod.sandbox)
-            for grant in grants.pinned.values()
+            for grant in self._grants.pinned.values()
         ):
-            self._books.apply()
+            self._steps.write_host()
 
-    def clear_for_start(self, grant: Grant) -> str:
-        """Returns why the container must not run, if it lacks any tuning that it asked for."""
-        if self._books.observing:
-            return ""
-        asked, tree = grant.request.tuned, self._tree
-        needs_cgroup = (asked.private or asked.realtime.policy) and tree.exists(grant.pod_cgroup)
-        if needs_cgroup and not tree.exists(grant.cgroup):
-            return f"it has no cgroup at {grant.cgroup} to tune; use a runtime class that makes one"
-        failure = self._books.tuner.failures.get(grant.id)
-        why = f"{failure}; look for another program that tunes its CPUs" if failure else ""
-        why = why or cpusets.shortfall(tree, self._books.environment.pools, grant) or self.schedule(grant)
-        # CRI-O only logs a refusal.
-        if (
-            why
-            and self._ledger.node_state.runtime.is_crio
-            and (error := halt(tree.process_lists(grant.cgroup)))
-        ):
-            log.error("%s: cannot keep it from running: %s", grant.label, error)
-        return why
+    def after_update(self, pod: Pod) -> None:
+        """The kubelet has rewritten the pod's quota, and a partition can now grow onto its new CPUs."""
+        if self._grants.any_pinned_in(pod.sandbox) or self._steps.applier.failures:
+            self._steps.write_host(verify=True)
 
-    def schedule(self, grant: Grant) -> str:
-        """The workload inherits the policy. Commands that are run in the container later do not."""
-        if self._books.observing:
-            return ""
-        try:
-            if (realtime := grant.request.tuned.realtime).policy and self._tree.exists(grant.cgroup):
-                threads.schedule(self._tree.threads(grant.cgroup), realtime)
-        except OSError as error:
-            return f"realtime cannot be set: {error.strerror}; use a kernel without CONFIG_RT_GROUP_SCHED"
-        return ""
+    def _slice_is_too_wide(self, pod: Pod) -> bool:
+        plan = self._steps.plan
+        if not plan.off_slices or pod.cgroup.rpartition("/")[0] not in plan.slices:
+            return False
+        return bool(self._tree.effective(pod.cgroup, CPUS) & plan.off_slices)

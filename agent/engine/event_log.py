@@ -12,17 +12,20 @@ from agent.placement.records import ADOPTED, PROVISIONAL, Grant, Refused
 from agent.state.history import Entry
 from agent.topology.cpulist import named, render
 
-EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned")
-
 _MOST_WAITING = 10_000  # where nobody collects them, as in a simulation
+_MOST_REPAIRS = 1000
 _LONGEST = 2000
 
 
 class EventLog:
-    def __init__(self, mode: str = "apply") -> None:
-        self.on_news: Callable[[], None] = lambda: None
-        self._mode = mode
+    def __init__(self, mode: str) -> None:
+        self._mode = str(mode)
         self._waiting: deque[Callable[[], Entry | None]] = deque(maxlen=_MOST_WAITING)
+        self._repairs: deque[str] = deque(maxlen=_MOST_REPAIRS)
+        self._listeners: list[Callable[[], None]] = []
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
@@ -31,14 +34,23 @@ class EventLog:
         """`event` becomes a metric's label, so it is a fixed word. `level` is info, warning or error."""
         self._put(partial(_entry, time.time(), event, message, grant, level))
 
-    def committed(self, pairs: Iterable[tuple[Grant | None, Grant | None]]) -> None:
+    def add_changes(self, pairs: Iterable[tuple[Grant | None, Grant | None]]) -> None:
         """Each grant as it was and as it is."""
         for old, new in pairs:
             if not (old and new) or old.placement is not new.placement:
                 self._put(partial(_change, time.time(), old, new))
 
-    def refused(self, row: Refused, container_id: str) -> None:
+    def add_refusal(self, row: Refused, container_id: str) -> None:
         self._put(partial(_refusal, row, container_id))
+
+    def add_repair(self, what: str, grant: Grant | None = None) -> None:
+        self.add("repaired", what, grant, level="warning")
+        self._repairs.append(f"{grant.label}: {what}" if grant else what)
+
+    def take_repairs(self) -> list[str]:
+        repairs = list(self._repairs)
+        self._repairs.clear()
+        return repairs
 
     def take(self, most: int) -> list[Entry]:
         """From the `most` that have waited longest."""
@@ -47,7 +59,8 @@ class EventLog:
 
     def _put(self, make: Callable[[], Entry | None]) -> None:
         self._waiting.append(make)
-        self.on_news()
+        for listener in self._listeners:
+            listener()
 
 
 def _clipped(entry: Entry) -> Entry:

@@ -1,97 +1,150 @@
-"""What an operator may do to a grant by hand. A Refusal leaves everything as it was."""
+"""What an operator may ask for. A Refusal leaves everything as it was."""
 
 from collections.abc import Sequence
 
-from agent.engine import preflight
-from agent.engine.core import Engine
+from agent.engine import pending_updates, preflight
+from agent.engine.drift import DriftRepair
+from agent.engine.steps import Steps
 from agent.errors import Refusal, quoted
 from agent.placement import lifecycle, operator_moves
-from agent.placement.ledger import Ledger
 from agent.placement.records import STARTED, Grant, PluginLease, plugin_device_name
+from agent.plugins.manager import PluginManager
 from agent.topology.cpulist import named, render
 
 _SHORTEST_ID = 12  # as runtimes print them; a shorter one could be a pod's name too
+_REASON = "at the operator's request"
 
 
-def release(engine: Engine, name: str, *, force: bool) -> str:
-    """Frees what one container holds, and says what that was."""
-    ledger, tree = engine.ledger, engine.tuner.tree
-    if owed := [it for it in engine.plugins.owed() if _fits(name, it.namespace, it.pod, it.name, it.id)]:
-        return _write_off(engine, owed, force=force)
-    with engine.store.event() as now:
-        found = [grant for grant in _named(ledger, name) if grant.placement.holds_any]
+class Operations:
+    def __init__(self, steps: Steps, drift: DriftRepair, plugins: PluginManager) -> None:
+        self._steps, self._drift, self._plugins = steps, drift, plugins
+        self._environment, self._ledger = steps.environment, steps.ledger
+
+    def reconcile(self) -> None:
+        """Reads the machine again, and repairs what others have changed. That leaves updates pending."""
+        steps, grants = self._steps, self._ledger.grants.rows.values()
+        synchronized = self._ledger.node_state.synchronized
+        with steps.begin(memory=True):
+            if synchronized:
+                steps.use_slices_of(grant.pod_cgroup for grant in grants)
+            changes = steps.commit()
+        if synchronized:
+            steps.applier.widen_pod_cpusets(steps.plan, grants)
+        steps.apply(changes)
+        if not synchronized:
+            return
+        # Only now is it known whether the slices can be narrowed, and so what each cgroup should list.
+        with steps.begin():
+            drifted = self._drift.find_all()
+            changes = steps.commit()
+        self._drift.repair(drifted, report=True)
+        steps.apply(changes)
+        steps.check_host()
+
+    def take_repairs(self) -> list[str]:
+        """What has been repaired since the last call."""
+        return self._steps.event_log.take_repairs()
+
+    def release(self, name: str, *, force: bool) -> str:
+        """Frees what one container holds, and says what that was."""
+        steps, unreleased = self._steps, self._plugins.pending_releases()
+        if leases := [it for it in unreleased if _fits(name, it)]:
+            return self._drop_leases(leases, force=force)
+        with steps.begin() as now:
+            grant = self._holder(name)
+            if doubt := self._why_maybe_running(grant, now):
+                outcome = self._move_to_shared_pool(grant, doubt, force=force)
+            else:
+                outcome = self._free(grant, now)
+            changes = steps.commit()
+        steps.apply(changes)
+        steps.event_log.add("released", _REASON, grant, level="warning")
+        return outcome
+
+    def _holder(self, name: str) -> Grant:
+        found = [grant for grant in self._named(name) if grant.placement.holds_any]
         if not found:
             raise Refusal(f"no container of {quoted(name)} holds CPUs or devices; see `bayplan status`")
         if len(found) > 1:
             raise Refusal(f"{quoted(name)} fits {', '.join(sorted(g.label for g in found))}; name one")
-        (grant,) = found
+        return found[0]
+
+    def _why_maybe_running(self, grant: Grant, now: float) -> str:
+        tree = self._environment.tree
         if grant.phase != STARTED and now - grant.since < lifecycle.PROVISIONAL_SECONDS:
-            doubt = "is still being created"
-        elif not tree.version:
-            doubt = "may be running"
-        else:
-            doubt = "is running" if tree.threads(grant.cgroup) else ""
-        if not doubt:
-            lifecycle.stop(ledger, grant.id, now, seen=False)
-            ledger.claims.put(grant.container_key, None)
-            devices = [member.device.path for member in grant.placement.devices]
-            held = [named("CPU", grant.cpus)] * bool(grant.cpus) + devices
-            outcome = f"{grant.label}: released {', '.join(held)}"
-        elif not grant.cpus:
+            return "is still being created"
+        if not tree.version:
+            return "may be running"
+        return "is running" if tree.threads(grant.cgroup) else ""
+
+    def _free(self, grant: Grant, now: float) -> str:
+        lifecycle.stop(self._ledger, grant.id, now, seen=False)
+        self._ledger.claims.put(grant.container_key, None)
+        cpus = [named("CPU", grant.cpus)] if grant.cpus else []
+        devices = [each.device.path for each in grant.placement.devices]
+        return f"{grant.label}: released {', '.join([*cpus, *devices])}"
+
+    def _move_to_shared_pool(self, grant: Grant, doubt: str, *, force: bool) -> str:
+        if not grant.cpus:
             raise Refusal(f"{grant.label} {doubt}, and its devices cannot be taken away; delete its pod")
-        elif not force:
+        if not force:
             raise Refusal(
                 f"{grant.label} {doubt}; delete its pod, or add --force to move it to the shared pool"
             )
-        else:
-            operator_moves.share(ledger, grant)
-            outcome = f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to the shared pool"
-    engine.store.event_log.add("released", "at the operator's request", grant, level="warning")
-    return outcome
+        with pending_updates.marking_moves(self._environment.pools, self._ledger):
+            operator_moves.share(self._ledger, grant)
+        return f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to the shared pool"
 
+    def _drop_leases(self, leases: Sequence[PluginLease], *, force: bool) -> str:
+        devices = {plugin_device_name(lease.plugin, device) for lease in leases for device in lease.devices}
+        what = ", ".join(sorted(devices)) or leases[0].plugin
+        if not force:
+            raise Refusal(
+                f"a plugin has yet to clean up {what}; repair the plugin, or add --force to skip that"
+            )
+        with self._steps.begin():
+            for lease in leases:
+                self._ledger.leases.put(lease.key, None)
+            changes = self._steps.commit()
+        self._steps.apply(changes)
+        outcome = f"released {what} without its plugin"
+        self._steps.event_log.add("released", outcome, level="warning")
+        return outcome
 
-def _write_off(engine: Engine, owed: Sequence[PluginLease], *, force: bool) -> str:
-    what = ", ".join(
-        sorted(
-            {plugin_device_name(it.plugin, each) for it in owed for each in it.devices} or {owed[0].plugin}
-        )
-    )
-    if not force:
-        raise Refusal(f"a plugin has yet to clean up {what}; mend it, or add --force to do without")
-    with engine.store.event():
-        for lease in owed:
-            engine.ledger.leases.put(lease.key, None)
-    outcome = f"released {what} without its plugin"
-    engine.store.event_log.add("released", outcome, level="warning")
-    return outcome
+    def repin(self, name: str) -> list[str]:
+        """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
+        steps = self._steps
+        with steps.begin():
+            found = self._named(name) if name else list(self._ledger.grants.pinned.values())
+            if name and not found:
+                raise Refusal(f"{quoted(name)} has no container here; see `bayplan status`")
+            misplaced = [
+                grant for grant in found if operator_moves.on_reserved(self._environment.pools, grant)
+            ]
+            moves = [(grant, self._move(grant)) for grant in sorted(misplaced, key=lambda grant: grant.since)]
+            changes = steps.commit()
+        steps.apply(changes)
+        for _, moved in moves:
+            steps.event_log.add("repinned", _REASON, moved, level="warning")
+        return [
+            f"{old.label}: moved from CPUs {render(old.cpus)} to {render(new.cpus)}" for old, new in moves
+        ]
 
-
-def repin(engine: Engine, name: str) -> list[str]:
-    """Moves pinned containers off the CPUs that are reserved now: all of them, if there is no name."""
-    ledger, moves = engine.ledger, []
-    with engine.store.event():
-        pools = engine.environment.pools
-        if not (found := _named(ledger, name) if name else list(ledger.grants.pinned.values())) and name:
-            raise Refusal(f"{quoted(name)} has no container here; see `bayplan status`")
-        for grant in sorted(found, key=lambda grant: grant.since):
-            if not operator_moves.on_reserved(pools, grant):
-                continue
-            try:
+    def _move(self, grant: Grant) -> Grant:
+        pools, ledger = self._environment.pools, self._ledger
+        try:
+            with pending_updates.marking_moves(pools, self._ledger):
                 moved = operator_moves.move(pools, ledger, ledger.grants.rows[grant.id])
-                preflight.check(engine.tuner, pools, ledger, moved)
-            except Refusal as refusal:
-                raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
-            moves.append((grant, moved))
-    for _, moved in moves:
-        engine.store.event_log.add("repinned", "at the operator's request", moved, level="warning")
-    return [f"{old.label}: moved from CPUs {render(old.cpus)} to {render(new.cpus)}" for old, new in moves]
+            preflight.check(self._environment, ledger, moved)
+        except Refusal as refusal:
+            raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
+        return moved
+
+    def _named(self, name: str) -> list[Grant]:
+        return [grant for grant in self._ledger.grants.rows.values() if _fits(name, grant)]
 
 
-def _named(ledger: Ledger, name: str) -> Sequence[Grant]:
-    return [g for g in ledger.grants.rows.values() if _fits(name, g.namespace, g.pod, g.name, g.id)]
-
-
-def _fits(name: str, namespace: str, pod: str, container: str, identifier: str) -> bool:
+def _fits(name: str, row: Grant | PluginLease) -> bool:
     """`name` is POD, NAMESPACE/POD, NAMESPACE/POD/CONTAINER, or the start of a container's id."""
-    by_id = len(name) >= _SHORTEST_ID and identifier.startswith(name)
-    return by_id or name in (pod, f"{namespace}/{pod}", f"{namespace}/{pod}/{container}")
+    by_id = len(name) >= _SHORTEST_ID and row.id.startswith(name)
+    return by_id or name in (row.pod, f"{row.namespace}/{row.pod}", f"{row.namespace}/{row.pod}/{row.name}")

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from agent import files
 from agent.placement import lifecycle, own_cpus
+from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
-from agent.placement.records import Grant
+from agent.placement.records import STARTED, Grant
 from agent.policy.tuning import ON
 from agent.topology import cpulist
 from agent.topology.cpulist import render
+from agent.workload import PLACEMENT_MOUNT
 
-# At the top, since a mount below one of the pod's read-only volumes would fail the start.
-MOUNT = "/.bayplan"
 OPTIONS = ("bind", "ro", "nosuid", "nodev", "noexec")
 FILE = "placement.json"
 
@@ -35,11 +35,11 @@ class Notice(NamedTuple):
     """What a door adds to a new container."""
 
     variables: dict[str, str]
-    folder: str  # to mount at MOUNT; empty if it could not be made
+    folder: str  # to mount at PLACEMENT_MOUNT; empty if it could not be made
 
 
-def compose(pools: Pools, ledger: Ledger, grant: Grant) -> PlacementInfo:
-    cpus = lifecycle.cpuset(pools, ledger, grant)
+def compose(plan: Plan, grant: Grant) -> PlacementInfo:
+    cpus = plan.cpuset(grant)
     own, shared = cpus & grant.cpus, cpus & ~grant.cpus
     if grant.before_resize:  # the cpuset does not allow the new CPUs yet
         own &= cpulist.of(grant.before_resize.placement.cpu_order)
@@ -69,50 +69,52 @@ def _name(grant: Grant) -> str:
 class PlacementFiles:
     """A folder is mounted rather than the file, so that the file can be replaced in one step.
 
-    It belongs to the container's seat, and stays while that has a claim: a container that was presumed gone
+    It belongs to the container's key, and stays while that has a claim: a container that was presumed gone
     may yet start, and needs the source of its mount.
     """
 
     def __init__(self, run_dir: str) -> None:
         self._root = os.path.join(run_dir, "containers")
-        self._posted: dict[str, PlacementInfo | None] = dict.fromkeys(files.names(self._root))
+        self._written: dict[str, PlacementInfo | None] = dict.fromkeys(files.names(self._root))
         self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
 
-    def open(self, pools: Pools, ledger: Ledger, grant: Grant) -> Notice | None:
+    def open(self, plan: Plan, grant: Grant) -> Notice | None:
         if not (grant.placement.holds_any or grant.request.subscribed):
             return None
-        info, name = compose(pools, ledger, grant), _name(grant)
+        info, name = compose(plan, grant), _name(grant)
         variables = {
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
             for key, value in info._asdict().items()
         }
-        variables |= _for_tuning(pools, grant, info)
-        self._posted[name] = None
+        variables |= _for_tuning(plan.pools, grant, info)
+        self._written[name] = None
         if not grant.placement.holds_any:
             self._awaited[name] = time.monotonic() + lifecycle.PROVISIONAL_SECONDS
-        if not self._post(name, info):
+        if not self._write(name, info):
             return Notice(variables, "")
-        return Notice(variables | {"BAYPLAN_FILE": f"{MOUNT}/{FILE}"}, f"{self._root}/{name}")
+        return Notice(variables | {"BAYPLAN_FILE": f"{PLACEMENT_MOUNT}/{FILE}"}, f"{self._root}/{name}")
 
-    def refresh(self, pools: Pools, ledger: Ledger) -> None:
-        if not self._posted or not ledger.node_state.synchronized:
+    def refresh(self, plan: Plan, ledger: Ledger) -> None:
+        if not self._written or not ledger.node_state.synchronized:
             return
-        for name in list(self._posted):
+        for name in list(self._written):
             container_key = "/".join(name.rsplit("_", 1))  # a container's name has no underscore
             if grant := ledger.grants.by_container_key.get(container_key):
-                self._post(name, compose(pools, ledger, grant))
+                self._write(name, compose(plan, grant))
+                if grant.phase == STARTED:
+                    self.note_start(grant)
             elif container_key not in ledger.claims.rows and self._awaited.get(name, 0) < time.monotonic():
                 self._remove(name)
 
     def note_start(self, grant: Grant) -> None:
         self._awaited.pop(_name(grant), None)
 
-    def says(self, grant: Grant, info: PlacementInfo) -> bool:
+    def write(self, grant: Grant, info: PlacementInfo) -> bool:
         """Whether the container's file, if it has one, is up to date or can be made so."""
-        return _name(grant) not in self._posted or self._post(_name(grant), info)
+        return _name(grant) not in self._written or self._write(_name(grant), info)
 
-    def _post(self, name: str, info: PlacementInfo) -> bool:
-        if self._posted[name] == info:
+    def _write(self, name: str, info: PlacementInfo) -> bool:
+        if self._written[name] == info:
             return True
         # With `indent`, json would use its slow encoder.
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in info._asdict().items())
@@ -125,12 +127,12 @@ class PlacementFiles:
         except (OSError, ValueError) as error:
             log.error("cannot tell a container what it has: %s; make room in %s", error, self._root)
             return False
-        self._posted[name] = info
+        self._written[name] = info
         return True
 
     def _remove(self, name: str) -> None:
         folder = f"{self._root}/{name}"
-        del self._posted[name]
+        del self._written[name]
         self._awaited.pop(name, None)
         try:
             for file in files.names(folder):

@@ -4,20 +4,21 @@ import os
 
 from agent.cgroups import partitions, rt_runtime
 from agent.cgroups.tree import Tree
-from agent.engine.host_tuning import HostTuner
+from agent.environment import Environment
 from agent.errors import Refusal
 from agent.host import interrupts, power
 from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
-from agent.placement.pools import Pools
 from agent.placement.records import Grant
 from agent.policy import tuning
 
 
-def check(effects: HostTuner, pools: Pools, ledger: Ledger, grant: Grant) -> None:
-    found = _for_keys(effects.tree, grant) if grant.request.cgroup_keys else None
+def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
+    if not environment.has_host:
+        return
+    found = _for_keys(environment.tree, grant) if grant.request.cgroup_keys else None
     if not found and grant.request.tuned != tuning.NONE:
-        found = _for_tuning(effects, pools, ledger, grant)
+        found = _for_tuning(environment, ledger, grant)
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
@@ -33,8 +34,8 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
     return None
 
 
-def _for_tuning(effects: HostTuner, pools: Pools, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
-    tree, asked = effects.tree, grant.request.tuning
+def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
+    tree, pools, asked = environment.tree, environment.pools, grant.request.tuning
     unbalanced = 0 if asked.load_balancing else own_cpus.running(pools, grant) & ~pools.machine.isolated
     if unbalanced and tree.version == 2 and not partitions.available(tree, grant.cgroup):
         return "load_balancing", partitions.UNAVAILABLE
@@ -44,5 +45,5 @@ def _for_tuning(effects: HostTuner, pools: Pools, ledger: Ledger, grant: Grant) 
         return "interrupts", "housekeeping takes one core, and it has no other; request more CPUs"
     others = sum(g.request.tuned.realtime_budget for g in ledger.grants.pinned.values() if g.id != grant.id)
     return power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online) or (
-        rt_runtime.obstacle(tree, effects.undo, asked, others) if tree.version else None
+        rt_runtime.obstacle(tree, environment.undo, asked, others) if tree.version else None
     )

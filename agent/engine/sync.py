@@ -1,29 +1,151 @@
-"""Brings the ledger into line with containers that exist already. No I/O but what `Surroundings` does."""
+"""Brings the ledger into line with containers that exist already. Everything here runs in a transaction."""
 
 import contextlib
 from collections.abc import Sequence
 
 from agent.cgroups import sizes
-from agent.engine.environment import Environment
+from agent.engine import decide, kernel_cpusets, pending_updates
+from agent.engine.pending_updates import ContainerUpdate, update_for
+from agent.engine.steps import Steps
+from agent.environment import Environment
 from agent.errors import Refusal
-from agent.placement import adoption, lifecycle
+from agent.placement import adoption, hotplug, lifecycle
 from agent.placement.ledger import Ledger
-from agent.placement.records import CREATED, STARTED, Grant
+from agent.placement.records import CREATED, NRI, OCI, STARTED, Grant
 from agent.policy import device_pools, resolve, settings
 from agent.policy.request import Request
 from agent.topology.cpulist import Mask
-from agent.topology.machine import RAM
-from agent.workload import Container, Pod, Size
+from agent.workload import Container, Pod
+
+
+def synchronize_all(
+    steps: Steps, pods: Sequence[Pod], containers: Sequence[Container], now: float
+) -> list[ContainerUpdate]:
+    """NRI lists all that Kubernetes has, as they are now. Returns updates for those in the wrong place."""
+    ledger, rows = steps.ledger, steps.ledger.grants.rows
+    prune(ledger, pods, containers, now)
+    _forget_moved(steps, containers, now)
+    for container in containers:
+        if container.id in rows:
+            _catch_up(steps.environment, ledger, container)
+    listed = _adopt_unknown(steps, pods, containers, now)
+    _note_missed(ledger, containers)
+    _replace_offline_cpus(steps)
+    plan, updates = steps.plan, []
+    for container in listed:
+        grant = rows[container.id]
+        update = update_for(plan, grant, unbind=grant.needs_update)
+        if not update.is_met_by(container):
+            updates.append(update)
+        if grant.needs_update or grant.before_resize:
+            steps.updates.confirm(grant)
+    steps.updates.note_synchronized(plan)
+    _note_synchronized(ledger, NRI)
+    return updates
+
+
+def adopt_some(steps: Steps, containers: Sequence[Container], now: float) -> list[ContainerUpdate]:
+    """The OCI door lists some containers, as they were created. Returns updates as `synchronize_all` does."""
+    ledger, rows = steps.ledger, steps.ledger.grants.rows
+    _forget_moved(steps, containers, now)
+    for container in containers:
+        if container.oci and container.id in rows:
+            lifecycle.advance(ledger, rows[container.id]._replace(oci=True), STARTED)
+    listed = _adopt_unknown(steps, [container.pod for container in containers], containers, now)
+    _replace_offline_cpus(steps)
+    plan, updates = steps.plan, []
+    for container in listed:
+        grant = rows[container.id]
+        update = update_for(plan, grant, unbind=grant.needs_update)
+        if not (update.is_met_by(container) or grant.before_resize):
+            updates.append(update)
+    _note_synchronized(ledger, OCI)
+    return updates
+
+
+def known(steps: Steps, container: Container, now: float) -> Grant | None:
+    """The container's grant. Older runtimes leave one that is being created out of Synchronize."""
+    ledger, rows = steps.ledger, steps.ledger.grants.rows
+    if container.id not in rows and not adoption.is_superseded(ledger, container):
+        adopt(steps.environment, ledger, [container], set(), now)
+        if not rows[container.id].placement.cpu_order:
+            pending_updates.mark(steps.ledger, [container.id])
+        steps.updates.forget_sent()
+    return rows.get(container.id)
 
 
 def adopt(
     environment: Environment, ledger: Ledger, found: Sequence[Container], sharing: set[Mask], now: float
 ) -> None:
+    """`sharing` holds the cpusets that containers known to be shared have now."""
     requests = []
     for container in found:
         picks = device_pools.found_in(container, environment.config, environment.device, environment.locator)
         requests.append((container, _request(environment, ledger, container)._replace(picks=picks)))
     adoption.adopt(environment.pools, ledger, requests, sharing, now)
+
+
+def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
+    """Drops the grants and claims of what Kubernetes no longer has."""
+    for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
+        if not ledger.grants.rows[gone].standalone:
+            lifecycle.stop(ledger, gone, now, seen=False)
+    listed = {pod.uid for pod in pods}
+    # After a reboot containerd lists the sandboxes of the boot before. Only a container proves one alive.
+    alive = {container.pod.uid: container.pod.sandbox for container in containers}
+    for key, claim in list(ledger.claims.rows.items()):
+        if claim.uid in listed:
+            ledger.claims.put(key, claim._replace(sandbox=claim.sandbox or alive.get(claim.uid, "")))
+        elif claim.sandbox:
+            # Without a boot id, a pod that has ended looks like one that a reboot took down.
+            ledger.claims.put(key, None if ledger.node_state.boot else claim._replace(sandbox="", since=now))
+
+
+def _forget_moved(steps: Steps, containers: Sequence[Container], now: float) -> None:
+    """After observe mode, a container that another manager has moved is to be adopted where it is."""
+    if steps.ledger.node_state.synchronized:
+        return
+    plan, rows, moved = steps.plan, steps.ledger.grants.rows, []
+    for container in containers:
+        grant = rows.get(container.id)
+        if grant and grant.request.whole_cpus:  # any other would be adopted as shared
+            cpus = kernel_cpusets.as_listed(steps.environment.tree, container).cpus
+            if cpus not in (0, update_for(plan, grant).cpus):
+                moved.append(grant.id)
+    for container_id in moved:
+        lifecycle.stop(steps.ledger, container_id, now, seen=False)
+
+
+def _catch_up(environment: Environment, ledger: Ledger, container: Container) -> None:
+    """For a known container, which may have been started or resized unseen."""
+    grant = ledger.grants.rows[container.id]
+    size = grant.request.size.updated(container.size)
+    if container.size.millicpus and size != grant.request.size and grant.cpus:
+        # Above what shares can express, only a quota shows the real size.
+        capped = container.size.millicpus == sizes.MOST_MILLICPUS < grant.request.size.millicpus
+        # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
+        is_current = container.cpus == ledger.plan(environment.pools).cpuset(grant)
+        if is_current and (container.throttled or not capped):
+            with contextlib.suppress(Refusal):
+                grant = decide.resize(environment, ledger, container, size)
+    if container.throttled and not grant.had_quota:
+        grant = grant._replace(had_quota=True)
+        ledger.grants.put(grant.id, grant)
+    lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)
+
+
+def _adopt_unknown(
+    steps: Steps, pods: Sequence[Pod], containers: Sequence[Container], now: float
+) -> list[Container]:
+    """Returns all the containers, with what their cgroups list."""
+    ledger, rows, tree = steps.ledger, steps.ledger.grants.rows, steps.environment.tree
+    steps.use_slices_of(pod.cgroup for pod in pods)
+    listed = [kernel_cpusets.as_listed(tree, container) for container in containers]
+    if any(container.id not in rows for container in listed):
+        actual = [kernel_cpusets.in_effect(tree, ledger.node_state.slices, each) for each in listed]
+        sharing = {each.cpus for each in actual if each.id in rows and each.id not in ledger.grants.pinned}
+        adopt(steps.environment, ledger, [each for each in actual if each.id not in rows], sharing, now)
+    return listed
 
 
 def _request(environment: Environment, ledger: Ledger, container: Container) -> Request:
@@ -39,63 +161,21 @@ def _request(environment: Environment, ledger: Ledger, container: Container) -> 
     return Request(container.size, container.pod.guaranteed, wants, notes=(note,))
 
 
-def assume_huge_pages(ledger: Ledger, container: Container, request: Request) -> Request:
-    """Where only the pod's huge pages are known, any of its containers may be the one that uses them."""
-    pages = {kind: size for kind, size in container.pod.total.memory.items() if kind != RAM}
-    if not (pages and container.hides_huge_pages):
-        return request
-    request = request._replace(unlisted_pages=True)
-    if not request.pinned:
-        return request
-    others = [grant for grant in ledger.grants.of_pod(container.pod.uid) if grant.name != container.name]
-    if not any(pages.keys() & grant.request.size.memory.keys() for grant in others):
-        return request._replace(size=request.size.updated(Size(0, pages)))
-    if request.pod_scoped:  # it gets all the nodes that were chosen for them
-        return request
-    note = (
-        "its memory is not bound, since the runtime does not say which containers use the pod's huge pages; "
-        "set disable_hugetlb_controller = false in containerd"
-    )
-    return request._replace(bind_memory=False, notes=(*request.notes, note))
-
-
-def prune(ledger: Ledger, pods: Sequence[Pod], containers: Sequence[Container], now: float) -> None:
-    for gone in ledger.grants.rows.keys() - {container.id for container in containers}:
-        if not ledger.grants.rows[gone].standalone:
-            lifecycle.stop(ledger, gone, now, seen=False)
-    listed = {pod.uid for pod in pods}
-    # After a reboot containerd lists the sandboxes of the boot before. Only a container proves one alive.
-    alive = {container.pod.uid: container.pod.sandbox for container in containers}
-    for key, claim in list(ledger.claims.rows.items()):
-        if claim.uid in listed:
-            ledger.claims.put(key, claim._replace(sandbox=claim.sandbox or alive.get(claim.uid, "")))
-        elif claim.sandbox:
-            # Without a boot id, a pod that has ended looks like one that a reboot took down.
-            ledger.claims.put(key, None if ledger.node_state.boot else claim._replace(sandbox="", since=now))
-
-
-def note_missed(ledger: Ledger, containers: Sequence[Container]) -> None:
+def _note_missed(ledger: Ledger, containers: Sequence[Container]) -> None:
     """A runtime that has no cpuset on record for a container never had the reply to its creation."""
     note = "it was created while bayplan was away, and lacks its rlimits and devices; restart it"
     for grant in (ledger.grants.rows[container.id] for container in containers if not container.cpus):
         request = grant.request
-        known = grant.oci or request.wants == settings.UNTOUCHED or note in request.notes
-        if (request.rlimits or grant.devices or request.picks or request.plugins) and not known:
-            ledger.grants.put(
-                grant.id, grant._replace(request=request._replace(notes=(*request.notes, note)))
-            )
+        explained = grant.oci or request.wants == settings.UNTOUCHED or note in request.notes
+        if (request.rlimits or grant.devices or request.picks or request.plugins) and not explained:
+            noted = request._replace(notes=(*request.notes, note))
+            ledger.grants.put(grant.id, grant._replace(request=noted))
 
 
-def catch_up(environment: Environment, ledger: Ledger, grant: Grant, container: Container) -> None:
-    """For a known container, which may have been started or resized unseen."""
-    # A restarted CRI-O reports each container as it was created. Its old cpuset gives that away.
-    size = grant.request.size.updated(container.size)
-    resized = container.size.millicpus and size != grant.request.size
-    capped = container.size.millicpus == sizes.MOST_MILLICPUS < grant.request.size.millicpus
-    current = grant.cpus and container.cpus == lifecycle.cpuset(environment.pools, ledger, grant)
-    if resized and (container.throttled or not capped) and current:
-        with contextlib.suppress(Refusal):
-            grant = lifecycle.resize(environment.pools, ledger, grant, size, container.pod.total)
-    if container.throttled and not grant.had_quota:
-        ledger.grants.put(grant.id, grant := grant._replace(had_quota=True))
-    lifecycle.advance(ledger, grant, STARTED if container.running else CREATED)
+def _replace_offline_cpus(steps: Steps) -> None:
+    with pending_updates.marking_moves(steps.environment.pools, steps.ledger):
+        hotplug.run(steps.environment.pools, steps.ledger)
+
+
+def _note_synchronized(ledger: Ledger, door: str) -> None:
+    ledger.note(synchronized=True, doors=tuple(sorted({door, *ledger.node_state.doors})))

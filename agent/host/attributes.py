@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from agent import files
 from agent.host import systemd
+from agent.host.writer import HostWriter
 from agent.state.undo import Record, Undo
 
 _QUOTAS = ("cpu.max", "cpu.cfs_quota_us")
@@ -34,8 +35,9 @@ class Outcome(NamedTuple):
     unrestored: Mapping[str, str] = {}  # the failures to put a file back, which cost no container anything
 
 
-def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: bool) -> Outcome:
-    """Only a thorough run looks at files that should be right already."""
+def converge(writer: HostWriter, kind: Kind, wanted: Mapping[str, str], *, verify: bool) -> Outcome:
+    """Only with `verify` does it look at files that should be right already."""
+    undo = writer.undo
     if not (wanted or undo.of(kind.name)):
         return Outcome({}, [])
     records: dict[str, Record | None] = {}
@@ -43,7 +45,7 @@ def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: boo
     for path, value in wanted.items():
         record = undo.records.get(path)
         known = record is not None and record.value == value
-        if known and not thorough:
+        if known and not verify:
             continue
         if (now := files.read(path)) is None:
             records[path] = record if kind.lasting else None
@@ -57,9 +59,9 @@ def converge(undo: Undo, kind: Kind, wanted: Mapping[str, str], *, thorough: boo
         settled = (record is None and path not in writes) or systemd.call_for(path, value) is None
         records[path] = Record(kind.name, before, value, now, settled)
     undo.write(records)
-    failures = _write(kind, writes)
+    failures = _write(writer, kind, writes)
     repaired = [path for path in drifted if path not in failures and not kind.theirs]
-    return Outcome(_described(failures), repaired, _described(_put_back(undo, kind, wanted)))
+    return Outcome(_described(failures), repaired, _described(_put_back(writer, kind, wanted)))
 
 
 def original(undo: Undo, kind: Kind, path: str) -> str | None:
@@ -87,7 +89,8 @@ def is_ours(path: str, record: Record, now: str) -> bool:
     return record.value is not None and (_holds(path, now, record.value) or now == record.was)
 
 
-def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OSError]:
+def _put_back(writer: HostWriter, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OSError]:
+    undo = writer.undo
     records: dict[str, Record | None] = {}
     writes: dict[str, str] = {}
     for path, record in reversed(undo.of(kind.name).items()):
@@ -101,9 +104,11 @@ def _put_back(undo: Undo, kind: Kind, wanted: Mapping[str, str]) -> dict[str, OS
             writes |= {} if now == record.before else {path: record.before}
             told = record.settled if record.value is None else systemd.call_for(path, record.before) is None
             records[path] = Record(kind.name, record.before, None, settled=told)
-    failures = _write(kind, writes)
+    failures = _write(writer, kind, writes)
     for path in [path for path, error in failures.items() if error.errno == errno.ENOSPC and kind.blank]:
-        if (done := records[path]) and (done == undo.records[path] or not _write(kind, {path: kind.blank})):
+        if (done := records[path]) and (
+            done == undo.records[path] or not _write(writer, kind, {path: kind.blank})
+        ):
             records[path] = done._replace(was=kind.blank, lingers=True)
             del failures[path]
     undo.write({path: _kept(record) for path, record in records.items() if path not in failures})
@@ -121,47 +126,47 @@ def _kept(record: Record | None) -> Record | None:
     return record if record and (record.value is not None or record.lingers or not record.settled) else None
 
 
-def announce(undo: Undo, values: Mapping[str, str]) -> None:
+def queue_for_systemd(undo: Undo, values: Mapping[str, str]) -> None:
     """For writes to a container's own cgroup: there is nothing to put back, but systemd must be told."""
     told = (path for path, value in values.items() if systemd.call_for(path, value))
     undo.write({path: Record("announced", values[path], None, settled=False) for path in told})
 
 
-def unsettled(undo: Undo) -> dict[str, Record]:
+def unknown_to_systemd(undo: Undo) -> dict[str, Record]:
     return {path: record for path, record in undo.records.items() if not record.settled}
 
 
-def tell_systemd(path: str, record: Record) -> None:
+def tell_systemd(writer: HostWriter, path: str, record: Record) -> None:
     """Blocks, and touches nothing of the agent's, so it can run in a thread. Raises OSError."""
     call = systemd.call_for(path, record.before if record.value is None else record.value)
     # For a slice that has ended, systemd would make up a new one and keep the setting until a reboot.
     if call and os.path.exists(path):
-        systemd.send(call)
+        writer.call_systemd(call)
 
 
-def settle(undo: Undo, path: str, told: Record) -> None:
-    if undo.records.get(path) == told:
+def note_systemd_told(writer: HostWriter, path: str, told: Record) -> None:
+    if writer.undo.records.get(path) == told:
         # Until now systemd may have written bayplan's old value again, and it cannot empty the file either.
         if told.lingers:
-            _write(Kind(told.kind), {path: told.was})
-        undo.write({path: _kept(told._replace(settled=True))})
+            _write(writer, Kind(told.kind), {path: told.was})
+        writer.undo.write({path: _kept(told._replace(settled=True))})
 
 
 def _holds(path: str, text: str, value: str) -> bool:
     return (text.partition(" ")[0] if path.endswith(_QUOTAS) else text) == value
 
 
-def _write(kind: Kind, values: Mapping[str, str]) -> dict[str, OSError]:
+def _write(writer: HostWriter, kind: Kind, values: Mapping[str, str]) -> dict[str, OSError]:
     """Again while that helps: a frequency's ends, and a budget and its parent's, bound each other."""
     failures = {}
     for path, value in values.items():
         try:
-            files.set_attribute(path, value)
+            writer.set_attribute(path, value)
         except OSError as error:
             if error.errno not in (*_GONE, *kind.tolerated):
                 failures[path] = error
     if 0 < len(failures) < len(values):
-        return _write(kind, {path: values[path] for path in failures})
+        return _write(writer, kind, {path: values[path] for path in failures})
     return failures
 
 

@@ -53,17 +53,16 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
 
 
 def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[str]]:
-    from agent.placement import lifecycle
     from agent.simulate import node
 
     fates: dict[str, list[str]] = {title: [] for title in (KEEP, MOVE, STAY, PIN, REFUSE)}
     with node.engine([], shape=None, folder=None, file=file) as engine:
         engine.synchronize([each.pod for each in found], found)
         for each in found:
-            grant, label = engine.ledger.grants.rows[each.id], each.label
+            grant, label = engine.view.ledger.grants.rows[each.id], each.label
             now, then = (
                 tree.effective(each.cgroup, CPUS),
-                lifecycle.cpuset(engine.environment.pools, engine.ledger, grant),
+                engine.view.plan.cpuset(grant),
             )
             if grant.cpus:
                 fates[KEEP].append(f"{label}: {cpulist.render(grant.cpus)}")
@@ -73,7 +72,7 @@ def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[
                 loss = f", losing {cpulist.render(now & ~then)}" if now & ~then else ""
                 fates[MOVE].append(f"{label}: {cpulist.render(now)} becomes {cpulist.render(then)}{loss}")
             try:
-                if engine.environment.request(each, node.RUNTIME).pinned and not grant.cpus:
+                if engine._environment.request(each, node.RUNTIME).pinned and not grant.cpus:
                     fates[PIN].append(label)
             except Refusal as refusal:
                 fates[REFUSE].append(f"{label}: {refusal}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from agent import cri
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.errors import Refusal, SetupError
 from agent.gen.rpc.bayplan.v1 import Notification, NotifierResult, NotifyScope
 from agent.notify import runner
@@ -23,18 +23,18 @@ log = logging.getLogger(__name__)
 
 
 class OnChangeNotifier:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, view: View) -> None:
+        self._view = view
         # By namespace, so that one tenant's slow commands do not hold up another's.
         self._runners: WeakValueDictionary[str, Runner] = WeakValueDictionary()
-        self._records = Records(engine.environment.source.paths.state_dir)
+        self._records = Records(view.paths.state_dir)
         self._in_doubt: dict[str, int] = {}  # runs in a row with no known outcome, by container id
 
     async def announce(self, grant: Grant, unsettled: Callable[[Grant], str]) -> str:
         """Returns why it should be tried again. A notifier that has run and failed is no such reason."""
-        own = self._runners.setdefault(grant.namespace, Runner(self._engine))
+        own = self._runners.setdefault(grant.namespace, Runner(self._view))
         try:
-            async with runner.connect(self._engine) as runtime:
+            async with runner.connect(self._view) as runtime:
                 pod = await runtime.sandbox(grant.sandbox)
                 target = Target(grant.namespace, grant.pod, grant.name, grant.id, pod.runtime_handler)
                 for name, notifier in notifiers.declared(pod.annotations, grant.name).items():

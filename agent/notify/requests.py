@@ -10,7 +10,7 @@ import anyio
 from grpclib import GRPCError, Status
 
 from agent import cri
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.errors import Refusal, SetupError, quoted
 from agent.gen.rpc.bayplan.v1 import Notification, NotifyRequest, NotifyScope
 from agent.gen.rpc.runtime import v1 as listing
@@ -32,10 +32,14 @@ log = logging.getLogger(__name__)
 class Requests:
     """Methods raise GRPCError, or SetupError if the runtime or the disk is at fault."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._records = Records(engine.environment.source.paths.state_dir)
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._records = Records(view.paths.state_dir)
         self._open: dict[str, tuple[Notification, asyncio.Task[Notification]]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
 
     async def notify(self, request: NotifyRequest) -> Notification:
         scope = request.scope or NotifyScope()
@@ -45,7 +49,6 @@ class Requests:
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
         if not (joined := request.id in self._open):
             begun = Notification(request.id, request.notifier, REQUEST, scope, time.time())
-            self._engine.errands += 1
             # A task of its own, since a client that hangs up cancels this one.
             self._open[request.id] = begun, asyncio.create_task(self._carry_out(begun))
         found, task = self._open[request.id]
@@ -70,20 +73,19 @@ class Requests:
         try:
             for earlier in await self._records.latest(1, notification.id):
                 return dataclasses.replace(earlier, repeated=True)
-            self._engine.environment.refresh()
-            async with runner.connect(self._engine) as runtime:
+            self._view.refresh()
+            async with runner.connect(self._view) as runtime:
                 await self._run(runtime, notification, await _find(runtime, notification))
             notification.finished = True
             return notification
         finally:
             del self._open[notification.id]
-            self._engine.errands -= 1
 
     async def _run(self, runtime: cri.Client, notification: Notification, jobs: list[Job]) -> None:
         unknown = [target.result(runner.UNKNOWN, _CUT_SHORT) for target, _ in jobs]
         await self._records.add(dataclasses.replace(notification, results=unknown))
         notification.results = [target.result(runner.PENDING) for target, _ in jobs]
-        own = Runner(self._engine)  # so that one request's slow commands do not hold up another's
+        own = Runner(self._view)  # so that one request's slow commands do not hold up another's
 
         async def run_one(place: int, target: Target, notifier: Notifier | Refusal) -> None:
             if isinstance(notifier, Refusal):

@@ -10,7 +10,7 @@ from grpclib import GRPCError, Status
 
 from agent import cri
 from agent.cgroups import paths
-from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.errors import SetupError, counted
 from agent.gen.rpc.bayplan.v1 import NotifierResult
 from agent.notify import signals
@@ -42,18 +42,18 @@ class Target(NamedTuple):
         return NotifierResult(*names, outcome, message[:_MESSAGE_LENGTH], exit_code=-1)
 
 
-def connect(engine: Engine) -> AbstractAsyncContextManager[cri.Client]:
-    given = engine.environment.config.paths
+def connect(view: View) -> AbstractAsyncContextManager[cri.Client]:
+    given = view.config.paths
     if given.host_root != "/" and not given.cri_socket:
         raise SetupError("with paths.host_root set, the running system is left alone; set paths.cri_socket")
-    runtime = engine.ledger.node_state.runtime
+    runtime = view.ledger.node_state.runtime
     path = cri.socket_path(given, runtime) if runtime.name else cri.find_socket(given)
     return cri.connect(path, _RUNTIME_SECONDS)
 
 
 class Runner:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._turns = engine, anyio.Semaphore(MOST_AT_ONCE)
+    def __init__(self, view: View) -> None:
+        self._view, self._turns = view, anyio.Semaphore(MOST_AT_ONCE)
 
     async def run(self, runtime: cri.Client, target: Target, name: str, notifier: Notifier) -> NotifierResult:
         started = time.monotonic()
@@ -70,7 +70,7 @@ class Runner:
         return result
 
     async def _signal(self, runtime: cri.Client, target: Target, notifier: Notifier) -> NotifierResult:
-        if why := notifiers.why_no_signals(target.handler, self._engine.environment.config):
+        if why := notifiers.why_no_signals(target.handler, self._view.config):
             return target.result(FAILED, why)
         try:
             with anyio.fail_after(notifier.timeout):
@@ -86,7 +86,7 @@ class Runner:
         if details.pid <= 0 or target.id not in cgroup:
             return target.result(FAILED, "the runtime does not name its process and cgroup; use a command")
         try:
-            tree = self._engine.tuner.tree
+            tree = self._view.tree
             await anyio.to_thread.run_sync(signals.send, tree, cgroup, details.pid, notifier.signal)
         except SetupError as error:
             return target.result(FAILED, str(error))

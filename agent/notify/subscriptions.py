@@ -15,8 +15,8 @@ from anyio.abc import TaskGroup
 
 from agent import files
 from agent.cgroups.tree import CPUS
-from agent.engine import placement_file, updates
-from agent.engine.core import Engine
+from agent.engine.maintenance import Maintenance
+from agent.engine.view import View
 from agent.placement.records import STARTED, Grant
 from agent.topology import cpulist
 
@@ -33,9 +33,9 @@ log = logging.getLogger(__name__)
 
 
 class Subscriptions:
-    def __init__(self, engine: Engine, tasks: TaskGroup) -> None:
-        self._engine, self._tasks = engine, tasks
-        self._path = os.path.join(engine.environment.source.paths.run_dir, FILE)
+    def __init__(self, view: View, maintenance: Maintenance, tasks: TaskGroup) -> None:
+        self._view, self._maintenance, self._tasks = view, maintenance, tasks
+        self._path = os.path.join(view.paths.run_dir, FILE)
         self._saved = _load(self._path)
         # By container id:
         self._seen = dict(self._saved or {})  # its CPUs at the last look
@@ -43,36 +43,34 @@ class Subscriptions:
         self._following: set[str] = set()
         self._on_change: OnChangeNotifier | None = None
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._following)
+
     def consider(self) -> None:
         """After each event."""
-        engine, subscribers = self._engine, self._engine.ledger.grants.subscribed
+        subscribers = self._view.ledger.grants.subscribed
         if not self._active:
             return
-        if gone := self._seen.keys() - subscribers.keys():
-            for key in gone:
-                del self._seen[key]
-                self._owed.pop(key, None)
-            engine.store.placement_files.refresh(engine.environment.pools, engine.ledger)
+        for key in self._seen.keys() - subscribers.keys():
+            del self._seen[key]
+            self._owed.pop(key, None)
         for key, grant in subscribers.items():
-            info = placement_file.compose(engine.environment.pools, engine.ledger, grant)
+            info = self._view.placement_info(grant)
             now = f"{info.exclusive_cpus}+{info.shared_cpus}"
             before = self._seen.get(key, _OWED if self._saved is None else now)
-            if grant.phase == STARTED:  # any other will find the change in its file
-                engine.store.placement_files.note_start(grant)
-                if before != now:
-                    self._owed[key] = self._owed.get(key, 0) + 1
+            if grant.phase == STARTED and before != now:  # any other will find the change in its file
+                self._owed[key] = self._owed.get(key, 0) + 1
             self._seen[key] = now
         self._save()
         for key in self._owed.keys() - self._following:
             self._following.add(key)
-            engine.errands += 1
             self._tasks.start_soon(self._follow, key)
 
     @property
     def _active(self) -> bool:
-        engine = self._engine
-        observing = engine.store.observing
-        return bool(engine.ledger.node_state.synchronized and engine.tuner.tree.version and not observing)
+        view = self._view
+        return bool(view.ledger.node_state.synchronized and view.tree.version and not view.observing)
 
     async def _follow(self, key: str) -> None:
         try:
@@ -82,19 +80,18 @@ class Subscriptions:
             log.exception("a subscription has met a bug; please report this")
         finally:
             self._following.discard(key)
-            self._engine.errands -= 1
 
     async def _tell(self, key: str) -> bool:
         """False if it has to wait for another event. Each new change gets the whole patience."""
         # gRPC is slow to import, and an event may be waiting.
         module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.on_change")
-        on_change = self._on_change = self._on_change or module.OnChangeNotifier(self._engine)
+        on_change = self._on_change = self._on_change or module.OnChangeNotifier(self._view)
         first = self._owed.get(key)
         for pause in PAUSES:
             await anyio.sleep(pause)
             if key not in self._owed or not self._active:
                 return False
-            changes, grant = self._owed[key], self._engine.ledger.grants.subscribed.get(key)
+            changes, grant = self._owed[key], self._view.ledger.grants.subscribed.get(key)
             if grant is None:
                 return False
             why = self._unsettled(grant) or await on_change.announce(grant, self._unsettled)
@@ -107,17 +104,17 @@ class Subscriptions:
 
     def _unsettled(self, grant: Grant) -> str:
         """Why it is too early to tell the container."""
-        pools, ledger, tree = self._engine.environment.pools, self._engine.ledger, self._engine.tuner.tree
-        grant = ledger.grants.rows.get(grant.id, grant)
-        info = placement_file.compose(pools, ledger, grant)
+        tree = self._view.tree
+        grant = self._view.ledger.grants.rows.get(grant.id, grant)
+        info = self._view.placement_info(grant)
         wanted = cpulist.parse(info.exclusive_cpus) | cpulist.parse(info.shared_cpus)
         actual = tree.effective((tree.layers(grant.cgroup) or [""])[-1], CPUS)
-        if not updates.cpuset(pools, ledger, grant):  # others choose the rest of its cpuset
+        if not self._view.listed_cpus(grant):  # others choose the rest of its cpuset
             wanted = cpulist.parse(info.exclusive_cpus)
             actual &= wanted
         if actual != wanted:
             return f"the kernel has CPUs {cpulist.render(actual) or 'none'}, not {cpulist.render(wanted)}"
-        return "" if self._engine.store.placement_files.says(grant, info) else "its file cannot be written"
+        return "" if self._maintenance.write_placement_file(grant) else "its file cannot be written"
 
     def _save(self) -> None:
         content = self._seen | dict.fromkeys(self._owed, _OWED)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from agent.errors import Refusal, counted
 from agent.placement import cores, device_selection, layouts, restart_claims, search, subsets
 from agent.placement.cores import FreeCores
-from agent.placement.layouts import Layout
+from agent.placement.layouts import Candidate, Layout
 from agent.placement.ledger import Ledger
 from agent.placement.memory import FreeMemory
 from agent.placement.pools import Pools
@@ -38,16 +38,6 @@ class Scope(NamedTuple):
     overflow: bool = False  # it may add nodes to the room
     whole_pod: bool = False  # the request stands for all of the pod's containers
     waiting: Claimed | None = None  # if it has been looked up already
-
-
-class Candidate(NamedTuple):
-    """One pool and type of core, and what the request means there."""
-
-    asks: str  # how a refusal begins
-    free: Mask
-    goal: Goal
-    layout: Layout
-    notes: tuple[str, ...]
 
 
 def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
@@ -142,7 +132,11 @@ class Allocator:
             raise last
         from agent.placement import refusals
 
-        raise Refusal(refusals.sentence(self.machine, self.request, last, self.keep, self.scope))
+        raise Refusal(
+            refusals.sentence(
+                self.machine, self.request, last, self.keep, self.scope.room, self.scope.overflow
+            )
+        )
 
     def _regions(self) -> tuple[Mask, ...]:
         """A plugin's preference goes first, but does not move a container from the CPUs that it had."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.errors import counted
-from agent.placement import lifecycle, memory
+from agent.placement import memory
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
@@ -53,7 +53,7 @@ def _settings(request: Request) -> Iterator[str]:
 
 
 def _unpinned(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
-    request, cpus = grant.request, render(lifecycle.cpuset(pools, ledger, grant))
+    request, cpus = grant.request, render(ledger.plan(pools).cpuset(grant))
     if request.pool == settings.UNTOUCHED:
         yield "its cpuset is left as the runtime made it"
     elif request.pool == settings.RESERVED:

@@ -5,6 +5,7 @@ from agent.placement import lifecycle
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import REPAIRED, Grant
+from agent.problem import Problem, Reason
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -14,7 +15,7 @@ def is_due(pools: Pools, ledger: Ledger) -> bool:
 
 
 def run(pools: Pools, ledger: Ledger) -> list[Grant]:
-    """Returns the grants that changed. They are marked so that the runtime will be told."""
+    """Returns the grants that changed."""
     changed = []
     for grant in sorted(ledger.grants.pinned.values(), key=lambda grant: grant.since):
         lost = grant.cpus & ~pools.machine.online
@@ -22,20 +23,22 @@ def run(pools: Pools, ledger: Ledger) -> list[Grant]:
             continue
         mended = _mended(pools, ledger, grant, lost)
         if mended.placement != grant.placement:
-            changed.append(lifecycle.record(ledger, mended._replace(needs_update=True)))
+            changed.append(lifecycle.record(ledger, mended))
         else:
             ledger.grants.put(grant.id, mended)
     return changed
 
 
-def problems(pools: Pools, ledger: Ledger) -> list[str]:
-    """What hotplug has left for the operator to mend."""
-    found = [f"{g.label}: {g.why.trouble}" for g in ledger.grants.pinned.values() if g.why.trouble]
+def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
+    """What hotplug has left for the operator to repair."""
+    found = [
+        Problem(Reason.CPUS_OFFLINE, grant.why.trouble, container=grant.label)
+        for grant in ledger.grants.pinned.values()
+        if grant.why.trouble
+    ]
     if overlap := pools.shared(ledger.grants.held) & ledger.grants.held:
-        found.append(
-            f"every online CPU is pinned, so shared containers run on {cpulist.render(overlap)} too; "
-            "bring CPUs online or stop a pinned pod"
-        )
+        message = f"every online CPU is pinned, so shared containers run on {cpulist.render(overlap)} too"
+        found.append(Problem(Reason.NO_SHARED_CPUS, message, "bring CPUs online or stop a pinned pod"))
     return found
 
 

@@ -24,6 +24,16 @@ class Layout(NamedTuple):
 TIGHTEST = Layout()
 
 
+class Candidate(NamedTuple):
+    """One pool and type of core, and what the request means there."""
+
+    asks: str  # how a refusal begins
+    free: Mask
+    goal: Goal
+    layout: Layout
+    notes: tuple[str, ...]
+
+
 def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout:
     """Alignment allows as few groups as the request would need with the machine to itself."""
     if request.align == request.numa_spread == "none" and request.cores != settings.SPREAD:

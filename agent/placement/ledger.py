@@ -1,7 +1,10 @@
-"""Everything that has been decided, in memory, with enough bookkeeping to commit or undo one event."""
+"""Everything that has been decided, in memory, with what it takes to commit or roll back one event."""
 
 from typing import Any, Generic, TypeVar
 
+from agent.placement import groups
+from agent.placement.groups import CpuGroup, Plan
+from agent.placement.pools import Pools
 from agent.placement.records import (
     NOWHERE,
     PROVISIONAL,
@@ -10,6 +13,7 @@ from agent.placement.records import (
     NodeState,
     PluginHealth,
     PluginLease,
+    PoolCpusets,
     Refused,
     RestartClaim,
 )
@@ -17,19 +21,29 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 Row = TypeVar("Row")
+_NEW_NODE = NodeState()
 
 
 class Table(Generic[Row]):
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name  # in the checkpoint
         self.rows: dict[str, Row] = {}
-        self.before: dict[str, Row | None] = {}  # of the rows that the open event has touched
+        self.before: dict[str, Row | None] = {}  # of the rows that the open transaction has touched
+        self.writable = True
 
     def put(self, key: str, row: Row | None) -> None:
         """None removes the row."""
+        if not self.writable:
+            raise RuntimeError(f"table {self.name} is read-only outside a transaction")
         old = self.rows.get(key)
         if row != old:
             self.before.setdefault(key, old)
             self._replace(key, old, row)
+
+    def put_for_good(self, key: str, row: Row | None) -> None:
+        """As `put`, but no rollback undoes it. The caller stores it."""
+        self.before.pop(key, None)
+        self._replace(key, self.rows.get(key), row)
 
     def _replace(self, key: str, old: Row | None, row: Row | None) -> None:
         if row is None:
@@ -42,16 +56,19 @@ class Grants(Table[Grant]):
     """Indexed, so that the cost of an event does not grow with the number of shared containers."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__("grant")
         self.by_container_key: dict[str, Grant] = {}
         self.pinned: dict[str, Grant] = {}
         self.provisional: dict[str, Grant] = {}
         self.placed: dict[str, dict[str, Grant]] = {}  # all that have any placement, by their pod's uid
-        self.in_slice: dict[str, dict[str, Grant]] = {}
-        self.plain: dict[str, str] = {}  # the pools of those in Kubernetes that have no placement
         self.named: dict[str, Grant] = {}  # those that share CPUs of their user's choice
         self.subscribed: dict[str, Grant] = {}
-        self.with_lost_cpus: set[str] = set()  # those that have lost CPUs
+        self.with_lost_cpus: set[str] = set()
+        self.needing_update: set[str] = set()
+        # By slice and id, the key of each container's group and whether the container is standalone.
+        self.members: dict[str, dict[str, tuple[str, bool]]] = {}
+        self.container_groups: dict[str, CpuGroup] = {}  # by the container's id
+        self.group_changes = 0
         self.held: Mask = 0
         self.charged: dict[str, dict[int, int]] = {}
         self.charged_to: dict[str, dict[str, dict[int, int]]] = {}  # by uid
@@ -59,41 +76,53 @@ class Grants(Table[Grant]):
 
     def _replace(self, key: str, old: Grant | None, row: Grant | None) -> None:
         super()._replace(key, old, row)
+        old_group = self.container_groups.pop(key, None)
         if old:
-            if self.by_container_key.get(old.container_key) is old:
-                del self.by_container_key[old.container_key]
-            self.provisional.pop(key, None)
-            del self.in_slice[old.slice][key]
-            self.plain.pop(key, None)
-            self.named.pop(key, None)
-            self.subscribed.pop(key, None)
-            self.with_lost_cpus.discard(key)
-            if self.pinned.pop(key, None):
-                del self._cpus[key]
-                self.held = cpulist.union(self._cpus.values())
-            if self.placed.get(old.uid, {}).pop(key, None):
-                self._charge(old, -1)
-                if not self.placed[old.uid]:
-                    del self.placed[old.uid], self.charged_to[old.uid]
+            self._unindex(key, old)
         if row:
-            self.by_container_key[row.container_key] = row
-            self.in_slice.setdefault(row.slice, {})[key] = row
-            if row.phase == PROVISIONAL:
-                self.provisional[key] = row
-            if row.placement.cpu_order:
-                self.pinned[key], self._cpus[key] = row, row.cpus
-                self.held |= self._cpus[key]
-            elif row.request.named_cpus:
-                self.named[key] = row
-            if row.request.subscribed:
-                self.subscribed[key] = row
-            if row.placement.lost:
-                self.with_lost_cpus.add(key)
-            if row.placement != NOWHERE:
-                self.placed.setdefault(row.uid, {})[key] = row
-                self._charge(row, 1)
-            elif not row.standalone:
-                self.plain[key] = row.request.pool
+            self._index(key, row)
+        if self.container_groups.get(key) != old_group:
+            self.group_changes += 1
+
+    def _unindex(self, key: str, old: Grant) -> None:
+        if self.by_container_key.get(old.container_key) is old:
+            del self.by_container_key[old.container_key]
+        del self.members[old.slice][key]
+        self.provisional.pop(key, None)
+        self.named.pop(key, None)
+        self.subscribed.pop(key, None)
+        self.with_lost_cpus.discard(key)
+        self.needing_update.discard(key)
+        if self.pinned.pop(key, None):
+            del self._cpus[key]
+            self.held = cpulist.union(self._cpus.values())
+        if self.placed.get(old.uid, {}).pop(key, None):
+            self._charge(old, -1)
+            if not self.placed[old.uid]:
+                del self.placed[old.uid], self.charged_to[old.uid]
+
+    def _index(self, key: str, row: Grant) -> None:
+        self.by_container_key[row.container_key] = row
+        group = groups.group_of(row)
+        self.members.setdefault(row.slice, {})[key] = group.key, row.standalone
+        if group.key not in groups.POOL_GROUPS:
+            self.container_groups[key] = group
+        if row.phase == PROVISIONAL:
+            self.provisional[key] = row
+        if row.placement.cpu_order:
+            self.pinned[key], self._cpus[key] = row, group.location.owned
+            self.held |= group.location.owned
+        elif row.request.named_cpus:
+            self.named[key] = row
+        if row.request.subscribed:
+            self.subscribed[key] = row
+        if row.placement.lost:
+            self.with_lost_cpus.add(key)
+        if row.needs_update:
+            self.needing_update.add(key)
+        if row.placement != NOWHERE:
+            self.placed.setdefault(row.uid, {})[key] = row
+            self._charge(row, 1)
 
     def _charge(self, grant: Grant, sign: int) -> None:
         for totals in self.charged, self.charged_to.setdefault(grant.uid, {}):
@@ -111,12 +140,19 @@ class Grants(Table[Grant]):
         """Those that have a placement."""
         return list(self.placed.get(uid, {}).values())
 
+    def standalone(self) -> list[Grant]:
+        """They have no pod's cgroup, and so no slice."""
+        return [self.rows[key] for key, (_, standalone) in self.members.get("", {}).items() if standalone]
+
+    def any_pinned_in(self, sandbox: str) -> bool:
+        return any(grant.sandbox == sandbox for grant in self.pinned.values())
+
 
 class Claims(Table[RestartClaim]):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__("claim")
         self.cpus: dict[str, Mask] = {}
-        self.charges: dict[str, Charges] = {}  # of the rooms, by uid
+        self.charges: dict[str, Charges] = {}  # of the claims for whole pods, by uid
 
     def _replace(self, key: str, old: RestartClaim | None, row: RestartClaim | None) -> None:
         super()._replace(key, old, row)
@@ -134,25 +170,42 @@ class Ledger:
     def __init__(self) -> None:
         self.grants = Grants()
         self.claims = Claims()
-        self.refusals: Table[Refused] = Table()
-        self.leases: Table[PluginLease] = Table()
-        self.plugin_health: Table[PluginHealth] = Table()
-        self._node_state: Table[NodeState] = Table()
-        self.tables: dict[str, Table[Any]] = {
-            "grant": self.grants,
-            "claim": self.claims,
-            "refusal": self.refusals,
-            "facts": self._node_state,
-            "loan": self.leases,
-            "standing": self.plugin_health,
-        }
+        self.refusals: Table[Refused] = Table("refusal")
+        self.leases: Table[PluginLease] = Table("loan")
+        self.plugin_health: Table[PluginHealth] = Table("standing")
+        self._node_state: Table[NodeState] = Table("facts")
+        tables = self.grants, self.claims, self.refusals, self._node_state, self.leases, self.plugin_health
+        self.tables: dict[str, Table[Any]] = {table.name: table for table in tables}
+        self._plan: Plan | None = None
+        self._planned_at = 0  # the grants' `group_changes`
 
     @property
     def node_state(self) -> NodeState:
-        return self._node_state.rows.get("") or NodeState()
+        return self._node_state.rows.get("") or _NEW_NODE
 
     def note(self, **changes: Any) -> None:
         self._node_state.put("", self.node_state._replace(**changes))
+
+    def forget_runtime(self) -> None:
+        """What the runtime has is no longer known, so the next agent has to ask it."""
+        self.note(synchronized=False, doors=(), sent=PoolCpusets())
+
+    def plan(self, pools: Pools) -> Plan:
+        """The same object, until a group, the slices or the pools change."""
+        plan, slices = self._plan, self.node_state.slices
+        same_groups = self._planned_at == self.grants.group_changes
+        if plan is None or not (same_groups and plan.pools is pools and plan.slices == slices):
+            plan = self._plan = groups.plan(pools, self.grants.container_groups.values(), slices)
+            self._planned_at = self.grants.group_changes
+        return plan
+
+    def set_writable(self, writable: bool) -> None:
+        for table in self.tables.values():
+            table.writable = writable
+
+    @property
+    def has_changes(self) -> bool:
+        return any(table.before for table in self.tables.values())
 
     def changes(self) -> list[tuple[str, str, Any]]:
         """Table, key and new row (None if removed) for all that the open event has touched."""

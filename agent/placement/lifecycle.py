@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from agent.errors import NoRoom, Refusal
-from agent.placement import own_cpus, pod_scope
+from agent.placement import pod_scope
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import (
@@ -77,7 +77,7 @@ def resize(
     )
 
 
-def call_off_resize(ledger: Ledger, grant: Grant) -> None:
+def cancel_resize(ledger: Ledger, grant: Grant) -> None:
     """Unless another container has been given the CPUs since. Then the resize has to stand."""
     if grant.before_resize:
         request = grant.before_resize.request or grant.request._replace(size=grant.before_resize.size)
@@ -89,11 +89,6 @@ def call_off_resize(ledger: Ledger, grant: Grant) -> None:
         )
         if not back.cpus & ledger.grants.held & ~grant.cpus:
             record(ledger, back)
-
-
-def confirm(ledger: Ledger, grant: Grant) -> None:
-    """The runtime has put the container where the ledger says."""
-    ledger.grants.put(grant.id, grant._replace(needs_update=False, before_resize=None))
 
 
 def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
@@ -140,8 +135,7 @@ def _paths(pick: DevicePoolRequest) -> Iterator[str]:
 def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
     if grant.request.pool == settings.RESERVED and not pools.reserved:
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
-    before = grant.cpus
-    if clash := grant.request.named_cpus & ledger.grants.held & ~before:
+    if clash := grant.request.named_cpus & ledger.grants.held & ~grant.cpus:
         holder = next(other for other in ledger.grants.pinned.values() if other.cpus & clash)
         raise Refusal(
             f"its --cpuset-cpus name {cpulist.named('CPU', clash)}, which {holder.label} has to itself; "
@@ -149,7 +143,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant
         )
     grant = placed(pools, ledger, grant, pod_total)
     ledger.refusals.put(grant.container_key, None)
-    return record(ledger, grant._replace(needs_update=True) if before and before & ~grant.cpus else grant)
+    return record(ledger, grant)
 
 
 def record(ledger: Ledger, grant: Grant) -> Grant:
@@ -219,32 +213,8 @@ def reboot(ledger: Ledger, boot: str, now: float) -> None:
         stop(ledger, container_id, now, seen=False)
     for key, claim in list(ledger.claims.rows.items()):
         ledger.claims.put(key, claim._replace(sandbox="", since=now))
-    ledger.note(boot=boot, synchronized=False, doors=(), sent="", slices=())
-
-
-def cpuset(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
-    """Where a container should be running now. Empty if that is not bayplan's to say."""
-    pool = grant.request.pool
-    if pool == settings.UNTOUCHED:
-        return 0
-    placement, held = grant.placement, ledger.grants.held
-    if own := own_cpus.running(pools, grant):
-        return own | pools.shared(held) if grant.request.plus_shared else own
-    cpus = pool_cpus(pools, pool, held)
-    near = cpus & pools.machine.cpus_of(placement.nodes)
-    # Starving it would cost more than distance does.
-    return near if near.bit_count() * 1000 >= max(grant.request.size.millicpus, 1) else cpus
-
-
-def pool_cpus(pools: Pools, pool: str, held: Mask) -> Mask:
-    return (pool == settings.RESERVED and pools.reserved & ~held) or pools.shared(held)
-
-
-def follows_pool(grant: Grant) -> bool:
-    """Whether its cpuset changes when a pool does."""
-    if grant.placement.cpu_order:
-        return grant.request.plus_shared or grant.placement.lost.bit_count() == len(grant.placement.cpu_order)
-    return grant.request.pool != settings.UNTOUCHED
+    ledger.forget_runtime()
+    ledger.note(boot=boot, slices=())
 
 
 def note_refusal(

@@ -4,6 +4,7 @@ from agent.placement import lifecycle
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant, Placement, Why
+from agent.problem import Problem, Reason
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
@@ -13,10 +14,14 @@ def on_reserved(pools: Pools, grant: Grant) -> Mask:
     return grant.cpus & pools.reserved
 
 
-def problems(pools: Pools, ledger: Ledger) -> list[str]:
+def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
     return [
-        f"{grant.label}: it is pinned on reserved {cpulist.named('CPU', cpus)}, and stays there until it "
-        f"restarts; `bayplan repin {grant.label}` moves it now"
+        Problem(
+            Reason.PINNED_ON_RESERVED,
+            f"it is pinned on reserved {cpulist.named('CPU', cpus)}, and stays there until it restarts",
+            f"`bayplan repin {grant.label}` moves it now",
+            grant.label,
+        )
         for grant in ledger.grants.pinned.values()
         if (cpus := on_reserved(pools, grant))
     ]
@@ -31,7 +36,7 @@ def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
     )
     note = f"an operator moved it off reserved {cpulist.named('CPU', cpus)}"
     why = moved.why._replace(notes=(*moved.why.notes, note))
-    return lifecycle.record(ledger, moved._replace(needs_update=True, before_resize=None, why=why))
+    return lifecycle.record(ledger, moved._replace(before_resize=None, why=why))
 
 
 def share(ledger: Ledger, grant: Grant) -> Grant:
@@ -40,7 +45,5 @@ def share(ledger: Ledger, grant: Grant) -> Grant:
     placement = Placement(devices=grant.placement.devices)
     return lifecycle.record(
         ledger,
-        grant._replace(
-            request=request, placement=placement, needs_update=True, before_resize=None, why=Why()
-        ),
+        grant._replace(request=request, placement=placement, before_resize=None, why=Why()),
     )

@@ -1,5 +1,6 @@
 """Which of a pinned container's CPUs its tuning is about."""
 
+from agent.placement import groups
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
@@ -10,8 +11,7 @@ from agent.topology.cpulist import Mask
 
 def running(pools: Pools, grant: Grant) -> Mask:
     """Its own CPUs, less those that are offline or kept idle."""
-    own = grant.cpus & pools.machine.online
-    return own & ~grant.placement.hidden or own
+    return groups.running(pools, grant.cpus, grant.placement.hidden)
 
 
 def housekeeping(pools: Pools, grant: Grant) -> Mask:

@@ -55,7 +55,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
         for member in members if movable else ():
             if member.placement.nodes != room.nodes:
                 moved = _inside(pools, ledger, member, scope, room)
-                ledger.grants.put(member.id, moved._replace(needs_update=True))
+                ledger.grants.put(member.id, moved)
     try:
         return _inside(pools, ledger, grant, scope, room)
     except Refusal:

@@ -107,19 +107,17 @@ class Grant(NamedTuple):
     placement: Placement = Placement()
     phase: str = PROVISIONAL
     since: float = 0
-    needs_update: bool = False  # the runtime may not have put it where the ledger says
+    needs_update: bool = False  # the runtime may not have put it where the plan says
     before_resize: BeforeResize | None = None
     why: Why = Why()
     oci: bool = False  # it came through the OCI door, where its end may go unreported
-    missed_create: bool = (
-        False  # no door has seen its creation, so one that still can may give it its settings
-    )
+    missed_create: bool = False  # no door has seen its creation, so one that still can may set it up
     had_quota: bool = False  # the runtime has had one on record for it
     allocations: tuple[Allocation, ...] = ()
 
     @property
     def cpus(self) -> Mask:
-        """All that it holds. `lifecycle.cpuset` says which it runs on."""
+        """All that it holds. The plan says which it runs on."""
         return cpulist.of(self.placement.cpu_order)
 
     @property
@@ -210,15 +208,20 @@ class Refused(NamedTuple):
     crowded_since: float = 0  # since when every refusal has been for lack of room
 
 
+class PoolCpusets(NamedTuple):
+    """The cpusets of the pools' members, as texts that are only ever compared."""
+
+    direct: str = ""
+    below_slices: str = ""  # with the names of the slices; empty if none is narrowed
+
+
 class NodeState(NamedTuple):
     boot: str = ""
     synchronized: bool = False  # the grants have been compared with the runtime's containers in this boot
     doors: tuple[str, ...] = ()  # those through which that has happened
     runtime: Runtime = Runtime()
-    sent: str = ""  # the pools as last sent to the containers in them; empty if some may have missed it
-    unconfirmed: tuple[
-        str, ...
-    ] = ()  # containers whose orders rode on a reply that may have been thrown away
+    sent: PoolCpusets = PoolCpusets()  # as last sent to the pools' members; empty if some may have missed it
+    unconfirmed: tuple[str, ...] = ()  # containers whose update went with a reply that may have been lost
     slices: tuple[str, ...] = ()  # the cgroups that keep all containers below them off pinned CPUs
 
 

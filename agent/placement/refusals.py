@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from agent.errors import counted
 from agent.placement import memory, search
-from agent.placement.allocate import Candidate, Scope
 from agent.placement.cores import FreeCores
+from agent.placement.layouts import Candidate
+from agent.placement.records import RestartClaim
 from agent.placement.search import NodeLimit
 from agent.policy.request import Request
 from agent.policy.values import listed
@@ -16,13 +17,21 @@ from agent.topology.machine import Machine
 _SHOWN = 4
 
 
-def sentence(machine: Machine, request: Request, offer: Candidate, keep: Mask, scope: Scope) -> str:
+def sentence(
+    machine: Machine,
+    request: Request,
+    offer: Candidate,
+    keep: Mask,
+    pod_set: RestartClaim | None,
+    overflow: bool,
+) -> str:
+    """`pod_set` is the NUMA set of its pod, if that has one. With `overflow`, it may add nodes to that."""
     asks, goal, layout = offer.asks, offer.goal, offer.layout
     usable = offer.free | keep
-    if scope.room and not scope.overflow:
-        asks += f" on its pod's NUMA {named('node', scope.room.nodes)}"
+    if pod_set and not overflow:
+        asks += f" on its pod's NUMA {named('node', pod_set.nodes)}"
     if usable.bit_count() < goal.cpus:
-        relax = f"numa={request.numa}" if scope.room else f"core-type={request.core_type}"
+        relax = f"numa={request.numa}" if pod_set else f"core-type={request.core_type}"
         return f"{asks}, but only {usable.bit_count()} can be had; request fewer, make room or relax {relax}"
     if goal.whole:
         usable = keep | FreeCores(machine, usable).whole

@@ -1,4 +1,4 @@
-"""How the plugins are, in sentences for the operator.
+"""The plugins' problems.
 
 Waiting for a plugin here would hold up containers. So these give what was last seen, and have the plugins
 checked in the background for the next time.
@@ -8,46 +8,47 @@ import os
 import time
 from collections import Counter
 
-from agent.engine.core import Engine
 from agent.errors import counted
 from agent.plugins.manager import PluginManager
+from agent.problem import Problem, Reason
 
 FRESH_SECONDS = 10.0
 
 
-def unhealthy(engine: Engine) -> list[str]:
-    """One sentence for each required plugin that containers cannot count on."""
-    required = [name for name, rules in engine.environment.config.plugins.items() if rules.required]
-    return _faults(engine.plugins, required)
+def unhealthy(manager: PluginManager) -> list[Problem]:
+    """One for each required plugin that containers cannot count on."""
+    required = [name for name, rules in manager.environment.config.plugins.items() if rules.required]
+    return _faults(manager, required)
 
 
-def problems(engine: Engine) -> list[str]:
+def problems(manager: PluginManager) -> list[Problem]:
     """Those of `unhealthy`, the same of other plugins, unhealthy devices, and releases that are stuck."""
-    manager = engine.plugins
-    owed = Counter(lease.plugin for lease in manager.owed())
-    names = sorted(
-        filter(manager.exists, {*engine.environment.config.plugins, *engine.ledger.plugin_health.rows, *owed})
-    )
+    unreleased = Counter(lease.plugin for lease in manager.pending_releases())
+    known = {*manager.environment.config.plugins, *manager.ledger.plugin_health.rows, *unreleased}
+    names = sorted(filter(manager.exists, known))
     found = _faults(manager, names)
     for name in names:
-        found += [f"plugin {name}: {sentence}" for sentence in manager.standing(name).unwell]
-        if owed[name] and (why := manager.stuck.get(name)):
-            waiting = counted(owed[name], "container")
-            found.append(f"plugin {name} {why}; what {waiting} had is kept from others until that works")
+        for sentence in manager.standing(name).unwell:
+            found.append(Problem(Reason.DEVICE_UNHEALTHY, f"plugin {name}: {sentence}"))
+        if unreleased[name] and (why := manager.stuck.get(name)):
+            waiting = counted(unreleased[name], "container")
+            message = f"plugin {name} {why}; what {waiting} had is kept from others until that works"
+            found.append(Problem(Reason.PLUGIN_RELEASE_FAILED, message))
     return found
 
 
-def _faults(manager: PluginManager, names: list[str]) -> list[str]:
-    found = []
+def _faults(manager: PluginManager, names: list[str]) -> list[Problem]:
+    found, refused = [], "containers that need it are refused"
     for name in names:
-        health = manager.standing(name)
-        if not os.path.exists(path := manager.path(name)):
-            found.append(f"plugin {name} has no socket at {path}; start it, or remove [plugins.{name}]")
+        health, path = manager.standing(name), manager.path(name)
+        if not os.path.exists(path):
+            remedy = f"start it, or remove [plugins.{name}]"
+            found.append(Problem(Reason.PLUGIN_MISSING, f"plugin {name} has no socket at {path}", remedy))
             continue
         if health.fault:
-            found.append(f"plugin {name} {health.fault}; containers that need it are refused")
+            found.append(Problem(Reason.PLUGIN_FAILED, f"plugin {name} {health.fault}; {refused}"))
         elif time.time() < health.until and not health.culprit:
-            found.append(f"plugin {name} keeps answering too late; containers that need it are refused")
+            found.append(Problem(Reason.PLUGIN_SLOW, f"plugin {name} keeps answering too late; {refused}"))
         if time.monotonic() > manager.checked.get(name, -1e9) + FRESH_SECONDS:
             manager.wanted.add(name)
     manager.wake()

@@ -8,15 +8,14 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from agent.engine.store import Store
-from agent.placement import lifecycle
-from agent.placement.records import Grant, PluginHealth, PluginLease
+from agent.environment import Environment, Mode
+from agent.placement.records import PluginHealth, PluginLease
 from agent.plugins.errors import Fault, Late
 from agent.policy import annotations, plugins, profiles
 from agent.policy.plugins import Plugin
-from agent.policy.request import Request
 from agent.policy.values import matches
-from agent.workload import Container, Pod
+from agent.state.transaction import Store
+from agent.workload import Pod
 
 if TYPE_CHECKING:
     from agent.plugins.calls import Checkup
@@ -58,8 +57,8 @@ class Check:
 
 
 class PluginManager:
-    def __init__(self, store: Store) -> None:
-        self._books, self.environment, self.ledger = store, store.environment, store.ledger
+    def __init__(self, environment: Environment, store: Store) -> None:
+        self._store, self.environment, self.ledger = store, environment, store.ledger
         self.wanted: set[str] = set()  # those to check soon, whether or not they are owed anything
         self.checked: dict[str, float] = {}  # when, by the monotonic clock
         self.running: dict[str, Check] = {}  # in the background; a plugin never has two conversations at once
@@ -68,7 +67,7 @@ class PluginManager:
 
     @property
     def observing(self) -> bool:
-        return self._books.observing
+        return self.environment.mode is Mode.OBSERVE
 
     def path(self, name: str) -> str:
         return os.path.join(self.environment.config.paths.run_dir, "plugins", f"{name}.sock")
@@ -78,19 +77,6 @@ class PluginManager:
 
     def exists(self, name: str) -> bool:
         return name in self.environment.config.plugins or os.path.exists(self.path(name))
-
-    def create(
-        self, container: Container, request: Request, now: float, vet: Callable[[Grant], None], can_edit: bool
-    ) -> Grant:
-        """In place of `lifecycle.create`. `vet` may refuse the placement before anything is allocated."""
-        if self.environment.is_real:
-            from agent.plugins import admission
-
-            return admission.create(self, container, request, now, vet, can_edit)
-        note = "plugin {} was not asked, since this is a simulation; it could refuse, or move the CPUs"
-        request = request._replace(notes=(*request.notes, *map(note.format, request.plugins)))
-        vet(grant := lifecycle.create(self.environment.pools, self.ledger, container, request, now))
-        return grant
 
     def expect(self, pod: Pod) -> None:
         """Has a new pod's plugins started, and gRPC imported, while the runtime is busy with its sandbox."""
@@ -108,7 +94,7 @@ class PluginManager:
                     names.update(n for n in asked if matches(pod.namespace, self.rules(n).namespaces))
         self.wanted.update(filter(self.exists, names))
 
-    def owed(self) -> list[PluginLease]:
+    def pending_releases(self) -> list[PluginLease]:
         return [] if self.observing else [it for it in self.ledger.leases.rows.values() if not self._used(it)]
 
     def forgive(self) -> None:
@@ -125,7 +111,7 @@ class PluginManager:
         if not (self.wanted or self.ledger.leases.rows) or not self.ledger.node_state.synchronized:
             return set()
         return self.wanted | {
-            n for n in {lease.plugin for lease in self.owed()} if os.path.exists(self.path(n))
+            n for n in {lease.plugin for lease in self.pending_releases()} if os.path.exists(self.path(n))
         }
 
     def prepare(self, name: str) -> Check:
@@ -139,7 +125,7 @@ class PluginManager:
 
             return calls.open_line(*facts)
 
-        return Check(dial, [lease for lease in self.owed() if lease.plugin == name])
+        return Check(dial, [lease for lease in self.pending_releases() if lease.plugin == name])
 
     def start(self, name: str) -> Check:
         """In the background. `collect` takes the result in."""
@@ -158,7 +144,7 @@ class PluginManager:
         for lease in check.released:
             # One that was only presumed gone may have turned up meanwhile.
             if not self._used(lease):
-                self._keep("loan", lease.key, None)
+                self._store.commit_now(self.ledger.leases, lease.key, None)
         outcome, before = check.outcome, self.standing(name).fault
         self.checked[name] = time.monotonic()
         if isinstance(outcome, Fault):
@@ -175,17 +161,10 @@ class PluginManager:
 
     def note(self, name: str, **news: Any) -> None:
         health = self.standing(name)._replace(**news)
-        self._keep("standing", name, None if health == PluginHealth(health.boot) else health)
+        self._store.commit_now(
+            self.ledger.plugin_health, name, None if health == PluginHealth(health.boot) else health
+        )
 
     def lend(self, lease: PluginLease) -> bool:
         """Whether it is on record."""
-        return self._keep("loan", lease.key, lease)
-
-    def _keep(self, table: str, key: str, row: PluginLease | PluginHealth | None) -> bool:
-        """At once and for good: rolling an event back does not undo what a plugin has done."""
-        rows = self.ledger.tables[table]
-        if rows.rows.get(key) == row:
-            return True
-        rows.put(key, row)
-        del rows.before[key]
-        return self._books.checkpoint.commit([(table, key, row)])
+        return self._store.commit_now(self.ledger.leases, lease.key, lease)

@@ -6,8 +6,7 @@ import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.engine import placement_file
-from agent.engine.environment import Environment
+from agent.environment import Environment
 from agent.errors import Refusal, quoted
 from agent.placement.records import Allocation, Grant
 from agent.policy import device_pools, devices, plugins, rlimits
@@ -15,7 +14,7 @@ from agent.policy.devices import Device, DeviceRequest
 from agent.policy.plugins import Mount, Plugin
 from agent.policy.rlimits import Limit
 from agent.policy.values import matches
-from agent.workload import Runtime
+from agent.workload import PLACEMENT_MOUNT, Runtime
 
 _MOST = 256  # changes of each kind
 _LONGEST_VALUE = 16384
@@ -89,8 +88,8 @@ def _check_variable(variable: str, value: str, name: str, rules: Plugin) -> None
 
 def _mount(mount: Mount, name: str, rules: Plugin, root: str) -> Mount:
     source, destination = map(plugins.plain_path, mount[:2])
-    if f"{destination}/".startswith(f"{placement_file.MOUNT}/"):
-        raise ValueError(f"{placement_file.MOUNT} is bayplan's own; have it mount elsewhere")
+    if f"{destination}/".startswith(f"{PLACEMENT_MOUNT}/"):
+        raise ValueError(f"{PLACEMENT_MOUNT} is bayplan's own; have it mount elsewhere")
     fitting = [
         rule.source
         for rule in rules.mounts

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from agent.doors.nri import translate
 from agent.engine.core import Engine
 from agent.errors import Refusal
-from agent.placement import explain, lifecycle
+from agent.placement import explain
 from agent.placement.records import Grant
 from agent.simulate import messages, pods, quantities, specs
 from agent.simulate.pods import ContainerSpec, PodSpec
@@ -42,8 +42,10 @@ def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
 
 def _observed(engine: Engine, outcome: Outcome) -> Outcome:
     assert outcome.grant
-    now = engine.environment.pools, engine.ledger, engine.ledger.grants.rows[outcome.grant.id]
-    return outcome._replace(grant=now[-1], cpus=lifecycle.cpuset(*now), reasons=explain.reasons(*now))
+    view = engine.view
+    grant = view.ledger.grants.rows[outcome.grant.id]
+    reasons = explain.reasons(view.pools, view.ledger, grant)
+    return outcome._replace(grant=grant, cpus=view.plan.cpuset(grant), reasons=reasons)
 
 
 def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
@@ -80,7 +82,7 @@ def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome
 
 def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:
     """Where the scheduler or the kubelet would turn a pod away before bayplan saw it. One line a resource."""
-    pools = engine.environment.pools
+    pools = engine.view.pools
     room = {kind: sum(sizes.values()) * 1000 for kind, sizes in pools.machine.capacity.items()}
     room[pods.CPU] = (pools.machine.online & ~pools.reserved).bit_count() * 1000
     asked: Counter[str] = Counter()

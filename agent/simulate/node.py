@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 
 from agent import config_files
+from agent.cgroups.tree import Tree
 from agent.engine.core import Engine
-from agent.engine.environment import Environment
+from agent.environment import Environment, Mode
 from agent.errors import SetupError
 from agent.host import kernel, kubelet
 from agent.policy import config
@@ -21,20 +22,17 @@ from agent.workload import Runtime
 RUNTIME = Runtime("containerd", "2.3.0")
 
 
-class _Still(Environment):
-    """Questions are answered from `root`. Changes go to `scratch`, where the engine finds no host."""
+class _Simulated(Environment):
+    """Questions about devices are answered from `root`. It has no cgroups, and its files go to `scratch`."""
 
-    is_real = False
+    has_host = False
 
     def __init__(self, settled: Config, machine: Machine, root: str, scratch: str) -> None:
         self._still = machine
         self._assumed: dict[str, Device] = {}
-        nowhere = Paths(*(os.path.join(scratch, name) for name in Paths._fields))
-        inert = nowhere._replace(state_dir=scratch, run_dir=scratch)
-        # Surroundings take their root now, for reading. The engine takes its own later, for writing.
-        super().__init__(config_files.Fixed(settled._replace(paths=inert._replace(host_root=root))))
-        self.source = config_files.Fixed(settled._replace(paths=inert))
-        self.config = self.source.current()
+        paths = Paths(host_root=root, state_dir=scratch, run_dir=scratch)
+        super().__init__(config_files.Fixed(settled._replace(paths=paths)), Mode.SIMULATE)
+        self.tree = Tree(scratch)
 
     def refresh(self, *, memory: bool = False) -> None:
         pass
@@ -90,9 +88,9 @@ def engine(
             config.parse(texts, config.Limits(present, kernel.nr_open(root))), root, warnings
         )
 
-        made = Engine(_Still(settled, machine, root, scratch))
-        stack.callback(made.store.checkpoint.close)
-        made.meet(RUNTIME)
+        made = Engine(_Simulated(settled, machine, root, scratch))
+        stack.callback(made.close)
+        made.set_runtime(RUNTIME)
         made.synchronize([], [])
         yield made
 

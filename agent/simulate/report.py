@@ -56,7 +56,7 @@ class Report:
 
 
 def build(engine: Engine, played: list[Played], skipped: dict[str, int], warnings: Iterable[str]) -> Report:
-    pools, held = engine.environment.pools, engine.ledger.grants.held
+    pools, held = engine.view.pools, engine.view.ledger.grants.held
     masks = {
         "online": pools.machine.online,
         "reserved": pools.reserved,

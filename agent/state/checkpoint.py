@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from agent.placement.ledger import Ledger
+from agent.problem import Problem, Reason
 from agent.state import codec, stored_names
 from agent.state.database import Damaged, Database, Key, digest
 
@@ -28,12 +29,12 @@ class Checkpoint:
         folders = dict.fromkeys(map(os.path.realpath, (run_dir, state_dir)))
         self._copies = [Database(os.path.join(folder, FILE)) for folder in folders]
         self._behind: dict[Database, float] = {}  # when to try again
-        self._faults: dict[Database, str] = {}
+        self._faults: dict[Database, Problem] = {}
         self._rows: dict[Key, str] = {}
         self._generation = self._total = 0
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Problem]:
         return list(self._faults.values())
 
     def load(self) -> Ledger:
@@ -116,8 +117,12 @@ class Checkpoint:
 
     def _fail(self, copy: Database, error: Exception) -> None:
         if copy not in self._faults:
-            self._faults[copy] = f"cannot use {copy.path}: {error}; make room there, or repair the disk"
-            log.error("%s", self._faults[copy])
+            self._faults[copy] = Problem(
+                Reason.CHECKPOINT_FAILED,
+                f"cannot use {copy.path}: {error}",
+                "make room there, or repair the disk",
+            )
+            log.error("%s", self._faults[copy].sentence)
         self._behind[copy] = time.monotonic() + RETRY_SECONDS
 
 

@@ -22,6 +22,8 @@ def encode(value: Any) -> Any:
         return value
     if not isinstance(value, tuple):
         return {key: encode(item) for key, item in value.items()}
+    if type(value) in stored_names.JOINED:
+        return stored_names.JOINED[type(value)].join(value)
     if defaults := _defaults(type(value)):
         return {
             name: item if type(item) in _PLAIN else encode(item)
@@ -55,6 +57,8 @@ def decoder(hint: Any) -> Convert:
     if origin is tuple:
         items = [decoder(argument) for argument in arguments]
         return lambda value: tuple(item(each) for item, each in zip(items, value, strict=True))
+    if hint in stored_names.JOINED:
+        return lambda value: hint(*value.split(stored_names.JOINED[hint], 1))
     if hasattr(hint, "_fields"):
         return _record_decoder(hint)
     if hint in (str, int, float, bool):

@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned")
+
 FILE = "history.jsonl"
 OLDER = f"{FILE}.1"
 MOST_BYTES = 1 << 20  # of each file; about 3,000 entries

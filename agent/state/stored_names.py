@@ -10,6 +10,7 @@ from agent.placement.records import (
     Placement,
     PluginHealth,
     PluginLease,
+    PoolCpusets,
     Refused,
     RestartClaim,
 )
@@ -31,3 +32,6 @@ FIELDS: dict[type, dict[str, str]] = {
     NodeState: {"sent": "told", "unconfirmed": "carried"},
     Request: {"requires_pinning": "insists", "container_scoped": "aimed"},
 }
+
+# Records of two texts that are stored as one, with this between them.
+JOINED: dict[type, str] = {PoolCpusets: " "}

@@ -38,7 +38,7 @@ def test_a_life_is_written_after_its_events_and_not_during_them(host, tunable):
     cluster.delete(cluster.run("web", 0.1, "burstable"))
     cluster.update(pinned, cpu=4)
     put(cluster.kernel.folder(cgroup_of(pinned)), "cpuset.cpus", "9")
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     cluster.delete(pinned)
     assert not list(host.state.glob("history*"))
     assert recorded(host, cluster) == [

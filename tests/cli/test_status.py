@@ -36,7 +36,7 @@ def crowded(tmp_path_factory):
     pinned = {f"db{n}": cpus(cluster.run(f"db{n}", 1 + n % 7)) for n in range(60)}
     for n in range(190):
         cluster.run(f"web{n}", 0.1, "burstable", namespace=f"team{n % 2}")
-    yield report.status(runtime.engine), pinned
+    yield report.status(runtime.engine.view), pinned
     runtime.close()
 
 
@@ -68,7 +68,7 @@ def test_settings_idle_siblings_and_what_the_kernel_says_instead(tunable):
     cluster.run("quiet", 2, annotations={"smt.bayplan": "off"})
     moved = cluster.run("moved", 2)
     put(cluster.kernel.folder(cgroup_of(moved)), "cpuset.cpus.effective", "9")
-    state = report.status(cluster.runtime.engine)
+    state = report.status(cluster.runtime.engine.view)
     text = "\n".join(drawn(state))
     assert "## A_ BB ··" in text
     assert "cpus=2  mems=0  smt=off" in text

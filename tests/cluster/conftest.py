@@ -2,9 +2,9 @@ import tempfile
 
 import pytest
 
-from tests.engine.test_serve import Served
 from tests.fakes.host import Host
 from tests.fakes.runtime import FakeRuntime
+from tests.fakes.served import Served
 
 
 @pytest.fixture

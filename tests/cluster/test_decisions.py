@@ -26,9 +26,9 @@ def cluster(host):
 
 
 def taken(runtime):
-    environment = runtime.engine.environment
-    environment.refresh()
-    return inventory.take(environment.config, environment.pools, runtime.engine.ledger)
+    view = runtime.engine.view
+    view.refresh()
+    return inventory.take(view.config, view.pools, view.ledger)
 
 
 def content(cluster, listed=(), mode="dedicated"):
@@ -63,7 +63,7 @@ def test_the_fingerprint_covers_the_pods_that_the_scheduler_lists(cluster, mode,
 def test_the_policy_is_the_one_that_a_plain_pod_gets(cluster, host, lines, expected):
     host.configure(f'[profiles.all]\nnuma = "single-numa-node"\nnuma_scope = "pod"\n{lines}')
     stated = attributes(content(cluster))
-    request = cluster.runtime.engine.ledger.grants.rows[cluster.run("a", 2).id].request
+    request = cluster.runtime.engine.view.ledger.grants.rows[cluster.run("a", 2).id].request
     assert (request.numa, request.numa_scope) == expected
     assert (stated["topologyManagerPolicy"], stated["topologyManagerScope"]) == expected
 
@@ -167,14 +167,14 @@ def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
     due, enabled = host.run / "publish/due", host.state / "publishing"
 
     def marks(trigger):
-        cluster.runtime.engine.environment.refresh()
+        cluster.runtime.engine.view.refresh()
         if trigger.needed():
             anyio.run(trigger.work)
         found = due.exists(), enabled.exists()
         due.unlink(missing_ok=True)
         return found
 
-    trigger = PublishTrigger(cluster.runtime.engine)
+    trigger = PublishTrigger(cluster.runtime.engine.view)
     cluster.run("a", 2)
     assert marks(trigger) == (False, False)
     host.configure(ON)
@@ -182,10 +182,10 @@ def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
     cluster.run("b", 0.1, "burstable")
     assert marks(trigger) == (True, True)
     cluster.runtime.restart_agent()
-    trigger = PublishTrigger(cluster.runtime.engine)
+    trigger = PublishTrigger(cluster.runtime.engine.view)
     assert marks(trigger) == (False, True), "or each heartbeat would ask for another"
     cluster.run("c", 2)
-    trigger = PublishTrigger(cluster.runtime.engine)
+    trigger = PublishTrigger(cluster.runtime.engine.view)
     assert marks(trigger) == (True, True), "the agent answers its first requests before it has a herald"
     host.configure()
     assert marks(trigger) == (False, False)

@@ -10,9 +10,9 @@ import pytest
 from agent.cluster import overlay
 from agent.gen.rpc import v1
 from agent.gen.rpc.bayplan.cluster.v1 import Holding, Inventory
-from tests.engine.test_serve import BAYPLAN
 from tests.fakes.cluster import cpus, mems
 from tests.fakes.runtime import encode, varint
+from tests.fakes.served import BAYPLAN
 
 SERVICE = "v1.PodResourcesLister"
 NEWER = 99, "a field that bayplan has never heard of"

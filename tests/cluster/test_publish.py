@@ -21,8 +21,8 @@ from agent.install import uninstaller
 from testnode import host as machine
 from testnode.wait import until
 from tests.cluster.control_plane import NODE, OTHER, PODS, TOPOLOGIES, Plane, amounts, attributes
-from tests.engine.test_serve import BAYPLAN
 from tests.fakes.cluster import cpus, mems
+from tests.fakes.served import BAYPLAN
 
 FINGERPRINT = "nodeTopologyPodsFingerprint"
 THEIRS, OURS = "theirs:NoSchedule", "not-ready.bayplan:NoSchedule"

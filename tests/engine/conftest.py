@@ -5,6 +5,7 @@ import pytest
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
 from tests.fakes.kernel import CgroupCluster, Kernel
+from tests.fakes.served import served  # noqa: F401
 
 
 @pytest.fixture

@@ -6,10 +6,15 @@ from agent import files
 from agent.cgroups import partitions, paths, sizes
 from agent.cgroups.tree import Tree
 from agent.host import attributes, systemd
+from agent.host.writer import HostWriter
 from agent.state.undo import Undo
 from tests.fakes.machines import put
 
 QUOTAS = attributes.Kind("quotas", theirs=True)
+
+
+def writer(undo):
+    return HostWriter(undo, "/not/this/host")
 
 
 @pytest.mark.parametrize(
@@ -43,17 +48,17 @@ def test_a_quota_is_put_back_to_the_kubelets_latest_by_whichever_agent_runs_next
     path = str(tmp_path / "pod.slice/cpu.max")
     for kubelets in "400000 100000", "600000 100000":
         put(tmp_path, path, kubelets)
-        attributes.converge(Undo(str(tmp_path), "boot"), QUOTAS, {path: "max"}, thorough=True)
+        attributes.converge(writer(Undo(str(tmp_path), "boot")), QUOTAS, {path: "max"}, verify=True)
         assert files.read(path) == "max"
     assert Undo(str(tmp_path), "next boot").records == {}
 
     undo = Undo(str(tmp_path), "boot")
-    attributes.converge(undo, QUOTAS, {}, thorough=False)
+    attributes.converge(writer(undo), QUOTAS, {}, verify=False)
     assert files.read(path) == "600000 100000"
-    (record,) = attributes.unsettled(undo).values()
+    (record,) = attributes.unknown_to_systemd(undo).values()
     quota = "CPUQuotaPerSecUSec", ("t", 6_000_000)
     assert systemd.call_for(path, record.before).body == ("pod.slice", True, [quota])
-    attributes.settle(undo, path, record)
+    attributes.note_systemd_told(writer(undo), path, record)
     assert Undo(str(tmp_path), "boot").records == {}
 
 
@@ -62,7 +67,7 @@ def test_nothing_is_changed_that_cannot_be_put_on_record(tmp_path):
     put(tmp_path, "run", "a file where a folder should be")
     with pytest.raises(OSError, match="run"):
         attributes.converge(
-            Undo(f"{tmp_path}/run", ""), QUOTAS, {f"{tmp_path}/pod/cpu.max": "max"}, thorough=False
+            writer(Undo(f"{tmp_path}/run", "")), QUOTAS, {f"{tmp_path}/pod/cpu.max": "max"}, verify=False
         )
     assert files.read(f"{tmp_path}/pod/cpu.max") == "400000 100000"
 
@@ -82,7 +87,7 @@ def test_a_partition_that_reads_back_wrong_is_dissolved_and_others_cpus_stay_lis
     monkeypatch.setattr(files, "set_attribute", kernel)
     undo = Undo(str(tmp_path), "")
     wanted = {"/pods/main": partitions.Partition(0b1100)}
-    failures, _, _ = partitions.converge(Tree(str(tmp_path)), undo, wanted, 0)
+    failures, _, _ = partitions.converge(Tree(str(tmp_path)), writer(undo), wanted, 0)
     assert "invalid (overlap)" in failures["/pods/main"]
     assert writes == [
         ("pods/exclusive", "2-3,8-9"),

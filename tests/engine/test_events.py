@@ -48,13 +48,13 @@ def test_rlimits_and_devices_go_into_the_adjustment(host, cluster):
 
 def test_a_refusal_changes_nothing(cluster, agent):
     pinned = cluster.run("db", 4)
-    before = dict(agent.engine.ledger.grants.rows)
+    before = dict(agent.engine.view.ledger.grants.rows)
     assert "only 9 can be had" in cluster.refusal("large", 10)
     assert "only 9 can be had" not in cluster.refusal(cluster.pods[pinned.pod_id], 14)
     with pytest.raises(Refused):
         cluster.update(pinned, cpu=14)
     agent.restart_agent()
-    assert agent.engine.ledger.grants.rows == before
+    assert agent.engine.view.ledger.grants.rows == before
 
 
 def test_growing_keeps_the_cpus_and_shrinking_returns_the_newest(cluster):
@@ -86,10 +86,10 @@ def test_someone_elses_cpuset_is_overridden(cluster):
 def test_cpus_freed_by_an_event_without_a_reply_ride_on_the_next_one(cluster, agent):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
     agent.send(protocol.REMOVE, cluster.pods[pinned.pod_id], pinned)
-    assert agent.engine.store.owes_orders
+    assert agent.engine.view.has_pending_updates
     cluster.update(shared)
     assert cpus(shared) == POOL
-    assert not agent.engine.store.owes_orders
+    assert not agent.engine.view.has_pending_updates
 
 
 def test_a_late_stop_leaves_the_successor_alone(cluster):
@@ -123,7 +123,7 @@ def test_a_wrong_configuration_leaves_the_last_good_one_in_force(host, cluster, 
     assert cpus(cluster.run("second", 1, "burstable")) == set(range(4, 16))
     agent.restart_agent()
     assert cpus(cluster.run("third", 1, "burstable")) == set(range(4, 16))
-    assert "test.toml: cpu.reservd" in agent.engine.environment.source.problem
+    assert "test.toml: cpu.reservd" in agent.environment.source.problem
 
 
 def test_a_malformed_request_is_refused(cluster, agent):

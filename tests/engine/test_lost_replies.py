@@ -16,7 +16,7 @@ def test_a_resize_that_the_relay_refused_is_called_off(cluster, agent, size):
     agent.flags = 0
     web = cluster.run("web", 1, "burstable")
     assert cpus(db) == before == set(range(2, 16)) - cpus(web)
-    assert agent.engine.ledger.grants.held == cpulist.of(before)
+    assert agent.engine.view.ledger.grants.held == cpulist.of(before)
 
 
 @pytest.mark.parametrize("flags", [protocol.REPLAYED, 0], ids=["the agent died", "a later plugin objected"])

@@ -8,17 +8,16 @@ import pytest
 from agent.api import report
 from agent.hooks import protocol
 from agent.hooks.fallback_io import read_rules
-from tests.engine.test_serve import served  # noqa: F401
-from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.cluster import cpus
 from tests.fakes.machines import set_online
 from tests.fakes.runtime import Refused
+from tests.fakes.tuning import CONFIG, QUIET
 
 OBSERVE = '\n[agent]\nmode = "observe"\n'
 
 
 def granted(agent):
-    return {each.pod: each.cpus for each in report.status(agent.engine).containers}
+    return {each.pod: each.cpus for each in report.status(agent.engine.view).containers}
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -28,15 +27,15 @@ def test_it_decides_but_neither_writes_nor_adjusts_nor_refuses(tunable, host, ve
     shared, pinned = cluster.run("web", 0.1, "burstable"), cluster.run("ran", 2, annotations=QUIET)
     cluster.update(pinned, cpu=4)
     assert granted(agent) == {"web": "6-15", "ran": "2-5"}
-    assert report.status(agent.engine).problems == [], "no container is expected to be where it was put"
+    assert report.status(agent.engine.view).problems == [], "no container is expected to be where it was put"
 
     greedy = cluster.run("greedy", 64)
-    assert "64 exclusive CPUs" in agent.engine.ledger.refusals.rows["uid_greedy/main"].message
+    assert "64 exclusive CPUs" in agent.engine.view.ledger.refusals.rows["uid_greedy/main"].message
     set_online(host.root, "0-1,3-15")
     agent.handlers.reconcile()
     agent.restart_agent()
     cluster.synchronize()
-    assert not agent.engine.store.owes_orders
+    assert not agent.engine.view.has_pending_updates
     cluster.delete(pinned)
 
     assert cluster.kernel.writes == []
@@ -64,7 +63,7 @@ def test_what_was_only_observed_is_never_applied(host, agent, cluster):
     assert not (host.run / "observed").exists()
 
 
-def test_a_running_agent_follows_a_change_of_mode(served):  # noqa: F811
+def test_a_running_agent_follows_a_change_of_mode(served):
     served.host.configure(OBSERVE)
     assert cpus(served.run("seen", 2)) == set()
     served.synchronize()  # the relay has asked for that by connecting again
@@ -101,4 +100,7 @@ def test_a_container_that_was_moved_meanwhile_is_adopted_with_its_annotations(ho
     host.configure()
     agent.restart_agent()
     cluster.synchronize()
-    assert (cpus(moved), agent.engine.ledger.grants.rows[moved.id].request.numa) == ({10, 11}, "restricted")
+    assert (cpus(moved), agent.engine.view.ledger.grants.rows[moved.id].request.numa) == (
+        {10, 11},
+        "restricted",
+    )

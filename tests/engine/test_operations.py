@@ -6,15 +6,12 @@ import subprocess
 
 import pytest
 
-from agent.api import report
-from agent.engine import operations
 from agent.errors import Refusal
 from agent.placement import kubelet_state
-from tests.engine.test_serve import served  # noqa: F401
-from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
+from tests.fakes.tuning import CONFIG, QUIET
 
 
 def running(cluster, *arguments, **options):
@@ -29,7 +26,7 @@ def test_release_frees_a_container_whose_end_was_never_reported(tunable):
     web = cluster.run("web", 0.1, "burstable")
     stuck, other = running(cluster, "stuck", 2, annotations=QUIET), running(cluster, "other", 2)
     shutil.rmtree(kernel.folder(cgroup_of(stuck)))
-    assert operations.release(engine, "default/stuck", force=False) == "default/stuck/main: released CPUs 2-3"
+    assert engine.operations.release("default/stuck", force=False) == "default/stuck/main: released CPUs 2-3"
     assert kernel.runs_on(web) == set(range(2, 16)) - cpus(other)
     assert (kernel.root / "proc/irq/default_smp_affinity").read_text().strip() == "ffff"
     assert cpus(cluster.run("next", 2)) == {2, 3}, "no claim is left either"
@@ -41,11 +38,11 @@ def test_release_takes_nothing_from_a_live_container_without_force(tunable):
     cluster.create(cluster.describe(cluster.run_pod("new"), cpu=2))
     for name, words in ("live", "is running"), ("new", "still being created"), ("none", "no container"):
         with pytest.raises(Refusal, match=words):
-            operations.release(engine, name, force=False)
+            engine.operations.release(name, force=False)
     with pytest.raises(Refusal, match="name one"):
-        operations.release(engine, "0" * 12, force=True)
+        engine.operations.release("0" * 12, force=True)
 
-    operations.release(engine, live.id, force=True)
+    engine.operations.release(live.id, force=True)
     after = cluster.run("after", 2)
     assert (cpus(after), cpus(live)) == ({2, 3}, set(range(6, 16)))
 
@@ -57,23 +54,23 @@ def test_a_container_on_newly_reserved_cpus_stays_until_the_operator_moves_it(ho
     host.configure('[cpu]\nreserved = "0-2,15"')
     cluster.update(web)
     assert (cpus(db), cpus(web)) == ({2, 3, 4, 5}, set(range(6, 15)))
-    (problem,) = report.problems(agent.engine)
+    (problem,) = agent.problems()
     assert "`bayplan repin default/db/main`" in problem
 
-    assert operations.repin(agent.engine, "web") == []
-    assert operations.repin(agent.engine, "db") == ["default/db/main: moved from CPUs 2-5 to 4-7"]
+    assert agent.engine.operations.repin("web") == []
+    assert agent.engine.operations.repin("db") == ["default/db/main: moved from CPUs 2-5 to 4-7"]
     cluster.update(web)
     assert (cpus(db), cpus(web)) == ({4, 5, 6, 7}, {3, *range(8, 15)})
-    assert report.problems(agent.engine) == []
+    assert agent.problems() == []
 
 
 def test_repin_moves_all_or_none(host, agent, cluster):
     containers = [cluster.run(name, count) for name, count in (("a", 2), ("b", 4), ("c", 4))]
     host.configure('[cpu]\nreserved = "0-7"')
     with pytest.raises(Refusal, match="nothing was moved, since default/b/main cannot be"):
-        operations.repin(agent.engine, "")
-    assert not agent.engine.store.needs_update
-    assert agent.engine.ledger.grants.rows[containers[0].id].cpus == 0b1100
+        agent.engine.operations.repin("")
+    assert not agent.engine.view.ledger.grants.needing_update
+    assert agent.engine.view.ledger.grants.rows[containers[0].id].cpus == 0b1100
 
 
 def test_the_kubelets_state_covers_every_cpu_once_and_keeps_stopped_containers(host, agent, cluster):
@@ -84,8 +81,8 @@ def test_the_kubelets_state_covers_every_cpu_once_and_keeps_stopped_containers(h
     cluster.run("web", 0.1, "burstable")
 
     def state(strict):
-        agent.engine.environment.refresh()
-        return kubelet_state.kubelet_state(agent.engine.environment.pools, agent.engine.ledger, strict=strict)
+        agent.environment.refresh()
+        return kubelet_state.kubelet_state(agent.environment.pools, agent.engine.view.ledger, strict=strict)
 
     assert state(False)["entries"] == {"uid_db": {"init": "2-5", "main": "6-7"}, "uid_one": {"main": "8"}}
     assert (state(False)["defaultCpuSet"], state(True)["defaultCpuSet"]) == ("0-1,9-15", "9-15")
@@ -94,7 +91,7 @@ def test_the_kubelets_state_covers_every_cpu_once_and_keeps_stopped_containers(h
         state(False)
 
 
-def test_the_commands_reach_the_agent(served):  # noqa: F811
+def test_the_commands_reach_the_agent(served):
     served.run("db", 2)
     served.host.configure('[cpu]\nreserved = "0-3"')
     assert served.command("repin", "--all") == "default/db/main: moved from CPUs 2-3 to 4-5\n"

@@ -106,8 +106,8 @@ def test_a_profile_matches_labels_and_the_relay_knows_it(host, cluster):
 def test_reconciling_repairs_and_the_next_reply_carries_it(host, cluster, agent):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
     machines.set_online(host.root, "0-2,4-15")
-    agent.engine.reconcile()
-    assert agent.engine.store.owes_orders
+    agent.engine.operations.reconcile()
+    assert agent.engine.view.has_pending_updates
     agent.restart_agent()
     cluster.update(shared)
     assert (cpus(pinned), cpus(shared)) == ({2, 4}, set(range(5, 16)))
@@ -117,11 +117,11 @@ def test_a_loss_is_reported_until_a_stop_frees_a_cpu(host, cluster, agent):
     hit, other = cluster.run("hit", 2), cluster.run("other", 11)
     machines.set_online(host.root, "0-2,4-15")
     cluster.refusal("large", 8)  # which must not undo what the event noticed
-    assert "default/hit/main: CPU 3 went offline" in report.status(agent.engine).problems[0]
+    assert "default/hit/main: CPU 3 went offline" in report.status(agent.engine.view).problems[0]
     cluster.update(other)
     assert cpus(hit) == {2}
     cluster.stop(other)
-    assert (len(cpus(hit)), report.status(agent.engine).problems) == (2, [])
+    assert (len(cpus(hit)), report.status(agent.engine.view).problems) == (2, [])
 
 
 def test_a_reboot_with_fewer_cpus_repairs_nothing(host, cluster, agent):
@@ -129,7 +129,7 @@ def test_a_reboot_with_fewer_cpus_repairs_nothing(host, cluster, agent):
     machines.set_online(host.root, "0-2,4-15")
     host.boot("second")
     agent.restart_agent()
-    assert [claim.cpu_order for claim in agent.engine.ledger.claims.rows.values()] == [(2, 3)]
+    assert [claim.cpu_order for claim in agent.engine.view.ledger.claims.rows.values()] == [(2, 3)]
 
 
 def test_refusals_outlive_the_agent(cluster, agent):
@@ -137,7 +137,7 @@ def test_refusals_outlive_the_agent(cluster, agent):
     with pytest.raises(Refused):
         cluster.update(small, cpu=14)
     agent.restart_agent()
-    rows = agent.engine.ledger.refusals.rows
+    rows = agent.engine.view.ledger.refusals.rows
     assert [(row.pod, row.event) for row in sorted(rows.values())] == [
         ("large", "create"),
         ("small", "update"),

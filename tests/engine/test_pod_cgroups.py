@@ -96,4 +96,4 @@ def test_huge_pages_that_the_runtime_hides_are_read_from_the_pods_cgroup(host, c
     first, second = (cluster.run(pod, 2, name=name) for name in ("first", "second"))
     assert (mems(first), mems(second)) == ("1", "")
     cluster.synchronize()
-    assert agent.engine.ledger.grants.charged["hugepages-2Mi"] == {1: 100 << 20}
+    assert agent.engine.view.ledger.grants.charged["hugepages-2Mi"] == {1: 100 << 20}

@@ -26,9 +26,9 @@ def populate(cluster):
 
 def test_a_new_agent_knows_all_that_the_last_one_did(cluster, agent):
     populate(cluster)
-    before = {name: table.rows for name, table in agent.engine.ledger.tables.items()}
+    before = {name: table.rows for name, table in agent.engine.view.ledger.tables.items()}
     agent.restart_agent()
-    assert {name: table.rows for name, table in agent.engine.ledger.tables.items()} == before
+    assert {name: table.rows for name, table in agent.engine.view.ledger.tables.items()} == before
 
 
 def test_without_any_checkpoint_the_agent_asks_who_is_there_and_adopts_them(host, cluster, agent):
@@ -47,7 +47,7 @@ def test_without_any_checkpoint_the_agent_asks_who_is_there_and_adopts_them(host
 @pytest.mark.parametrize("folder", ["state", "run"])
 def test_one_copy_damaged_anywhere_loses_nothing_and_is_made_whole(host, cluster, agent, folder):
     populate(cluster)
-    before, chance = dict(agent.engine.ledger.grants.rows), random.Random(1)
+    before, chance = dict(agent.engine.view.ledger.grants.rows), random.Random(1)
     path = getattr(host, folder) / "checkpoint.db"
     for attempt in range(40):
         agent.close()
@@ -56,9 +56,9 @@ def test_one_copy_damaged_anywhere_loses_nothing_and_is_made_whole(host, cluster
         data[at:] = b"" if attempt % 2 else bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
         path.write_bytes(data)
         agent.restart_agent()
-        assert agent.engine.ledger.grants.rows == before
+        assert agent.engine.view.ledger.grants.rows == before
         cluster.delete(cluster.run("passing", 1, "burstable"))
-        assert agent.engine.store.checkpoint.problems == []
+        assert agent.problems() == []
         with contextlib.closing(database.Database(str(path))) as copy:
             assert sum(table == "grant" for table, _ in copy.read()[1]) == len(before)
     assert path.with_suffix(".db.damaged").exists()
@@ -90,7 +90,7 @@ def test_cpus_are_granted_while_one_copy_takes_them_and_refused_when_none_does(
     full.clear()
     third = cluster.run("third", 2)
     agent.restart_agent()
-    assert set(agent.engine.ledger.grants.pinned) == {first.id, third.id}
+    assert set(agent.engine.view.ledger.grants.pinned) == {first.id, third.id}
 
 
 def test_containers_that_ended_unseen_give_their_cpus_back(cluster):
@@ -160,7 +160,7 @@ def test_a_grant_that_came_too_late_is_taken_back(cluster, agent, flag):
     agent.flags = flag
     agent.send(protocol.CREATE, pod, db)
     agent.flags = 0
-    assert agent.engine.ledger.grants.held == 0
+    assert agent.engine.view.ledger.grants.held == 0
     pinned = cluster.create(cluster.describe(cluster.run_pod("other"), cpu=2))
     assert cluster.updated == ([db.id] if flag == protocol.LET_THROUGH else [])
     assert len(cpus(pinned)) == 2
@@ -196,7 +196,7 @@ def test_an_rlimit_that_is_no_longer_allowed_does_not_move_an_adopted_container(
 def test_an_old_shared_pool_is_not_adopted_as_a_containers_own(cluster, agent):
     stale = cluster.plant("stale", 1, cpus="6-15")
     cluster.synchronize()
-    assert (cpus(stale), agent.engine.ledger.grants.held) == (POOL, 0)
+    assert (cpus(stale), agent.engine.view.ledger.grants.held) == (POOL, 0)
 
 
 def test_more_cpus_than_shares_can_express_are_kept(tmp_path):

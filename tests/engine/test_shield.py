@@ -5,11 +5,12 @@ import errno
 import pytest
 
 from agent.host import threads
-from tests.engine.test_tuning import CONFIG, CRIO, asking
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
+from tests.fakes.pure_node import asking
 from tests.fakes.runtime import Refused
+from tests.fakes.tuning import CONFIG, CRIO
 
 UNBALANCED = asking(load_balancing="off")
 
@@ -64,4 +65,4 @@ def test_a_file_that_cannot_be_put_back_costs_no_other_container_its_start(tunab
     cluster.kernel.refuses["irq/25/"] = errno.EINVAL
     cluster.delete(first)
     cluster.start(second)
-    assert [path.split("/")[-2] for path in cluster.runtime.engine.tuner.failures] == ["25"]
+    assert [problem.split("/")[-2] for problem in cluster.runtime.problems()] == ["25"]

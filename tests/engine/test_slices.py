@@ -8,7 +8,7 @@ from agent.api import report
 from agent.cgroups import slices
 from agent.cgroups.tree import Tree
 from agent.hooks import protocol
-from agent.host import attributes, systemd
+from agent.host import systemd
 from tests.fakes.cluster import cpus, resources
 from tests.fakes.kernel import QOS, cgroup_of
 from tests.fakes.machines import put, set_online
@@ -56,11 +56,12 @@ def test_pinning_updates_only_the_shared_containers_of_guaranteed_pods(tunable):
 
 def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(tunable):
     def told():
-        undo, calls = cluster.runtime.engine.tuner.undo, {}
-        for path, record in attributes.unsettled(undo).items():
+        calls = {}
+        for change in cluster.runtime.engine.maintenance.systemd_changes():
+            path, record = change.path, change.record
             call = systemd.call_for(path, record.before if record.value is None else record.value)
             calls[call.body[0]] = call.body[2][0] if len(call.body) == 3 else call.method
-            attributes.settle(undo, path, record)
+            change.note_sent()
         return calls["kubepods-burstable.slice"], calls["bayplan-reconcile.timer"]
 
     cluster = tunable()
@@ -68,7 +69,7 @@ def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(
     assert told() == (("AllowedCPUs", ("ay", b"\xf3\xff")), "StartUnit")
     cluster.delete(pinned)
     assert told() == (("AllowedCPUs", ("ay", b"")), "StopUnit")
-    assert cluster.runtime.engine.tuner.undo.records == {}
+    assert cluster.runtime.undo_records() == {}
 
 
 def test_a_slice_with_processes_gets_every_cpu_until_it_can_be_emptied(tunable):
@@ -77,9 +78,9 @@ def test_a_slice_with_processes_gets_every_cpu_until_it_can_be_emptied(tunable):
     for name in "first", "second":
         cluster.delete(cluster.run(name, 2))
         assert [cluster.kernel.read(cgroup) for cgroup in QOS] == ["0-15", ""]
-        assert report.problems(cluster.runtime.engine) == []
+        assert cluster.runtime.problems() == []
     cluster.delete(web)
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert [cluster.kernel.read(cgroup) for cgroup in QOS] == ["", ""]
 
 
@@ -94,7 +95,7 @@ def test_the_setting_forces_updates_and_a_switch_never_opens_a_pinned_cpu(tunabl
     cluster = tunable()
     others, first = shared(cluster), cluster.run("first", 2)
     host.configure('[cpu]\nshared_by = "updates"')
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert cluster.kernel.read(QOS[0]) == "0-1,4-15"
     assert not any(cluster.kernel.runs_on(container) & cpus(first) for container in others)
     second = cluster.run("second", 2)
@@ -134,11 +135,11 @@ def test_a_mixed_container_is_adopted_beside_shared_ones_that_list_the_whole_poo
     cluster = tunable('[cpu]\nallow = ["plus-shared"]')
     web = cluster.run("web", 1, "burstable")
     cluster.run("mixed", 2, annotations={"plus-shared.bayplan": "on"})
-    held = cluster.runtime.engine.ledger.grants.held
+    held = cluster.runtime.engine.view.ledger.grants.held
     put(cluster.kernel.folder(cgroup_of(web)), "cpuset.cpus.effective", "4-15")
     cluster.runtime.lose_checkpoint()
     cluster.synchronize()
-    assert cluster.runtime.engine.ledger.grants.held == held == 0b1100
+    assert cluster.runtime.engine.view.ledger.grants.held == held == 0b1100
 
 
 @pytest.mark.parametrize("layer", ["", "/container"])
@@ -146,15 +147,16 @@ def test_a_changed_cpuset_is_reported_and_repaired(tunable, layer):
     cluster = tunable()
     pinned, engine = cluster.run("db", 2), cluster.runtime.engine
     cluster.kernel.make(cgroup := cgroup_of(pinned) + layer)
-    assert report.status(engine).problems == []
+    assert report.status(engine.view).problems == []
     put(cluster.kernel.folder(cgroup), "cpuset.cpus", "0-7")
     put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "0-15")
-    (problem,) = report.status(engine).problems
+    (problem,) = report.status(engine.view).problems
     assert "default/db/main: its cpuset has CPUs 0-7 in place of 2-3" in problem
 
-    engine.reconcile()
+    engine.operations.reconcile()
     assert (cluster.kernel.read(cgroup), cluster.kernel.read(QOS[0])) == ("2-3", "0-1,4-15")
-    assert ["db/main" in engine.tuner.repairs[0], "burstable" in engine.tuner.repairs[1]] == [True, True]
+    repairs = engine.operations.take_repairs()
+    assert ["db/main" in repairs[0], "burstable" in repairs[1]] == [True, True]
     cluster.run("web", 1, "burstable")
     assert cluster.updated == [pinned.id], "the runtime is told too, or systemd would undo the repair"
 
@@ -163,10 +165,10 @@ def test_a_resize_that_the_runtime_never_finished_does_not_end_drift_repair(tuna
     cluster = tunable()
     pinned = cluster.run("db", 2)
     cluster.runtime.send(protocol.UPDATE, cluster.pods[pinned.pod_id], pinned, resources(4))
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert cluster.kernel.read(cgroup_of(pinned)) == "2-3", "it may still be under way"
     cluster.runtime.restart_agent()
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert cluster.kernel.read(cgroup_of(pinned)) == "2-5"
 
 
@@ -175,9 +177,7 @@ def test_a_container_that_the_cgroups_above_keep_from_its_cpus_is_a_problem_and_
     running, late = cluster.run("db", 2), cluster.create(cluster.describe(cluster.run_pod("late"), cpu=2))
     for container in running, late:
         put(cluster.kernel.folder(cgroup_of(container)), "cpuset.cpus.effective", "8-9")
-    assert (
-        "db/main: the kernel does not let it onto its CPUs 2-3" in report.problems(cluster.runtime.engine)[0]
-    )
+    assert "db/main: the kernel does not let it onto its CPUs 2-3" in cluster.runtime.problems()[0]
     with pytest.raises(Refused, match="CPUs 4-5"):
         cluster.start(late)
 
@@ -198,7 +198,6 @@ def test_a_slice_that_systemd_narrows_again_before_it_is_told_is_widened_after(t
     cluster.run("web", 1, "burstable")
     cluster.delete(cluster.run("db", 2))
     put(cluster.kernel.folder(QOS[0]), "cpuset.cpus", "0-1,4-15")
-    undo = cluster.runtime.engine.tuner.undo
-    for path, record in attributes.unsettled(undo).items():
-        attributes.settle(undo, path, record)
+    for change in cluster.runtime.engine.maintenance.systemd_changes():
+        change.note_sent()
     assert cluster.kernel.read(QOS[0]) == "0-15"

@@ -22,23 +22,8 @@ from tests.fakes.kernel import Killed, cgroup_of
 from tests.fakes.machines import CPU, put, set_online
 from tests.fakes.pure_node import asking
 from tests.fakes.runtime import Refused
+from tests.fakes.tuning import CONFIG, CRIO, QUIET
 from tests.relay import helpers
-
-CONFIG = """
-[tuning]
-allow = ["load-balancing", "host-processes", "interrupts", "wake-latency", "governor", "frequency",
-         "realtime", "realtime-budget"]
-cgroup_keys = ["memory.*"]
-[profiles.quiet]
-load_balancing = false
-interrupts = false
-wake_latency = 0
-governor = "performance"
-frequency = "2.5GHz-3GHz"
-realtime_budget = "100%"
-"""
-QUIET = {"profile.bayplan": "quiet"}
-CRIO = "cri-o", "1.36.3"
 
 
 def irqs(host):
@@ -64,7 +49,7 @@ def test_a_profile_tunes_its_cpus_alone_and_status_reads_the_result_back(tunable
 
     put(host.root, f"{CPU}/cpu3/cpufreq/scaling_governor", "powersave")
     put(host.root, "proc/schedstat", "version 15\ncpu2 0 0\ncpu3 0 0\ndomain0 0008 0\n")
-    (shown,) = report.status(cluster.runtime.engine).containers
+    (shown,) = report.status(cluster.runtime.engine.view).containers
     assert {it.name: (it.requested, it.granted, it.actual) for it in shown.settings} == {
         "cpus": ("2", "2-3", "2-3"),
         "memory-nodes": ("best-effort", "0", ""),
@@ -128,7 +113,7 @@ def test_what_others_write_to_interrupts_meanwhile_is_kept(tunable, host):
     put(host.root, "proc/irq/24/smp_affinity_list", "9")  # irqbalance
     put(host.root, "proc/irq/26/smp_affinity_list", "3-4")
     put(host.root, "proc/irq/default_smp_affinity", "0ff3")  # CRI-O
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert irqs(host)["26"] == "4"
     cluster.delete(pinned)
     assert [irqs(host)[name] for name in ("24", "25", "26", "default")] == ["9", "3", "3-4", "0fff"]
@@ -170,7 +155,7 @@ def test_a_cpu_that_was_offline_at_the_stop_is_put_back_when_it_returns(tunable,
     cluster.delete(pinned)
     (host.folder / "away").rename(policy)
     set_online(host.root, "0-15")
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     assert power(host, 3) == before
 
 
@@ -197,7 +182,7 @@ def test_what_the_machine_cannot_honour_is_refused_by_name_before_any_change(
     refusal = cluster.refusal("ran", 2, annotations=asking(load_balancing="off", **asked))
     assert words in refusal
     assert f"(annotation {next(iter(asking(**asked)))})" in refusal
-    assert (cluster.kernel.writes, cluster.runtime.engine.ledger.grants.held) == ([], 0)
+    assert (cluster.kernel.writes, cluster.runtime.engine.view.ledger.grants.held) == ([], 0)
 
 
 def test_a_write_that_fails_keeps_only_its_own_container_from_starting(tunable):
@@ -300,7 +285,7 @@ def test_the_shared_cpus_that_crio_adds_are_left_there(tunable, host):
     main = cluster.describe(cluster.run_pod("ran", annotations={"cpu-shared.crio.io/main": "enable"}), cpu=2)
     cluster.create(main).linux.resources.cpu.cpus = "1-3"
     cluster.start(main)
-    cluster.runtime.engine.reconcile()
+    cluster.runtime.engine.operations.reconcile()
     cluster.synchronize()
     assert cluster.kernel.read(cgroup_of(main)) == "1-3"
     assert json.loads(files.read(host.run / "fallback.json"))["shared"] == "4-15"

@@ -6,9 +6,10 @@ from pathlib import Path
 from agent.config_files import Source
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
-from agent.engine.environment import Environment
+from agent.environment import Environment
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
+from agent.state.undo import Undo
 from tests.fakes import machines
 from tests.fakes.runtime import Refused
 
@@ -49,7 +50,8 @@ class DirectRuntime:
 
     def restart_agent(self):
         self.close()
-        self.engine = Engine(Environment(Source(str(self.host.config))))
+        self.environment = Environment(Source(str(self.host.config)))
+        self.engine = Engine(self.environment)
         self.handlers = Dispatcher(self.engine)
         self.call(protocol.CONFIGURE, self.greeting)
 
@@ -61,7 +63,17 @@ class DirectRuntime:
 
     def close(self):
         if self.engine:
-            self.engine.store.checkpoint.close()
+            self.engine.close()
+
+    def problems(self):
+        return [problem.sentence for problem in self.engine.view.problems()]
+
+    def unhealthy_plugins(self):
+        return [problem.sentence for problem in self.engine.view.unhealthy_plugins()]
+
+    def undo_records(self):
+        """As the next agent would find them."""
+        return Undo(str(self.host.run), self.engine.view.ledger.node_state.boot).records
 
     def call(self, kind, message):
         status, body = self.handlers.handle(kind | self.flags, message.SerializeToString())

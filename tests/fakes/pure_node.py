@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import count
 
+from agent.engine.pending_updates import marking_moves
 from agent.errors import Refusal
 from agent.placement import adoption, explain, hotplug, lifecycle
 from agent.placement.ledger import Ledger
@@ -151,7 +152,7 @@ class PureNode:
 
     def create(self, *args, **more):
         container = self.container(*args, **more)
-        with self.event():
+        with self.event(), marking_moves(self.pools, self.ledger, container.id):
             return lifecycle.create(self.pools, self.ledger, container, self.resolve(container), self.now)
 
     def ask(self, count, /, *, memory=0, huge=0, has=(), **settings):
@@ -176,9 +177,9 @@ class PureNode:
 
     def resize(self, grant, cpus, memory=0):
         current = self.ledger.grants.rows[grant.id]
-        with self.event():
-            total = self.pods[grant.uid].total
-            return lifecycle.resize(self.pools, self.ledger, current, size(cpus, memory), total)
+        with self.event(), marking_moves(self.pools, self.ledger, grant.id):
+            lifecycle.resize(self.pools, self.ledger, current, size(cpus, memory), self.pods[grant.uid].total)
+        return self.current(grant)
 
     def stop(self, grant) -> None:
         with self.event():
@@ -190,8 +191,12 @@ class PureNode:
 
     def hotplug(self, machine: Machine):
         self.machine = machine
-        with self.event():
-            return hotplug.run(self.pools, self.ledger)
+        with self.event(), marking_moves(self.pools, self.ledger):
+            moved = hotplug.run(self.pools, self.ledger)
+        return [self.current(grant) for grant in moved]
+
+    def problems(self) -> list[str]:
+        return [problem.sentence for problem in hotplug.problems(self.pools, self.ledger)]
 
     def current(self, grant):
         return self.ledger.grants.rows[grant.id]
@@ -200,7 +205,7 @@ class PureNode:
         return explain.reasons(self.pools, self.ledger, self.current(grant))
 
     def cpuset(self, grant) -> str:
-        return cpulist.render(lifecycle.cpuset(self.pools, self.ledger, self.ledger.grants.rows[grant.id]))
+        return cpulist.render(self.ledger.plan(self.pools).cpuset(self.ledger.grants.rows[grant.id]))
 
     def snapshot(self):
         return {name: dict(table.rows) for name, table in self.ledger.tables.items()}, self.ledger.grants.held

@@ -130,9 +130,9 @@ def test_a_checkpoint_cut_or_corrupted_at_any_byte(host, campaign, caplog, suffi
         cluster.synchronize()
         cluster.run("db", 4)
         agent.restart_agent()
-        history = [{name: dict(rows) for name, rows in rows_of(agent.engine.ledger).items()}]
+        history = [{name: dict(rows) for name, rows in rows_of(agent.engine.view.ledger).items()}]
         cluster.create(cluster.describe(cluster.run_pod("cache"), cpu=2))
-        history.append(rows_of(agent.engine.ledger))
+        history.append(rows_of(agent.engine.view.ledger))
         if not suffix:
             agent.close()
         whole = {end: file.read_bytes() for end in {"", suffix} if (file := host.state / f"{FILE}{end}")}

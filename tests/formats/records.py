@@ -13,6 +13,7 @@ from agent.placement.records import (
     Placement,
     PluginHealth,
     PluginLease,
+    PoolCpusets,
     Refused,
     RestartClaim,
     Why,
@@ -201,7 +202,7 @@ EVERY_FIELD = {
             synchronized=True,
             doors=("nri", "oci"),
             runtime=Runtime(name="cri-o", version="1.36.3"),
-            sent="ff0c/3 fffc/3//kubepods/burstable",
+            sent=PoolCpusets("ff0c/3", "fffc/3//kubepods/burstable"),
             unconfirmed=("flag-1", "flag-2"),
             slices=("/kubepods/burstable",),
         )
@@ -354,7 +355,7 @@ DEFAULTS = {
             synchronized=False,
             doors=(),
             runtime=Runtime(name="", version=""),
-            sent="",
+            sent=PoolCpusets("", ""),
             unconfirmed=(),
             slices=(),
         )

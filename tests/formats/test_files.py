@@ -52,7 +52,7 @@ def test_undo_records(tmp_path):
 def test_the_kinds_of_undo_record_that_the_fake_nodes_do_not_leave(tmp_path):
     assert shield._INIT == "init"
     undo = Undo(str(tmp_path), "boot-1")
-    attributes.announce(undo, {"/sys/fs/cgroup/kubepods.slice/cpuset.cpus": "4-15"})
+    attributes.queue_for_systemd(undo, {"/sys/fs/cgroup/kubepods.slice/cpuset.cpus": "4-15"})
     assert list(undo.of("announced").values()) == [UNDO_WRITES[1]["/cpuset"]]
 
 

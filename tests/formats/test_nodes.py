@@ -66,7 +66,7 @@ def test_what_was_sent_to_the_pools_is_read_back(name, tmp_path):
     released = copied(f"nodes/{name}", tmp_path)
     with contextlib.closing(Checkpoint(str(released / "state"), str(released / "run"))) as checkpoint:
         facts = checkpoint.load().node_state
-    assert (facts.sent, facts.slices) == expected[name]
+    assert (" ".join(facts.sent), facts.slices) == expected[name]
 
 
 def test_the_undo_records_are_the_same(cluster, name, host, tmp_path):
@@ -113,7 +113,7 @@ def test_an_upgrade_moves_no_container_and_the_host_is_put_back_in_the_end(clust
 
 def test_the_counters_carry_on(cluster, name, host):
     upgrade(cluster, name, host)
-    metrics = Metrics(cluster.runtime.engine)
+    metrics = Metrics(cluster.runtime.engine.view)
     metrics.count("granted")
     metrics.write()
     assert json.loads((host.run / "counters.json").read_text()) == {"": 2, "granted": 3, "refused": 1}

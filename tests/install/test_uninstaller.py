@@ -8,10 +8,10 @@ from agent.daemon import main
 from agent.errors import SetupError
 from agent.install import containerd_files, installer, manifest
 from agent.install.containerd_text import CRI, NRI, SHIM
-from tests.engine.test_tuning import CONFIG, QUIET
 from tests.fakes.host import DirectRuntime
 from tests.fakes.kernel import CgroupCluster, Kernel, cgroup_of
 from tests.fakes.machines import put
+from tests.fakes.tuning import CONFIG, QUIET
 from tests.install.helpers import NEW, OLD, RUNTIMES, handlers, script
 
 RUNC = {CRI[2]: {"containerd": {"runtimes": {"runc": {"runtime_type": SHIM, "options": {"Root": "/r"}}}}}}

@@ -18,7 +18,7 @@ from agent.config_files import Source
 from agent.daemon.loop import ServeLoop
 from agent.daemon.server import EventServer
 from agent.engine.core import Engine
-from agent.engine.environment import Environment
+from agent.environment import Environment
 from agent.gen.rpc.runtime import v1
 from agent.hooks import protocol
 from testnode.wait import until
@@ -75,9 +75,10 @@ class Agent(DirectRuntime):
         self._door.connect(events.getsockname())
         self._door.settimeout(120)
         portal = self._portal = stack.enter_context(start_blocking_portal())
-        self.engine = portal.call(lambda: Engine(Environment(Source(str(self.host.config)))))
-        stack.callback(portal.call, self.engine.store.checkpoint.close)
-        service = ServeLoop(EventServer(self.engine, events), control)
+        self.environment = Environment(Source(str(self.host.config)))
+        self.engine = portal.call(lambda: Engine(self.environment))
+        stack.callback(portal.call, self.engine.close)
+        service = self._loop = ServeLoop(EventServer(self.engine, events), control)
         self.serving = portal.start_task_soon(service.run)
         stack.callback(self.serving.result, 120)
         stack.callback(portal.call, service.leave)
@@ -109,7 +110,7 @@ class Agent(DirectRuntime):
     def finish(self):
         """Waits until no notifier runs or is about to."""
         self._portal.call(anyio.wait_all_tasks_blocked)
-        eventually(lambda: not self._portal.call(lambda: self.engine.errands), "the notifiers to finish")
+        eventually(lambda: not self._portal.call(lambda: self._loop.notifying), "the notifiers to finish")
 
 
 class Kubelet(CgroupCluster):

@@ -5,6 +5,7 @@ import signal
 import pytest
 from grpclib import GRPCError, Status
 
+from agent.environment import Mode
 from agent.gen.rpc.runtime.v1 import Outcome
 from agent.hooks import protocol
 from agent.notify import subscriptions
@@ -161,7 +162,7 @@ def test_nothing_fires_in_observe_mode(cluster, cri, monkeypatch):
     db = cluster.run("db", 2, annotations=NOTES)
     cluster.frozen = True
     cluster.update(db, cpu=4)
-    monkeypatch.setattr(cluster.runtime.engine.store, "observing", True)
+    monkeypatch.setattr(cluster.runtime.environment, "mode", Mode.OBSERVE)
     cluster.frozen = False
     cluster.settle()
     cluster.runtime.finish()

@@ -73,7 +73,7 @@ class Door:
 
     @property
     def grants(self):
-        return self.agent.engine.ledger.grants.rows
+        return self.agent.engine.view.ledger.grants.rows
 
     def calls(self):
         path = self.host.folder / "calls"

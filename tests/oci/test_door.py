@@ -39,7 +39,7 @@ def test_hooks_alone_pin_limit_and_isolate_and_poststop_releases(open_door, proc
     names = "cpuset.mems", "cpu.max", "cpuset.cpus.partition"
     assert [door.kernel.read(door.cgroups["db"], name) for name in names] == ["0", "max", "isolated"]
     assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == (99, 99)
-    assert any(path.endswith("db.scope/cpuset.cpus") for path in door.agent.engine.tuner.undo.records)
+    assert any(path.endswith("db.scope/cpuset.cpus") for path in door.agent.undo_records())
 
     assert door.hook("poststop", "db") == (0, "")
     assert "db" in door.grants, "a container of that id runs, so this poststop is a late one"
@@ -98,7 +98,7 @@ def test_outside_kubernetes_only_an_annotation_pins(door):
     )
     assert "whole number" in door.try_create(*by_podman("half", 1.5, EXCLUSIVE))[1]
     door.delete("box")
-    assert (door.cpus(plain), door.agent.engine.ledger.claims.rows) == (POOL, {})
+    assert (door.cpus(plain), door.agent.engine.view.ledger.claims.rows) == (POOL, {})
 
 
 def test_a_users_cpuset_is_respected_and_nobody_is_pinned_on_it(door):

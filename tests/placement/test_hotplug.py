@@ -28,10 +28,10 @@ def test_what_cannot_be_replaced_is_reported_and_given_back_on_return():
     grant = rig.ask(8, numa="single-numa-node")
     rig.hotplug(without("3"))
     assert rig.cpuset(grant) == "0-2,4-7"
-    assert "CPU 3 went offline and cannot be replaced" in hotplug.problems(rig.pools, rig.ledger)[0]
+    assert "CPU 3 went offline and cannot be replaced" in rig.problems()[0]
     assert not rig.hotplug(without("3"))
     assert len(rig.hotplug(shaped())) == 1
-    assert (rig.cpuset(grant), rig.shared, hotplug.problems(rig.pools, rig.ledger)) == ("0-7", "8-15", [])
+    assert (rig.cpuset(grant), rig.shared, rig.problems()) == ("0-7", "8-15", [])
 
 
 def test_the_repair_follows_when_cpus_are_freed():
@@ -54,11 +54,11 @@ def test_the_loss_of_the_last_shared_cpu_is_reported():
     rig = PureNode()
     rig.create(15)
     rig.hotplug(without(rig.shared))
-    assert "every online CPU is pinned" in hotplug.problems(rig.pools, rig.ledger)[0]
+    assert "every online CPU is pinned" in rig.problems()[0]
 
 
 def test_losing_an_idle_sibling_moves_nothing():
     rig = PureNode()
     grant = rig.ask(4, smt="off")
     rig.hotplug(without("1"))
-    assert (rig.cpuset(grant), hotplug.problems(rig.pools, rig.ledger)) == ("0,2", [])
+    assert (rig.cpuset(grant), rig.problems()) == ("0,2", [])

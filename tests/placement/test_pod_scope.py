@@ -1,6 +1,6 @@
 import pytest
 
-from agent.engine import sync
+from agent.engine import decide
 from agent.errors import Refusal
 from agent.placement import lifecycle
 from agent.topology.machine import RAM
@@ -187,5 +187,5 @@ def test_every_container_reaches_huge_pages_that_only_the_pod_lists(count):
     of = pod("a", asking(numa_scope="pod"), total=size(count + 1, 2, 4))
     for name, number in ("sidecar", 1), ("main", count):
         container = rig.container(number, of, name, memory=1, hides_huge_pages=True)
-        request = sync.assume_huge_pages(rig.ledger, container, rig.resolve(container))
+        request = decide.assume_huge_pages(rig.ledger, container, rig.resolve(container))
         assert mems(lifecycle.create(rig.pools, rig.ledger, container, request, 0)) == "0-1"

@@ -8,7 +8,6 @@ from random import Random
 import pytest
 
 from agent.errors import Refusal
-from agent.placement import hotplug, lifecycle
 from agent.placement.ledger import Ledger
 from agent.state import codec
 from agent.topology import cpulist
@@ -129,11 +128,11 @@ class Life:
         assert len(devices) == len(set(devices))
         charged = Counter()
         for grant in grants:
-            cpus = lifecycle.cpuset(pools, rig.ledger, grant)
+            cpus = rig.ledger.plan(pools).cpuset(grant)
             assert cpus and not cpus & ~(pools.machine.online & ~(rig.ledger.grants.held & ~grant.cpus))
             assert grant.cpus & ~pools.machine.online == grant.placement.lost
             assert bool(grant.placement.lost & ~grant.placement.hidden) == any(
-                grant.label in p for p in hotplug.problems(pools, rig.ledger)
+                grant.label in p for p in rig.problems()
             )
             assert not grant.placement.mems & ~pools.machine.memory_nodes
             assert rig.reasons(grant)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from agent.api import report
-from agent.engine import operations
+from agent.environment import Mode
 from agent.errors import Refusal
 from agent.plugins import health
 from tests.fakes import machines
@@ -53,7 +53,7 @@ def test_devices_that_other_pods_hold_are_a_lack_of_room(bench, pod, wish, cpu, 
     bench.script(list={"devices": [*SEATS["devices"][:2], SEATS["devices"][2] | {"fault": "too hot"}]})
     holder = bench.pods[bench.ask("holder", "x/seats=2").pod_id]
     refusal = bench.refusal(holder, name="second") if pod == "holder" else bench.refused(pod, wish, cpu)
-    (row,) = bench.runtime.engine.ledger.refusals.rows.values()
+    (row,) = bench.runtime.engine.view.ledger.refusals.rows.values()
     assert bool(row.crowded_since) == crowded, refusal
 
 
@@ -62,8 +62,8 @@ def test_status_and_explain_show_an_allocation_but_not_its_values(bench):
     bench.ask("db", "x/seats=2")
     bench.runtime.restart_agent()
     engine = bench.runtime.engine
-    assert report.status(engine).containers[0].devices == ["x/s0", "x/s1"]
-    (account,) = report.accounts(engine, "", "db")
+    assert report.status(engine.view).containers[0].devices == ["x/s0", "x/s1"]
+    (account,) = report.accounts(engine.view, "", "db")
     assert "plugin x gave it s0, s1 and variable KEY" in account.reasons
     assert "secret" not in account.to_json()
 
@@ -71,7 +71,7 @@ def test_status_and_explain_show_an_allocation_but_not_its_values(bench):
 def test_a_plugin_refuses_in_its_own_words_and_nothing_is_held(bench):
     bench.script(admit={"mishaps": ["refuse"]}, allocate={"mishaps": ["refuse"]})
     assert [bench.refused(pod, cpu=4) for pod in "ab"] == ["plugin x refuses it: not today  [2J"] * 2
-    assert not bench.runtime.engine.ledger.grants.held
+    assert not bench.runtime.engine.view.ledger.grants.held
     assert bench.got(bench.ask("c")) == "x/s0"
     assert bench.leases() == [("allocate", "b", "s0"), ("release", "b", "s0"), ("allocate", "c", "s0")]
 
@@ -110,7 +110,7 @@ def test_an_unhealthy_device_is_not_handed_out_but_stays_where_it_is(bench):
     assert bench.got(bench.ask("b")) == "x/s2"
     assert "2 are held by other containers and 1 is unhealthy (too hot)" in bench.refused("c")
     engine = bench.runtime.engine
-    assert engine.ledger.grants.rows[holder.id].from_plugins == ["x/s0"]
+    assert engine.view.ledger.grants.rows[holder.id].from_plugins == ["x/s0"]
     assert "plugin x: device s0 is unhealthy: too hot" in health.problems(engine)
 
 
@@ -172,7 +172,7 @@ def test_a_device_whose_release_fails_is_kept_from_others(bench):
     bench.script(release={"mishaps": ["bug"]})
     bench.delete(bench.ask("a"))
     assert bench.got(bench.ask("b")) == "x/s1"
-    assert "has failed at Release" in health.problems(bench.runtime.engine)[0]
+    assert "has failed at Release" in bench.runtime.problems()[0]
     assert bench.got(bench.ask("c")) == "x/s0"
 
 
@@ -181,8 +181,8 @@ def test_a_release_that_stays_busy_keeps_back_only_its_own_device(bench):
     bench.script({"timeout_seconds": 5, "required": True}, release={"mishaps": ["retry"] * 100})
     bench.delete(gone)
     assert bench.got(bench.ask("b")) == "x/s1"
-    assert not health.unhealthy(bench.runtime.engine)
-    assert "has failed at Release: busy" in health.problems(bench.runtime.engine)[0]
+    assert not bench.runtime.unhealthy_plugins()
+    assert "has failed at Release: busy" in bench.runtime.problems()[0]
 
 
 def test_allocations_outlive_the_checkpoint_and_cannot_be_forged(bench):
@@ -209,7 +209,7 @@ def test_an_observer_takes_the_devices_of_a_container_that_has_gone_for_free(ben
     bench.synchronize()
     bench.delete(gone)
     bench.ask("b")
-    assert not bench.runtime.engine.ledger.refusals.rows
+    assert not bench.runtime.engine.view.ledger.refusals.rows
     assert not bench.calls("release")
 
 
@@ -233,7 +233,7 @@ def test_a_malformed_wish_reaches_no_plugin(bench, wish):
 
 def test_an_agent_that_only_observes_neither_allocates_nor_releases(bench, monkeypatch):
     before = bench.ask("a")
-    monkeypatch.setattr(bench.runtime.engine.store, "observing", True)
+    monkeypatch.setattr(bench.runtime.environment, "mode", Mode.OBSERVE)
     bench.delete(before)
     bench.delete(bench.ask("b"))
     bench.errands()
@@ -275,7 +275,7 @@ def test_a_device_is_not_lent_twice_when_its_holder_would_now_be_refused(bench):
 def test_a_container_that_started_without_its_plugin_has_a_note(bench):
     bench.plant("a", 0, "burstable", {"plugins.bayplan": "x/seats"})
     bench.synchronize()
-    assert "restart it" in report.status(bench.runtime.engine).containers[0].notes[0]
+    assert "restart it" in report.status(bench.runtime.engine.view).containers[0].notes[0]
 
 
 def test_an_operator_can_write_off_a_release_that_keeps_failing(bench):
@@ -283,6 +283,6 @@ def test_an_operator_can_write_off_a_release_that_keeps_failing(bench):
     bench.delete(bench.ask("a", "x/seats=3"))
     bench.errands()
     with pytest.raises(Refusal, match="--force"):
-        operations.release(bench.runtime.engine, "a", force=False)
-    operations.release(bench.runtime.engine, "a", force=True)
+        bench.runtime.engine.operations.release("a", force=False)
+    bench.runtime.engine.operations.release("a", force=True)
     assert bench.got(bench.ask("b")) == "x/s0"

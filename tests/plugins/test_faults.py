@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from agent.plugins import admission, calls, health, peer_auth
+from agent.plugins import admission, calls, peer_auth
 from tests.fakes.cluster import cpus
 from tests.plugins.helpers import SCRIPTED
 
@@ -56,7 +56,7 @@ def test_a_plugin_that_passes_its_checks_and_stalls_two_pods_is_spared_all(bench
         bench.script({"required": True})
         bench.errands()
     assert "has been too late 2 times" in bench.refused("c")
-    assert "keeps answering too late" in health.unhealthy(bench.runtime.engine)[0]
+    assert "keeps answering too late" in bench.runtime.unhealthy_plugins()[0]
 
 
 def test_a_frozen_plugin_is_waited_for_once_and_is_back_after_a_check(bench, scripted, start):
@@ -71,13 +71,13 @@ def test_a_frozen_plugin_is_waited_for_once_and_is_back_after_a_check(bench, scr
         assert "plugin x has not answered Configure in time" in bench.refused("b")
         assert bench.got(bench.ask("c", "other/seats")) == "other/s0"
         bench.runtime.restart_agent()
-        assert health.unhealthy(bench.runtime.engine) == [
+        assert bench.runtime.unhealthy_plugins() == [
             "plugin x has not answered Configure in time; containers that need it are refused"
         ]
     finally:
         scripted.process.send_signal(signal.SIGCONT)
     bench.errands()
-    assert not health.unhealthy(bench.runtime.engine)
+    assert not bench.runtime.unhealthy_plugins()
     assert bench.got(bench.ask("b")) == "x/s0"
 
 
@@ -85,12 +85,12 @@ def test_a_plugin_that_is_gone_or_never_was(bench):
     bench.script(HASTY)
     bench.unplug("x")
     assert re.match("plugin x (cannot be reached at|has not answered)", bench.refused("a"))
-    assert "plugin x has no socket at" in health.unhealthy(bench.runtime.engine)[0]
+    assert "plugin x has no socket at" in bench.runtime.unhealthy_plugins()[0]
     assert "plugin y, which this node lacks" in bench.refused("b", "y")
-    assert list(bench.runtime.engine.ledger.plugin_health.rows) == ["x"]
+    assert list(bench.runtime.engine.view.ledger.plugin_health.rows) == ["x"]
     bench.script({"required": False})
-    bench.runtime.engine.environment.refresh()
-    assert (health.unhealthy(bench.runtime.engine), len(health.problems(bench.runtime.engine))) == ([], 1)
+    bench.runtime.engine.view.refresh()
+    assert (bench.runtime.unhealthy_plugins(), len(bench.runtime.problems())) == ([], 1)
 
 
 @pytest.mark.parametrize(

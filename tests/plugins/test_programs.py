@@ -11,10 +11,10 @@ import pytest
 from agent.host import device_nodes
 from agent.policy.devices import Device
 from testnode.wait import until
-from tests.engine.test_serve import Served
 from tests.fakes import machines
 from tests.fakes.cluster import mems
 from tests.fakes.runtime import FakeRuntime
+from tests.fakes.served import Served
 from tests.plugins.helpers import ROOT, SCRIPTED, Bench
 from tests.simulate import helpers as manifests
 from tests.simulate.conftest import (
@@ -154,7 +154,7 @@ runtime = DirectRuntime(types.SimpleNamespace(config={str(bench.host.config)!r})
 cluster = Cluster(runtime)
 next(cluster._serial), next(cluster._serial)
 cluster.delete(cluster.run("plain", 2))
-assert runtime.engine.ledger.leases.rows and not runtime.engine.plugins.due()
+assert runtime.engine.view.ledger.leases.rows and not runtime.engine.plugins.due()
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()

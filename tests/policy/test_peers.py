@@ -206,7 +206,7 @@ def test_warnings_are_bounded_and_printable():
 
 def test_a_warning_reaches_the_log_and_the_grant(agent, cluster, caplog):  # noqa: F811
     container = cluster.run("web", 0.5, "burstable", {f"rdtclass{NRI}": "gold"})
-    (note,) = agent.engine.ledger.grants.rows[container.id].notes
+    (note,) = agent.engine.view.ledger.grants.rows[container.id].notes
     assert caplog.messages == [f"default/web/main: {note}"]
 
 

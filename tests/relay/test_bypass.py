@@ -14,8 +14,8 @@ from agent.doors import installed_doors
 from agent.hooks import bypass
 from agent.hooks.protocol import CREATE, START
 from tests.engine.conftest import host  # noqa: F401
-from tests.engine.test_serve import served  # noqa: F401
 from tests.fakes.cluster import cpus
+from tests.fakes.served import served  # noqa: F401
 from tests.relay.helpers import assert_creates, container, event, eventually, pod, synchronize, write_rules
 
 

@@ -39,7 +39,7 @@ def test_it_agrees_with_the_agent(simulate, tmp_path):
     cluster = Cluster(runtime)
     for cpu in sizes:
         cluster.run(f"p{cpu}", cpu)
-    real = {f"{grant.pod}/app": grant.cpus for grant in runtime.engine.ledger.grants.rows.values()}
+    real = {f"{grant.pod}/app": grant.cpus for grant in runtime.engine.view.ledger.grants.rows.values()}
     runtime.close()
     assert {label: cpulist.parse(cpus) for label, cpus in result.column("cpus").items()} == real
 

@@ -4,7 +4,6 @@ import logging
 
 from google.protobuf.message import DecodeError
 
-from agent.doors.fallback_file import FallbackWriter
 from agent.doors.nri import translate
 from agent.engine.core import Engine
 from agent.errors import Refusal, SetupError
@@ -22,45 +21,42 @@ log = logging.getLogger(__name__)
 class Handlers:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.fallback_writer = FallbackWriter(engine)
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         status, reply = self._decide(flagged, body)
-        if self._engine.store.observing and status != protocol.NEED_SYNC:
+        if self._engine.view.observing and status != protocol.NEED_SYNC:
             return protocol.OK, b""
         return status, reply
 
     def _decide(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         kind, flags = flagged & protocol.KIND, flagged & ~protocol.KIND
-        if NRI not in self._engine.ledger.node_state.doors and kind not in (
+        if NRI not in self._engine.view.ledger.node_state.doors and kind not in (
             protocol.CONFIGURE,
             protocol.SYNCHRONIZE,
         ):
             return protocol.NEED_SYNC, b""
         try:
             if flags:  # an earlier reply to this request, and the updates in it, went nowhere
-                self._engine.lost(())
+                self._engine.lost_reply()
             return protocol.OK, self._dispatch(kind, flags, body)
         except (Refusal, SetupError) as error:
             return protocol.REFUSED, str(error).encode(errors="replace")
         except DecodeError as error:
             log.error("a request of kind %d is malformed: %s", kind, error)
             return protocol.REFUSED, b"the request is malformed; see the agent's journal"
-        finally:
-            self.fallback_writer.refresh()
 
     def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
         engine = self._engine
         answered = flags & (protocol.LET_THROUGH | protocol.TURNED_AWAY)
         if kind == protocol.CONFIGURE:
             greeting = nri.Configure.FromString(body)
-            engine.meet(Runtime(greeting.runtime_name, greeting.runtime_version))
+            engine.set_runtime(Runtime(greeting.runtime_name, greeting.runtime_version))
             return b""
         if kind == protocol.SYNCHRONIZE:
-            due = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body), self._is_settled))
+            updates = engine.synchronize(*translate.snapshot(nri.Snapshot.FromString(body), self._is_settled))
             if answered:
-                engine.lost(due)
-            return translate.updates_reply(due)
+                engine.lost_reply(updates)
+            return translate.updates_reply(updates)
         event = nri.Event.FromString(body)
         brief = kind in _BRIEF or (kind == protocol.START and self._is_settled(event.container.id))
         pod = translate.pod(event.pod, brief=brief)
@@ -77,7 +73,7 @@ class Handlers:
 
     def _is_settled(self, container_id: str) -> bool:
         """A provisional grant may expire as the event begins, and any from before observe mode be dropped."""
-        ledger = self._engine.ledger
+        ledger = self._engine.view.ledger
         grant = ledger.grants.rows.get(container_id)
         return grant is not None and grant.phase != PROVISIONAL and ledger.node_state.synchronized
 
@@ -97,10 +93,10 @@ class Handlers:
             case protocol.UPDATE if answered == protocol.TURNED_AWAY:
                 engine.missed_update(container, translate.wanted(wanted, container))
             case protocol.UPDATE:
-                due = engine.update(container, translate.wanted(wanted, container))
+                updates = engine.update(container, translate.wanted(wanted, container))
                 if answered:
-                    engine.lost(due)
-                return translate.updates_reply(due, container.id)
+                    engine.lost_reply(updates)
+                return translate.updates_reply(updates, container.id)
             case protocol.POST_UPDATE:
                 engine.updated(container)
             case protocol.STOP if not answered:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from agent.cgroups import paths, sizes
 from agent.engine import placement_file
 from agent.engine.core import Created
-from agent.engine.updates import ContainerUpdate
+from agent.engine.pending_updates import ContainerUpdate
 from agent.gen import nri_pb2 as nri
 from agent.hooks.relay import protobuf
 from agent.placement.records import Placement
@@ -15,7 +15,7 @@ from agent.policy import plugins
 from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
-from agent.workload import Container, DeviceNode, Pod, Size
+from agent.workload import PLACEMENT_MOUNT, Container, DeviceNode, Pod, Size
 
 _RUNNING = nri.Container.RUNNING, nri.Container.PAUSED
 # The events of one pod come close together.
@@ -136,7 +136,7 @@ def _add_notice(adjustment: nri.Adjustment, notice: placement_file.Notice) -> No
         adjustment.variables.add(name=name, value=value)
     if notice.folder:
         adjustment.mounts.add(
-            destination=placement_file.MOUNT,
+            destination=PLACEMENT_MOUNT,
             type="bind",
             source=notice.folder,
             options=placement_file.OPTIONS,

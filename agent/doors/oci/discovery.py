@@ -17,8 +17,8 @@ from agent.workload import Container
 
 class Discovery:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._tree = engine, engine.tuner.tree
-        self._run_dir = engine.environment.source.paths.run_dir
+        self._engine, self._tree = engine, engine.view.tree
+        self._run_dir = engine.view.paths.run_dir
         self._swept = False
 
     @property
@@ -32,7 +32,7 @@ class Discovery:
     def catch_up(self) -> None:
         """Before any event, through either door."""
         missed = self._has(bundles.MISSED) or self._has(bundles.TAKEN)
-        if missed or (OCI not in self._engine.ledger.node_state.doors and self.in_use):
+        if missed or (OCI not in self._engine.view.ledger.node_state.doors and self.in_use):
             self.look()
 
     def look(self) -> None:
@@ -44,8 +44,8 @@ class Discovery:
         self.sweep(everything=True)
         missed, by_nri = bundles.missed(self._run_dir), self.nri_is_up
         found = []
-        for identifier, bundle in (bundles.known_to_runtimes(engine.environment.root) | missed).items():
-            known = engine.ledger.grants.rows.get(identifier)
+        for identifier, bundle in (bundles.known_to_runtimes(engine.view.paths.host_root) | missed).items():
+            known = engine.view.ledger.grants.rows.get(identifier)
             if known and known.oci and known.phase != STARTED and identifier not in missed:
                 continue  # the wrapper is still at work on it
             with contextlib.suppress(Refusal):
@@ -55,16 +55,16 @@ class Discovery:
                     ours = identifier in missed or _is_ours(each, spec)
                 else:
                     ours = not (
-                        by_nri and engine.ledger.node_state.synchronized
+                        by_nri and engine.view.ledger.node_state.synchronized
                     ) and not translate.is_sandbox(spec, each)
                 if ours and self._tree.threads(each.cgroup):
                     found.append(self._as_it_runs(each, bundle, by_nri))
-        engine.deliver(engine.synchronize([each.pod for each in found], found, OCI), also_by_nri=by_nri)
+        engine.write_updates(engine.adopt(found), also_by_nri=by_nri)
         bundles.forget_missed(self._run_dir)
 
     def sweep(self, *, everything: bool = False) -> None:
         """CRI-O deletes a container long after its end, and a poststop hook may never run."""
-        grants = self._engine.ledger.grants
+        grants = self._engine.view.ledger.grants
         among = grants.rows if everything or not self._swept else grants.pinned
         self._swept = True
         for grant in [grant for grant in among.values() if grant.oci and grant.phase == STARTED]:
@@ -76,12 +76,12 @@ class Discovery:
             self._engine.remove_pod(grant.container.pod)
         else:
             self._engine.remove(grant.id)
-        if self._engine.store.owes_orders and self.nri_is_up:
-            self._engine.deliver(self._engine.owed(), also_by_nri=True)
+        if self._engine.view.has_pending_updates and self.nri_is_up:
+            self._engine.write_updates(self._engine.take_pending_updates(), also_by_nri=True)
 
     def _as_it_runs(self, found: Container, bundle: str, by_nri: bool) -> Container:
-        if found.id not in self._engine.ledger.grants.rows:
-            found = pod_lookup.completed(found, bundle, self._engine.environment.config, thorough=True)
+        if found.id not in self._engine.view.ledger.grants.rows:
+            found = pod_lookup.completed(found, bundle, self._engine.view.config, thorough=True)
             # An update may have changed what its user first named.
             cpus, mems = (self._tree.mask(found.cgroup, name) for name in (CPUS, MEMS))
             found = found._replace(named_cpus=found.named_cpus and cpus, named_mems=found.named_mems and mems)

@@ -7,10 +7,9 @@ import time
 from functools import partial
 from typing import Any
 
-from agent.cgroups import device_rules
 from agent.doors.oci import pod_lookup
 from agent.doors.oci.discovery import Discovery
-from agent.engine import cpusets, placement_file
+from agent.engine import placement_file
 from agent.engine.core import Created, Engine
 from agent.errors import Refusal, SetupError
 from agent.hooks import protocol
@@ -18,7 +17,7 @@ from agent.hooks.oci import spec_edits, spec_json, translate
 from agent.hooks.oci.spec_json import Table
 from agent.placement.records import OCI, STARTED, Grant
 from agent.policy import annotations
-from agent.workload import Container
+from agent.workload import PLACEMENT_MOUNT, Container
 
 Answer = dict[str, Any]
 
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Handlers:
     def __init__(self, engine: Engine, discovery: Discovery) -> None:
-        self._engine, self._grants, self._tree = engine, engine.ledger.grants, engine.tuner.tree
+        self._engine, self._grants, self._tree = engine, engine.view.ledger.grants, engine.view.tree
         self._discovery = discovery
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
@@ -38,29 +37,29 @@ class Handlers:
         if step in ("create", "hook", "update") and time.monotonic() > asked["deadline"]:
             return protocol.REFUSED, b"the agent came too late"  # the client has gone by the fallback
         try:
-            if OCI not in self._engine.ledger.node_state.doors:
+            if OCI not in self._engine.view.ledger.node_state.doors:
                 self._discovery.look()
             if replayed:  # the agent before may have died between its commit and its writes
-                self._engine.lost(())
+                self._engine.lost_reply()
             self._discovery.sweep()
             answer = self._dispatch(step, asked) or {}
-            if self._engine.store.observing:
+            if self._engine.view.observing:
                 answer = {"follow": True} if answer.get("follow") else {}
             return protocol.OK, marshal.dumps(answer)
         except (Refusal, SetupError) as error:
             who = f"container {asked['id'][:12]!r}" if "id" in asked else "a hook"
-            if self._engine.store.observing:
+            if self._engine.view.observing:
                 log.warning("%s would be refused: %s", who, error)
                 return protocol.OK, marshal.dumps({})
             log.warning("%s is refused: %s", who, error)
             return protocol.REFUSED, str(error).encode(errors="replace")
         finally:
             if not self._discovery.nri_is_up:
-                self.deliver_owed()
+                self.write_pending_updates()
 
-    def deliver_owed(self) -> None:
-        if self._engine.store.owes_orders:
-            self._engine.deliver(self._engine.owed())
+    def write_pending_updates(self) -> None:
+        if self._engine.view.has_pending_updates:
+            self._engine.write_updates(self._engine.take_pending_updates())
 
     def _dispatch(self, step: str, asked: dict[str, Any]) -> Answer | None:
         if step == "hook":
@@ -103,9 +102,9 @@ class Handlers:
 
     def _admit(self, found: Container, bundle: str, **options: Any) -> Created:
         created = self._engine.create(
-            pod_lookup.completed(found, bundle, self._engine.environment.config), **options
+            pod_lookup.completed(found, bundle, self._engine.view.config), **options
         )
-        self._engine.deliver(created.others, also_by_nri=self._discovery.nri_is_up)
+        self._engine.write_updates(created.others, also_by_nri=self._discovery.nri_is_up)
         return created
 
     def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
@@ -124,13 +123,13 @@ class Handlers:
             if notice:
                 spec_edits.set_variables(spec, notice.variables)
             if notice and notice.folder:
-                spec_edits.bind(spec, notice.folder, placement_file.MOUNT, placement_file.OPTIONS)
+                spec_edits.bind(spec, notice.folder, PLACEMENT_MOUNT, placement_file.OPTIONS)
         return {"spec": spec_json.dump(spec), "follow": True, "rlimits": _plain_rlimits(grant)}
 
     def _update(self, step: str, grant: Grant, asked: dict[str, Any]) -> Answer | None:
         engine, current = self._engine, grant.container
         if step == "not updated":
-            engine.call_off(grant.id)
+            engine.failed_update(grant.id)
         if step != "update":
             engine.updated(current)
             return None
@@ -142,7 +141,7 @@ class Handlers:
         due = engine.update(current, translate.wanted(resources, current))
         for own in (order for order in due if grant.id in order.ids):
             spec_edits.carry_out(resources, own)
-        engine.deliver(
+        engine.write_updates(
             [order for order in due if grant.id not in order.ids], also_by_nri=self._discovery.nri_is_up
         )
         return {"resources": spec_json.dump(resources), "follow": True}
@@ -159,24 +158,22 @@ class Handlers:
         # runc sets the spec's limits after the hooks, and Go puts back the one on open files.
         fleeting = set() if state.by_crun else listed | {spec_edits.rlimit_name("nofile")}
         try:
-            grant, own, _, _ = self._admit(found, state.bundle, vet=partial(self._vet, fleeting), tell=False)
-            if not self._engine.store.observing:
-                self._engine.deliver([own])
-                if difference := cpusets.difference(self._tree, grant, own):
-                    raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
-                undo = self._engine.tuner.undo
-                device_rules.allow(self._tree, undo, grant, tell_systemd=not state.by_crun)
+            check = partial(self._vet, fleeting)
+            created = self._admit(found, state.bundle, check=check, can_edit_spec=False)
+            if difference := self._engine.apply_for_hook(created, tell_systemd=not state.by_crun):
+                raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
             self._engine.start(found._replace(cpus=0))
         except Refusal:
             if held := self._grants.rows.get(state.id):
                 self._discovery.release(held)
             raise
+        grant = created.grant
         limits = _plain_rlimits(grant)
         return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}
 
     def _vet(self, fleeting: set[str], grant: Grant) -> None:
         """Refuses what a hook cannot do, or not lastingly."""
-        defaults = self._engine.environment.config.rlimits.default
+        defaults = self._engine.view.config.rlimits.default
         for kind, limit in grant.request.rlimits.items():
             if spec_edits.rlimit_name(kind) in fleeting and limit != defaults.get(kind):
                 raise Refusal(f"runc would undo a hook's rlimit {kind}; {_USE_WRAPPER}")

@@ -10,7 +10,7 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 if TYPE_CHECKING:  # a client that stands in for a broken agent must not need the engine
-    from agent.engine.updates import ContainerUpdate
+    from agent.engine.pending_updates import ContainerUpdate
     from agent.placement.records import Grant
 
 

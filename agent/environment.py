@@ -1,8 +1,10 @@
-"""The configuration and the machine, as they are at this moment."""
+"""What a decision reads: the configuration, the machine and the time, as they are at this moment."""
 
 import logging
 import os
 import re
+import time
+from enum import StrEnum
 from functools import cached_property
 
 from agent import files
@@ -16,6 +18,8 @@ from agent.policy import peer_warnings, resolve
 from agent.policy.config import Config
 from agent.policy.devices import Device
 from agent.policy.request import Request
+from agent.state import transaction
+from agent.state.undo import Undo
 from agent.topology import sysfs
 from agent.topology.machine import Machine, huge_pages
 from agent.workload import Container, Runtime, Size
@@ -23,15 +27,39 @@ from agent.workload import Container, Runtime, Size
 log = logging.getLogger(__name__)
 
 
-class Environment:
-    is_real = True  # false in a simulation, which has no host to check tuning against
+class Mode(StrEnum):
+    APPLY = "apply"
+    OBSERVE = "observe"  # decides, and tells nobody
+    SIMULATE = "simulate"  # decides and replies, for containers that do not exist
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.root = source.paths.host_root
+
+class Environment:
+    has_host = True  # false where the machine is only described, so that no setting can be checked against it
+
+    def __init__(self, source: Source, mode: Mode | None = None) -> None:
+        """The mode is the configuration's unless one is given, and stays for as long as this object does."""
+        self.source, self.paths, self.root = source, source.paths, source.paths.host_root
         self.config: Config = source.current()
+        self.mode = mode or Mode(self.config.agent.mode)
+        self.run_dir = self.paths.run_dir  # for this mode's own files
+        if self.mode is Mode.OBSERVE:
+            self.run_dir = transaction.observing_dir(self.run_dir)
+        self.boot = kernel.boot_id(self.root)
+        self.tree = Tree(self.root)
         self.locator = HostLocator(self.root)
         self.pools = Pools.configured(self._machine(), self.config)
+
+    @property
+    def applies(self) -> bool:
+        return self.mode is Mode.APPLY
+
+    def now(self) -> float:
+        return time.time()
+
+    @cached_property
+    def undo(self) -> Undo:
+        """What bayplan has changed on the host."""
+        return Undo(self.run_dir, self.boot)
 
     def refresh(self, *, memory: bool = False) -> None:
         """`memory` is for huge pages, which come and go without a CPU doing so."""
@@ -49,9 +77,9 @@ class Environment:
         found = filter(None, (re.fullmatch(r"hugepages-([0-9]+)kB", name) for name in names))
         return [huge_pages(int(match[1]) << 10) for match in found]
 
-    def with_pod_huge_pages(self, tree: Tree, container: Container) -> Container:
+    def with_pod_huge_pages(self, container: Container) -> Container:
         pod = container.pod
-        if pod.guaranteed and (pages := sizes.huge_page_limits(tree, pod.cgroup, self.page_sizes)):
+        if pod.guaranteed and (pages := sizes.huge_page_limits(self.tree, pod.cgroup, self.page_sizes)):
             return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
         return container
 
@@ -60,7 +88,7 @@ class Environment:
             container, self.config, container.runtime or runtime, self, locator=self.locator
         )
         for note in request.notes:
-            if self.is_real and note.startswith(peer_warnings.START):
+            if self.mode is not Mode.SIMULATE and note.startswith(peer_warnings.START):
                 log.warning("%s: %s", container.label, note)
         return request
 

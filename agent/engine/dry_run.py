@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from agent import config_files
 from agent.doctor.snapshot import Snapshot
-from agent.engine import preflight, sync
-from agent.engine.environment import Environment
-from agent.engine.host_tuning import HostTuner
+from agent.engine import decide, preflight, sync
+from agent.environment import Environment, Mode
 from agent.errors import Refusal
 from agent.placement import lifecycle
 from agent.placement.pools import Pools
@@ -40,10 +39,8 @@ class Stage:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._paths, self._runtime = snapshot.config.paths, snapshot.listing.runtime
-        self._environment = environment = Environment(config_files.Fixed(snapshot.config))
-        environment.is_real = False
+        self._environment = environment = Environment(config_files.Fixed(snapshot.config), Mode.SIMULATE)
         self._ledger = ledger = copy.deepcopy(snapshot.ledger)
-        self._effects = HostTuner(self._paths.host_root, self._paths.run_dir, ledger.node_state.boot)
         self.machine = environment.pools.machine
         self.containers = [self._completed(each, ledger.grants.rows) for each in snapshot.listing.containers]
         # As the agent would on its first start.
@@ -66,12 +63,13 @@ class Stage:
         pools, ledger, fates = Pools.configured(self.machine, config), copy.deepcopy(self._ledger), []
         for container in self.containers:
             grant = self._ledger.grants.rows.get(container.id) if container.running else None
-            cpuset = lifecycle.cpuset(pools, self._ledger, grant) if grant else 0
+            cpuset = self._ledger.plan(pools).cpuset(grant) if grant else 0
             try:
-                request = sync.assume_huge_pages(ledger, container, self.request(container, config))
+                request = decide.assume_huge_pages(ledger, container, self.request(container, config))
                 if grant:  # one that has ended may be an init container, whose CPUs have gone to the next
                     new = lifecycle.create(pools, ledger, container, request, time.time())
-                    preflight.check(self._effects, pools, ledger, new)
+                    self._environment.pools = pools
+                    preflight.check(self._environment, ledger, new)
                     lifecycle.advance(ledger, new, STARTED)
                 ledger.accept()
                 fates.append(Prediction(container, grant, cpuset, request, ""))
@@ -81,7 +79,7 @@ class Stage:
         return Rehearsal(pools, pools.shared(self._ledger.grants.held), fates)
 
     def _completed(self, container: Container, grants: Mapping[str, Grant]) -> Container:
-        container = self._environment.with_pod_huge_pages(self._effects.tree, container)
+        container = self._environment.with_pod_huge_pages(container)
         size, grant = container.size, grants.get(container.id)
         if grant and grant.request.size.millicpus:  # CRI-O's spec does not follow a resize
             size = size._replace(millicpus=grant.request.size.millicpus)

@@ -1,0 +1,94 @@
+"""The decisions on a creation and on a resize. They read the host, and change only the ledger.
+
+A function that raises Refusal may have changed the ledger; the caller rolls the transaction back.
+"""
+
+from functools import partial
+
+from agent.engine import pending_updates, preflight
+from agent.environment import Environment
+from agent.placement import lifecycle
+from agent.placement.ledger import Ledger
+from agent.placement.records import Grant
+from agent.plugins.manager import PluginManager
+from agent.policy.request import Request
+from agent.topology.cpulist import Mask
+from agent.topology.machine import RAM
+from agent.workload import Container, Size
+
+
+def creation(
+    environment: Environment,
+    ledger: Ledger,
+    container: Container,
+    now: float,
+    plugins: PluginManager | None,
+    *,
+    can_edit_spec: bool = True,
+) -> Grant:
+    """From annotations to a request, and on to a grant. Without `plugins`, none is asked."""
+    request = environment.request(container, ledger.node_state.runtime)
+    request = assume_huge_pages(ledger, container, request)
+    if request.pinned or request.pod_scoped:
+        _forget_ended_pods(environment, ledger)
+    check = partial(preflight.check, environment, ledger)
+    with pending_updates.marking_moves(environment.pools, ledger, own=container.id):
+        if request.plugins and plugins:
+            from agent.plugins import admission  # which loads gRPC
+
+            return admission.create(plugins, container, request, now, check, can_edit_spec)
+        grant = lifecycle.admit(environment.pools, ledger, container, _noting_unasked_plugins(request), now)
+    check(grant)
+    return grant
+
+
+def resize(
+    environment: Environment,
+    ledger: Ledger,
+    container: Container,
+    size: Size,
+    named: tuple[Mask, Mask] = (0, 0),
+) -> Grant:
+    """`named` are the CPUs and memory nodes that its user has chosen anew."""
+    pools, rows = environment.pools, ledger.grants.rows
+    with pending_updates.marking_moves(pools, ledger, own=container.id):
+        lifecycle.resize(pools, ledger, rows[container.id], size, container.pod.total, named)
+    return rows[container.id]
+
+
+def has_huge_pages(size: Size) -> bool:
+    return any(kind != RAM for kind in size.memory)
+
+
+def assume_huge_pages(ledger: Ledger, container: Container, request: Request) -> Request:
+    """Where only the pod's huge pages are known, any of its containers may be the one that uses them."""
+    pages = {kind: size for kind, size in container.pod.total.memory.items() if kind != RAM}
+    if not (pages and container.hides_huge_pages):
+        return request
+    request = request._replace(unlisted_pages=True)
+    if not request.pinned:
+        return request
+    others = [grant for grant in ledger.grants.of_pod(container.pod.uid) if grant.name != container.name]
+    if not any(pages.keys() & grant.request.size.memory.keys() for grant in others):
+        return request._replace(size=request.size.updated(Size(0, pages)))
+    if request.pod_scoped:  # it gets all the nodes that were chosen for them
+        return request
+    note = (
+        "its memory is not bound, since the runtime does not say which containers use the pod's huge pages; "
+        "set disable_hugetlb_controller = false in containerd"
+    )
+    return request._replace(bind_memory=False, notes=(*request.notes, note))
+
+
+def _noting_unasked_plugins(request: Request) -> Request:
+    if not request.plugins:
+        return request
+    note = "plugin {} was not asked, since this is a simulation; it could refuse, or move the CPUs"
+    return request._replace(notes=(*request.notes, *map(note.format, request.plugins)))
+
+
+def _forget_ended_pods(environment: Environment, ledger: Ledger) -> None:
+    """containerd never reports the end of a pod that is older than its own last start."""
+    tree = environment.tree
+    if tree.exists("/kubepods.slice") or tree.exists("/kubepods"):
+        lifecycle.drop_claims(ledger, lambda claim: bool(claim.sandbox) and not tree.exists(claim.pod_cgroup))

@@ -1,0 +1,56 @@
+"""Reads containers' cpusets as the kernel has them. A runtime's word for one can be out of date."""
+
+import os
+
+from agent import files
+from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.engine.pending_updates import ContainerUpdate
+from agent.placement import own_cpus
+from agent.placement.pools import Pools
+from agent.placement.records import Grant
+from agent.problem import Problem, Reason
+from agent.topology import cpulist
+from agent.workload import Container
+
+
+def as_listed(tree: Tree, container: Container) -> Container:
+    """The container with what its cgroup lists."""
+    cpus = tree.mask(container.cgroup, CPUS)
+    if not cpus or cpus == container.cpus:
+        return container
+    return container._replace(cpus=cpus, mems=tree.mask(container.cgroup, MEMS))
+
+
+def in_effect(tree: Tree, slices: tuple[str, ...], container: Container) -> Container:
+    """Below a narrowed slice, a container runs on less than its cgroup lists."""
+    if container.cpus and os.path.dirname(container.pod.cgroup) in slices:
+        return container._replace(cpus=tree.effective(container.cgroup, CPUS) or container.cpus)
+    return container
+
+
+def difference(tree: Tree, grant: Grant, update: ContainerUpdate) -> str:
+    """How a container's cgroups differ from its update, as the end of a sentence. Empty if they do not."""
+    layers = tree.layers(grant.cgroup)
+    for name, noun, wanted in (CPUS, "CPU", update.cpus), (MEMS, "memory node", update.mems):
+        texts = [files.read(tree.file(layer, name)) for layer in layers] if wanted else []
+        masks = [cpulist.parse(text) for text in texts if text is not None]
+        # A layer with an empty list goes by the one above it.
+        for mask in [mask for mask in masks if mask] or masks[:1]:
+            if mask != wanted:
+                has = cpulist.named(noun, mask) if mask else f"any {noun}"
+                return f"its cpuset has {has} in place of {cpulist.render(wanted)}"
+    return ""
+
+
+def missing_cpus(tree: Tree, pools: Pools, grant: Grant) -> Problem | None:
+    """The kernel takes a cpuset that the cgroups above cannot grant, and runs the container elsewhere."""
+    effective = tree.effective(grant.cgroup, CPUS) if grant.placement.cpu_order else 0
+    missing = own_cpus.running(pools, grant) & ~effective if effective else 0
+    if not missing:
+        return None
+    return Problem(
+        Reason.CPUS_NOT_EFFECTIVE,
+        f"the kernel does not let it onto its {cpulist.named('CPU', missing)}",
+        f"look for a cpuset above {grant.cgroup} that lacks them, or a partition that has them",
+        grant.label,
+    )

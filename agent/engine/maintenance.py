@@ -1,0 +1,63 @@
+"""What the agent's process has the engine do between events. It decides nothing about containers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+from agent.engine import placement_file
+from agent.engine.apply import SystemdChange
+from agent.engine.steps import Steps
+from agent.host import attributes
+from agent.placement.records import Grant
+from agent.state.history import Entry
+
+
+class Maintenance:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._environment = steps, steps.environment
+
+    def configured_mode(self) -> str:
+        """As the configuration's files say now. The engine keeps the mode that it started in."""
+        return self._environment.source.current().agent.mode
+
+    def same_configuration(self) -> AbstractContextManager[None]:
+        """Within the block, the configuration's files are not looked at again."""
+        return self._environment.source.unchanged()
+
+    def check_host(self) -> None:
+        """Reads back all that bayplan has set on the host, and sets again what differs."""
+        self._steps.check_host()
+
+    @property
+    def has_changed_host(self) -> bool:
+        return bool(self._environment.undo.records)
+
+    def take_recheck_request(self) -> bool:
+        """Whether, since the last call, an event has shown that others will write a pinned pod's cgroups."""
+        updates = self._steps.updates
+        wanted, updates.recheck_wanted = updates.recheck_wanted, False
+        return wanted
+
+    @property
+    def has_systemd_changes(self) -> bool:
+        return bool(attributes.unknown_to_systemd(self._environment.undo))
+
+    def systemd_changes(self) -> Iterator[SystemdChange]:
+        """Each is looked up when its turn comes, since an event may change it during the wait for another."""
+        for path in attributes.unknown_to_systemd(self._environment.undo):
+            if change := self._steps.applier.systemd_change(path):
+                yield change
+
+    def write_placement_file(self, grant: Grant) -> bool:
+        """Whether the container's file, if it has one, is up to date now."""
+        return self._steps.placement_files.write(grant, placement_file.compose(self._steps.plan, grant))
+
+    @property
+    def has_log_entries(self) -> bool:
+        return bool(self._steps.event_log)
+
+    def take_log_entries(self, most: int) -> list[Entry]:
+        return self._steps.event_log.take(most)
+
+    def on_log_entry(self, listener: Callable[[], None]) -> None:
+        """The listener runs in the middle of an event, so it should do no more than wake a task."""
+        self._steps.event_log.subscribe(listener)

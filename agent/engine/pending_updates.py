@@ -1,0 +1,176 @@
+"""What the runtime has yet to be told, so that containers are where the plan says. No I/O.
+
+An update can only ride on a reply, and a runtime may throw a reply away. So three things are stored, and only
+this module decides on them:
+
+NodeState.sent          The pools' cpusets as last sent. While the plan has others, their members are due.
+Grant.needs_update      This container is due by itself: its group has moved, or its cpuset has drifted.
+NodeState.unconfirmed   Containers whose own update went with a reply that may have been thrown away. They
+                        get it again with each pinned creation, until one has gone through.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from agent.placement import groups
+from agent.placement.groups import Plan
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.placement.records import PROVISIONAL, Grant, PoolCpusets
+from agent.topology.cpulist import Mask
+from agent.workload import Container
+
+
+class ContainerUpdate(NamedTuple):
+    """The same settings for several containers. An empty set leaves theirs as it is."""
+
+    ids: Sequence[str]
+    cpus: Mask
+    mems: Mask = 0
+    unthrottle: bool = False
+    cgroup_keys: Mapping[str, str] = {}
+    # What stands for no quota. Zero cannot replace one, but crun before 1.8.4 fails at -1 on cgroup v1.
+    no_quota: int = 0
+
+    def is_met_by(self, container: Container) -> bool:
+        return (
+            self.cpus in (0, container.cpus)
+            and self.mems in (0, container.mems)
+            and not (self.unthrottle and container.throttled)
+        )
+
+
+def listed_cpus(plan: Plan, grant: Grant) -> Mask:
+    """What the container's own cgroup should list. Its slice may take the pinned CPUs out of that."""
+    group = plan.group(grant)
+    if grant.slice in plan.slices and group.follows_pool:
+        return plan.below_slices[group.pool]
+    # CRI-O has added shared CPUs of its own choice, which any list from here would take away.
+    if grant.phase != PROVISIONAL and "plus_shared" in grant.request.left_to_runtime:
+        return 0
+    return plan.cpusets[group.key]
+
+
+def update_for(plan: Plan, grant: Grant, *, unbind: bool = False) -> ContainerUpdate:
+    """`unbind` is for a container that may be on memory nodes that are not bayplan's choice."""
+    cpus, every_node = listed_cpus(plan, grant), plan.pools.machine.memory_nodes
+    mems = (grant.placement.mems & every_node) or grant.request.named_mems
+    if unbind and cpus and not mems:
+        mems = every_node  # to a runtime, an empty list means "no change"
+    pinned = bool(grant.placement.cpu_order)
+    return ContainerUpdate((grant.id,), cpus, mems, unthrottle=pinned, no_quota=-1 if grant.had_quota else 0)
+
+
+def mark(ledger: Ledger, container_ids: Iterable[str]) -> None:
+    for container_id in container_ids:
+        if grant := ledger.grants.rows.get(container_id):
+            ledger.grants.put(container_id, grant._replace(needs_update=True))
+
+
+@contextlib.contextmanager
+def marking_moves(pools: Pools, ledger: Ledger, own: str = "") -> Iterator[None]:
+    """Marks each container whose group the block moves. `own` is moved by the reply to this event."""
+    earlier, rows = ledger.plan(pools), ledger.grants.rows
+    try:
+        yield
+    finally:
+        touched = [rows[key] for key in ledger.grants.before if key in rows]
+        mark(ledger, [grant.id for grant in touched if _has_moved(earlier, grant, own)])
+
+
+def _has_moved(earlier: Plan, grant: Grant, own: str) -> bool:
+    was = earlier.groups.get(groups.own_key(grant.id))
+    if was is None:
+        return False
+    if grant.id == own:  # if its resize fails, it must not stay on the CPUs that it has given up
+        return grant.before_resize is not None and bool(was.location.owned & ~grant.cpus)
+    return groups.group_of(grant).location != was.location
+
+
+class UpdateTracker:
+    """Hands pending updates to replies, and follows whether they arrive. Changes need a transaction."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._grants = ledger, ledger.grants
+        # Another program is about to write a pinned pod's cgroups, and will not say when it has.
+        self.recheck_wanted = False
+
+    def any_pending(self, plan: Plan) -> bool:
+        if self._marked():
+            return True
+        return self.pools_moved(plan) and bool(self._for_members(plan, skip=()))
+
+    def pools_moved(self, plan: Plan) -> bool:
+        return self._ledger.node_state.sent != plan.pool_cpusets
+
+    def slices_moved(self, plan: Plan) -> bool:
+        """Whether the containers below the slices are among those that have to move."""
+        return self._ledger.node_state.sent.below_slices != plan.pool_cpusets.below_slices
+
+    def take(self, plan: Plan, own: str = "", *, repeat: bool = False) -> list[ContainerUpdate]:
+        """All that are pending, noted as sent. The event's `own` container is left out.
+
+        `repeat` adds those that have been sent already, in case their reply was thrown away.
+        """
+        ledger, rows, updates = self._ledger, self._grants.rows, []
+        unconfirmed = ledger.node_state.unconfirmed
+        singles = self._marked().union(unconfirmed if repeat else ()) - {own}
+        for grant in [rows[key] for key in sorted(singles) if key in rows]:
+            updates.append(update_for(plan, grant, unbind=True))
+            self._grants.put(grant.id, grant._replace(needs_update=False))
+            self.expect_write_in(grant.sandbox)
+        if singles:
+            ledger.note(unconfirmed=tuple(sorted(singles.union(unconfirmed) & rows.keys())))
+        if repeat or self.pools_moved(plan):
+            updates += self._for_members(plan, skip=singles | {own})
+            ledger.note(sent=plan.pool_cpusets)
+        return [update for update in updates if update.cpus]
+
+    def confirm(self, grant: Grant) -> None:
+        """The runtime has put the container where the plan says, and has finished any resize."""
+        self._grants.put(grant.id, grant._replace(needs_update=False, before_resize=None))
+
+    def note_delivered(self) -> None:
+        """A container's event has gone through. With no creation still open, so have all earlier replies."""
+        if self._ledger.node_state.unconfirmed and not self._grants.provisional:
+            self._ledger.note(unconfirmed=())
+
+    def note_synchronized(self, plan: Plan) -> None:
+        """The reply to Synchronize has all that any container lacks."""
+        self._ledger.note(sent=plan.pool_cpusets, unconfirmed=())
+
+    def note_lost(self, updates: Iterable[ContainerUpdate]) -> None:
+        """These updates, and perhaps an earlier agent's, have not reached the runtime."""
+        self.forget_sent()
+        singles = [update.ids[0] for update in updates if update.mems or update.unthrottle]
+        mark(self._ledger, [*self._ledger.node_state.unconfirmed, *singles])
+
+    def forget_sent(self) -> None:
+        self._ledger.note(sent=PoolCpusets())
+
+    def expect_write_in(self, sandbox: str) -> None:
+        if self._grants.any_pinned_in(sandbox):
+            self.recheck_wanted = True
+
+    def _marked(self) -> set[str]:
+        """As of the last commit: a mark from the open transaction waits for the next reply."""
+        before = self._grants.before
+        were_marked = {key for key, old in before.items() if old and old.needs_update}
+        return (self._grants.needing_update - before.keys()) | were_marked
+
+    def _for_members(self, plan: Plan, skip: Collection[str]) -> list[ContainerUpdate]:
+        """One update for each set of containers that follow a pool and get the same cpuset."""
+        following = {key for key, group in plan.groups.items() if group.follows_pool}
+        slices_moved = self.slices_moved(plan)
+        alike: defaultdict[object, list[str]] = defaultdict(list)
+        for slice_name, members in self._grants.members.items():
+            below_slice = slice_name in plan.slices
+            if below_slice and not slices_moved:
+                continue
+            for container_id, (group_key, standalone) in members.items():
+                if group_key in following and container_id not in skip:
+                    alike[group_key, below_slice, standalone].append(container_id)
+        rows = self._grants.rows
+        return [ContainerUpdate(ids, listed_cpus(plan, rows[ids[0]])) for ids in alike.values()]

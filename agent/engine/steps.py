@@ -1,0 +1,158 @@
+"""The steps around each event's decision: begin, commit, apply and reply.
+
+with steps.begin() as now:
+    ...                          # decide: change the ledger, and nothing else
+    changes = steps.commit()
+steps.apply(changes)             # make the host follow the plan
+return steps.for_reply(updates)
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+
+from agent.cgroups import slices
+from agent.engine import apply, pending_updates
+from agent.engine.event_log import EventLog
+from agent.engine.pending_updates import ContainerUpdate, UpdateTracker
+from agent.engine.placement_file import PlacementFiles
+from agent.environment import Environment, Mode
+from agent.errors import NoRoom, Refusal
+from agent.placement import hotplug, lifecycle
+from agent.placement.groups import Plan
+from agent.placement.records import container_key
+from agent.state import transaction
+from agent.state.transaction import Changes
+from agent.workload import Container
+
+log = logging.getLogger(__name__)
+
+
+class Steps:
+    def __init__(self, environment: Environment) -> None:
+        paths, observing = environment.paths, environment.mode is Mode.OBSERVE
+        self.environment = environment
+        self.store = transaction.open_store(paths.state_dir, paths.run_dir, observing=observing)
+        self.ledger = self.store.ledger
+        self.updates = UpdateTracker(self.ledger)
+        self.event_log = EventLog(environment.mode)
+        self.placement_files = PlacementFiles(environment.run_dir)
+        self.applier = apply.applier_for(environment, self.ledger, self.event_log)
+        self._applied = self.plan
+        if self.ledger.node_state.boot != environment.boot:
+            with self.begin() as now:
+                lifecycle.reboot(self.ledger, environment.boot, now)
+                changes = self.commit()
+            self.apply(changes)
+
+    @property
+    def plan(self) -> Plan:
+        return self.ledger.plan(self.environment.pools)
+
+    @contextlib.contextmanager
+    def begin(self, *, memory: bool = False) -> Iterator[float]:
+        """Opens a transaction, and yields the time. `memory` has the huge pages counted anew."""
+        now = self.environment.now()
+        self.environment.refresh(memory=memory)
+        if self.has_cpus_to_replace:
+            self._replace_offline_cpus()
+        with self.store.transaction():
+            lifecycle.expire(self.ledger, now)
+            if self.ledger.node_state.slices and not self._may_use_slices:
+                self.ledger.note(slices=())
+            yield now
+
+    def commit(self) -> Changes:
+        changes = self.store.commit()
+        self.event_log.add_changes(changes.grants)
+        return changes
+
+    def apply(self, changes: Changes) -> None:
+        """After a commit. The host is written only if the plan has changed."""
+        if not changes.anything:
+            return
+        plan, earlier = self.plan, self._applied
+        self._applied = plan
+        if plan is not earlier and plan.asks_other_host_writes(earlier):
+            self.write_host()
+        subscriber_ended = any(old and not new and old.request.subscribed for old, new in changes.grants)
+        if plan is not earlier or changes.claims or subscriber_ended:
+            self.placement_files.refresh(self.plan, self.ledger)
+
+    def for_reply(self, updates: Iterable[ContainerUpdate]) -> list[ContainerUpdate]:
+        """No runtime's reply reaches a standalone container, so its update is written here instead."""
+        rows, carried, direct = self.ledger.grants.rows, [], []
+        for update in updates:
+            if rows[update.ids[0]].standalone:
+                direct.append(update)
+            else:
+                carried.append(update)
+        self.applier.write_cpusets(direct)
+        return carried
+
+    @contextlib.contextmanager
+    def recording_refusal(self, container: Container, event: str) -> Iterator[None]:
+        """Keeps a refusal for `explain`, in a transaction of its own since the event's is rolled back."""
+        try:
+            yield
+        except Refusal as refusal:
+            now, crowded = self.environment.now(), isinstance(refusal, NoRoom)
+            with self.store.transaction():
+                lifecycle.note_refusal(self.ledger, container, event, str(refusal), now, crowded)
+                changes = self.commit()
+            self.apply(changes)
+            row = self.ledger.refusals.rows[container_key(container.pod.uid, container.name)]
+            self.event_log.add_refusal(row, container.id)
+            raise
+
+    def write_host(self, *, verify: bool = False) -> None:
+        """`verify` also reads what should be right already."""
+        self.applier.converge(self.plan, verify=verify)
+        if self.ledger.node_state.slices and not self.applier.can_narrow_slices:
+            log.warning("the QoS slices cannot be narrowed, so each shared container gets an update instead")
+            with self.store.transaction():
+                self.ledger.note(slices=())
+                changes = self.commit()
+            self.apply(changes)
+
+    def check_host(self) -> None:
+        """Trusts nothing that an earlier run has written."""
+        self.write_host(verify=True)
+        self.placement_files.refresh(self.plan, self.ledger)
+
+    def use_slices_of(self, pod_cgroups: Iterable[str]) -> None:
+        """In a transaction: adds the QoS slices that go with these pods to the plan."""
+        if not self._may_use_slices:
+            return
+        before = self.ledger.node_state.slices
+        found = set(before)
+        one_for_each_parent = {cgroup.rpartition("/")[0]: cgroup for cgroup in pod_cgroups}
+        for parent, cgroup in one_for_each_parent.items():
+            if parent not in found:
+                found.update(slices.of_qos(self.environment.tree, cgroup))
+        if len(found) > len(before):
+            self.ledger.note(slices=tuple(sorted(found)))
+
+    @property
+    def _may_use_slices(self) -> bool:
+        return self.environment.config.cpu.shared_by == "slices" and self.applier.can_narrow_slices
+
+    @property
+    def has_cpus_to_replace(self) -> bool:
+        state = self.ledger.node_state
+        is_current = state.synchronized and state.boot == self.environment.boot
+        return is_current and hotplug.is_due(self.environment.pools, self.ledger)
+
+    def _replace_offline_cpus(self) -> None:
+        """In a transaction of its own, so that neither it nor the event that follows can undo the other."""
+        pools = self.environment.pools
+        try:
+            with self.store.transaction():
+                with pending_updates.marking_moves(pools, self.ledger):
+                    moved = hotplug.run(pools, self.ledger)
+                changes = self.commit()
+        except Refusal:  # the checkpoint cannot be written, and the next event tries again
+            return
+        self.apply(changes)
+        for grant in moved:
+            log.warning("%s: %s", grant.label, grant.why.trouble or grant.why.notes[-1])

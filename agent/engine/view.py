@@ -1,0 +1,82 @@
+"""What the rest of the agent may ask the engine. Nothing here changes a decision or the host."""
+
+from agent.cgroups.tree import Tree
+from agent.engine import pending_updates, placement_file, problem_list
+from agent.engine.placement_file import PlacementInfo
+from agent.engine.steps import Steps
+from agent.environment import Mode
+from agent.placement.groups import Plan
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.placement.records import Grant
+from agent.plugins import health
+from agent.plugins.manager import PluginManager
+from agent.policy.config import Config, Paths
+from agent.problem import Problem
+from agent.topology.cpulist import Mask
+
+
+class View:
+    def __init__(self, steps: Steps, plugins: PluginManager) -> None:
+        self._steps, self._environment, self._plugins = steps, steps.environment, plugins
+        self.ledger: Ledger = steps.ledger  # it refuses any change from outside a transaction
+        self.paths: Paths = steps.environment.paths
+        self.tree: Tree = steps.environment.tree
+        self.first_version = self.version
+
+    def refresh(self) -> None:
+        """Reads the configuration and the machine again, as each event does."""
+        self._environment.refresh()
+
+    @property
+    def config(self) -> Config:
+        return self._environment.config
+
+    @property
+    def pools(self) -> Pools:
+        return self._environment.pools
+
+    @property
+    def plan(self) -> Plan:
+        """The same object, until a group, the machine or the configuration changes."""
+        return self._steps.plan
+
+    @property
+    def version(self) -> object:
+        """Differs after any commit, and after any change of the machine or the configuration."""
+        return self._steps.store.checkpoint.commits, self.pools, self.config
+
+    @property
+    def mode(self) -> Mode:
+        """For as long as this agent runs."""
+        return self._environment.mode
+
+    @property
+    def observing(self) -> bool:
+        return self.mode is Mode.OBSERVE
+
+    @property
+    def has_pending_updates(self) -> bool:
+        return not self.observing and self._steps.updates.any_pending(self.plan)
+
+    def listed_cpus(self, grant: Grant) -> Mask:
+        """What the container's own cgroup should list. Empty if bayplan leaves that alone."""
+        return pending_updates.listed_cpus(self.plan, grant)
+
+    def placement_info(self, grant: Grant) -> PlacementInfo:
+        """What the container's placement file should say."""
+        return placement_file.compose(self.plan, grant)
+
+    def tuning_failed(self, grant: Grant) -> bool:
+        return grant.id in self._steps.applier.failures
+
+    def problems(self) -> list[Problem]:
+        return problem_list.problems(self._steps, self._plugins)
+
+    def drifted_cpusets(self) -> list[Problem]:
+        """Apart from `problems`, since it reads the cgroups of every container."""
+        return problem_list.drifted_cpusets(self._steps)
+
+    def unhealthy_plugins(self) -> list[Problem]:
+        """Of the required ones."""
+        return health.unhealthy(self._plugins)

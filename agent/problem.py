@@ -1,0 +1,37 @@
+"""A problem: something that is wrong on this node now, and what to do about it."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+
+class Reason(StrEnum):
+    """The kind of a problem. Code tells problems apart by this, never by their words."""
+
+    BAD_CONFIGURATION = auto()
+    CHECKPOINT_FAILED = auto()
+    BYPASS_ON = auto()
+    NOT_SYNCHRONIZED = auto()
+    MACHINE_UNCLEAR = auto()
+    HOST_WRITE_FAILED = auto()
+    CPUS_NOT_EFFECTIVE = auto()
+    CPUSET_DRIFTED = auto()
+    CPUS_OFFLINE = auto()
+    NO_SHARED_CPUS = auto()
+    PINNED_ON_RESERVED = auto()
+    PLUGIN_MISSING = auto()
+    PLUGIN_FAILED = auto()
+    PLUGIN_SLOW = auto()
+    PLUGIN_RELEASE_FAILED = auto()
+    DEVICE_UNHEALTHY = auto()
+
+
+class Problem(NamedTuple):
+    reason: Reason
+    message: str
+    remedy: str = ""  # empty if the message has it, or if there is none
+    container: str = ""  # NAMESPACE/POD/NAME, if it is about one container
+
+    @property
+    def sentence(self) -> str:
+        text = f"{self.message}; {self.remedy}" if self.remedy else self.message
+        return f"{self.container}: {text}" if self.container else text

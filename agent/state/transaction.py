@@ -1,0 +1,97 @@
+"""The transaction: the ledger and its checkpoint change together, or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from agent.errors import Refusal
+from agent.placement.ledger import Ledger, Table
+from agent.placement.records import Grant
+from agent.state.checkpoint import Checkpoint
+
+
+class Changes(NamedTuple):
+    """What a commit has changed."""
+
+    grants: list[tuple[Grant | None, Grant | None]]  # each as it was and as it is
+    claims: bool
+    anything: bool
+
+
+class Store:
+    """Its ledger is read-only outside a transaction."""
+
+    def __init__(self, state_dir: str, run_dir: str) -> None:
+        self.checkpoint = Checkpoint(state_dir, run_dir)
+        self.ledger: Ledger = self.checkpoint.load()
+        self.ledger.set_writable(False)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """The block has to end in `commit`. An exception leaves everything as it was."""
+        ledger = self.ledger
+        ledger.set_writable(True)
+        try:
+            yield
+            if ledger.has_changes:
+                raise RuntimeError("a transaction has ended without a commit")
+        except BaseException:
+            ledger.roll_back()
+            raise
+        finally:
+            ledger.set_writable(False)
+
+    def commit(self) -> Changes:
+        """Raises Refusal if CPUs or devices were given out, and no copy of the checkpoint takes that."""
+        ledger, grants = self.ledger, self.ledger.grants
+        pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
+        rows = ledger.changes()
+        changes = Changes(pairs, claims=bool(ledger.claims.before), anything=bool(rows))
+        stored = self.checkpoint.commit(rows) if rows else True
+        # What is held but not stored could be given out twice after a crash. All else corrects itself.
+        if not stored and any(_gains(old, new) for old, new in pairs):
+            ledger.roll_back()
+            self.checkpoint.commit([(name, key, ledger.tables[name].rows.get(key)) for name, key, _ in rows])
+            raise Refusal(f"its CPUs cannot be put on record: {self.checkpoint.problems[-1].sentence}")
+        ledger.accept()
+        return changes
+
+    def commit_now(self, table: Table[Any], key: str, row: object) -> bool:
+        """Stores one row for good, even if the transaction is rolled back. Returns whether a copy took it.
+
+        It is for what a plugin has done, which no rollback undoes.
+        """
+        if table.rows.get(key) == row:
+            return True
+        table.put_for_good(key, row)
+        return self.checkpoint.commit([(table.name, key, row)])
+
+    def close(self) -> None:
+        self.checkpoint.close()
+
+
+def observing_dir(run_dir: str) -> str:
+    """Where an observing agent keeps its files, so that nothing that it has only imagined can be applied."""
+    return os.path.join(run_dir, "observed")
+
+
+def open_store(state_dir: str, run_dir: str, *, observing: bool) -> Store:
+    """The store of this mode. The other mode's goes out of date from here on."""
+    scratch = observing_dir(run_dir)
+    if observing:
+        with contextlib.closing(Store(state_dir, run_dir)) as real, real.transaction():
+            real.ledger.forget_runtime()
+            real.commit()
+        return Store(scratch, scratch)
+    if os.path.exists(scratch):
+        import shutil  # which is slow
+
+        shutil.rmtree(scratch, ignore_errors=True)
+    return Store(state_dir, run_dir)
+
+
+def _gains(old: Grant | None, new: Grant | None) -> bool:
+    if old and new:
+        return bool(new.cpus & ~old.cpus)
+    return bool(new and new.placement.holds_any)
