@@ -66,7 +66,7 @@ class EventServer:
                 return self.doors.handle(kind, body)
         except Exception:
             log.exception("a request of kind %d has met a bug; please report this", kind & protocol.KIND)
-            if kind & (protocol.LET_THROUGH | protocol.TURNED_AWAY):
+            if kind & (protocol.LET_THROUGH | protocol.ALREADY_REFUSED):
                 return protocol.OK, b""
             # A refusal would hit essential pods too. Without a reply, the door's fallback decides.
             raise protocol.ProtocolError("the request has no reply") from None

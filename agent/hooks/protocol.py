@@ -29,7 +29,7 @@ KIND = 0x1F
 # Flags on a request's kind.
 REPLAYED = 0x20  # an agent died with this request open; the runtime still waits for the reply
 LET_THROUGH = 0x40  # the relay has answered the runtime with success; the reply goes nowhere
-TURNED_AWAY = 0x80  # the relay has answered the runtime with an error; the reply goes nowhere
+ALREADY_REFUSED = 0x80  # the relay has answered the runtime with an error; the reply goes nowhere
 
 # Replies.
 OK = 0  # the body is NRI's reply

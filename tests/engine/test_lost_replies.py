@@ -11,7 +11,7 @@ from tests.fakes.cluster import cpus, resources
 def test_a_resize_that_the_relay_refused_is_called_off(cluster, agent, size):
     db = cluster.run("db", 4)
     before, pod = cpus(db), cluster.pods[db.pod_id]
-    for agent.flags in 0, protocol.TURNED_AWAY:
+    for agent.flags in 0, protocol.ALREADY_REFUSED:
         agent.send(protocol.UPDATE, pod, db, resources(size))
     agent.flags = 0
     web = cluster.run("web", 1, "burstable")

@@ -152,7 +152,7 @@ def test_a_replayed_creation_gets_the_same_cpus_and_the_updates_again(cluster, a
     assert cpus(web) == POOL - cpus(db)
 
 
-@pytest.mark.parametrize("flag", [protocol.LET_THROUGH, protocol.TURNED_AWAY])
+@pytest.mark.parametrize("flag", [protocol.LET_THROUGH, protocol.ALREADY_REFUSED])
 def test_a_grant_that_came_too_late_is_taken_back(cluster, agent, flag):
     pod = cluster.run_pod("db")
     db = cluster.describe(pod, cpu=4)

@@ -61,7 +61,7 @@ def test_the_frames_keep_their_numbers():
     later = protocol.UPDATE, protocol.POST_UPDATE, protocol.STOP, protocol.REMOVE
     assert (pods, creation, later) == ((1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11))
     assert (protocol.CONFIGURE, protocol.SYNCHRONIZE, protocol.OCI, protocol.KIND) == (16, 17, 18, 0x1F)
-    assert (protocol.REPLAYED, protocol.LET_THROUGH, protocol.TURNED_AWAY) == (0x20, 0x40, 0x80)
+    assert (protocol.REPLAYED, protocol.LET_THROUGH, protocol.ALREADY_REFUSED) == (0x20, 0x40, 0x80)
     assert (protocol.OK, protocol.REFUSED, protocol.NEED_SYNC, protocol.BYE) == (0, 1, 2, 3)
     assert protocol.frame(0x44, b"body") == b"\0\0\0\x04\x44body"
     assert protocol.Reader().feed(b"\0\0\0\x04\x44body") == [(0x44, b"body")]

@@ -158,7 +158,8 @@ def test_an_update_resizes_and_one_that_fails_is_undone(door):
 
 def test_podmans_update_comes_in_a_file_which_stays_as_it_was(door):
     name = door.create(*by_podman("box", 2, EXCLUSIVE))
-    (file := door.host.folder / "given.json").write_text(text := '{"cpu":{"quota":400000,"period":100000}}')
+    file, text = door.host.folder / "given.json", '{"cpu":{"quota":400000,"period":100000}}'
+    file.write_text(text)
     assert door.wrap("update", f"--resources={file}", name) == (0, "")
     assert (door.resources()["cpu"]["cpus"], file.read_text()) == ("2-5", text)
 

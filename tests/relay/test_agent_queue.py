@@ -3,7 +3,7 @@
 import pytest
 
 from agent.hooks import protocol
-from agent.hooks.protocol import CREATE, LET_THROUGH, REPLAYED, RUN_POD, SYNCHRONIZE, TURNED_AWAY
+from agent.hooks.protocol import ALREADY_REFUSED, CREATE, LET_THROUGH, REPLAYED, RUN_POD, SYNCHRONIZE
 from agent.hooks.relay import agent_queue
 from agent.hooks.relay.backoff import NEVER, Backoff
 from agent.hooks.relay.connections import SessionRouter
@@ -89,7 +89,9 @@ def test_nothing_is_due_while_idle(core):
     assert core.agent_queue.deadline() == core.agent_queue.connect_at() == core.router.connect_at() == NEVER
 
 
-@pytest.mark.parametrize(("status", "flag"), [(protocol.OK, LET_THROUGH), (protocol.REFUSED, TURNED_AWAY)])
+@pytest.mark.parametrize(
+    ("status", "flag"), [(protocol.OK, LET_THROUGH), (protocol.REFUSED, ALREADY_REFUSED)]
+)
 def test_the_fallback_answers_at_four_fifths_of_the_timeout(core, status, flag):
     core.fallback = status, b"fallback"
     core.call(CREATE)

@@ -113,7 +113,7 @@ def test_an_absent_agent_catches_up(runtime, start, home):
     agent = Agent(home)
     agent.accept()
     agent.serve(protocol.SYNCHRONIZE | protocol.LET_THROUGH)
-    agent.serve(protocol.CREATE | protocol.TURNED_AWAY)
+    agent.serve(protocol.CREATE | protocol.ALREADY_REFUSED)
     agent.serve(protocol.REMOVE_POD)
     assert relay.log().count("cannot reach the agent") == 1
     agent.close()

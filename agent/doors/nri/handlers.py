@@ -47,7 +47,7 @@ class Handlers:
 
     def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
         engine = self._engine
-        answered = flags & (protocol.LET_THROUGH | protocol.TURNED_AWAY)
+        answered = flags & (protocol.LET_THROUGH | protocol.ALREADY_REFUSED)
         if kind == protocol.CONFIGURE:
             greeting = nri.Configure.FromString(body)
             engine.set_runtime(Runtime(greeting.runtime_name, greeting.runtime_version))
@@ -90,7 +90,7 @@ class Handlers:
                 engine.start(container)
             case protocol.POST_START:
                 engine.started(container)
-            case protocol.UPDATE if answered == protocol.TURNED_AWAY:
+            case protocol.UPDATE if answered == protocol.ALREADY_REFUSED:
                 engine.missed_update(container, translate.wanted(wanted, container))
             case protocol.UPDATE:
                 updates = engine.update(container, translate.wanted(wanted, container))

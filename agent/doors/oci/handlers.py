@@ -1,9 +1,10 @@
-"""The agent's side of the OCI door: a client's question in, its answer out."""
+"""The agent's side of the OCI door: a client's request in, its answer out."""
 
 import logging
 import marshal
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,16 @@ from agent.errors import Refusal, SetupError
 from agent.hooks import protocol
 from agent.hooks.oci import spec_edits, spec_json, translate
 from agent.hooks.oci.spec_json import Table
+from agent.hooks.protocol import OciStep
 from agent.placement.records import OCI, STARTED, Grant
 from agent.policy import annotations
 from agent.workload import PLACEMENT_MOUNT, Container
 
+Fields = dict[str, Any]  # of a request
 Answer = dict[str, Any]
 
+# Past its deadline the client has used the fallback for these, and a decision would reach no container.
+_DECISIONS = (OciStep.CREATE, OciStep.CREATE_HOOK, OciStep.UPDATE)
 _USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"
 
 log = logging.getLogger(__name__)
@@ -30,12 +35,24 @@ class Handlers:
     def __init__(self, engine: Engine, discovery: Discovery) -> None:
         self._engine, self._grants, self._tree = engine, engine.view.ledger.grants, engine.view.tree
         self._discovery = discovery
+        self._by_step: dict[str, Callable[[Fields], Answer | None]] = {
+            OciStep.CREATE: self._on_create,
+            OciStep.CREATED: self._on_created,
+            OciStep.CREATE_FAILED: self._on_create_failed,
+            OciStep.UPDATE: self._on_update,
+            OciStep.UPDATED: self._on_updated,
+            OciStep.UPDATE_FAILED: self._on_update_failed,
+            OciStep.DELETED: self._on_deleted,
+            OciStep.MISSED: self._on_missed,
+            OciStep.CREATE_HOOK: self._on_create_hook,
+            OciStep.POSTSTOP_HOOK: self._on_poststop_hook,
+        }
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         asked = marshal.loads(body)
         step, replayed = asked["step"], bool(flagged & protocol.REPLAYED)
-        if step in ("create", "hook", "update") and time.monotonic() > asked["deadline"]:
-            return protocol.REFUSED, b"the agent came too late"  # the client has gone by the fallback
+        if step in _DECISIONS and time.monotonic() > asked["deadline"]:
+            return protocol.REFUSED, b"the agent came too late"
         try:
             if OCI not in self._engine.view.ledger.node_state.doors:
                 self._discovery.look()
@@ -61,33 +78,72 @@ class Handlers:
         if self._engine.view.has_pending_updates:
             self._engine.write_updates(self._engine.take_pending_updates())
 
-    def _dispatch(self, step: str, asked: dict[str, Any]) -> Answer | None:
-        if step == "hook":
-            return self._hook(translate.state(asked["state"]))
-        if step in ("create", "created"):
-            spec = spec_json.load(asked["spec"], f"{asked['bundle']}/config.json")
-            found = translate.container(asked["id"], spec)._replace(oci=True)
-            if translate.is_sandbox(spec, found):
-                self._engine.run_pod(found.pod)
-                return {"follow": self._tree.version == 1}  # where its new cpuset turns balancing back on
-            if step == "create":
-                return self._create(found, asked["bundle"], spec)
-            self._engine.start(found)
-            return None
-        grant = self._grants.rows.get(
-            translate.state(asked["state"]).id if step == "poststop" else asked["id"]
-        )
-        if not grant:
-            return None
-        if step in ("failed", "deleted", "poststop"):
-            # A delete may have failed, and a late poststop may find a new container under the same id.
-            if (grant.oci or not self._discovery.nri_is_up) and (
-                step == "failed" or not self._tree.threads(grant.cgroup)
-            ):
-                self._discovery.release(grant)
-        elif step != "missed" and (grant.standalone or not self._discovery.nri_is_up):
-            return self._update(step, grant, asked)
+    def _dispatch(self, step: str, asked: Fields) -> Answer | None:
+        if step not in self._by_step:
+            raise Refusal(f"the agent knows no step {step!r}; restart bayplan.service")
+        return self._by_step[step](asked)
+
+    def _on_create(self, asked: Fields) -> Answer | None:
+        found, spec = _container_and_spec(asked)
+        if translate.is_sandbox(spec, found):
+            return self._run_sandbox(found)
+        return self._create(found, asked["bundle"], spec)
+
+    def _on_created(self, asked: Fields) -> Answer | None:
+        found, spec = _container_and_spec(asked)
+        if translate.is_sandbox(spec, found):
+            return self._run_sandbox(found)
+        self._engine.start(found)
         return None
+
+    def _on_create_failed(self, asked: Fields) -> None:
+        if grant := self._grant_to_release(asked["id"]):
+            self._discovery.release(grant)
+
+    def _on_update(self, asked: Fields) -> Answer | None:
+        grant = self._grant_to_update(asked["id"])
+        return self._update(grant, asked["resources"]) if grant else None
+
+    def _on_updated(self, asked: Fields) -> None:
+        if grant := self._grant_to_update(asked["id"]):
+            self._engine.updated(grant.container)
+
+    def _on_update_failed(self, asked: Fields) -> None:
+        if grant := self._grant_to_update(asked["id"]):
+            self._engine.failed_update(grant.id)
+            self._engine.updated(grant.container)
+
+    def _on_deleted(self, asked: Fields) -> None:
+        self._release_if_ended(asked["id"])
+
+    def _on_missed(self, _asked: Fields) -> None:
+        """The agent looks for missed containers before every request, so nothing is left to do."""
+
+    def _on_create_hook(self, asked: Fields) -> Answer | None:
+        return self._hook(translate.state(asked["state"]))
+
+    def _on_poststop_hook(self, asked: Fields) -> None:
+        self._release_if_ended(translate.state(asked["state"]).id)
+
+    def _run_sandbox(self, found: Container) -> Answer:
+        self._engine.run_pod(found.pod)
+        return {"follow": self._tree.version == 1}  # where its new cpuset turns balancing back on
+
+    def _grant_to_update(self, container_id: str) -> Grant | None:
+        """While the relay is connected, the updates of Kubernetes' containers come through NRI."""
+        grant = self._grants.rows.get(container_id)
+        return grant if grant and (grant.standalone or not self._discovery.nri_is_up) else None
+
+    def _grant_to_release(self, container_id: str) -> Grant | None:
+        """While the relay is connected, NRI releases the containers that came through it."""
+        grant = self._grants.rows.get(container_id)
+        return grant if grant and (grant.oci or not self._discovery.nri_is_up) else None
+
+    def _release_if_ended(self, container_id: str) -> None:
+        """A delete may have failed, and a late poststop may find a new container under the same id."""
+        grant = self._grant_to_release(container_id)
+        if grant and not self._tree.threads(grant.cgroup):
+            self._discovery.release(grant)
 
     def _is_others(self, found: Container) -> bool:
         """Whether NRI has handled it, or it has no cgroup that bayplan could find."""
@@ -126,14 +182,9 @@ class Handlers:
                 spec_edits.bind(spec, notice.folder, PLACEMENT_MOUNT, placement_file.OPTIONS)
         return {"spec": spec_json.dump(spec), "follow": True, "rlimits": _plain_rlimits(grant)}
 
-    def _update(self, step: str, grant: Grant, asked: dict[str, Any]) -> Answer | None:
+    def _update(self, grant: Grant, content: bytes) -> Answer:
         engine, current = self._engine, grant.container
-        if step == "not updated":
-            engine.failed_update(grant.id)
-        if step != "update":
-            engine.updated(current)
-            return None
-        resources = spec_json.load(asked["resources"], "the update's resources")
+        resources = spec_json.load(content, "the update's resources")
         # Callers repeat the device rules from their own copy of the spec, and crun refuses any that differ.
         with spec_json.well_formed("the update's resources"):
             for device in grant.devices if grant.oci and resources.get("devices") else ():
@@ -183,6 +234,11 @@ class Handlers:
             raise Refusal(f"systemd would undo a hook's {next(iter(keys))}; {_USE_WRAPPER}")
         if grant.cpus and self._tree.version and not self._tree.exists(grant.cgroup):
             raise Refusal(f"it has no cgroup at {grant.cgroup} for a hook to pin; {_USE_WRAPPER}")
+
+
+def _container_and_spec(asked: Fields) -> tuple[Container, Table]:
+    spec = spec_json.load(asked["spec"], f"{asked['bundle']}/config.json")
+    return translate.container(asked["id"], spec)._replace(oci=True), spec
 
 
 def _plain_rlimits(grant: Grant) -> dict[str, tuple[int, ...]]:

@@ -241,7 +241,7 @@ class AgentQueue:
     def _answer_without_agent(self, entry: _Entry, why: str) -> None:
         assert entry.call
         self._answer_from_fallback(entry.call, why)
-        self._queue_outcome(entry, protocol.TURNED_AWAY if entry.call.refused else protocol.LET_THROUGH)
+        self._queue_outcome(entry, protocol.ALREADY_REFUSED if entry.call.refused else protocol.LET_THROUGH)
 
     def _answer_from_fallback(self, call: Call, why: str) -> None:
         status, body = self._fallback(call.kind, call.body)
