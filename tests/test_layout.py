@@ -67,7 +67,7 @@ RESTRICTED = {
     "sent=": ("agent.engine.pending_updates", "agent.placement.ledger"),  # which only forgets it
 }
 
-NOT_YET = ("agent.engine.dry_run", "agent.hooks.oci.spec_edits", "agent.install.preview")
+NOT_YET = ("agent.hooks.oci.spec_edits",)
 
 
 def is_among(name, modules):

@@ -11,7 +11,6 @@ from agent.cli import terminal
 from agent.doctor import config_effects, snapshot
 from agent.doctor.config_effects import Effect
 from agent.doctor.findings import short_list
-from agent.engine.dry_run import Stage
 from agent.errors import SetupError, counted
 from agent.policy import config
 from agent.topology import cpulist
@@ -24,7 +23,7 @@ _HEADINGS = {
 }
 
 
-class Verdict(NamedTuple):
+class Result(NamedTuple):
     valid: bool
     error: str = ""
     files: tuple[str, ...] = ()
@@ -46,27 +45,27 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    verdict = _judge(os.path.abspath(arguments.config), arguments.file)
+    result = _check(os.path.abspath(arguments.config), arguments.file)
     if arguments.json:
-        terminal.print_json(verdict._asdict() | {"effects": [it._asdict() for it in verdict.effects]})
+        terminal.print_json(result._asdict() | {"effects": [it._asdict() for it in result.effects]})
     else:
-        _show(verdict, Console(highlight=False))
-    grave = any(
-        effect.kind in (config_effects.REFUSED, config_effects.ON_RESERVED) for effect in verdict.effects
+        _show(result, Console(highlight=False))
+    needs_attention = any(
+        effect.kind in (config_effects.REFUSED, config_effects.ON_RESERVED) for effect in result.effects
     )
-    return 3 if grave or not verdict.valid else 0
+    return 3 if needs_attention or not result.valid else 0
 
 
-def _judge(main: str, candidate: str) -> Verdict:
+def _check(main: str, candidate: str) -> Result:
     if candidate and not os.path.exists(candidate):
         raise SetupError(f"there is no {candidate}; name a TOML file, or none to check the node's own")
     try:
         texts = config_files.read(main, candidate)
         loaded = config_files.check(texts)
     except SetupError as error:
-        return Verdict(False, str(error))
+        return Result(False, str(error))
     now = snapshot.take(main)
-    rehearsal = Stage(now).play(loaded)
+    outcome = snapshot.dry_run(now).restart_all(loaded)
 
     warnings = [f"no container was checked: {now.unreachable}"] if now.unreachable else []
     if now.listing.unreadable:
@@ -78,39 +77,38 @@ def _judge(main: str, candidate: str) -> Verdict:
     if loaded.agent.mode == "observe":
         warnings.append("in observe mode nothing moves, and containers start without their settings")
     before = now.config.paths if now.applied is None else config.parse(now.applied).paths
-    if moved := [
-        f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)
-    ]:
+    moved = [f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)]
+    if moved:
         warnings.append(
             f"a change of {short_list(moved, 6)} needs `bayplan install`: until then, the units and the "
             "commands go by different paths"
         )
-    return Verdict(
+    return Result(
         valid=True,
         files=tuple(texts),
         in_force=now.applied is not None and config.parse(now.applied) == loaded,
-        reserved=cpulist.render(rehearsal.pools.reserved),
-        shared=cpulist.render(rehearsal.shared),
-        containers=len(rehearsal.fates),
-        effects=tuple(config_effects.of(rehearsal, now.actual)),
+        reserved=cpulist.render(outcome.pools.reserved),
+        shared=cpulist.render(outcome.shared),
+        containers=len(outcome.predictions),
+        effects=tuple(config_effects.of(outcome, now.actual)),
         warnings=tuple(warnings),
     )
 
 
-def _show(verdict: Verdict, console: Console) -> None:
-    if not verdict.valid:
-        terminal.say(console, f"invalid: {verdict.error}", "red")
+def _show(result: Result, console: Console) -> None:
+    if not result.valid:
+        terminal.say(console, f"invalid: {result.error}", "red")
         return
-    state = "valid, and in force already" if verdict.in_force else "valid"
-    terminal.say(console, f"{state}: {', '.join(verdict.files) or 'no file, so the defaults'}")
-    terminal.say(console, f"reserved CPUs: {verdict.reserved or 'none'}; shared pool: {verdict.shared}")
+    state = "valid, and in force already" if result.in_force else "valid"
+    terminal.say(console, f"{state}: {', '.join(result.files) or 'no file, so the defaults'}")
+    terminal.say(console, f"reserved CPUs: {result.reserved or 'none'}; shared pool: {result.shared}")
     for kind, heading in _HEADINGS.items():
-        if rows := [effect for effect in verdict.effects if effect.kind == kind]:
+        if rows := [effect for effect in result.effects if effect.kind == kind]:
             console.print()
             terminal.say(console, heading, "bold")
         for row in rows:
             terminal.say(console, f"  {row.namespace}/{row.pod}/{row.container}: {row.message}")
-    if verdict.containers and not verdict.effects:
-        terminal.say(console, f"{counted(verdict.containers, 'container')} checked, and none is affected")
-    for warning in verdict.warnings:
+    if result.containers and not result.effects:
+        terminal.say(console, f"{counted(result.containers, 'container')} checked, and none is affected")
+    for warning in result.warnings:
         terminal.say(console, f"warning: {warning}", "yellow")

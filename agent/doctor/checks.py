@@ -10,7 +10,7 @@ from agent.doctor.facts import NodeFacts
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, from_message, short_list
 from agent.doctor.snapshot import Snapshot
 from agent.doors.installed_doors import NRI
-from agent.engine.dry_run import Rehearsal
+from agent.engine.dry_run import Outcome
 from agent.errors import counted
 from agent.install.units import RELAY
 from agent.placement import operator_moves
@@ -152,7 +152,7 @@ def agent(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
         yield Finding("agent", WARNING, message, "unless they have just ended, run `bayplan install` again")
 
 
-def configuration(snapshot: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]:
+def configuration(snapshot: Snapshot, outcome: Outcome) -> Iterator[Finding]:
     if snapshot.config_error:
         found = from_message(
             "configuration", PROBLEM, snapshot.config_error, "correct it, and run `bayplan config check`"
@@ -175,9 +175,9 @@ def configuration(snapshot: Snapshot, rehearsal: Rehearsal) -> Iterator[Finding]
             f"keep plugins.{name}.timeout_seconds under 80 % of the runtime's NRI timeout, by default 2 s"
         )
         yield Finding("configuration", WARNING, message, remedy)
-    for fate in rehearsal.fates:
-        if fate.grant and (taken := operator_moves.on_reserved(rehearsal.pools, fate.grant)):
-            pod = fate.container.pod
-            message = f"{fate.container.label} holds the reserved {cpulist.named('CPU', taken)}"
+    for prediction in outcome.predictions:
+        if prediction.grant and (taken := operator_moves.on_reserved(outcome.pools, prediction.grant)):
+            pod = prediction.container.pod
+            message = f"{prediction.container.label} holds the reserved {cpulist.named('CPU', taken)}"
             remedy = f"restart it, or run `bayplan repin {pod.namespace}/{pod.name}`"
             yield Finding("configuration", WARNING, message, remedy)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from agent.engine.dry_run import Prediction, Rehearsal
+from agent.engine.dry_run import Outcome, Prediction
 from agent.placement import groups, operator_moves
 from agent.placement.pools import Pools
 from agent.policy import settings, tuning
@@ -24,28 +24,29 @@ class Effect(NamedTuple):
     message: str
 
 
-def of(rehearsal: Rehearsal, actual: Mapping[str, Mask]) -> list[Effect]:
-    """Against what the containers have, not against the files on disk, which may be in force already."""
-    found = [
-        Effect(kind, fate.container.pod.namespace, fate.container.pod.name, fate.container.name, message)
-        for fate in rehearsal.fates
-        for kind, message in _effects(fate, rehearsal.pools, actual.get(fate.container.id, 0))
-    ]
+def of(outcome: Outcome, actual: Mapping[str, Mask]) -> list[Effect]:
+    """Compares with what the containers have. The files on disk may be in force already."""
+    found = []
+    for prediction in outcome.predictions:
+        container, pod = prediction.container, prediction.container.pod
+        for kind, message in _effects(prediction, outcome.pools, actual.get(container.id, 0)):
+            found.append(Effect(kind, pod.namespace, pod.name, container.name, message))
     return sorted(found, key=lambda effect: KINDS.index(effect.kind))
 
 
-def _effects(fate: Prediction, pools: Pools, actual: Mask) -> Iterator[tuple[str, str]]:
-    if fate.refusal:
-        yield REFUSED, fate.refusal
-    if not (grant := fate.grant):
+def _effects(prediction: Prediction, pools: Pools, actual: Mask) -> Iterator[tuple[str, str]]:
+    if prediction.refusal:
+        yield REFUSED, prediction.refusal
+    grant = prediction.grant
+    if grant is None:
         return
     if taken := operator_moves.on_reserved(pools, grant):
         yield ON_RESERVED, f"it holds {cpulist.named('CPU', taken)}, which this configuration reserves"
     now = (actual or pools.machine.online) & pools.machine.online
-    if groups.group_of(grant).follows_pool and fate.cpuset != now:
-        yield AT_ONCE, f"cpuset: {cpulist.render(now)} -> {cpulist.render(fate.cpuset)}"
-    if fate.request:
-        before, after = _shown(grant.request), _shown(fate.request)
+    if groups.group_of(grant).follows_pool and prediction.cpuset != now:
+        yield AT_ONCE, f"cpuset: {cpulist.render(now)} -> {cpulist.render(prediction.cpuset)}"
+    if prediction.request:
+        before, after = _shown(grant.request), _shown(prediction.request)
         names = [name for name in before | after if before.get(name) != after.get(name)]
         if names:
             changes = (f"{name}: {before.get(name, 'unset')} -> {after.get(name, 'unset')}" for name in names)

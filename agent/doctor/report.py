@@ -5,7 +5,6 @@ from typing import NamedTuple
 from agent import config_files
 from agent.doctor import admission, checks, conflicts, facts, snapshot
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding
-from agent.engine.dry_run import Stage
 from agent.errors import counted
 from agent.policy import peer_warnings
 
@@ -38,37 +37,39 @@ def make(main: str) -> Report:
     node = facts.gather(main, config_files.find_paths(main))
     now = snapshot.take(main)
     node = node._replace(observing=now.config.agent.mode == "observe")
-    stage = Stage(now)
-    rehearsal = stage.play(now.config)
-    admitted = admission.admit(now.texts, stage.containers, stage.request)
-    after = stage.play(admitted.config) if admitted.toml else rehearsal
+    dry_run = snapshot.dry_run(now)
+    outcome = dry_run.restart_all(now.config)
+    admitted = admission.admit(now.texts, dry_run.containers, dry_run.request)
+    after = dry_run.restart_all(admitted.config) if admitted.toml else outcome
 
     refused, ignored = [], []
-    for fate, later in zip(rehearsal.fates, after.fates, strict=True):
-        container, pod = fate.container, fate.container.pod
-        if fate.refusal:
-            obstacle = later.refusal and admitted.obstacles.get(container.id, later.refusal)
-            refused.append(Refused(pod.namespace, pod.name, container.name, fate.refusal, obstacle))
-        if fate.request:
-            notes = [note for note in fate.request.notes if note.startswith(peer_warnings.START)]
+    for prediction, with_drop_in in zip(outcome.predictions, after.predictions, strict=True):
+        container, pod = prediction.container, prediction.container.pod
+        if prediction.refusal:
+            obstacle = (
+                admitted.obstacles.get(container.id, with_drop_in.refusal) if with_drop_in.refusal else ""
+            )
+            refused.append(Refused(pod.namespace, pod.name, container.name, prediction.refusal, obstacle))
+        if prediction.request:
+            notes = [note for note in prediction.request.notes if note.startswith(peer_warnings.START)]
         else:
             notes = peer_warnings.notes(pod.annotations, container.name, now.listing.runtime)
         ignored += [Ignored(pod.namespace, pod.name, container.name, note) for note in notes]
 
-    pod_names = [f"{each.pod.namespace}/{each.pod.name}" for each in stage.containers]
+    pod_names = [f"{each.pod.namespace}/{each.pod.name}" for each in dry_run.containers]
     others = [
         *conflicts.kubelet(now.kubelet, now.config.cpu.reserved or 0),
         *conflicts.plugins((words[0] for words in now.commands), node.plugin_files, pod_names),
     ]
     findings = [
-        *checks.kernel(node, stage.machine, now.config),
+        *checks.kernel(node, dry_run.machine, now.config),
         *checks.cgroups(node),
         *checks.runtime(node, now),
         *checks.units(node),
         *checks.agent(node, now),
-        *checks.configuration(now, rehearsal),
+        *checks.configuration(now, outcome),
         *(map(conflicts.while_observing, others) if node.observing else others),
-        *([] if now.unreachable else _about_pods(len(stage.containers), refused, ignored)),
+        *([] if now.unreachable else _about_pods(len(dry_run.containers), refused, ignored)),
     ]
     file = admission.file_name(main, now.texts) if admitted.toml else ""
     return Report(findings, refused, ignored, admitted.toml, file)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
 from agent.engine import kernel_cpusets
+from agent.engine.dry_run import DryRun
 from agent.errors import SetupError
 from agent.host import kernel, kubelet, processes
 from agent.host.kubelet import Kubelet
@@ -75,6 +76,18 @@ def take(main: str) -> Snapshot:
         ledger=_ledger(paths),
         actual={each.id: tree.effective(each.cgroup, CPUS) or each.cpus for each in observed},
     )
+
+
+def dry_run(snapshot: Snapshot) -> DryRun:
+    containers = []
+    for container in snapshot.listing.containers:
+        size, grant = container.size, snapshot.ledger.grants.rows.get(container.id)
+        if grant and grant.request.size.millicpus:  # CRI-O's spec does not follow a resize
+            size = size._replace(millicpus=grant.request.size.millicpus)
+        # Under NRI the agent knows the runtime's version. The OCI door has only the name from the spec.
+        runtime = container.runtime if grant and grant.oci else None
+        containers.append(container._replace(size=size, runtime=runtime))
+    return DryRun(snapshot.config, snapshot.ledger, containers, snapshot.listing.runtime)
 
 
 def _ledger(paths: config.Paths) -> Ledger:

@@ -27,8 +27,7 @@ def creation(
     can_edit_spec: bool = True,
 ) -> Grant:
     """From annotations to a request, and on to a grant. Without `plugins`, none is asked."""
-    request = environment.request(container, ledger.node_state.runtime)
-    request = assume_huge_pages(ledger, container, request)
+    request = request_of(environment, ledger, container)
     if request.pinned or request.pod_scoped:
         _forget_ended_pods(environment, ledger)
     check = partial(preflight.check, environment, ledger)
@@ -40,6 +39,11 @@ def creation(
         grant = lifecycle.admit(environment.pools, ledger, container, _noting_unasked_plugins(request), now)
     check(grant)
     return grant
+
+
+def request_of(environment: Environment, ledger: Ledger, container: Container) -> Request:
+    request = environment.request(container, ledger.node_state.runtime)
+    return assume_huge_pages(ledger, container, request)
 
 
 def resize(

@@ -1,23 +1,26 @@
-"""Restarts every container in turn under some configuration, by the agent's own rules but only in memory."""
+"""The dry run of `doctor`, `config check` and `install`: it restarts every container in turn, in memory.
+
+It decides with `decide.creation`, as `Engine.create` does. It works on copies of the ledger, and has neither
+a store nor a `HostWriter`, so it can change nothing. Resource plugins are not asked.
+"""
 
 import copy
-import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from agent import config_files
-from agent.doctor.snapshot import Snapshot
-from agent.engine import decide, preflight, sync
+from agent.engine import decide, sync
 from agent.environment import Environment, Mode
 from agent.errors import Refusal
 from agent.placement import lifecycle
+from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
 from agent.policy import resolve
 from agent.policy.config import Config
 from agent.policy.request import Request
 from agent.topology.cpulist import Mask
-from agent.workload import Container
+from agent.workload import Container, Runtime
 
 
 class Prediction(NamedTuple):
@@ -28,60 +31,58 @@ class Prediction(NamedTuple):
     refusal: str
 
 
-class Rehearsal(NamedTuple):
+class Outcome(NamedTuple):
     pools: Pools
     shared: Mask  # before any restart
-    fates: list[Prediction]
+    predictions: list[Prediction]
 
 
-class Stage:
-    """Raises SetupError if the machine cannot be read."""
+class DryRun:
+    def __init__(
+        self, config: Config, ledger: Ledger, containers: Iterable[Container], runtime: Runtime
+    ) -> None:
+        """Adopts the running containers that the ledger lacks, as the agent would on its first start.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._paths, self._runtime = snapshot.config.paths, snapshot.listing.runtime
-        self._environment = environment = Environment(config_files.Fixed(snapshot.config), Mode.SIMULATE)
-        self._ledger = ledger = copy.deepcopy(snapshot.ledger)
-        self.machine = environment.pools.machine
-        self.containers = [self._completed(each, ledger.grants.rows) for each in snapshot.listing.containers]
-        # As the agent would on its first start.
+        `runtime` is for the containers that name none. Raises SetupError if the machine cannot be read.
+        """
+        self._paths, self._runtime = config.paths, runtime
+        self._environment = self._environment_for(config)
+        self._ledger = copy.deepcopy(ledger)
+        self.machine = self._environment.pools.machine
+        self.containers = [self._environment.with_pod_huge_pages(each) for each in containers]
+
+        now = self._environment.now()
         running = [each for each in self.containers if each.running]
-        sync.prune(ledger, [each.pod for each in self.containers], running, time.time())
-        ledger.note(runtime=self._runtime)
-        sync.adopt(
-            environment, ledger, [c for c in running if c.id not in ledger.grants.rows], set(), time.time()
-        )
-        ledger.accept()
+        sync.prune(self._ledger, [each.pod for each in self.containers], running, now)
+        self._ledger.note(runtime=runtime)
+        unknown = [each for each in running if each.id not in self._ledger.grants.rows]
+        sync.adopt(self._environment, self._ledger, unknown, set(), now)
+        self._ledger.accept()
 
     def request(self, container: Container, config: Config) -> Request:
-        runtime = container.runtime or self._runtime
-        return resolve.resolve(
-            container, config, runtime, self._environment, locator=self._environment.locator
-        )
+        """Only what the configuration says about the container, with no placement. Raises Refusal."""
+        host, runtime = self._environment, container.runtime or self._runtime
+        return resolve.resolve(container, config, runtime, host, locator=host.locator)
 
-    def play(self, config: Config) -> Rehearsal:
-        config = config_files.complete(config, self._paths)
-        pools, ledger, fates = Pools.configured(self.machine, config), copy.deepcopy(self._ledger), []
+    def restart_all(self, config: Config) -> Outcome:
+        """Each call starts from the containers as they run now."""
+        environment, ledger = self._environment_for(config), copy.deepcopy(self._ledger)
+        pools, predictions = environment.pools, []
+        plan = self._ledger.plan(pools)
         for container in self.containers:
             grant = self._ledger.grants.rows.get(container.id) if container.running else None
-            cpuset = self._ledger.plan(pools).cpuset(grant) if grant else 0
+            cpuset = plan.cpuset(grant) if grant else 0
             try:
-                request = decide.assume_huge_pages(ledger, container, self.request(container, config))
+                request = decide.request_of(environment, ledger, container)
                 if grant:  # one that has ended may be an init container, whose CPUs have gone to the next
-                    new = lifecycle.create(pools, ledger, container, request, time.time())
-                    self._environment.pools = pools
-                    preflight.check(self._environment, ledger, new)
+                    new = decide.creation(environment, ledger, container, environment.now(), plugins=None)
                     lifecycle.advance(ledger, new, STARTED)
                 ledger.accept()
-                fates.append(Prediction(container, grant, cpuset, request, ""))
+                predictions.append(Prediction(container, grant, cpuset, request, ""))
             except Refusal as refusal:
                 ledger.roll_back()
-                fates.append(Prediction(container, grant, cpuset, None, str(refusal)))
-        return Rehearsal(pools, pools.shared(self._ledger.grants.held), fates)
+                predictions.append(Prediction(container, grant, cpuset, None, str(refusal)))
+        return Outcome(pools, pools.shared(self._ledger.grants.held), predictions)
 
-    def _completed(self, container: Container, grants: Mapping[str, Grant]) -> Container:
-        container = self._environment.with_pod_huge_pages(container)
-        size, grant = container.size, grants.get(container.id)
-        if grant and grant.request.size.millicpus:  # CRI-O's spec does not follow a resize
-            size = size._replace(millicpus=grant.request.size.millicpus)
-        # The OCI door knows no runtime's version.
-        return container._replace(size=size, runtime=container.runtime if grant and grant.oci else None)
+    def _environment_for(self, config: Config) -> Environment:
+        return Environment(config_files.Fixed(config_files.complete(config, self._paths)), Mode.SIMULATE)

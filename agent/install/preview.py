@@ -1,9 +1,11 @@
-"""What installing will do to the containers that run now. The engine says so, on a copy of the machine."""
+"""Shows what installing will do to the containers that run now."""
 
+import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 
 from agent.cgroups.tree import CPUS, MEMS, Tree
-from agent.errors import Refusal, SetupError, counted
+from agent.errors import SetupError, counted
 from agent.hooks.oci import bundles
 from agent.host import kubelet, processes
 from agent.listing import from_bundles
@@ -24,27 +26,27 @@ REFUSE = "Will be refused at their next restart"
 
 
 def static_managers(paths: Paths) -> list[str]:
-    """Those that are set to be static, or last ran so."""
+    """The kubelet's managers that are configured as static, or last ran as static."""
     found = processes.inspect_kubelet(paths, processes.commands(paths.host_root))
-    said = *found.settings.items(), *found.states.items()
-    static = {key for key, policy in said if policy.value.lower() == "static"}
+    policies = *found.settings.items(), *found.states.items()
+    static = {key for key, policy in policies if policy.value.lower() == "static"}
     return [name for name, key in _MANAGERS.items() if key in static]
 
 
-def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
+def lines(config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
     tree = Tree(config.paths.host_root)
     found = sorted(_running(tree, podman=podman), key=lambda each: each.label)
     if not found:
         yield "No running container is affected."
         return
-    found, unread = _with_annotations(found, config.paths)
+    found, cri_error = _with_annotations(found, config.paths)
     yield f"{counted(len(found), 'running container')}, of which none is restarted:"
-    for title, entries in _fates(file, tree, found).items():
+    for title, entries in _effects(config, tree, found).items():
         if entries:
             yield f"  {title}:"
             yield from (f"    {printable(entry)}" for entry in entries)
-    if unread:
-        yield f"  Their pods' annotations are not taken into account: {printable(unread)}"
+    if cri_error:
+        yield f"  Their pods' annotations are not taken into account: {printable(cri_error)}"
     essential = [it for it in found if matches(it.pod.namespace, config.agent.essential_namespaces)]
     not_exempt = [it for it in essential if not _is_exempt(it, exemption)]
     if exemption and not_exempt:
@@ -52,31 +54,41 @@ def lines(file: str, config: Config, *, podman: bool, exemption: str) -> Iterato
         yield from (f"    {printable(each.label)}" for each in not_exempt)
 
 
-def _fates(file: str, tree: Tree, found: Sequence[Container]) -> dict[str, list[str]]:
-    from agent.simulate import node
+def _effects(config: Config, tree: Tree, containers: Sequence[Container]) -> dict[str, list[str]]:
+    """The lines for each heading."""
+    from agent.engine.dry_run import DryRun  # not for an upgrade or for uninstalling, which load this module
+    from agent.placement.ledger import Ledger
 
-    fates: dict[str, list[str]] = {title: [] for title in (KEEP, MOVE, STAY, PIN, REFUSE)}
-    with node.engine([], shape=None, folder=None, file=file) as engine:
-        engine.synchronize([each.pod for each in found], found)
-        for each in found:
-            grant, label = engine.view.ledger.grants.rows[each.id], each.label
-            now, then = (
-                tree.effective(each.cgroup, CPUS),
-                engine.view.plan.cpuset(grant),
-            )
-            if grant.cpus:
-                fates[KEEP].append(f"{label}: {cpulist.render(grant.cpus)}")
-            elif then in (0, now):
-                fates[STAY].append(label)
-            else:
-                loss = f", losing {cpulist.render(now & ~then)}" if now & ~then else ""
-                fates[MOVE].append(f"{label}: {cpulist.render(now)} becomes {cpulist.render(then)}{loss}")
-            try:
-                if engine._environment.request(each, node.RUNTIME).pinned and not grant.cpus:
-                    fates[PIN].append(label)
-            except Refusal as refusal:
-                fates[REFUSE].append(f"{label}: {refusal}")
-    return fates
+    with _without_log():
+        outcome = DryRun(config, Ledger(), containers, Runtime()).restart_all(config)
+    effects: dict[str, list[str]] = {title: [] for title in (KEEP, MOVE, STAY, PIN, REFUSE)}
+    for container, grant, planned, request, refusal in outcome.predictions:
+        label, actual = container.label, tree.effective(container.cgroup, CPUS)
+        own_cpus = grant.cpus if grant else 0
+        if own_cpus:
+            effects[KEEP].append(f"{label}: {cpulist.render(own_cpus)}")
+        elif planned in (0, actual):
+            effects[STAY].append(label)
+        else:
+            lost = actual & ~planned
+            loss = f", losing {cpulist.render(lost)}" if lost else ""
+            effects[MOVE].append(f"{label}: {cpulist.render(actual)} becomes {cpulist.render(planned)}{loss}")
+        if request is None:
+            effects[REFUSE].append(f"{label}: {refusal}")
+        elif request.pinned and not own_cpus:
+            effects[PIN].append(label)
+    return effects
+
+
+@contextlib.contextmanager
+def _without_log() -> Iterator[None]:
+    """Without a handler, Python would print the agent's warnings in the middle of the preview."""
+    logger, handler = logging.getLogger("agent"), logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _running(tree: Tree, *, podman: bool) -> Iterator[Container]:

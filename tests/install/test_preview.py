@@ -67,6 +67,40 @@ def test_the_effect_on_each_running_container_is_listed(node, monkeypatch):
     assert (kernel.snapshot(), kernel.writes) == (before, [])
 
 
+def test_a_container_that_will_not_fit_is_listed_as_refused(node, monkeypatch):
+    kernel = Kernel(node.host, monkeypatch)
+    for name in "first", "second":
+        add_running(node, kernel, name, 8, "guaranteed")
+    outcomes = sections(node.install(dry_run=True))
+    assert outcomes[preview.PIN] == ["default/first/main"]
+    (refusal,) = outcomes[preview.REFUSE]
+    assert refusal.startswith("default/second/main: it asks for 8 exclusive CPUs")
+
+
+def test_a_setting_that_the_host_lacks_is_listed_as_refused(node, monkeypatch):
+    kernel = Kernel(node.host, monkeypatch)
+    node.host.configure('tuning.cgroup_keys = ["misc.max"]')
+    add_running(node, kernel, "pinned", 2, "guaranteed", "4-5")
+    add_running(node, kernel, "tuned", 2, "guaranteed", "6-7")
+    node.cri.annotations = {"tuned": {"cgroup.bayplan": "misc.max=1"}}
+    before = kernel.snapshot(), node.snapshot()
+    outcomes = sections(node.install(dry_run=True))
+    assert outcomes[preview.KEEP] == ["default/pinned/main: 4-5", "default/tuned/main: 6-7"]
+    (refusal,) = outcomes[preview.REFUSE]
+    assert refusal.startswith("default/tuned/main") and "cgroups have no misc.max" in refusal
+    assert (kernel.snapshot(), node.snapshot()) == before
+
+
+def test_no_refusal_is_blamed_on_the_runtimes_unknown_version(node, monkeypatch):
+    kernel = Kernel(node.host, monkeypatch)
+    for name in "db", "web":
+        add_running(node, kernel, name, 2, "guaranteed")
+    node.cri.annotations = {"db": {"memory-policy.bayplan": "interleave"}}
+    outcomes = sections(node.install(dry_run=True))
+    assert preview.REFUSE not in outcomes
+    assert outcomes[preview.PIN] == ["default/db/main", "default/web/main"]
+
+
 def test_observe_mode_and_the_bypass_are_mentioned(node, monkeypatch):
     add_running(node, Kernel(node.host, monkeypatch), "web", 0.1, "burstable")
     node.host.configure('agent.mode = "observe"')

@@ -7,10 +7,10 @@ from agent import files
 from agent.cgroups.tree import CPUS, MEMS
 from agent.doors.oci import pod_lookup
 from agent.engine.core import Engine
-from agent.errors import Refusal
 from agent.hooks import relay_control
 from agent.hooks.oci import bundles, spec_json, translate
 from agent.hooks.oci.spec_json import Table
+from agent.listing import from_bundles
 from agent.placement.records import OCI, STARTED, Grant
 from agent.workload import Container
 
@@ -43,22 +43,17 @@ class Discovery:
                 files.replace(os.path.join(self._run_dir, bundles.IN_USE), "")
         self.sweep(everything=True)
         missed, by_nri = bundles.missed(self._run_dir), self.nri_is_up
-        found = []
-        for identifier, bundle in (bundles.known_to_runtimes(engine.view.paths.host_root) | missed).items():
-            known = engine.view.ledger.grants.rows.get(identifier)
-            if known and known.oci and known.phase != STARTED and identifier not in missed:
-                continue  # the wrapper is still at work on it
-            with contextlib.suppress(Refusal):
-                spec = spec_json.read(f"{bundle}/config.json")
-                each = translate.container(identifier, spec)
-                if each.pod.standalone:
-                    ours = identifier in missed or _is_ours(each, spec)
-                else:
-                    ours = not (
-                        by_nri and engine.view.ledger.node_state.synchronized
-                    ) and not translate.is_sandbox(spec, each)
-                if ours and self._tree.threads(each.cgroup):
-                    found.append(self._as_it_runs(each, bundle, by_nri))
+        known = bundles.known_to_runtimes(engine.view.paths.host_root)
+        folders = {key: folder for key, folder in known.items() if not self._is_being_created(key)} | missed
+        nri_lists_pods = by_nri and engine.view.ledger.node_state.synchronized
+
+        def is_wanted(container: Container, spec: Table) -> bool:
+            if container.pod.standalone:
+                return container.id in missed or _is_ours(container, spec)
+            return not nri_lists_pods
+
+        running = from_bundles.running(self._tree, folders, is_wanted)
+        found = [self._completed(each, folders[each.id], by_nri) for each in running]
         engine.write_updates(engine.adopt(found), also_by_nri=by_nri)
         bundles.forget_missed(self._run_dir)
 
@@ -79,16 +74,18 @@ class Discovery:
         if self._engine.view.has_pending_updates and self.nri_is_up:
             self._engine.write_updates(self._engine.take_pending_updates(), also_by_nri=True)
 
-    def _as_it_runs(self, found: Container, bundle: str, by_nri: bool) -> Container:
+    def _is_being_created(self, container_id: str) -> bool:
+        """The wrapper is still at work on such a container."""
+        grant = self._engine.view.ledger.grants.rows.get(container_id)
+        return grant is not None and grant.oci and grant.phase != STARTED
+
+    def _completed(self, found: Container, bundle: str, by_nri: bool) -> Container:
         if found.id not in self._engine.view.ledger.grants.rows:
             found = pod_lookup.completed(found, bundle, self._engine.view.config, thorough=True)
             # An update may have changed what its user first named.
             cpus, mems = (self._tree.mask(found.cgroup, name) for name in (CPUS, MEMS))
             found = found._replace(named_cpus=found.named_cpus and cpus, named_mems=found.named_mems and mems)
-        quota = files.read(self._tree.file(found.cgroup, self._tree.quota_file)) or ""
-        return found._replace(
-            running=True, throttled=quota[:1].isdigit(), oci=found.pod.standalone or not by_nri
-        )
+        return found._replace(oci=found.pod.standalone or not by_nri)
 
     def _has(self, name: str) -> bool:
         return os.access(f"{self._run_dir}/{name}", os.F_OK)  # os.path.exists raises and catches
@@ -97,4 +94,5 @@ class Discovery:
 def _is_ours(found: Container, spec: Table) -> bool:
     """Podman's, and any that came through this door. Docker's are not bayplan's to move."""
     hooks = spec_json.look(spec, "hooks").get("createRuntime") or ()
-    return "/libpod-" in found.cgroup or translate.is_marked(found.id, spec) or "bayplan-hook" in str(hooks)
+    has_hook = "bayplan-hook" in str(hooks)
+    return from_bundles.is_podmans(found) or translate.is_marked(found.id, spec) or has_hook
