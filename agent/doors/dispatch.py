@@ -34,9 +34,11 @@ class Dispatcher:
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         """From a request's kind with its flags, and its body, to the reply's."""
         self._discovery.catch_up()
-        door = self._oci if flagged & protocol.KIND == protocol.OCI else self._nri
+        is_oci = flagged & protocol.KIND == protocol.OCI
+        if not is_oci and self._nri.needs_synchronize(flagged):
+            return protocol.NEED_SYNC, b""
         try:
-            return door.handle(flagged, body)
+            return (self._oci if is_oci else self._nri).handle(flagged, body)
         finally:
             self.refresh_fallback_file()
 

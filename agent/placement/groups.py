@@ -39,6 +39,7 @@ class CpuGroup(NamedTuple):
     tuning: Tuning = tuning.NONE
     started: bool = False
     resizing: bool = False
+    moving: bool = False  # its own update has yet to be sent
 
     @property
     def follows_pool(self) -> bool:
@@ -76,6 +77,7 @@ def group_of(grant: Grant) -> CpuGroup:
         tuning=request.tuned,
         started=grant.phase == STARTED,
         resizing=grant.before_resize is not None,
+        moving=grant.needs_update,
     )
 
 

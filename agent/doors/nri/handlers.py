@@ -22,19 +22,17 @@ class Handlers:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
-        status, reply = self._decide(flagged, body)
-        if self._engine.view.observing and status != protocol.NEED_SYNC:
-            return protocol.OK, b""
-        return status, reply
+    def needs_synchronize(self, flagged: int) -> bool:
+        """Whether this request has to wait until the runtime has listed its containers."""
+        is_handshake = flagged & protocol.KIND in (protocol.CONFIGURE, protocol.SYNCHRONIZE)
+        return not is_handshake and NRI not in self._engine.view.ledger.node_state.doors
 
-    def _decide(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+        reply = self._answer(flagged, body)
+        return (protocol.OK, b"") if self._engine.view.observing else reply
+
+    def _answer(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         kind, flags = flagged & protocol.KIND, flagged & ~protocol.KIND
-        if NRI not in self._engine.view.ledger.node_state.doors and kind not in (
-            protocol.CONFIGURE,
-            protocol.SYNCHRONIZE,
-        ):
-            return protocol.NEED_SYNC, b""
         try:
             if flags:  # an earlier reply to this request, and the updates in it, went nowhere
                 self._engine.lost_reply()
