@@ -63,9 +63,10 @@ def test_below_a_slice_the_lists_stay_while_the_slice_loses_the_pinned_cpus():
     assert after.pool_cpusets.direct != before.pool_cpusets.direct
 
 
-def test_a_member_of_a_pool_comes_and_goes_with_no_new_plan():
+def test_a_member_of_a_pool_comes_and_goes_with_no_new_plan(monkeypatch):
     node = PureNode()
     pools = node.pools
+    monkeypatch.setattr(PureNode, "pools", pools)  # the same object for each event, as in the agent
     plan = node.ledger.plan(pools)
     node.stop(node.create(0.5))
     assert node.ledger.plan(pools) is plan
