@@ -84,11 +84,10 @@ class Environment:
         return container
 
     def request(self, container: Container, runtime: Runtime) -> Request:
-        request = resolve.resolve(
-            container, self.config, container.runtime or runtime, self, locator=self.locator
-        )
-        for note in request.notes:
-            if self.mode is not Mode.SIMULATE and note.startswith(peer_warnings.START):
+        runtime = container.runtime or runtime
+        request = resolve.resolve(container, self.config, runtime, self, locator=self.locator)
+        if request.notes and self.mode is not Mode.SIMULATE:
+            for note in peer_warnings.notes(container, runtime, self.config, request.profile):
                 log.warning("%s: %s", container.label, note)
         return request
 

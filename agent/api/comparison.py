@@ -12,11 +12,11 @@ from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
-from agent.policy import tuning
+from agent.policy import settings, tuning
 from agent.topology.cpulist import Mask, parse_hex, render
 
 
-def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[Setting]:
+def compare(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[Setting]:
     request = grant.request
     layers = tree.layers(grant.cgroup) if grant.phase == STARTED else []
     inner = layers[-1] if layers else ""
@@ -29,10 +29,10 @@ def settings(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator
     )
     if mems := grant.placement.mems:
         yield Setting("memory-nodes", request.numa, render(mems), render(tree.effective(inner, MEMS)))
-    for name, value in (request.tuning.shown() | dict(request.left_to_runtime)).items():
+    for name, value in (settings.shown(request.tuning) | dict(request.left_to_runtime)).items():
         granted = "by CRI-O" if name in request.left_to_runtime else value if request.pinned else "skipped"
         actual = _tuning(tree, pools, grant, name, inner) if inner and grant.cpus else ""
-        yield Setting(tuning.spelt(name), value, granted, actual)
+        yield Setting(settings.public_name(name), value, granted, actual)
     for key, value in request.cgroup_keys.items():
         yield Setting(key, value, value, (inner and files.read(tree.file(inner, key))) or "")
     if request.rlimits:
@@ -60,7 +60,9 @@ def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> s
             return ", ".join(dict.fromkeys(filter(None, map(threads.scheduling, tree.threads(cgroup)))))
         case "realtime_budget":
             return (
-                "" if (budget := rt_runtime.actual(tree, grant.cgroup)) is None else tuning.show(name, budget)
+                ""
+                if (budget := rt_runtime.actual(tree, grant.cgroup)) is None
+                else settings.show(name, budget)
             )
         case "wake_latency" | "governor" | "frequency":
             return power.actual(root, name, cpus)

@@ -5,16 +5,11 @@ from agent.engine.view import View
 from agent.gen.rpc.bayplan import v1
 from agent.placement import explain
 from agent.placement.records import Grant, Refused
-from agent.policy import tuning
+from agent.policy import settings
 from agent.policy.request import Request
 from agent.topology.cpulist import render
 from agent.topology.machine import Node
 from agent.topology.sysfs import UNKNOWN_SIZE
-
-_OPTIONS = (
-    *("numa", "numa_scope", "numa_spread", "prefer", "align", "cores", "core_type", "smt", "plus_shared"),
-    *("bind_memory", "memory_type", "memory_policy"),
-)
 
 
 def status(view: View) -> v1.Status:
@@ -77,7 +72,7 @@ def _container(view: View, grant: Grant) -> v1.Container:
         rlimits={kind: str(limit) for kind, limit in request.rlimits.items()},
         devices=[device.path for device in grant.devices] + grant.from_plugins,
         notes=list(grant.notes),
-        settings=list(comparison.settings(view.tree, view.pools, view.ledger, grant)),
+        settings=list(comparison.compare(view.tree, view.pools, view.ledger, grant)),
         exclusive_cpus=render(grant.cpus),
         idle_cpus=render(grant.placement.hidden),
         options=_options(request),
@@ -96,8 +91,4 @@ def _node(view: View, node: Node) -> v1.Node:
 
 
 def _options(request: Request) -> dict[str, str]:
-    return {
-        tuning.spelt(name): ",".join(value) if isinstance(value, tuple) else tuning.show(name, value)
-        for name in _OPTIONS
-        if (value := getattr(request, name)) != Request._field_defaults[name]
-    }
+    return {settings.public_name(name): value for name, value in settings.shown(request).items()}

@@ -6,14 +6,12 @@ from typing import NamedTuple
 from agent.engine.dry_run import Outcome, Prediction
 from agent.placement import groups, operator_moves
 from agent.placement.pools import Pools
-from agent.policy import settings, tuning
+from agent.policy import settings
 from agent.policy.request import Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 AT_ONCE, AT_RESTART, REFUSED, ON_RESERVED = KINDS = "at-once", "at-restart", "refused", "on-reserved"
-
-_PLAIN = [name for name in settings.PARSERS if name in Request._fields and name not in ("rlimits", "devices")]
 
 
 class Effect(NamedTuple):
@@ -56,10 +54,12 @@ def _effects(prediction: Prediction, pools: Pools, actual: Mask) -> Iterator[tup
 def _shown(request: Request) -> dict[str, str]:
     """The settings that apply, as an annotation would spell them."""
     shown = {"cpus": request.pool, "profile": request.profile}
-    for name in _PLAIN if request.pinned or request.pod_scoped else ():
-        if (value := getattr(request, name)) != Request._field_defaults[name]:
-            shown[name] = ",".join(map(str, value)) if isinstance(value, tuple) else tuning.show(name, value)
-    shown = {tuning.spelt(name): value for name, value in (shown | request.tuned.shown()).items()}
+    if request.pinned or request.pod_scoped:
+        shown |= settings.shown(request)
+        shown["plugins"] = str(request.plugins) if request.plugins else ""
+    shown = {
+        settings.public_name(name): value for name, value in (shown | settings.shown(request.tuned)).items()
+    }
     shown |= {f"rlimit {kind}": str(limit) for kind, limit in request.rlimits.items()}
     shown["devices"] = ",".join(sorted(device.path for device in request.devices))
     return {name: value for name, value in (shown | dict(request.cgroup_keys)).items() if value}

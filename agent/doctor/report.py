@@ -50,10 +50,8 @@ def make(main: str) -> Report:
                 admitted.obstacles.get(container.id, with_drop_in.refusal) if with_drop_in.refusal else ""
             )
             refused.append(Refused(pod.namespace, pod.name, container.name, prediction.refusal, obstacle))
-        if prediction.request:
-            notes = [note for note in prediction.request.notes if note.startswith(peer_warnings.START)]
-        else:
-            notes = peer_warnings.notes(pod.annotations, container.name, now.listing.runtime)
+        profile = prediction.request.profile if prediction.request else ""
+        notes = peer_warnings.notes(container, container.runtime or now.listing.runtime, now.config, profile)
         ignored += [Ignored(pod.namespace, pod.name, container.name, note) for note in notes]
 
     pod_names = [f"{each.pod.namespace}/{each.pod.name}" for each in dry_run.containers]

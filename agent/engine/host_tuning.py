@@ -16,7 +16,7 @@ from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
-from agent.policy import tuning
+from agent.policy import settings, tuning
 from agent.problem import Problem, Reason
 from agent.topology import cpulist, sysfs
 from agent.topology.cpulist import Mask
@@ -85,7 +85,7 @@ class HostTuner:
             if not hit:
                 self._failing[key] = why
             for grant, name in hit:
-                self._failing.setdefault(grant.id, f"{tuning.spelt(name)} cannot be set: {why}")
+                self._failing.setdefault(grant.id, f"{settings.public_name(name)} cannot be set: {why}")
         for path in repaired:
             if not path.endswith(tuple(map(os.path.basename, power.ENDS))):
                 self._on_repair(f"{path} had been changed, and was set again")

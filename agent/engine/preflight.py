@@ -10,7 +10,7 @@ from agent.host import interrupts, power
 from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.records import Grant
-from agent.policy import tuning
+from agent.policy import settings, tuning
 
 
 def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
@@ -22,7 +22,7 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
-        raise Refusal(f"{tuning.spelt(name)} ({origin}) cannot be had: {why}")
+        raise Refusal(f"{settings.public_name(name)} ({origin}) cannot be had: {why}")
 
 
 def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:

@@ -89,6 +89,6 @@ def actual(root: str, name: str, cpus: Mask) -> str:
             text = files.read(_file(root, cpu, _GOVERNOR)) or ""
         else:
             word = files.read(_file(root, cpu, _LATENCY)) or ""
-            text = word and tuning.show(name, {v: k for k, v in _LATENCY_WORDS.items()}.get(word, word))
+            text = word and tuning.show_latency({v: k for k, v in _LATENCY_WORDS.items()}.get(word, word))
         found[text] = None
     return ", ".join(found)

@@ -7,7 +7,7 @@ from agent.placement import memory
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
-from agent.policy import settings, tuning
+from agent.policy import settings
 from agent.policy.request import Request
 from agent.policy.values import listed
 from agent.topology import cpulist
@@ -41,13 +41,12 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
 def _settings(request: Request) -> Iterator[str]:
     by_origin: dict[str, list[str]] = {}
     for name, origin in request.origins.items():
-        value = request.wants if name == "cpus" else getattr(request, name, None)
-        if isinstance(value, bool):
-            value = "on" if value else "off"
-        elif name == "memory_type":
-            value = ",".join(request.memory_type)
-        word = tuning.spelt(name)
-        by_origin.setdefault(origin, []).append(f"{word}={value}" if isinstance(value, str) else word)
+        word = settings.public_name(name)
+        if name == "cpus":
+            word += f"={request.wants}"
+        elif name in settings.OPTIONS:
+            word += f"={settings.show(name, getattr(request, name))}"
+        by_origin.setdefault(origin, []).append(word)
     for origin, words in by_origin.items():
         yield f"{origin} sets {listed(words, 'and')}"
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from agent.environment import Environment, Mode
 from agent.placement.records import PluginHealth, PluginLease
 from agent.plugins.errors import Fault, Late
-from agent.policy import annotations, plugins, profiles
+from agent.policy import resolve, annotations, plugins, profiles
 from agent.policy.plugins import Plugin
 from agent.policy.values import matches
 from agent.state.transaction import Store
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 # For a check that no container waits for. It leaves a plugin time to start.
 PATIENCE_SECONDS = 10.0
 
-_KEY, _PROFILE = f"plugins{annotations.SUFFIX}", f"profile{annotations.SUFFIX}"
 _UNLISTED = Plugin()
 
 log = logging.getLogger(__name__)
@@ -80,18 +79,7 @@ class PluginManager:
 
     def expect(self, pod: Pod) -> None:
         """Has a new pod's plugins started, and gRPC imported, while the runtime is busy with its sandbox."""
-        config, names = self.environment.config, set[str]()
-        notes = {key.strip().lower(): text for key, text in pod.annotations.items()}
-        used = [text.strip() for key, text in notes.items() if key.startswith(_PROFILE)]
-        if any("plugins" in profile.settings for profile in config.profiles.values()):
-            for profile in filter(None, map(config.profiles.get, (*used, profiles.matching(pod, config)))):
-                if matches(pod.namespace, profile.namespaces):
-                    names.update(profile.settings.get("plugins", ()))
-        for key, text in notes.items():
-            if key.startswith(_KEY) and len(text) <= annotations.LONGEST:
-                with contextlib.suppress(ValueError):
-                    asked = plugins.parse_requests(text)
-                    names.update(n for n in asked if matches(pod.namespace, self.rules(n).namespaces))
+        names = resolve.possible_plugins(pod, self.environment.config)
         self.wanted.update(filter(self.exists, names))
 
     def pending_releases(self) -> list[PluginLease]:

@@ -1,9 +1,11 @@
 """A pod's annotations, turned into the settings of one of its containers. Annotations are untrusted.
 
-Keys are read in any letter case. That is settled here, before any permission is looked at.
+Keys are read in any letter case. That is done here, before any permission is looked at.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from agent.errors import Refusal, quoted
 from agent.policy import peer_keys, settings, tuning, values
@@ -24,17 +26,19 @@ def _notifiers(text: object) -> object:
     return notifiers.parse(str(text))
 
 
-_OWN = {
-    f"{tuning.spelt(name)}{SUFFIX}": (name, parser)
-    for name, parser in {"profile": values.name, **settings.PARSERS, "notifiers": _notifiers}.items()
+_PARSERS: dict[str, values.Parser] = {
+    "profile": values.name,
+    **{name: row.parser for name, row in settings.TABLE.items()},
+    "notifiers": _notifiers,
 }
+_OWN = {f"{settings.public_name(name)}{SUFFIX}": (name, parser) for name, parser in _PARSERS.items()}
 # For each setting, the first spelling that has something to say wins.
 _SPELLINGS = (*(Spelling(name, (key,), parser) for key, (name, parser) in _OWN.items()), *peer_keys.SPELLINGS)
 # CRI-O shows a plugin only those of its keys that it will act on itself.
 _BESIDE_CRIO = [spelling for spelling in _SPELLINGS if not spelling.crio_applies]
 _CRIOS_FOR_CPUS = [s for s in _SPELLINGS if s.crio_applies and s.setting not in ("devices", "cgroup")]
 _ENDINGS = (SUFFIX, *peer_keys.ENDINGS)
-_MARKS = (*_ENDINGS, *peer_keys.BEGINNINGS)
+_MARKERS = (*_ENDINGS, *peer_keys.BEGINNINGS)
 
 # Every key that can ask for something, without its scope, but for memory-qos's.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
@@ -58,6 +62,15 @@ def read(annotations: Mapping[str, str], container: str, runtime: Runtime) -> di
     return {name: setting for name, (_, setting) in found.items()}
 
 
+def in_any_scope(annotations: Mapping[str, str], setting: str) -> Iterator[Any]:
+    """Each valid value that one of the pod's containers may get for a setting."""
+    for key, folded in relevant(annotations):
+        spelling, _ = spelling_of(folded)
+        if spelling and spelling.setting == setting:
+            with contextlib.suppress(Refusal):
+                yield parse(spelling, key, annotations[key])
+
+
 def left_to_crio(annotations: Mapping[str, str], container: str) -> dict[str, Setting]:
     """What CRI-O will do to whichever CPUs it finds in the spec. It reads only exact spellings."""
     typed = {key: (key, annotations[key]) for key, _ in relevant(annotations)}
@@ -65,7 +78,7 @@ def left_to_crio(annotations: Mapping[str, str], container: str) -> dict[str, Se
     return {
         name: it
         for name, (_, it) in found.items()
-        if name not in tuning.PARSERS or tuning.asks(name, it.value)
+        if name not in tuning.Tuning._fields or tuning.asks(name, it.value)
     }
 
 
@@ -73,23 +86,22 @@ def fitted(asked: dict[str, Setting], container: Container, config: Config) -> d
     """With names as the configuration spells them, and what depends on the container's request."""
     asked = dict(asked)
     if profile := asked.get("profile"):
-        asked["profile"] = profile._replace(value=_named(profile.value, config.profiles))
+        asked["profile"] = profile._replace(value=as_configured(profile.value, config.profiles))
     if pools := asked.get("device_pools"):
-        counts = {_named(pool, config.device_pools): count for pool, count in pools.value.items()}
+        counts = {as_configured(pool, config.device_pools): count for pool, count in pools.value.items()}
         asked["device_pools"] = pools._replace(value=counts)
     whole, fraction = divmod(container.size.millicpus, 1000)
     unshared = asked.pop(peer_keys.NOT_SHARED, None)
     if unshared and whole and container.pod.guaranteed and "cpus" not in asked:
-        asked.setdefault(
-            "plus_shared" if fraction else settings.OPT_IN, unshared._replace(container_scoped=False)
-        )
+        meaning = "plus_shared" if fraction else settings.OPT_IN
+        asked.setdefault(meaning, unshared._replace(container_scoped=False))
     return asked
 
 
 def relevant(annotations: Collection[str]) -> list[tuple[str, str]]:
     """Our keys and the peers', as typed and in lower case."""
     # A search through all the keys at once is all that most pods pay.
-    if not any(map(" ".join(annotations).lower().__contains__, _MARKS)):
+    if not any(map(" ".join(annotations).lower().__contains__, _MARKERS)):
         return []
     return [
         (key, key.strip().lower())
@@ -121,12 +133,13 @@ def parse(spelling: Spelling, key: str, text: str, *, exact: bool = False) -> ob
         raise Refusal(f"annotation {key} cannot be {quoted(text)}: {error}") from None
 
 
-def _named(name: str, known: Iterable[str]) -> str:
+def as_configured(name: str, known: Iterable[str]) -> str:
+    """The name of a profile or a pool, in the letter case that the configuration gives it."""
     return next((each for each in known if each.lower() == name.lower()), name)
 
 
 def _folded(annotations: Mapping[str, str], keys: list[tuple[str, str]], container: str) -> Typed:
-    """Refuses a misspelt key of ours, which would otherwise start the container without its setting."""
+    """Refuses a mistyped key of ours, which would otherwise start the container without its setting."""
     typed: Typed = {}
     for key, folded in keys:
         spelling, scope = spelling_of(folded)
@@ -149,22 +162,23 @@ def _folded(annotations: Mapping[str, str], keys: list[tuple[str, str]], contain
 def _read(
     typed: Typed, container: str, spellings: Sequence[Spelling], *, exact: bool = False
 ) -> dict[str, tuple[int, Setting]]:
-    """Each setting with its breadth."""
+    """Each setting with the breadth of its scope."""
     found: dict[str, tuple[int, Setting]] = {}
-    settled: set[str] = set()
+    final: set[str] = set()
     present = {*typed, *(key.partition("/")[0] for key in typed)}
     for spelling in spellings:
-        if present.isdisjoint(map(str.lower, spelling.keys)) or spelling.setting in settled:
+        if present.isdisjoint(map(str.lower, spelling.keys)) or spelling.setting in final:
             continue
         if not (hit := _lookup(typed, container, spelling)):
             continue
         breadth, key, text = hit
         value = parse(spelling, key, text, exact=exact)
         value = value.value if isinstance(value, Partly) else value
-        if value is not None and breadth < found.get(spelling.setting, (len(peer_keys.BREADTH),))[0]:
+        is_narrowest = spelling.setting not in found or breadth < found[spelling.setting][0]
+        if value is not None and is_narrowest:
             found[spelling.setting] = breadth, Setting(value, f"annotation {key}", breadth == 0)
             if spelling.final:
-                settled.add(spelling.setting)
+                final.add(spelling.setting)
     return found
 
 
@@ -181,19 +195,18 @@ def _lookup(typed: Typed, container: str, spelling: Spelling) -> tuple[int, str,
 
 def _add_cgroup_files(found: dict[str, tuple[int, Setting]], typed: Typed, container: str) -> None:
     """Each of memory-qos's keys has its own scope, so they compete with the other spellings file by file."""
-    spellings = list(
-        filter(None, map(peer_keys.for_cgroup_file, sorted({k.partition("/")[0] for k in typed})))
-    )
+    bases = sorted({key.partition("/")[0] for key in typed})
+    spellings = list(filter(None, map(peer_keys.for_cgroup_file, bases)))
     if len(spellings) > _MOST_FILES:
         raise Refusal(f"its pod has {len(spellings)} annotations of memory-qos; keep at most {_MOST_FILES}")
-    others = found.get("cgroup")
+    other_breadth, other = found.get("cgroup", (0, None))
     for spelling in spellings:
         for breadth, one in _read(typed, container, [spelling]).values():
-            if others and one.value.keys() <= others[1].value.keys() and others[0] <= breadth:
+            if other and one.value.keys() <= other.value.keys() and other_breadth <= breadth:
                 continue
-            if before := found.get("cgroup"):
-                origin = before[1].origin.removesuffix(" or another") + " or another"
-                one = Setting(
-                    before[1].value | one.value, origin, before[1].container_scoped or one.container_scoped
-                )
+            if "cgroup" in found:
+                _, before = found["cgroup"]
+                origin = before.origin.removesuffix(" or another") + " or another"
+                container_scoped = before.container_scoped or one.container_scoped
+                one = Setting(before.value | one.value, origin, container_scoped)
             found["cgroup"] = breadth, one

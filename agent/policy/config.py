@@ -54,7 +54,7 @@ class Rlimits(NamedTuple):
     namespaces: tuple[str, ...] = ALL
 
 
-class Permission(NamedTuple):
+class Devices(NamedTuple):
     allow: tuple[str, ...] = ()
     namespaces: tuple[str, ...] = ALL
 
@@ -98,7 +98,7 @@ class Config(NamedTuple):
     agent: Agent = Agent()
     cpu: Cpu = Cpu()
     rlimits: Rlimits = Rlimits()
-    devices: Permission = Permission()
+    devices: Devices = Devices()
     tuning: HostTuning = HostTuning()
     profiles: Mapping[str, Profile] = {}
     memory: Memory = Memory()
@@ -144,6 +144,7 @@ def _labels(value: object) -> dict[str, str]:
 
 _PATHS = each(devices.parse_path)
 _NAMES = each(values.lower_name)
+_CPU_POOLS = (settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED)
 _ANY_NAME = toml_spelling.ANY_NAME
 _SCHEMA: dict[str, Any] = {
     "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir, "metrics_file": _metrics_file},
@@ -157,7 +158,7 @@ _SCHEMA: dict[str, Any] = {
         "reserved": values.cpus,
         "pin": choice("guaranteed", "opt-in"),
         "min_shared": values.at_least(1),  # to the kernel, an empty cpuset means every CPU
-        "allow": each(choice(settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED, settings.PLUS_SHARED)),
+        "allow": each(choice(*_CPU_POOLS, *settings.allowed_by(settings.Permission.CPU_ALLOW))),
         "namespaces": _NAMES,
         "shared_by": choice("slices", "updates"),
     },
@@ -173,7 +174,7 @@ _SCHEMA: dict[str, Any] = {
     "plugins": {_ANY_NAME: plugins.SCHEMA},
     "memory": {"reserved": values.size, "reserved_on": _sizes_by_node},
     "tuning": {
-        "allow": each(choice(*map(tuning.spelt, tuning.PARSERS))),
+        "allow": each(choice(*settings.allowed_by(settings.Permission.TUNING_ALLOW))),
         "namespaces": _NAMES,
         "max_priority": values.at_least(1),
         "cgroup_keys": each(tuning.cgroup_file),
@@ -181,7 +182,7 @@ _SCHEMA: dict[str, Any] = {
     },
     "profiles": {
         _ANY_NAME: {
-            **settings.PARSERS,
+            **{name: row.parser for name, row in settings.TABLE.items()},
             "namespaces": _NAMES,
             "virtual_handlers": _NAMES,
             "match": {
@@ -213,8 +214,9 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
                 table[key[-1]] = value
             origins[key] = file
     config = _build(tree)
-    # Without limits, the texts may be only a part of the configuration.
-    for key, remedy in (*_incomplete(config), *_impossible(config, limits)) if limits else ():
+    if not limits:  # the texts may be only a part of the configuration
+        return config
+    for key, remedy in (*_incomplete(config), *_impossible(config, limits)):
         if key in origins:
             raise SetupError(f"{origins[key]}: {'.'.join(key)}: {remedy}")
     return config
@@ -229,7 +231,7 @@ def _walk(file: str, table: dict[str, Any], schema: dict[str, Any], at: Key) -> 
         rule: Parser | dict[str, Any] | None = schema.get(name) or schema.get(_ANY_NAME)
         where = f"{file}: {'.'.join(key)}"
         if rule is None:
-            raise SetupError(f"{where} is no known key; {_suggestion(name, schema)}")
+            raise SetupError(f"{where} is not a known key; {_suggestion(name, schema)}")
         if isinstance(rule, dict):
             if not isinstance(value, dict):
                 raise SetupError(f"{where} is a table; write [{'.'.join(key)}] with its keys below")
@@ -254,7 +256,7 @@ def _build(tree: dict[str, Any]) -> Config:
     profiles = {}
     for name, table in tree.get("profiles", {}).items():
         match = Match(**table.pop("match")) if "match" in table else None
-        # Or any pod could name a profile that is meant for a few namespaces.
+        # Otherwise any pod could name a profile that is meant for a few namespaces.
         namespaces = table.pop("namespaces", match.namespaces if match else ALL)
         named = match.runtime_handlers if match and match.runtime_handlers != ALL else ()
         profiles[name] = Profile(table, namespaces, match, table.pop("virtual_handlers", named))
@@ -263,7 +265,7 @@ def _build(tree: dict[str, Any]) -> Config:
         agent=Agent(**tree.get("agent", {})),
         cpu=Cpu(**tree.get("cpu", {})),
         rlimits=Rlimits(**tree.get("rlimits", {})),
-        devices=Permission(**tree.get("devices", {})),
+        devices=Devices(**tree.get("devices", {})),
         tuning=HostTuning(**tree.get("tuning", {})),
         profiles=profiles,
         cluster=Cluster(**tree.get("cluster", {})),

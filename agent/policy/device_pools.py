@@ -54,7 +54,9 @@ def located(
 
 
 def check_unpooled(given: tuple[Device, ...], config: Config, lookup: Lookup, locator: Locator) -> None:
-    for name, pool in config.device_pools.items() if given else ():
+    if not given:
+        return
+    for name, pool in config.device_pools.items():
         pooled = {member.device.number for member in _members(pool.devices, lookup, locator)}
         for device in given:
             if device.number in pooled:
@@ -70,8 +72,10 @@ def found_in(
     """The pools' members that a running container has, whatever its annotations and permissions say now."""
     told = (device for device in container.devices if device.path in container.told_devices)
     has = {device[1:] for device in (*_given(container), *told)}
+    if not has:
+        return ()
     picks = []
-    for name, pool in config.device_pools.items() if has else ():
+    for name, pool in config.device_pools.items():
         if members := tuple(m for m in _members(pool.devices, lookup, locator) if m.device.number in has):
             picks.append(DevicePoolRequest(name, len(members), members))
     return tuple(picks)

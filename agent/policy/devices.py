@@ -76,11 +76,11 @@ def parse_counts(value: object) -> dict[str, int]:
     return counts
 
 
-def collect(wishes: Iterable[DeviceRequest]) -> tuple[DeviceRequest, ...]:
+def collect(requests: Iterable[DeviceRequest]) -> tuple[DeviceRequest, ...]:
     by_target: dict[str, DeviceRequest] = {}
-    for wish in wishes:
-        if by_target.setdefault(wish.target, wish) != wish:
-            raise ValueError(f"{wish.target} is given twice; keep one")
+    for request in requests:
+        if by_target.setdefault(request.target, request) != request:
+            raise ValueError(f"{request.target} is given twice; keep one")
         if len(by_target) > MOST:
             raise ValueError(f"list at most {MOST} devices")
     return tuple(by_target.values())
@@ -102,26 +102,26 @@ def is_allowed(path: str, allow: Iterable[str]) -> bool:
     return any(path.count("/") == pattern.count("/") and fnmatchcase(path, pattern) for pattern in allow)
 
 
-def resolve(wish: DeviceRequest, allow: tuple[str, ...], lookup: Lookup) -> Device:
+def resolve(request: DeviceRequest, allow: tuple[str, ...], lookup: Lookup) -> Device:
     # The list is checked first, so that a pod cannot probe which devices the host has.
-    if not is_allowed(wish.source, allow):
-        message = f"device {wish.source} is not allowed on this node; add it to devices.allow"
-        raise NotPermitted(message, _ALLOW, wish.source)
-    found = lookup(wish.source)
+    if not is_allowed(request.source, allow):
+        message = f"device {request.source} is not allowed on this node; add it to devices.allow"
+        raise NotPermitted(message, _ALLOW, request.source)
+    found = lookup(request.source)
     if found is None:
-        raise Refusal(f"{wish.source} is no device on this node; load its driver or correct the path")
+        raise Refusal(f"{request.source} is no device on this node; load its driver or correct the path")
     # A link that the admin named is trusted. One that a wildcard happened to match is not.
-    if wish.source not in allow and not is_allowed(found.path, allow):
+    if request.source not in allow and not is_allowed(found.path, allow):
         message = (
-            f"{wish.source} links to {found.path}, which is not allowed; add either one to devices.allow"
+            f"{request.source} links to {found.path}, which is not allowed; add either one to devices.allow"
         )
         raise NotPermitted(message, _ALLOW, found.path)
-    stated = zip((wish.type, wish.major, wish.minor), (found.type, found.major, found.minor), strict=True)
-    if any(said not in (None, real) for said, real in stated):
+    stated = request.type, request.major, request.minor
+    if any(said not in (None, real) for said, real in zip(stated, found.number, strict=True)):
         raise Refusal(
-            f"device {wish.source} is {found.type} {found.major}:{found.minor} on this node, "
+            f"device {request.source} is {found.type} {found.major}:{found.minor} on this node, "
             "not what the annotation states; correct its type, major and minor, or leave them out"
         )
     return found._replace(
-        path=wish.target, mode=wish.mode or found.mode, uid=wish.uid or 0, gid=wish.gid or 0
+        path=request.target, mode=request.mode or found.mode, uid=request.uid or 0, gid=request.gid or 0
     )

@@ -2,13 +2,12 @@
 
 import re
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import yaml
-
 from agent.errors import Refusal, quoted
-from agent.policy import annotations
+from agent.policy import annotations, bounded_yaml
+from agent.policy.bounded_yaml import Node
 from agent.policy.config import Config
 from agent.policy.settings import Setting
 from agent.policy.values import listed, matches
@@ -23,9 +22,9 @@ _FIELDS = ("signal", "command", "timeout", "on")
 _SHAPE = "write a YAML map of names, such as `reload: {signal: HUP}` or `flush: {command: [sync]}`"
 _MOST_BRACKETS = 128  # the scanner is quadratic in open ones
 _DEPTH = 3  # names, fields, and a command's words
+_TOO_DEEP = "it is nested too deeply; quote a command's words that have : or brackets"
+_HAS_ALIAS = "it has a YAML alias; write the value out, or quote a word that starts with *"
 _RTMIN, _RTMAX = 34, 64  # as container runtimes count them
-
-Node = str | list["Node"] | dict[str, "Node"]
 
 
 class Notifier(NamedTuple):
@@ -35,9 +34,9 @@ class Notifier(NamedTuple):
     on: str = ""
 
 
-def declared(notes: Mapping[str, str], container: str) -> dict[str, Notifier]:
+def declared(given: Mapping[str, str], container: str) -> dict[str, Notifier]:
     """One container's, by name, whatever else is wrong with its pod's annotations. Raises Refusal."""
-    ours = {key: text for key, text in notes.items() if key.partition("/")[0].strip().lower() == KEY}
+    ours = {key: text for key, text in given.items() if key.partition("/")[0].strip().lower() == KEY}
     setting = annotations.read(ours, container, Runtime()).get("notifiers")
     return setting.value if setting else {}
 
@@ -81,54 +80,13 @@ def parse(text: str) -> dict[str, Notifier]:
             f"keep it to {LONGEST} characters and {_MOST_BRACKETS} opening brackets; "
             "a long script belongs in the image"
         )
-    table = _load(text)
-    if not isinstance(table, dict):
+    documents = bounded_yaml.documents(text, bounded_yaml.Shape(_DEPTH, _SHAPE, _TOO_DEEP, _HAS_ALIAS))
+    table = documents[0] if documents else {}
+    if len(documents) > 1 or not isinstance(table, dict):
         raise ValueError(_SHAPE)
     if len(table) > MOST:
         raise ValueError(f"it has {len(table)} notifiers; declare {MOST} or fewer")
     return {check_name(name): _notifier(name, fields) for name, fields in table.items()}
-
-
-def _load(text: str) -> Node:
-    """Built from the parser's events, so that no alias is ever expanded, and `on` stays a word."""
-    try:
-        events = list(yaml.parse(text, yaml.BaseLoader))
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two for an escape beyond Unicode
-        mark = getattr(error, "problem_mark", None)
-        raise ValueError(f"it is not YAML{f' at line {mark.line + 1}' if mark else ''}; {_SHAPE}") from None
-    documents = _nodes(iter(events), 0)
-    if len(documents) > 1:
-        raise ValueError(_SHAPE)
-    return documents[0] if documents else {}
-
-
-def _nodes(events: Iterator[yaml.Event], depth: int) -> list[Node]:
-    """Up to the end of the collection that is open."""
-    nodes: list[Node] = []
-    for event in events:
-        if isinstance(event, yaml.CollectionEndEvent):
-            break
-        if isinstance(event, yaml.AliasEvent):
-            raise ValueError("it has a YAML alias; write the value out, or quote a word that starts with *")
-        if isinstance(event, yaml.ScalarEvent):
-            nodes.append(event.value)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            if depth == _DEPTH:
-                raise ValueError("it is nested too deeply; quote a command's words that have : or brackets")
-            inner = _nodes(events, depth + 1)
-            nodes.append(_table(inner) if isinstance(event, yaml.MappingStartEvent) else inner)
-    return nodes
-
-
-def _table(nodes: list[Node]) -> dict[str, Node]:
-    table: dict[str, Node] = {}
-    for key, value in zip(nodes[::2], nodes[1::2], strict=True):
-        if not isinstance(key, str):
-            raise ValueError(_SHAPE)
-        if key in table:
-            raise ValueError(f"{quoted(key)} is given twice; keep one")
-        table[key] = value
-    return table
 
 
 def _notifier(name: str, fields: Node) -> Notifier:

@@ -6,11 +6,9 @@ from agent.policy import devices, peer_values, settings, tuning
 from agent.policy.peer_values import disabling, flag
 from agent.policy.values import Parser
 
-# What may follow a key, where {} is the container's name, and how wide a net it casts.
+# What may follow a key, where {} is the container's name, and how broad that scope is.
 BREADTH = {"/container.{}": 0, "/{}": 0, "/pod": 1, "": 2}
 
-# Isolated CPUs if enough are free, else ordinary exclusive ones.
-PREFER_ISOLATED = "prefer-isolated"
 # What an explicit "false" says. Its effect depends on the container's request, or on its profile.
 NOT_SHARED, NOT_RESERVED = "not_shared", "not_reserved"
 
@@ -90,7 +88,7 @@ SPELLINGS = (
     _nri_plugins("prefer-reserved-cpus", "cpus", flag(settings.RESERVED), final=True),
     _nri_plugins("prefer-shared-cpus", "cpus", flag(settings.SHARED), final=True),
     _nri_plugins("require-isolated-cpus", "cpus", flag(settings.ISOLATED)),
-    _nri_plugins("prefer-isolated-cpus", "cpus", flag(PREFER_ISOLATED)),
+    _nri_plugins("prefer-isolated-cpus", "cpus", flag(settings.PREFER_ISOLATED)),
     _nri_plugins("prefer-reserved-cpus", NOT_RESERVED, flag(None, True)),
     _nri_plugins("prefer-shared-cpus", NOT_SHARED, flag(None, True)),
     _nri_plugins("memory.preserve", "bind_memory", flag(False)),

@@ -37,46 +37,41 @@ def flag(true: object, false: object = None) -> Parser:
 
 
 def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> list[dict[str, str]]:
-    """A YAML list of flat maps, or a single map, in which a list becomes a text with commas.
-
-    It is built from the parser's events, so that no nesting or alias can blow up.
-    """
-    import yaml
+    """A YAML list of flat maps, or a single map, in which a list becomes a text with commas."""
+    from agent.policy import bounded_yaml
 
     remedy = f"write a YAML {'map' if single else 'list of maps'} with {listed(fields, 'and')}"
-    shape = (yaml.SequenceStartEvent, yaml.MappingStartEvent, yaml.SequenceStartEvent)[: 2 + single]
-    records: list[list[str]] = []
-    depth = int(single)
-    try:
-        if str(value).count("[") > devices.MOST:  # the scanner is quadratic in open brackets
+    text = str(value).replace("\t", " ")  # YAML cannot indent with tabs, but JSON can
+    if text.count("[") > devices.MOST:
+        raise ValueError(remedy)
+    entries: list[bounded_yaml.Node] = []
+    for document in bounded_yaml.documents(text, bounded_yaml.Shape(2, remedy)):
+        if single:
+            entries.append(document)
+        elif isinstance(document, list):
+            entries += document
+        else:
             raise ValueError(remedy)
-        # YAML cannot indent with tabs, but JSON can.
-        for event in yaml.parse(str(value).replace("\t", " "), yaml.BaseLoader):
-            if depth < len(shape) and isinstance(event, shape[depth]):
-                depth += 1
-                if depth == 2:
-                    records.append([])
-                    if len(records) > devices.MOST:
-                        raise ValueError(f"list at most {devices.MOST} entries")
-                elif depth == 3:
-                    records[-1].append("")
-            elif depth == 2 and isinstance(event, yaml.ScalarEvent):
-                records[-1].append(event.value)
-            elif depth == 3 and isinstance(event, yaml.ScalarEvent):
-                records[-1][-1] += f"{event.value},"
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            elif isinstance(event, yaml.NodeEvent):
-                raise ValueError(remedy)
-    except (yaml.YAMLError, OverflowError):  # the second for an escape such as \UFFFFFFFF
-        raise ValueError(remedy) from None
+    if len(entries) > devices.MOST:
+        raise ValueError(f"list at most {devices.MOST} entries")
     known = [field.lower() for field in fields]
-    maps = [dict(zip(map(str.lower, parts[::2]), parts[1::2], strict=True)) for parts in records]
-    for name in (name for record in maps for name in record if name not in known):
-        raise ValueError(f"{quoted(name)} is no known field; {remedy}")
-    if any(2 * len(record) != len(parts) for record, parts in zip(maps, records, strict=True)):
-        raise ValueError("a field is given twice; keep one")
-    return maps
+    return [_flat_map(entry, known, remedy) for entry in entries]
+
+
+def _flat_map(entry: object, known: list[str], remedy: str) -> dict[str, str]:
+    if not isinstance(entry, dict):
+        raise ValueError(remedy)
+    flat = {}
+    for typed_name, value in entry.items():
+        name = typed_name.lower()
+        if isinstance(value, dict):
+            raise ValueError(remedy)
+        if name not in known:
+            raise ValueError(f"{quoted(name)} is not a known field; {remedy}")
+        if name in flat:
+            raise ValueError("a field is given twice; keep one")
+        flat[name] = value if isinstance(value, str) else "".join(f"{item}," for item in value)
+    return flat
 
 
 def _map(value: object, *fields: str) -> dict[str, str]:
@@ -93,7 +88,7 @@ def _number(record: dict[str, str], field: str) -> int | None:
     except ValueError:
         number = -1
     if not 0 <= number < 2**32:
-        raise ValueError(f"{quoted(text)} is no value for {field}; use a whole number")
+        raise ValueError(f"{quoted(text)} is not a value for {field}; use a whole number")
     return number
 
 
@@ -103,15 +98,15 @@ def ulimits(value: object) -> object:
 
 
 def injected(value: object) -> object:
-    def wish(record: dict[str, str]) -> devices.DeviceRequest:
+    def requested(record: dict[str, str]) -> devices.DeviceRequest:
         path, kind = devices.parse_path(record.get("path")), record.get("type")
         major, minor, mode, uid, gid = (_number(record, field) for field in fields[2:])
-        return devices.DeviceRequest(
-            path, path, kind and kind.lower(), major, minor, mode and mode & 0o777, uid, gid
-        )
+        kind = None if kind is None else kind.lower()
+        mode = None if mode is None else mode & 0o777
+        return devices.DeviceRequest(path, path, kind, major, minor, mode, uid, gid)
 
     fields = ("path", "type", "major", "minor", "file_mode", "uid", "gid")
-    return devices.collect(map(wish, _maps(value, fields)))
+    return devices.collect(map(requested, _maps(value, fields)))
 
 
 def scheduling(value: object) -> object:
@@ -120,7 +115,7 @@ def scheduling(value: object) -> object:
     if policy not in ("fifo", "rr", "other", "none"):
         return Partly(None, "the only policies are SCHED_FIFO, SCHED_RR and SCHED_OTHER")
     word = f"{policy}:{given.pop('priority', 1)}" if policy in ("fifo", "rr") else tuning.OFF
-    realtime = tuning.PARSERS["realtime"](word)
+    realtime = tuning.realtime(word)
     return Partly(realtime, f"it does not set {listed(given)}") if given else realtime
 
 
@@ -171,7 +166,7 @@ def disabling(disabled: object, enabled: object, *others: str) -> Parser:
 
 def cpu_shared(value: object) -> object:
     if value in ("enable", "disable"):
-        return value == "enable" or None
+        return True if value == "enable" else None
     return Partly(None, "write enable")
 
 

@@ -1,15 +1,13 @@
 """Warnings of the peers' annotations that bayplan does not honour, or only in part."""
 
-from collections.abc import Collection, Mapping
-
 from agent.errors import Refusal, counted, quoted
 from agent.policy import annotations, peer_keys
+from agent.policy.config import Config
 from agent.policy.peer_keys import Spelling
 from agent.policy.peer_values import Partly
 from agent.policy.values import listed
-from agent.workload import Runtime
+from agent.workload import Container, Runtime
 
-START = "bayplan ignores"  # of every warning
 MOST = 5  # for one container
 
 _NO_FEATURE = "it has no such feature; remove the key, or keep the plugin that reads it"
@@ -33,18 +31,23 @@ _WHY = {
 }
 
 
-def notes(
-    given: Mapping[str, str], container: str, runtime: Runtime, used: Collection[str] = ()
-) -> list[str]:
-    """`used` are the keys by which the container's profile was matched."""
+def notes(container: Container, runtime: Runtime, config: Config, profile: str = "") -> list[str]:
+    """There is none for the keys by which the container's profile was matched."""
+    given = container.pod.annotations
+    match = config.profiles[profile].match if profile in config.profiles else None
     found = []
     for key, folded in sorted(annotations.relevant(given)):
-        if key not in used and (why := _why(key, folded, given[key], container.lower(), runtime)):
-            part = " part of" if isinstance(why, Partly) and why.value is not None else ""
-            reason = why.why if isinstance(why, Partly) else why
-            found.append(f"{START}{part} annotation {_shown(key)}: {reason}")
+        if match and key in match.annotations:
+            continue
+        why = _why(key, folded, given[key], container.name.lower(), runtime)
+        if isinstance(why, Partly):
+            part = "" if why.value is None else " part of"
+            found.append(f"bayplan ignores{part} annotation {_shown(key)}: {why.why}")
+        elif why:
+            found.append(f"bayplan ignores annotation {_shown(key)}: {why}")
     if len(found) > MOST:
-        found[MOST - 1 :] = [f"{START} {counted(len(found) - MOST + 1, 'more annotation')} of other projects"]
+        rest = counted(len(found) - MOST + 1, "more annotation")
+        found[MOST - 1 :] = [f"bayplan ignores {rest} of other projects"]
     return found
 
 

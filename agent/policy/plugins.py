@@ -12,7 +12,7 @@ from agent.policy import devices, rlimits, values
 NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,31}"
 # Lists what a container was given. It is all that is left of that if the checkpoint is lost.
 VARIABLE = "BAYPLAN_PLUGINS"
-MOST = 32  # devices of one pool for one container; choosing many more would eat into the deadline
+MOST = 32  # devices of one pool for one container; choosing many more would take too much of the deadline
 
 PluginRequests = Mapping[str, Mapping[str, int]]  # how many devices, by plugin and pool
 
@@ -88,13 +88,16 @@ SCHEMA: dict[str, object] = {
 
 def parse_requests(value: object) -> PluginRequests:
     """`counted/seats=2,audit`: two devices of one plugin's pool, and another plugin without devices."""
-    wishes: dict[str, dict[str, int]] = {}
+    requests: dict[str, dict[str, int]] = {}
     for item in [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else values.words(value):
         match = re.fullmatch(rf"({NAME})(?:/({NAME})(?:\s*=\s*([0-9]{{1,3}}))?)?", item)
-        if not match or match[2] in wishes.get(match[1], ()) or not 1 <= int(match[3] or 1) <= MOST:
+        plugin, pool, count = match.groups() if match else ("", "", "")
+        if not plugin or pool in requests.get(plugin, ()) or not 1 <= int(count or 1) <= MOST:
             raise ValueError(
                 f"write PLUGIN or PLUGIN/POOL=COUNT, with each pool once and a count from 1 to {MOST}, "
                 "such as counted/seats=2"
             )
-        wishes.setdefault(match[1], {}).update({match[2]: int(match[3] or 1)} if match[2] else {})
-    return wishes
+        counts = requests.setdefault(plugin, {})
+        if pool:
+            counts[pool] = int(count or 1)
+    return requests

@@ -1,11 +1,11 @@
-"""What a container asks for and may have. It is settled at creation; a resize changes only its size."""
+"""What a container asks for and may have. It is decided at creation; a resize changes only its size."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
-from agent.policy.settings import PACKED, PINNED, SHARED
+from agent.policy.settings import PINNED, SHARED, TABLE
 from agent.policy.tuning import NONE, Tuning
 from agent.topology.costs import Link, Site
 from agent.topology.cpulist import Mask
@@ -17,7 +17,7 @@ class PoolDevice(NamedTuple):
 
     device: Device
     site: Site
-    plugin: str = ""  # whose it is, if it is no device node
+    plugin: str = ""  # the plugin that offers it, if it is not a device node
 
     @property
     def key(self) -> object:
@@ -31,7 +31,7 @@ class DevicePoolRequest(NamedTuple):
     pool: str
     number: int
     members: tuple[PoolDevice, ...]
-    preferred: tuple[str, ...] = ()  # the paths of those that a plugin would have it take
+    preferred: tuple[str, ...] = ()  # the paths of those that a plugin prefers
 
 
 class Request(NamedTuple):
@@ -39,24 +39,24 @@ class Request(NamedTuple):
     guaranteed: bool = False
     wants: str = SHARED
     or_exclusive: bool = False  # ordinary CPUs will do if too few isolated ones are free
-    requires_pinning: str = ""  # the origin of a setting, aimed at this container, that needs it pinned
-    numa: str = "best-effort"
-    numa_scope: str = "container"
-    bind_memory: bool = True
+    requires_pinning: str = ""  # the origin of a container-scoped setting that needs it pinned
+    numa: str = TABLE["numa"].default
+    numa_scope: str = TABLE["numa_scope"].default
+    bind_memory: bool = TABLE["bind_memory"].default
     tuning: Tuning = NONE  # as asked for; `tuned` is what applies
     rlimits: Mapping[str, Limit] = {}
     devices: tuple[Device, ...] = ()
     profile: str = ""
     notes: tuple[str, ...] = ()
-    numa_spread: str = "none"
-    prefer: str = "caches"
-    align: str = "none"
-    cores: str = PACKED
-    core_type: str = "any"
-    smt: bool = True
-    plus_shared: bool = False
-    memory_type: tuple[str, ...] = ()  # empty: any
-    memory_policy: str = "default"
+    numa_spread: str = TABLE["numa_spread"].default
+    prefer: str = TABLE["prefer"].default
+    align: str = TABLE["align"].default
+    cores: str = TABLE["cores"].default
+    core_type: str = TABLE["core_type"].default
+    smt: bool = TABLE["smt"].default
+    plus_shared: bool = TABLE["plus_shared"].default
+    memory_type: tuple[str, ...] = TABLE["memory_type"].default  # empty: any
+    memory_policy: str = TABLE["memory_policy"].default
     unlisted_pages: bool = False  # it may use any of its pod's huge pages
     sites: tuple[Site, ...] = ()  # of the devices and NICs that it has whatever is picked
     picks: tuple[DevicePoolRequest, ...] = ()
@@ -69,7 +69,7 @@ class Request(NamedTuple):
     named_cpus: Mask = 0
     named_mems: Mask = 0
     plugins: Mapping[str, Mapping[str, int]] = {}  # how many devices, by plugin and pool
-    preferred_nodes: Mask = 0  # where a plugin would have its CPUs
+    preferred_nodes: Mask = 0  # where a plugin prefers its CPUs to be
 
     @property
     def whole_cpus(self) -> int:

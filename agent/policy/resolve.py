@@ -27,12 +27,6 @@ from agent.policy.values import matches
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Runtime, Size
 
-# Settings that become the request's field of the same name.
-_ADDED = ("rlimits", "devices", "plugins")
-_PLAIN = tuple(name for name in settings.PARSERS if name in Request._fields and name not in _ADDED)
-# Those of them that ask for nothing that a shared container could not have, at any value or at these.
-_HARMLESS = ("numa_scope", "prefer", "bind_memory")
-_MILD = {"numa": ("none",), "core_type": (f"prefer-{settings.PERFORMANCE}", f"prefer-{settings.EFFICIENCY}")}
 _NO_PROFILE = Profile({})
 
 
@@ -62,19 +56,35 @@ def resolve(
     return device_pools.located(request, container, pools, config, host.device, locator)
 
 
+def possible_plugins(pod: Pod, config: Config) -> set[str]:
+    """The plugins that a new pod's containers may ask for, before their names are known."""
+    names: set[str] = set()
+    if any("plugins" in profile.settings for profile in config.profiles.values()):
+        named = annotations.in_any_scope(pod.annotations, "profile")
+        for name in (*named, profiles.matching(pod, config)):
+            profile = config.profiles.get(annotations.as_configured(name, config.profiles))
+            if profile and matches(pod.namespace, profile.namespaces):
+                names.update(profile.settings.get("plugins", ()))
+    for requests in annotations.in_any_scope(pod.annotations, "plugins"):
+        for name in requests:
+            if name not in config.plugins or matches(pod.namespace, config.plugins[name].namespaces):
+                names.add(name)
+    return names
+
+
 def pins_unasked(container: Container, config: Config) -> bool:
     return config.cpu.pin == "guaranteed" and not container.pod.standalone
 
 
 def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Request:
-    """For a container that runs already, whose rlimits and devices are past changing."""
+    """For a container that runs already, whose rlimits and devices can no longer change."""
     asked = annotations.read(container.pod.annotations, container.name, runtime)
     for name in "rlimits", "devices", "device_pools", "cgroup":
         asked.pop(name, None)
-    declared, wished = asked.pop("notifiers", None), asked.pop("plugins", None)
+    declared, asked_plugins = asked.pop("notifiers", None), asked.pop("plugins", None)
     request, profile, _ = _choose(container, asked, config, runtime)
-    with contextlib.suppress(Refusal):  # or what a plugin has lent it would be lent again
-        request = request._replace(plugins=_plugins(wished, profile, config, container))
+    with contextlib.suppress(Refusal):  # without this, its devices would be given out a second time
+        request = request._replace(plugins=_plugins(asked_plugins, profile, config, container))
     return request._replace(subscribed=bool(declared and any(it.on for it in declared.value.values())))
 
 
@@ -87,13 +97,12 @@ def with_named(request: Request, cpus: Mask, mems: Mask) -> Request:
     """For a container whose user has chosen its CPUs: it is pinned to just those, or else left alone."""
     if mems:
         request = request._replace(named_mems=mems, bind_memory=False)
+    size_follows_cpus = request.size.millicpus in (0, 1000 * request.named_cpus.bit_count())
     if not cpus:
         cpus = request.named_cpus
-    elif request.wants in settings.PINNED and request.size.millicpus in (
-        0,
-        1000 * request.named_cpus.bit_count(),
-    ):
-        request = request._replace(size=request.size._replace(millicpus=1000 * cpus.bit_count()))
+    elif request.wants in settings.PINNED and size_follows_cpus:
+        size = request.size._replace(millicpus=1000 * cpus.bit_count())
+        request = request._replace(size=size)
     if not cpus:
         return request
     if request.wants not in settings.PINNED:
@@ -108,9 +117,9 @@ def with_named(request: Request, cpus: Mask, mems: Mask) -> Request:
 def check_resizable(before: Request, after: Request) -> None:
     """Refuses a resize that would leave behind what is only set at a container's start."""
     check_pinnable(after)
-    remedy = "set the CPU's resizePolicy to RestartContainer, or make the pod anew"
+    remedy = "set the CPU's resizePolicy to RestartContainer, or create the pod again"
     if before.left_to_runtime and before.whole_cpus != after.whole_cpus:
-        name = tuning.spelt(next(iter(before.left_to_runtime)))
+        name = settings.public_name(next(iter(before.left_to_runtime)))
         raise Refusal(f"CRI-O has set {name} for its CPUs, and does not follow a resize; {remedy}")
     if before.tuned.realtime != after.tuned.realtime:
         raise Refusal(
@@ -135,31 +144,33 @@ def _choose(
     chosen = {
         key: Setting(value, f"profile {name}", container_scoped) for key, value in profile.settings.items()
     } | asked
-    if (
-        chosen.pop(peer_keys.NOT_RESERVED, None)
-        and "cpus" not in asked
-        and profile.settings.get("cpus") == settings.RESERVED
-    ):
+    not_reserved = chosen.pop(peer_keys.NOT_RESERVED, None)
+    if not_reserved and "cpus" not in asked and profile.settings.get("cpus") == settings.RESERVED:
         del chosen["cpus"]
-    notes = _drop_futile(chosen, config, runtime, matched=not named and "cpus" not in asked)
+    notes = _drop_unsupported(chosen, config, runtime, matched=not named and "cpus" not in asked)
     if "cgroup" in asked:
         keys = {**profile.settings.get("cgroup", {}), **asked["cgroup"].value}
         chosen["cgroup"] = asked["cgroup"]._replace(value=keys)
     notes += _drop_virtual(chosen, container.pod, profile, config)
     left = _leave_to_crio(chosen, container) if runtime.is_crio else {}
     pools = chosen.get("device_pools")
-    # Every other container of a Guaranteed pod has resources; an ephemeral one cannot.
-    if pools and not pools.container_scoped and container.pod.guaranteed and container.size == Size():
+    if pools and not pools.container_scoped and _looks_ephemeral(container):
         notes.append(f"the device pools of {pools.origin} were skipped: it looks like an ephemeral container")
         del chosen["device_pools"]
-    matched_by = profile.match.annotations if profile.match else ()
-    notes += peer_warnings.notes(container.pod.annotations, container.name, runtime, matched_by)
+    notes += peer_warnings.notes(container, runtime, config, name)
     request = _cpus(container, chosen, config)
     request = request._replace(profile=name, notes=(*notes, *request.notes), left_to_runtime=left)
     return request, profile, chosen.get("device_pools")
 
 
-def _drop_futile(chosen: dict[str, Setting], config: Config, runtime: Runtime, matched: bool) -> list[str]:
+def _looks_ephemeral(container: Container) -> bool:
+    """Every other container of a Guaranteed pod has resources; an ephemeral one cannot."""
+    return container.pod.guaranteed and container.size == Size()
+
+
+def _drop_unsupported(
+    chosen: dict[str, Setting], config: Config, runtime: Runtime, matched: bool
+) -> list[str]:
     """Takes out what this node cannot do and a container can run without, and says so."""
     notes = []
     if matched and not config.cpu.reserved and "cpus" in chosen and chosen["cpus"].value == settings.RESERVED:
@@ -184,8 +195,8 @@ def _drop_virtual(chosen: dict[str, Setting], pod: Pod, profile: Profile, config
     notes = []
     for name in [name for name, it in chosen.items() if tuning.asks(name, it.value) or name == "cgroup"]:
         if (setting := chosen.pop(name)).container_scoped:
-            raise Refusal(f"{setting.origin} cannot set {tuning.spelt(name)}, as {why}")
-        notes.append(f"{tuning.spelt(name)} ({setting.origin}) was skipped: {why}")
+            raise Refusal(f"{setting.origin} cannot set {settings.public_name(name)}, as {why}")
+        notes.append(f"{settings.public_name(name)} ({setting.origin}) was skipped: {why}")
     return notes
 
 
@@ -202,17 +213,7 @@ def _leave_to_crio(chosen: dict[str, Setting], container: Container) -> dict[str
     left.pop(settings.OPT_IN, None)
     if "plus_shared" in left:
         _check_clashes(chosen | {"plus_shared": left["plus_shared"]})
-    return {name: tuning.show(name, setting.value) for name, setting in left.items()}
-
-
-def _needs_pinning(name: str, value: object) -> bool:
-    if name == "cpus":
-        return value in settings.PINNED
-    if name == settings.OPT_IN or tuning.asks(name, value):
-        return True
-    if name not in _PLAIN or name in _HARMLESS:
-        return False
-    return value != Request._field_defaults[name] and value not in _MILD.get(name, ())
+    return {name: settings.show(name, setting.value) for name, setting in left.items()}
 
 
 def _check_clashes(chosen: dict[str, Setting]) -> None:
@@ -223,7 +224,9 @@ def _check_clashes(chosen: dict[str, Setting]) -> None:
 
 def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> Request:
     _check_clashes(chosen)
-    needing = {name: setting for name, setting in chosen.items() if _needs_pinning(name, setting.value)}
+    needing = {
+        name: setting for name, setting in chosen.items() if settings.needs_pinning(name, setting.value)
+    }
     if "cpus" in chosen:
         wants = chosen["cpus"].value
     else:
@@ -232,22 +235,23 @@ def _cpus(container: Container, chosen: dict[str, Setting], config: Config) -> R
     request = Request(
         size=container.size,
         guaranteed=container.pod.guaranteed,
-        wants=settings.ISOLATED if wants == peer_keys.PREFER_ISOLATED else wants,
-        or_exclusive=wants == peer_keys.PREFER_ISOLATED,
+        wants=settings.ISOLATED if wants == settings.PREFER_ISOLATED else wants,
+        or_exclusive=wants == settings.PREFER_ISOLATED,
         origins={name: setting.origin for name, setting in chosen.items()},
         container_scoped=tuple(name for name, setting in chosen.items() if setting.container_scoped),
-        tuning=tuning.Tuning(**{name: it.value for name, it in chosen.items() if name in tuning.PARSERS}),
+        tuning=tuning.Tuning(
+            **{name: it.value for name, it in chosen.items() if name in tuning.Tuning._fields}
+        ),
         cgroup_keys=chosen["cgroup"].value if "cgroup" in chosen else {},
-        **{name: chosen[name].value for name in _PLAIN if name in chosen},
+        **{name: chosen[name].value for name in settings.OPTIONS if name in chosen},
     )
     request = with_named(request, container.named_cpus, container.named_mems)
     if not needing:
         return request
     if request.pod_scoped:  # the policy is the pod's, and covers its shared containers too
         needing.pop("numa", None)
-    request = request._replace(
-        requires_pinning=next((s.origin for s in needing.values() if s.container_scoped), "")
-    )
+    required_by = (setting.origin for setting in needing.values() if setting.container_scoped)
+    request = request._replace(requires_pinning=next(required_by, ""))
     check_pinnable(request)
     if needing and not request.pinned:
         origin = next(iter(needing.values())).origin
@@ -285,24 +289,24 @@ def _rlimits(
 
 
 def _plugins(asked: Setting | None, profile: Profile, config: Config, container: Container) -> PluginRequests:
-    """An annotation adds to the profile's, so it cannot shake off a plugin that might refuse it."""
-    wishes = dict(profile.settings.get("plugins", {}))
+    """An annotation adds to the profile's, so it cannot remove a plugin that might refuse it."""
+    requests = dict(profile.settings.get("plugins", {}))
     for name, counts in asked.value.items() if asked else ():
-        given = wishes.get(name)
+        given = requests.get(name)
         if name in config.plugins and (given is None or counts.items() - given.items()):
             patterns = config.plugins[name].namespaces
             profiles.check_namespace(f"plugin {name}", container.pod.namespace, patterns, f"plugins.{name}")
-        wishes[name] = {**(given or {}), **counts}
+        requests[name] = {**(given or {}), **counts}
     container_scoped = container.pod.standalone or (asked and asked.container_scoped)
-    if wishes and not container_scoped and container.pod.guaranteed and container.size == Size():
-        return {name: {} for name in wishes}  # an ephemeral container takes no devices
-    return wishes
+    if requests and not container_scoped and _looks_ephemeral(container):
+        return {name: {} for name in requests}  # an ephemeral container takes no devices
+    return requests
 
 
 def _devices(asked: Setting | None, profile: Profile, config: Config, host: Host) -> tuple[Device, ...]:
     given: tuple[devices.DeviceRequest, ...] = profile.settings.get("devices", ())
-    wishes = {wish.target: wish for wish in (*given, *(asked.value if asked else ()))}
+    by_target = {device.target: device for device in (*given, *(asked.value if asked else ()))}
     return tuple(
-        devices.resolve(wish, (wish.source,) if wish in given else config.devices.allow, host.device)
-        for wish in wishes.values()
+        devices.resolve(device, (device.source,) if device in given else config.devices.allow, host.device)
+        for device in by_target.values()
     )

@@ -44,7 +44,7 @@ def parse_amount(kind: str, value: object) -> int:
     if amount is not None and amount <= UNLIMITED:
         return amount
     forms = "a number of bytes, a size such as 64Mi," if kind in _IN_BYTES else "a whole number"
-    raise ValueError(f"{quoted(value)} is no value for {kind}; use {forms} or unlimited")
+    raise ValueError(f"{quoted(value)} is not a value for {kind}; use {forms} or unlimited")
 
 
 def parse_limit(kind: str, value: object) -> Limit:

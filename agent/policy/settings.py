@@ -1,6 +1,10 @@
-"""The settings that a profile bundles and an annotation overrides."""
+"""The table of settings. A profile bundles them, and an annotation overrides one.
 
-from collections.abc import Mapping
+A row is all that the annotations, the profiles, the permissions and the display know about a setting.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from agent.policy import devices, plugins, rlimits, tuning
@@ -13,6 +17,8 @@ SHARED = "shared"
 RESERVED = "reserved"
 UNTOUCHED = "untouched"
 PINNED = (EXCLUSIVE, ISOLATED)
+# Only another project's annotation can say this: isolated CPUs if enough are free, else exclusive ones.
+PREFER_ISOLATED = "prefer-isolated"
 
 RESTRICTED = "restricted"
 SINGLE_NODE = "single-numa-node"
@@ -24,64 +30,206 @@ SPREAD = "spread"
 
 PERFORMANCE = "performance"
 EFFICIENCY = "efficiency"
+_PREFERRED_TYPES = (f"prefer-{PERFORMANCE}", f"prefer-{EFFICIENCY}")
 
-PLUS_SHARED = "plus-shared"
-
-# Not a key of its own: what a peer's annotation means when all that it needs is exclusive CPUs.
+# Not a setting: what another project's annotation means when all that it needs is exclusive CPUs.
 OPT_IN = "opt_in"
+
+
+class Permission(enum.Enum):
+    """What the configuration must say before an annotation may give a setting any value but its default."""
+
+    TUNING_ALLOW = enum.auto()  # tuning.allow lists the setting's name
+    OWN_REQUEST = enum.auto()  # nothing, as the setting only lays out what the pod has requested
+    CPU_ALLOW = enum.auto()  # cpu.allow lists the setting's name
+    CPU_POOL = enum.auto()  # cpu.allow lists the value, unless that is exclusive or shared
+    CGROUP_KEYS = enum.auto()  # tuning.cgroup_keys lists each file
+    OWN_TABLE = enum.auto()  # the table of the same name is open to the namespace, and allows each entry
+    DEVICE_POOLS = enum.auto()  # each pool is open to the namespace
+    PLUGINS = enum.auto()  # each plugin is open to the namespace
+
+
+class Clash(NamedTuple):
+    """A reason why a setting cannot be combined with another. No values means any but the default."""
+
+    other: str
+    why: str
+    own_values: tuple[object, ...] = ()
+    other_values: tuple[object, ...] = ()
+
+
+def _plain_text(value: object) -> str:
+    if isinstance(value, bool):
+        return tuning.ON if value else tuning.OFF
+    if type(value) is tuple:
+        return ",".join(value)
+    return str(value)
+
+
+class Row(NamedTuple):
+    parser: Parser
+    default: Any = None  # it asks for nothing, so it needs neither permission nor pinning
+    permission: Permission = Permission.TUNING_ALLOW  # so a row that says nothing is denied
+    needs_pinning: bool = False  # and so it also opts in to pinning
+    unpinned_values: tuple[object, ...] = ()  # the exceptions to `needs_pinning`
+    clashes: tuple[Clash, ...] = ()
+    show: Callable[[Any], str] = _plain_text
+    copied: bool = True  # to the field of the same name in Tuning or Request; if not, `resolve` works on it
 
 
 def memory_types(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(choice(*MEMORY_TYPES), words(value) or [""])))
 
 
-# A profile's keys. The annotation for `numa_scope` is `numa-scope.bayplan`, and so on.
-PARSERS: dict[str, Parser] = {
-    "cpus": choice(EXCLUSIVE, SHARED, ISOLATED, RESERVED, UNTOUCHED),
-    "numa": choice("none", "best-effort", RESTRICTED, SINGLE_NODE),
-    "numa_scope": choice("container", "pod"),
-    "numa_spread": choice("none", "even", "all"),
-    "prefer": choice("caches", "close-nodes", "devices"),
-    "align": choice("none", "cache", "socket"),
-    "cores": choice(PACKED, WHOLE, SPREAD),
-    "core_type": choice("any", PERFORMANCE, EFFICIENCY, f"prefer-{PERFORMANCE}", f"prefer-{EFFICIENCY}"),
-    "smt": switch,
-    "plus_shared": switch,
-    "bind_memory": switch,
-    "memory_type": memory_types,
-    "memory_policy": choice("default", "bind", "interleave", "preferred"),
-    **tuning.PARSERS,
-    "cgroup": tuning.cgroup_keys,
-    "rlimits": rlimits.parse,
-    "devices": devices.parse,
-    "device_pools": devices.parse_counts,
-    "plugins": plugins.parse_requests,
+_OWN_REQUEST = Permission.OWN_REQUEST
+
+# By a profile's key. The annotation for `numa_scope` is `numa-scope.bayplan`, and so on.
+TABLE: dict[str, Row] = {
+    "cpus": Row(
+        choice(EXCLUSIVE, SHARED, ISOLATED, RESERVED, UNTOUCHED),
+        permission=Permission.CPU_POOL,
+        needs_pinning=True,
+        unpinned_values=(SHARED, RESERVED, UNTOUCHED, PREFER_ISOLATED),
+        copied=False,
+    ),
+    "numa": Row(
+        choice("none", "best-effort", RESTRICTED, SINGLE_NODE),
+        default="best-effort",
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        unpinned_values=("none",),
+    ),
+    "numa_scope": Row(choice("container", "pod"), default="container", permission=_OWN_REQUEST),
+    "numa_spread": Row(
+        choice("none", "even", "all"),
+        default="none",
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        clashes=(
+            Clash("numa", "one wants every node and the other the fewest", ("all",), STRICT),
+            Clash("align", "one scatters CPUs and the other gathers them", ("all",)),
+        ),
+    ),
+    "prefer": Row(choice("caches", "close-nodes", "devices"), default="caches", permission=_OWN_REQUEST),
+    "align": Row(
+        choice("none", "cache", "socket"), default="none", permission=_OWN_REQUEST, needs_pinning=True
+    ),
+    "cores": Row(choice(PACKED, WHOLE, SPREAD), default=PACKED, permission=_OWN_REQUEST, needs_pinning=True),
+    "core_type": Row(
+        choice("any", PERFORMANCE, EFFICIENCY, *_PREFERRED_TYPES),
+        default="any",
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        unpinned_values=_PREFERRED_TYPES,
+    ),
+    "smt": Row(
+        switch,
+        default=True,
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        clashes=(
+            Clash(
+                "cores", "one holds a core's other threads and the other leaves them", other_values=(SPREAD,)
+            ),
+        ),
+    ),
+    "plus_shared": Row(
+        switch,
+        default=False,
+        permission=Permission.CPU_ALLOW,
+        needs_pinning=True,
+        clashes=(
+            Clash("load_balancing", "a partition holds no shared CPUs"),
+            Clash("host_processes", "a partition holds no shared CPUs"),
+            Clash("realtime", "a real-time thread would starve the shared pool"),
+        ),
+    ),
+    "bind_memory": Row(switch, default=True, permission=_OWN_REQUEST),
+    "memory_type": Row(
+        memory_types,
+        default=(),
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        clashes=(Clash("bind_memory", "unbound memory can be of any type"),),
+    ),
+    "memory_policy": Row(
+        choice("default", "bind", "interleave", "preferred"),
+        default="default",
+        permission=_OWN_REQUEST,
+        needs_pinning=True,
+        clashes=(Clash("bind_memory", "a policy needs nodes"),),
+    ),
+    "load_balancing": Row(switch, default=tuning.NONE.load_balancing, needs_pinning=True),
+    "host_processes": Row(switch, default=tuning.NONE.host_processes, needs_pinning=True),
+    "interrupts": Row(tuning.interrupts, default=tuning.NONE.interrupts, needs_pinning=True),
+    "wake_latency": Row(
+        tuning.wake_latency, default=tuning.NONE.wake_latency, needs_pinning=True, show=tuning.show_latency
+    ),
+    "governor": Row(tuning.governor, default=tuning.NONE.governor, needs_pinning=True),
+    "frequency": Row(tuning.frequency, default=tuning.NONE.frequency, needs_pinning=True),
+    "realtime": Row(tuning.realtime, default=tuning.NONE.realtime, needs_pinning=True),
+    "realtime_budget": Row(
+        tuning.budget, default=tuning.NONE.realtime_budget, needs_pinning=True, show="{}%".format
+    ),
+    "cgroup": Row(tuning.cgroup_keys, default={}, permission=Permission.CGROUP_KEYS, copied=False),
+    "rlimits": Row(rlimits.parse, default={}, permission=Permission.OWN_TABLE, copied=False),
+    "devices": Row(devices.parse, default=(), permission=Permission.OWN_TABLE, copied=False),
+    "device_pools": Row(devices.parse_counts, default={}, permission=Permission.DEVICE_POOLS, copied=False),
+    "plugins": Row(plugins.parse_requests, default={}, permission=Permission.PLUGINS, copied=False),
 }
 
-
-# Two settings, each with the values in question, and why those cannot be had together.
-_CLASHES: tuple[tuple[str, tuple[object, ...], str, tuple[object, ...], str], ...] = (
-    ("plus_shared", (True,), "load_balancing", (False,), "a partition holds no shared CPUs"),
-    ("plus_shared", (True,), "host_processes", (False,), "a partition holds no shared CPUs"),
-    ("numa_spread", ("all",), "numa", STRICT, "one wants every node and the other the fewest"),
-    ("numa_spread", ("all",), "align", ("cache", "socket"), "one scatters CPUs and the other gathers them"),
-    ("smt", (False,), "cores", (SPREAD,), "one holds a core's other threads and the other leaves them"),
-    ("memory_policy", ("bind", "interleave", "preferred"), "bind_memory", (False,), "a policy needs nodes"),
-)
-
-
-def clash(chosen: Mapping[str, Any]) -> tuple[str, str, str] | None:
-    for first, these, second, those, why in _CLASHES:
-        if chosen.get(first) in these and chosen.get(second) in those:
-            return first, second, why
-    if chosen.get("memory_type") and chosen.get("bind_memory") is False:
-        return "memory_type", "bind_memory", "unbound memory can be of any type"
-    if chosen.get("plus_shared") and tuning.asks("realtime", chosen.get("realtime", tuning.NONE.realtime)):
-        return "plus_shared", "realtime", "a real-time thread would starve the shared pool"
-    return None
+# The settings that are fields of Request itself.
+OPTIONS = tuple(name for name, row in TABLE.items() if row.copied and name not in tuning.Tuning._fields)
 
 
 class Setting(NamedTuple):
     value: Any
     origin: str  # for messages: "annotation KEY" or "profile NAME"
-    container_scoped: bool  # at this one container, which makes it an error if it cannot apply
+    container_scoped: bool  # it names this one container, which makes it an error if it cannot apply
+
+
+def public_name(name: str) -> str:
+    """As in annotations, messages and the lists of what is allowed."""
+    return name.replace("_", "-")
+
+
+def allowed_by(permission: Permission) -> list[str]:
+    return [public_name(name) for name, row in TABLE.items() if row.permission is permission]
+
+
+def needs_pinning(name: str, value: object) -> bool:
+    if name == OPT_IN:
+        return True
+    row = TABLE[name]
+    return row.needs_pinning and value != row.default and value not in row.unpinned_values
+
+
+def clash(chosen: Mapping[str, object]) -> tuple[str, str, str] | None:
+    """Two of the chosen settings that cannot be combined, and why."""
+
+    def has(name: str, values: tuple[object, ...]) -> bool:
+        if name not in chosen:
+            return False
+        return chosen[name] in values if values else chosen[name] != TABLE[name].default
+
+    if not chosen:
+        return None
+    for name, row in TABLE.items():
+        for each in row.clashes:
+            if has(name, each.own_values) and has(each.other, each.other_values):
+                return name, each.other, each.why
+    return None
+
+
+def show(name: str, value: object) -> str:
+    """As an annotation would have it."""
+    return TABLE[name].show(value)
+
+
+def shown(record: NamedTuple) -> dict[str, str]:
+    """The settings among the fields of a Request or a Tuning that are not at their defaults."""
+    return {
+        name: row.show(getattr(record, name))
+        for name, row in TABLE.items()
+        if row.copied and name in record._fields and getattr(record, name) != row.default
+    }

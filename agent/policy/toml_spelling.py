@@ -14,7 +14,7 @@ Key = tuple[str, ...]
 def load(file: str, text: str, schema: dict[str, Any], chosen: dict[Key, str]) -> dict[str, Any]:
     """With the keys as the schema spells them. `chosen` collects the operator's names over all files."""
 
-    def respelt(table: dict[str, Any], rules: dict[str, Any], at: Key) -> dict[str, Any]:
+    def normalized(table: dict[str, Any], rules: dict[str, Any], at: Key) -> dict[str, Any]:
         result: dict[str, Any] = {}
         typed: dict[Key, str] = {}
         for name, value in table.items():
@@ -28,10 +28,10 @@ def load(file: str, text: str, schema: dict[str, Any], chosen: dict[Key, str]) -
                 raise SetupError(f"{file}: {both} differ only in letter case or spelling; keep one")
             rule = rules.get(key) or rules.get(ANY_NAME)
             nested = isinstance(rule, dict) and isinstance(value, dict)
-            result[key] = respelt(value, rule, (*at, key)) if rule and nested else value
+            result[key] = normalized(value, rule, (*at, key)) if rule and nested else value
         return result
 
-    return respelt(_parse(file, text), schema, ())
+    return normalized(_parse(file, text), schema, ())
 
 
 def _parse(file: str, text: str) -> dict[str, Any]:

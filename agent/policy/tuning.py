@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agent.errors import quoted
 from agent.policy import values
-from agent.policy.values import Parser, switch
+from agent.policy.values import switch
 
 ON, OFF = "on", "off"
 HOUSEKEEPING = "housekeeping"  # interrupts stay on the container's first core only
@@ -53,31 +53,24 @@ class Tuning(NamedTuple):
         """Without load balancing, a host process on these CPUs would be stuck there. So that implies this."""
         return not (self.load_balancing and self.host_processes)
 
-    def shown(self) -> dict[str, str]:
-        """The settings that ask for something, as an annotation would spell them."""
-        return {name: show(name, value) for name, value in self._asdict().items() if asks(name, value)}
-
 
 NONE = Tuning()
 
 
 def asks(name: str, value: object) -> bool:
+    """Whether this is a setting of the host, with a value that changes it."""
     return name in Tuning._fields and value != getattr(NONE, name)
 
 
-def show(name: str, value: object) -> str:
-    if isinstance(value, bool):
-        return ON if value else OFF
-    if name == "wake_latency":
-        return "any" if value == ANY_LATENCY else f"{value}us"
-    return f"{value}%" if name == "realtime_budget" else str(value)
+def show_latency(microseconds: int | str) -> str:
+    return "any" if microseconds == ANY_LATENCY else f"{microseconds}us"
 
 
 def _word(value: object) -> str:
     return "".join(str(value).lower().split())
 
 
-def _interrupts(value: object) -> str:
+def interrupts(value: object) -> str:
     if _word(value) == HOUSEKEEPING:
         return HOUSEKEEPING
     try:
@@ -100,14 +93,17 @@ def governor(value: object) -> str:
     raise ValueError("use a governor's name, such as performance")
 
 
-def _frequency(value: object) -> Frequency:
+def frequency(value: object) -> Frequency:
     def kilohertz(text: str) -> int:
+        if not text:
+            return 0
         match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([kmg]hz)", text)
-        if text and not (match and float(match[1]) * _KILOHERTZ[match[2]] >= 1):
+        amount = float(match[1]) * _KILOHERTZ[match[2]] if match else 0
+        if amount < 1:
             raise ValueError(
                 "use a frequency with its unit, or a range such as 2.4GHz-3GHz, 2GHz- or -800MHz"
             )
-        return round(float(match[1]) * _KILOHERTZ[match[2]]) if match else 0
+        return round(amount)
 
     least, dash, most = _word(value).partition("-")
     found = Frequency(kilohertz(least), kilohertz(most if dash else least))
@@ -116,15 +112,17 @@ def _frequency(value: object) -> Frequency:
     return found
 
 
-def _realtime(value: object) -> Realtime:
+def realtime(value: object) -> Realtime:
     if _word(value) in (OFF, "false", "no", "none"):
         return Realtime()
-    if (match := re.fullmatch("(?:sched_)?(fifo|rr)(?::([0-9]{1,2}))?", _word(value))) and int(match[2] or 1):
-        return Realtime(match[1], int(match[2] or 1))
+    if match := re.fullmatch("(?:sched_)?(fifo|rr)(?::([0-9]{1,2}))?", _word(value)):
+        priority = int(match[2] or 1)
+        if priority > 0:
+            return Realtime(match[1], priority)
     raise ValueError("use fifo or rr with a priority from 1 to 99, such as fifo:10, or off")
 
 
-def _budget(value: object) -> int:
+def budget(value: object) -> int:
     if (match := re.fullmatch("([0-9]{1,3})%", _word(value))) and 1 <= int(match[1]) <= 100:
         return int(match[1])
     raise ValueError('use a percentage from "1%" to "100%"')
@@ -154,12 +152,12 @@ def cgroup_keys(value: object) -> dict[str, str]:
             (key, text) for key, _, text in (part.partition("=") for part in re.split("[;\n]", str(value)))
         ]
     keys: dict[str, str] = {}
-    for key, text in ((key.strip().lower(), text.strip()) for key, text in pairs if (key + text).strip()):
-        if (
-            not re.fullmatch(r"[a-z]{1,20}(\.[a-z0-9_]{1,30}){1,4}", key)
-            or not text
-            or not text.isprintable()
-        ):
+    for typed_key, typed_text in pairs:
+        key, text = typed_key.strip().lower(), typed_text.strip()
+        if not key and not text:
+            continue
+        is_file_name = re.fullmatch(r"[a-z]{1,20}(\.[a-z0-9_]{1,30}){1,4}", key)
+        if not (is_file_name and text and text.isprintable()):
             raise ValueError("write FILE=VALUE with semicolons between, such as memory.high=1G;pids.max=99")
         if _OWN_FILES.fullmatch(key):
             raise ValueError(f"{key} is for bayplan and the runtime to set; remove it")
@@ -178,22 +176,5 @@ def _flat(table: Mapping[str, object], prefix: str = "") -> list[tuple[str, str]
         elif type(value) in (str, int):
             pairs.append((prefix + key, str(value)))
         else:
-            raise ValueError(f"{quoted(value)} is no value for {prefix}{key}; use text or a whole number")
+            raise ValueError(f"{quoted(value)} is not a value for {prefix}{key}; use text or a whole number")
     return pairs
-
-
-PARSERS: dict[str, Parser] = {
-    "load_balancing": switch,
-    "host_processes": switch,
-    "interrupts": _interrupts,
-    "wake_latency": wake_latency,
-    "governor": governor,
-    "frequency": _frequency,
-    "realtime": _realtime,
-    "realtime_budget": _budget,
-}
-
-
-def spelt(name: str) -> str:
-    """As in annotations, messages and `tuning.allow`."""
-    return name.replace("_", "-")

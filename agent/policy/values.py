@@ -15,10 +15,9 @@ Parser = Callable[[object], object]
 
 NO_LIMIT = ("unlimited", "infinity", "inf", "max", "-1")
 
-_ON, _OFF = (
-    ("on", "true", "yes", "enable", "enabled", "1"),
-    ("off", "false", "no", "disable", "disabled", "0"),
-)
+_ON = ("on", "true", "yes", "enable", "enabled", "1")
+_OFF = ("off", "false", "no", "disable", "disabled", "0")
+_BINARY_UNITS = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 def listed(words: Iterable[str], last: str = "or") -> str:
@@ -102,11 +101,13 @@ def with_unit(value: object) -> int | None:
             f"use a binary unit, such as {number}{match[3].upper()}i"
         )
     decimals = match[2] or ""
-    return (int(match[1] + decimals) << 10 * " kmgt".index(match[3] or " ")) // int(10 ** len(decimals))
+    unit = _BINARY_UNITS[match[3]] if match[3] else 1
+    return int(match[1] + decimals) * unit // int(10 ** len(decimals))
 
 
 def size(value: object) -> int:
-    if (amount := 0 if str(value).strip() == "0" else with_unit(value)) is None:
+    amount = 0 if str(value).strip() == "0" else with_unit(value)
+    if amount is None:
         raise ValueError('use a size in Ki, Mi, Gi or Ti, such as "512Mi"')
     return amount
 

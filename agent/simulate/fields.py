@@ -95,11 +95,11 @@ class Field(NamedTuple):
         spellings = {key.lower(): key for key in read}
         for key in self._table():
             if not key.isascii():
-                raise self.get(key).error("is no known field; type it again with plain letters and spaces")
+                raise self.get(key).error("is not a known field; type it again with plain letters and spaces")
             if key in misplaced:
                 raise self.get(key).error(f"is in the wrong place; put it under {misplaced[key]}")
             if key not in read and (close := difflib.get_close_matches(key.lower(), spellings, 1, 0.87)):
-                raise self.get(key).error(f"is no known field; did you mean {spellings[close[0]]}?")
+                raise self.get(key).error(f"is not a known field; did you mean {spellings[close[0]]}?")
 
     def _table(self) -> dict[str, object]:
         if self.value is None:

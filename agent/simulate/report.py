@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from agent.engine.core import Engine
-from agent.policy import tuning
+from agent.policy import settings
 from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, Played
 from agent.topology.cpulist import render
@@ -85,7 +85,9 @@ def _container(outcome: Outcome) -> Container:
     request = grant.request
     shown.pool, shown.cpus, shown.mems = request.pool, render(outcome.cpus), render(grant.placement.mems)
     shown.load_balancing, shown.profile = request.tuned.load_balancing, request.profile
-    shown.tuning = {tuning.spelt(name): value for name, value in request.tuned.shown().items()}
+    shown.tuning = {
+        settings.public_name(name): value for name, value in settings.shown(request.tuned).items()
+    }
     shown.tuning |= request.cgroup_keys
     shown.rlimits = {kind: str(limit) for kind, limit in sorted(request.rlimits.items())}
     shown.devices = [device.path for device in grant.devices]

@@ -68,7 +68,7 @@ def _containers(spec: Field, warn: Warn) -> tuple[ContainerSpec, ...]:
 def _resources(field: Field, warn: Warn) -> Resources:
     for key, entry in field.entries().items():
         if key not in ("requests", "limits", "claims"):
-            raise entry.error("is no known field; put amounts under requests or limits")
+            raise entry.error("is not a known field; put amounts under requests or limits")
     requests, limits = _amounts(field.get("requests"), warn), _amounts(field.get("limits"), warn)
     for name, request in requests.items():
         entry, limit = field.get("requests", name), limits.get(name)

@@ -87,7 +87,7 @@ def test_mistakes_end_in_one_line_that_says_what_to_do(host):
 
     assert "run `bayplan install` or `bayplan serve`" in failure("status")
     host.configure("[cpu]\nmin_shard = 2")
-    assert "test.toml: cpu.min_shard is no known key; did you mean min_shared?" in failure("serve")
+    assert "test.toml: cpu.min_shard is not a known key; did you mean min_shared?" in failure("serve")
 
 
 def test_explain_gives_the_reasons_for_a_grant_and_for_a_refusal(served):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from agent.policy import tuning
+from agent.policy import settings
 from agent.topology import cpulist
 from tests.fakes.cluster import Cluster, cpus, quota
 from tests.fakes.host import DirectRuntime
@@ -42,7 +42,7 @@ namespaces = ["trusted"]
 allow = ["isolated", "reserved", "untouched", "plus-shared"]
 [tuning]
 namespaces = ["trusted"]
-allow = {[tuning.spelt(name) for name in tuning.PARSERS]}
+allow = {settings.allowed_by(settings.Permission.TUNING_ALLOW)}
 cgroup_keys = ["*"]
 [devices]
 namespaces = ["trusted"]

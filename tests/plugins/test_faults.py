@@ -100,7 +100,7 @@ def test_a_plugin_that_is_gone_or_never_was(bench):
         ("allocate", {"bytes": "1005"}, "answered Allocate with garbage"),  # a number for a path
         ("allocate", {"bytes": "1202fffe"}, "answered Allocate with garbage"),  # not UTF-8
         ("allocate", {"bytes": "1200", "times": 200_000}, "answered Allocate with more than 256 KiB"),
-        ("allocate", {"rlimits": {"memlock": "lots"}}, "'lots' is no value for memlock"),
+        ("allocate", {"rlimits": {"memlock": "lots"}}, "'lots' is not a value for memlock"),
         ("allocate", {"mishaps": ["bug"]}, "has failed at Allocate: KeyError, which its log explains;"),
         ("admit", {"preferredNodes": "0-99999999999"}, "answered Admit with garbage"),
         ("list", {"devices": [{"id": "a,b", "pool": "seats"}]}, "'a,b' is no device id"),

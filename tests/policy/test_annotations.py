@@ -60,7 +60,7 @@ def test_the_narrowest_scope_wins():
         ("devices.bayplan", "/dev/fuse:r", "ask for rw"),
         ("devices.bayplan", "/dev/fuse,/dev/net/tun:/dev/fuse", "given twice"),
         ("devices.nri.io", "- {path: /dev/fuse, type: b, major: 8, minor: 0}", "is c 10:229 on this node"),
-        ("devices.nri.io", "- {path: /dev/fuse, mode: 1}", "'mode' is no known field"),
+        ("devices.nri.io", "- {path: /dev/fuse, mode: 1}", "'mode' is not a known field"),
         ("devices.nri.io", "- &a {path: /dev/fuse}\n- *a", "YAML list of maps"),
         ("devices.nri.io", '- {path: "\\UFFFFFFFF"}', "YAML list of maps"),
         ("devices.nri.io", "- {}\n" * 300, "at most 256 entries"),
@@ -99,9 +99,9 @@ def test_another_containers_mistake_is_its_own():
         ({"io.kubernetes.cri-o.Devices": "/dev/fuse"}, "devices"),
     ],
 )
-@pytest.mark.parametrize("spelt", [str, str.upper])
-def test_reaching_beyond_the_request_needs_leave_for_the_namespace(annotations, table, spelt):
-    annotations = {spelt(key): value for key, value in annotations.items()}
+@pytest.mark.parametrize("typed", [str, str.upper])
+def test_reaching_beyond_the_request_needs_permission_for_the_namespace(annotations, table, typed):
+    annotations = {typed(key): value for key, value in annotations.items()}
     with pytest.raises(Refusal, match=f"not allowed on this node; add .*{table}"):
         request(annotations, toml="")
     limited = f'{OPEN}\n{table}.namespaces = ["ci-*"]'

@@ -80,8 +80,8 @@ def test_the_operators_own_names_keep_their_spelling_in_every_file():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[cpu]\nreserve = '0'", "cpu.reserve is no known key; did you mean reserved"),
-        ("[zzz]", "zzz is no known key; remove it or use paths"),
+        ("[cpu]\nreserve = '0'", "cpu.reserve is not a known key; did you mean reserved"),
+        ("[zzz]", "zzz is not a known key; remove it or use paths"),
         ("cpu = 1", r"cpu is a table; write \[cpu\]"),
         ("[cpu]\npin = 'all'", "cpu.pin cannot be 'all': use guaranteed or opt-in"),
         ("[cpu]\nmin_shared = 0", "cpu.min_shared cannot be 0: use a whole number of 1 or more"),
@@ -108,7 +108,7 @@ def test_the_operators_own_names_keep_their_spelling_in_every_file():
         ("[cpu]\npin =\u00a0'opt-in'", "invisible character U\\+00A0"),
         ("[memory]\nreserved = '2 GB'", "power of 1000 .* such as 2Gi"),
         ("[devices]\nnamespaces = ['a, b']", "its own quotes"),
-        ("[cpu]\n'*' = 1", r"cpu.\* is no known key"),
+        ("[cpu]\n'*' = 1", r"cpu.\* is not a known key"),
     ],
 )
 def test_an_error_names_file_key_and_remedy(text, message):
@@ -165,7 +165,7 @@ def test_a_wrong_edit_leaves_the_last_good_configuration_in_force(write):
 
 
 def test_a_configuration_that_was_never_right_is_an_error(write):
-    with pytest.raises(SetupError, match="no known key"):
+    with pytest.raises(SetupError, match="not a known key"):
         config_files.Source(write("nonsense = 1"))
 
 

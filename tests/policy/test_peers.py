@@ -69,11 +69,11 @@ def falls_back(given, toml=""):
         ),
     ],
 )
-@pytest.mark.parametrize("spelt", [str, str.upper])
-def test_a_key_acts_as_its_setting(key, text, field, value, spelt):
-    got = request({spelt(key): text})
+@pytest.mark.parametrize("typed", [str, str.upper])
+def test_a_key_acts_as_its_setting(key, text, field, value, typed):
+    got = request({typed(key): text})
     assert (getattr(got, field), got.notes, field.removesuffix("_keys") in got.origins) == (value, (), True)
-    assert not falls_back({spelt(key): text})
+    assert not falls_back({typed(key): text})
 
 
 def test_a_scheduling_policy_is_real_time_under_the_same_leave():

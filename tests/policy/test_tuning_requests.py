@@ -3,13 +3,13 @@
 import pytest
 
 from agent.errors import Refusal
-from agent.policy import resolve, tuning
+from agent.policy import resolve, settings, tuning
 from agent.workload import Size
 from tests.fakes.pure_node import PureNode
 
 OPEN = f"""
 [tuning]
-allow = {[tuning.spelt(name) for name in tuning.PARSERS]}
+allow = {settings.allowed_by(settings.Permission.TUNING_ALLOW)}
 cgroup_keys = ["memory.*", "io.max"]
 [profiles.ran]
 realtime = "fifo:90"
@@ -49,10 +49,10 @@ def request(annotations, toml=OPEN, **options):
         ("cpu-freq-governor.crio.io", "performance", {"governor": "performance"}),
     ],
 )
-def test_values_as_people_write_them_and_each_needs_leave(key, text, shown):
-    assert request({key: text}).tuned.shown() == shown
+def test_values_as_people_write_them_and_each_needs_permission(key, text, shown):
+    assert settings.shown(request({key: text}).tuned) == shown
     for name in shown:
-        with pytest.raises(Refusal, match=f'add "{tuning.spelt(name)}" to tuning.allow'):
+        with pytest.raises(Refusal, match=f'add "{settings.public_name(name)}" to tuning.allow'):
             request({key: text}, "")
 
 

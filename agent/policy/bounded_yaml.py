@@ -1,0 +1,64 @@
+"""Reads untrusted YAML into texts, lists and maps. PyYAML is slow to load, so import this only when needed.
+
+It works from the parser's events, so no alias is ever expanded, and `on` stays a word.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import yaml
+
+from agent.errors import quoted
+
+Node = str | list["Node"] | dict[str, "Node"]
+
+
+class Shape(NamedTuple):
+    depth: int  # the most collections within each other
+    remedy: str  # says what to write
+    # Better messages than `remedy` for these two mistakes.
+    too_deep: str = ""
+    has_alias: str = ""
+
+
+def documents(text: str, shape: Shape) -> list[Node]:
+    """Raises ValueError with the remedy. Limit the open brackets first: the scanner is quadratic in them."""
+    return _nodes(_events(text, shape), 0, shape)
+
+
+def _events(text: str, shape: Shape) -> Iterator[yaml.Event]:
+    try:
+        yield from yaml.parse(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two for an escape beyond Unicode
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise ValueError(f"it is not YAML{where}; {shape.remedy}") from None
+
+
+def _nodes(events: Iterator[yaml.Event], depth: int, shape: Shape) -> list[Node]:
+    """Up to the end of the collection that is open."""
+    nodes: list[Node] = []
+    for event in events:
+        if isinstance(event, yaml.CollectionEndEvent):
+            break
+        if isinstance(event, yaml.AliasEvent):
+            raise ValueError(shape.has_alias or shape.remedy)
+        if isinstance(event, yaml.ScalarEvent):
+            nodes.append(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            if depth == shape.depth:
+                raise ValueError(shape.too_deep or shape.remedy)
+            inner = _nodes(events, depth + 1, shape)
+            nodes.append(_map(inner, shape) if isinstance(event, yaml.MappingStartEvent) else inner)
+    return nodes
+
+
+def _map(nodes: list[Node], shape: Shape) -> dict[str, Node]:
+    found: dict[str, Node] = {}
+    for key, value in zip(nodes[::2], nodes[1::2], strict=True):
+        if not isinstance(key, str):
+            raise ValueError(shape.remedy)
+        if key in found:
+            raise ValueError(f"{quoted(key)} is given twice; keep one")
+        found[key] = value
+    return found
