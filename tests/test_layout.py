@@ -19,7 +19,7 @@ SOURCES = {
 # From the bottom up. A part may import only itself and the parts before it, so no two import each other.
 LAYERS = """
     errors text files halt problem retry gen kit
-    topology workload policy placement state host cgroups config_files cri
+    topology workload policy placement adjustment state host cgroups config_files cri
     hooks listing environment plugins engine
     doors notify cluster api daemon
     simulate install doctor bundle cli manual __main__
@@ -27,7 +27,7 @@ LAYERS = """
 
 # These decide, and leave the I/O to their callers and to the readers among them.
 PURE = (
-    *("agent.topology", "agent.workload", "agent.policy", "agent.placement"),
+    *("agent.topology", "agent.workload", "agent.policy", "agent.placement", "agent.adjustment"),
     *("agent.engine.pending_updates", "agent.hooks.fallback_rule"),
 )
 READERS = ("agent.topology.sysfs", "agent.topology.locality", "agent.topology.memory_types")
@@ -66,8 +66,6 @@ RESTRICTED = {
     "unconfirmed=": ("agent.engine.pending_updates",),
     "sent=": ("agent.engine.pending_updates", "agent.placement.ledger"),  # which only forgets it
 }
-
-NOT_YET = ("agent.hooks.oci.spec_edits",)
 
 
 def is_among(name, modules):
@@ -153,7 +151,7 @@ def cycle(sources):
 @pytest.mark.parametrize("rule", [wrong_imports, engine_insides, restricted_uses])
 def test_the_source_keeps_the_rule(rule):
     found = [(module, name) for module, source in SOURCES.items() for name in rule(module, ast.parse(source))]
-    assert [each for each in found if each[0] not in NOT_YET] == []
+    assert found == []
 
 
 def test_no_modules_import_each_other():

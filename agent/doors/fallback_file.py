@@ -5,8 +5,7 @@ import json
 import logging
 import os
 
-from agent import files
-from agent.doors.nri import translate
+from agent import adjustment, files
 from agent.engine.view import View
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
@@ -59,7 +58,7 @@ class FallbackWriter:
 
 def _rules(config: Config) -> dict[str, object]:
     adjust = nri.Adjustment()
-    translate.add_rlimits(adjust, config.rlimits.default)
+    adjustment.to_nri(adjustment.Adjustment(rlimits=config.rlimits.default), adjust)
     return {
         "pin": config.cpu.pin,
         "essential": config.agent.essential_namespaces,

@@ -7,12 +7,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from agent import adjustment
+from agent.adjustment import Adjustment, Notice
 from agent.engine import decide, pending_updates, preflight, sync
 from agent.engine.drift import DriftRepair
 from agent.engine.maintenance import Maintenance
 from agent.engine.operations import Operations
 from agent.engine.pending_updates import ContainerUpdate, update_for
-from agent.engine.placement_file import Notice
 from agent.engine.steps import Steps
 from agent.engine.view import View
 from agent.environment import Environment, Mode
@@ -32,7 +33,7 @@ class Created(NamedTuple):
     grant: Grant
     own: ContainerUpdate
     others: list[ContainerUpdate]
-    notice: Notice | None
+    adjustment: Adjustment
 
 
 class Engine:
@@ -96,10 +97,10 @@ class Engine:
         self,
         container: Container,
         *,
-        check: Callable[[Grant], None] | None = None,
+        check: Callable[[Grant, Adjustment], None] | None = None,
         can_edit_spec: bool = True,
     ) -> Created:
-        """`check` may refuse a grant that the door cannot carry out."""
+        """`check` may refuse what the door cannot carry out, before anything is committed."""
         steps, environment = self._steps, self._environment
         container = environment.with_pod_huge_pages(container)
         huge = decide.has_huge_pages(container.size) or decide.has_huge_pages(container.pod.total)
@@ -109,7 +110,7 @@ class Engine:
                 environment, self._ledger, container, now, plugins, can_edit_spec=can_edit_spec
             )
             if check:
-                check(grant)
+                check(grant, adjustment.of_grant(grant, update_for(steps.plan, grant), Notice()))
             steps.use_slices_of([grant.pod_cgroup])
             # A pinned container must not start beside one that has missed an earlier update.
             updates = self._updates.take(steps.plan, grant.id, repeat=grant.request.pinned)
@@ -118,9 +119,9 @@ class Engine:
         steps.apply(changes)
         others = self._updates_for_reply(updates, grant.id)
         tell = can_edit_spec and environment.config.agent.tell_containers
-        notice = steps.placement_files.open(steps.plan, grant) if tell else None
-        own = update_for(steps.plan, grant)._replace(cgroup_keys=grant.request.cgroup_keys)
-        return Created(grant, own, others, notice)
+        notice = steps.placement_files.open(steps.plan, grant) if tell else Notice()
+        own = update_for(steps.plan, grant)
+        return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
 
     def created(self, container: Container) -> None:
         with self._steps.begin() as now:

@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from agent import files
+from agent.adjustment import BindMount, Notice
 from agent.placement import lifecycle, own_cpus
 from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
@@ -17,7 +18,7 @@ from agent.topology import cpulist
 from agent.topology.cpulist import render
 from agent.workload import PLACEMENT_MOUNT
 
-OPTIONS = ("bind", "ro", "nosuid", "nodev", "noexec")
+_MOUNT_OPTIONS = ("bind", "ro", "nosuid", "nodev", "noexec")
 FILE = "placement.json"
 
 log = logging.getLogger(__name__)
@@ -29,13 +30,6 @@ class PlacementInfo(NamedTuple):
     shared_cpus: str
     memory_nodes: str
     devices: list[str]
-
-
-class Notice(NamedTuple):
-    """What a door adds to a new container."""
-
-    variables: dict[str, str]
-    folder: str  # to mount at PLACEMENT_MOUNT; empty if it could not be made
 
 
 def compose(plan: Plan, grant: Grant) -> PlacementInfo:
@@ -78,9 +72,9 @@ class PlacementFiles:
         self._written: dict[str, PlacementInfo | None] = dict.fromkeys(files.names(self._root))
         self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
 
-    def open(self, plan: Plan, grant: Grant) -> Notice | None:
+    def open(self, plan: Plan, grant: Grant) -> Notice:
         if not (grant.placement.holds_any or grant.request.subscribed):
-            return None
+            return Notice()
         info, name = compose(plan, grant), _name(grant)
         variables = {
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
@@ -91,8 +85,9 @@ class PlacementFiles:
         if not grant.placement.holds_any:
             self._awaited[name] = time.monotonic() + lifecycle.PROVISIONAL_SECONDS
         if not self._write(name, info):
-            return Notice(variables, "")
-        return Notice(variables | {"BAYPLAN_FILE": f"{PLACEMENT_MOUNT}/{FILE}"}, f"{self._root}/{name}")
+            return Notice(variables)
+        variables["BAYPLAN_FILE"] = f"{PLACEMENT_MOUNT}/{FILE}"
+        return Notice(variables, BindMount(f"{self._root}/{name}", PLACEMENT_MOUNT, _MOUNT_OPTIONS))
 
     def refresh(self, plan: Plan, ledger: Ledger) -> None:
         if not self._written or not ledger.node_state.synchronized:

@@ -1,6 +1,5 @@
 """What the agent knows of its plugins between calls. Nothing of gRPC is imported until one is needed."""
 
-import contextlib
 import logging
 import os
 import threading
@@ -11,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from agent.environment import Environment, Mode
 from agent.placement.records import PluginHealth, PluginLease
 from agent.plugins.errors import Fault, Late
-from agent.policy import resolve, annotations, plugins, profiles
+from agent.policy import resolve
 from agent.policy.plugins import Plugin
-from agent.policy.values import matches
 from agent.state.transaction import Store
 from agent.workload import Pod
 

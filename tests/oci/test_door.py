@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from agent import adjustment
 from agent.hooks import relay_control
 from agent.hooks.oci import translate
 from tests.fakes.cluster import cpus
@@ -61,6 +62,18 @@ def test_what_a_hook_cannot_do_lastingly_is_refused_with_a_pointer_to_the_wrappe
     assert (status, stderr.count("\n"), door.grants) == (1, 1, {})
     assert words in stderr
     assert "bayplan-runtime" in stderr
+
+
+def test_a_part_that_a_door_does_not_set_is_refused_and_holds_nothing(door, monkeypatch):
+    of_grant, policy = adjustment.of_grant, adjustment.MemoryPolicy("bind", 1)
+    monkeypatch.setattr(
+        adjustment, "of_grant", lambda *given: of_grant(*given)._replace(memory_policy=policy)
+    )
+    status, message = door.hook("createRuntime", *in_pod("hooked"))
+    assert status == 1 and "a hook cannot set its memory policy; use bayplan-runtime" in message
+    status, message = door.try_create(*in_pod("wrapped"))
+    assert status == 1 and "bayplan-runtime cannot set its memory policy" in message
+    assert not door.grants
 
 
 def test_on_cgroup_v1_a_hook_follows_no_link_to_make_a_device_node(v1_door, process):

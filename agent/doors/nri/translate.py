@@ -2,20 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from agent import adjustment
 from agent.cgroups import paths, sizes
-from agent.engine import placement_file
 from agent.engine.core import Created
 from agent.engine.pending_updates import ContainerUpdate
 from agent.gen import nri_pb2 as nri
 from agent.hooks.relay import protobuf
-from agent.placement.records import Placement
 from agent.policy import plugins
-from agent.policy.rlimits import Limit
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
-from agent.workload import PLACEMENT_MOUNT, Container, DeviceNode, Pod, Size
+from agent.workload import Container, DeviceNode, Pod, Size
 
 _RUNNING = nri.Container.RUNNING, nri.Container.PAUSED
 # The events of one pod come close together.
@@ -108,78 +106,25 @@ def _mask(text: str) -> Mask:
 
 
 def create_reply(created: Created) -> bytes:
-    reply, request = nri.CreateReply(), created.grant.request
-    if created.own.cpus or created.own.cgroup_keys:
-        _set(reply.adjust.linux.resources, created.own)
-    add_rlimits(reply.adjust, request.rlimits)
-    if request.memory_policy != "default" and created.own.mems:
-        _set_policy(reply.adjust.linux.memory_policy, request.memory_policy, created.grant.placement)
-    for device in created.grant.devices:
-        # The runtime adds the cgroup rule along with the node.
-        node = reply.adjust.linux.devices.add(
-            path=device.path, type=device.type, major=device.major, minor=device.minor
-        )
-        node.mode.value, node.uid.value, node.gid.value = device.mode, device.uid, device.gid
-    for name, value in created.grant.variables.items():
-        reply.adjust.variables.add(name=name, value=value)
-    for mount in created.grant.mounts:
-        reply.adjust.mounts.add(
-            destination=mount.destination, type="bind", source=mount.source, options=mount.options
-        )
-    if created.notice:
-        _add_notice(reply.adjust, created.notice)
+    reply = nri.CreateReply()
+    adjustment.to_nri(created.adjustment, reply.adjust)
     return reply.SerializeToString() + _updates(created.others, nri.CreateReply.UPDATES_FIELD_NUMBER)
 
 
-def _add_notice(adjustment: nri.Adjustment, notice: placement_file.Notice) -> None:
-    for name, value in notice.variables.items():
-        adjustment.variables.add(name=name, value=value)
-    if notice.folder:
-        adjustment.mounts.add(
-            destination=PLACEMENT_MOUNT,
-            type="bind",
-            source=notice.folder,
-            options=placement_file.OPTIONS,
-        )
+def updates_reply(updates: Iterable[ContainerUpdate], own: str = "") -> bytes:
+    return _updates(updates, nri.UpdatesReply.UPDATES_FIELD_NUMBER, own)
 
 
-def _set_policy(policy: nri.MemoryPolicy, name: str, placement: Placement) -> None:
-    nodes = placement.bound
-    policy.nodes = cpulist.render(nodes)
-    policy.mode = {"bind": policy.BIND, "interleave": policy.INTERLEAVE}.get(name) or (
-        policy.PREFERRED if nodes.bit_count() == 1 else policy.PREFERRED_MANY
-    )
-
-
-def add_rlimits(adjustment: nri.Adjustment, limits: Mapping[str, Limit]) -> None:
-    for kind, limit in limits.items():
-        adjustment.rlimits.add(type=f"RLIMIT_{kind.upper()}", soft=limit.soft, hard=limit.hard)
-
-
-def updates_reply(orders: Iterable[ContainerUpdate], own: str = "") -> bytes:
-    return _updates(orders, nri.UpdatesReply.UPDATES_FIELD_NUMBER, own)
-
-
-def _updates(orders: Iterable[ContainerUpdate], field: int, own: str = "") -> bytes:
-    """An order's updates differ only in the id, so all the rest is serialized once."""
+def _updates(updates: Iterable[ContainerUpdate], field: int, own: str = "") -> bytes:
+    """The messages of one update differ only in the container's id, so all the rest is serialized once."""
     parts: list[bytes] = []
-    for order in orders:
+    for update in updates:
         # Another container may have ended meanwhile, and CRI-O would fail the whole request for that.
-        update = nri.Update(ignore_failure=order.ids[0] != own)
-        _set(update.linux.resources, order)
-        tail = update.SerializeToString()
-        for length, names in itertools.groupby(map(str.encode, order.ids), len):
+        message = nri.Update(ignore_failure=update.ids[0] != own)
+        adjustment.resources_to_nri(adjustment.of_update(update), message.linux.resources)
+        tail = message.SerializeToString()
+        for length, ids in itertools.groupby(map(str.encode, update.ids), len):
             key = protobuf.prefix(nri.Update.CONTAINER_ID_FIELD_NUMBER, length)
             head = protobuf.prefix(field, len(key) + length + len(tail)) + key
-            parts += (head, (tail + head).join(names), tail)
+            parts += (head, (tail + head).join(ids), tail)
     return b"".join(parts)
-
-
-def _set(resources: nri.Resources, order: ContainerUpdate) -> None:
-    resources.cpu.cpus = cpulist.render(order.cpus)
-    if order.mems:
-        resources.cpu.mems = cpulist.render(order.mems)
-    resources.unified.update(order.cgroup_keys)
-    if order.unthrottle:
-        # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
-        resources.cpu.quota.value, resources.cpu.period.value = order.no_quota, 0

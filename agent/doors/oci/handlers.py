@@ -8,18 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from agent import adjustment
+from agent.adjustment import Adjustment
 from agent.doors.oci import pod_lookup
 from agent.doors.oci.discovery import Discovery
-from agent.engine import placement_file
 from agent.engine.core import Created, Engine
 from agent.errors import Refusal, SetupError
 from agent.hooks import protocol
-from agent.hooks.oci import spec_edits, spec_json, translate
+from agent.hooks.oci import spec_json, translate
 from agent.hooks.oci.spec_json import Table
 from agent.hooks.protocol import OciStep
 from agent.placement.records import OCI, STARTED, Grant
 from agent.policy import annotations
-from agent.workload import PLACEMENT_MOUNT, Container
+from agent.workload import Container
 
 Fields = dict[str, Any]  # of a request
 Answer = dict[str, Any]
@@ -27,6 +28,8 @@ Answer = dict[str, Any]
 # Past its deadline the client has used the fallback for these, and a decision would reach no container.
 _DECISIONS = (OciStep.CREATE, OciStep.CREATE_HOOK, OciStep.UPDATE)
 _USE_WRAPPER = "use bayplan-runtime (`bayplan install --door wrapper`)"
+# The parts of an adjustment that a hook sets, and bayplan's own variables, which a container can do without.
+_HOOK_PARTS = ("cpus", "mems", "quota", "rlimits", "devices", "own_variables")
 
 log = logging.getLogger(__name__)
 
@@ -168,32 +171,24 @@ class Handlers:
         # The runtime will refuse an id that is in use, which must not cost its container anything.
         if self._is_others(found) or (known and self._tree.threads(known.cgroup)):
             return None
-        grant, own, _, notice = self._admit(found, bundle)
+        granted = self._admit(found, bundle, check=_check_for_wrapper).adjustment
         with spec_json.well_formed("its config.json"):
-            spec_edits.mark(found.id, spec)
-            resources = spec_json.reach(spec, "linux", "resources")
-            spec_edits.carry_out(resources, own)
-            spec_edits.set_rlimits(spec, grant.request.rlimits)
-            spec_edits.add_devices(spec, grant.devices)
-            spec_edits.add_from_plugins(spec, grant)
-            if notice:
-                spec_edits.set_variables(spec, notice.variables)
-            if notice and notice.folder:
-                spec_edits.bind(spec, notice.folder, PLACEMENT_MOUNT, placement_file.OPTIONS)
-        return {"spec": spec_json.dump(spec), "follow": True, "rlimits": _plain_rlimits(grant)}
+            translate.mark(found.id, spec)
+            adjustment.to_spec(granted, spec)
+        return {"spec": spec_json.dump(spec), "follow": True, "rlimits": _plain_rlimits(granted)}
 
     def _update(self, grant: Grant, content: bytes) -> Answer:
         engine, current = self._engine, grant.container
         resources = spec_json.load(content, "the update's resources")
         # Callers repeat the device rules from their own copy of the spec, and crun refuses any that differ.
         with spec_json.well_formed("the update's resources"):
-            for device in grant.devices if grant.oci and resources.get("devices") else ():
-                spec_edits.allow_device(resources, device)
+            if grant.oci and resources.get("devices"):
+                adjustment.allow_devices(resources, grant.devices)
         due = engine.update(current, translate.wanted(resources, current))
-        for own in (order for order in due if grant.id in order.ids):
-            spec_edits.carry_out(resources, own)
+        for own in (update for update in due if grant.id in update.ids):
+            adjustment.resources_to_spec(adjustment.of_update(own), resources)
         engine.write_updates(
-            [order for order in due if grant.id not in order.ids], also_by_nri=self._discovery.nri_is_up
+            [update for update in due if grant.id not in update.ids], also_by_nri=self._discovery.nri_is_up
         )
         return {"resources": spec_json.dump(resources), "follow": True}
 
@@ -207,9 +202,9 @@ class Handlers:
             listed = {each["type"] for each in spec_json.look(spec, "process").get("rlimits") or ()}
             rootfs = os.path.join(state.bundle, spec_json.look(spec, "root").get("path") or "rootfs")
         # runc sets the spec's limits after the hooks, and Go puts back the one on open files.
-        fleeting = set() if state.by_crun else listed | {spec_edits.rlimit_name("nofile")}
+        overwritten = set() if state.by_crun else listed | {adjustment.rlimit_name("nofile")}
         try:
-            check = partial(self._vet, fleeting)
+            check = partial(self._check_for_hook, overwritten)
             created = self._admit(found, state.bundle, check=check, can_edit_spec=False)
             if difference := self._engine.apply_for_hook(created, tell_systemd=not state.by_crun):
                 raise Refusal(f"{difference} after a hook has set it; {_USE_WRAPPER}")
@@ -218,22 +213,25 @@ class Handlers:
             if held := self._grants.rows.get(state.id):
                 self._discovery.release(held)
             raise
-        grant = created.grant
-        limits = _plain_rlimits(grant)
-        return {"pid": state.pid, "rootfs": rootfs, "rlimits": limits, "nodes": [*map(tuple, grant.devices)]}
+        granted = created.adjustment
+        nodes = [tuple(device) for device in granted.devices]
+        return {"pid": state.pid, "rootfs": rootfs, "rlimits": _plain_rlimits(granted), "nodes": nodes}
 
-    def _vet(self, fleeting: set[str], grant: Grant) -> None:
-        """Refuses what a hook cannot do, or not lastingly."""
+    def _check_for_hook(self, overwritten: set[str], grant: Grant, granted: Adjustment) -> None:
+        """Refuses what a hook cannot set, or what would not last."""
         defaults = self._engine.view.config.rlimits.default
-        for kind, limit in grant.request.rlimits.items():
-            if spec_edits.rlimit_name(kind) in fleeting and limit != defaults.get(kind):
+        for kind, limit in granted.rlimits.items():
+            if adjustment.rlimit_name(kind) in overwritten and limit != defaults.get(kind):
                 raise Refusal(f"runc would undo a hook's rlimit {kind}; {_USE_WRAPPER}")
-        if grant.devices and self._tree.version != 1:
-            raise Refusal(f"on cgroup v2 a hook cannot give device {grant.devices[0].path}; {_USE_WRAPPER}")
-        if keys := grant.request.cgroup_keys:
-            raise Refusal(f"systemd would undo a hook's {next(iter(keys))}; {_USE_WRAPPER}")
+        if granted.devices and self._tree.version != 1:
+            raise Refusal(f"on cgroup v2 a hook cannot give device {granted.devices[0].path}; {_USE_WRAPPER}")
+        if granted.cgroup_keys:
+            raise Refusal(f"systemd would undo a hook's {next(iter(granted.cgroup_keys))}; {_USE_WRAPPER}")
         if grant.cpus and self._tree.version and not self._tree.exists(grant.cgroup):
             raise Refusal(f"it has no cgroup at {grant.cgroup} for a hook to pin; {_USE_WRAPPER}")
+        for part in granted.parts():
+            if part not in _HOOK_PARTS:
+                raise adjustment.unsupported(part, "a hook", _USE_WRAPPER)
 
 
 def _container_and_spec(asked: Fields) -> tuple[Container, Table]:
@@ -241,5 +239,10 @@ def _container_and_spec(asked: Fields) -> tuple[Container, Table]:
     return translate.container(asked["id"], spec)._replace(oci=True), spec
 
 
-def _plain_rlimits(grant: Grant) -> dict[str, tuple[int, ...]]:
-    return {kind: tuple(limit) for kind, limit in grant.request.rlimits.items()}
+def _check_for_wrapper(grant: Grant, granted: Adjustment) -> None:
+    """Encodes into an empty spec, so that a refusal comes while the container holds nothing."""
+    adjustment.to_spec(granted, {})
+
+
+def _plain_rlimits(granted: Adjustment) -> dict[str, tuple[int, ...]]:
+    return {kind: tuple(limit) for kind, limit in granted.rlimits.items()}

@@ -4,12 +4,13 @@ import contextlib
 import glob
 from typing import Any
 
-from agent import files
+from agent import adjustment, files
+from agent.adjustment import Adjustment
 from agent.cgroups.tree import CPUS, Tree
 from agent.errors import Refusal
 from agent.hooks import bypass, fallback_io, fallback_rule, protocol
 from agent.hooks.fallback_rule import Facts, PodFacts
-from agent.hooks.oci import bundles, client, spec_edits, spec_json, translate
+from agent.hooks.oci import bundles, client, spec_json, translate
 from agent.hooks.oci.spec_json import Table
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -35,9 +36,8 @@ class Offline:
             return answer
         cpus, limits = self._admit(found), self._rules.rlimits
         with spec_json.well_formed("its config.json"):
-            spec_edits.mark(self._id, spec)
-            spec_edits.set_cpus(spec_json.reach(spec, "linux", "resources"), cpus)
-            spec_edits.set_rlimits(spec, limits)
+            translate.mark(self._id, spec)
+            adjustment.to_spec(Adjustment(cpus, rlimits=limits), spec)
         return answer | {"spec": spec_json.dump(spec), "rlimits": limits}
 
     def created(self, bundle: str, content: bytes) -> None:
@@ -57,7 +57,7 @@ class Offline:
         if wanted.named_cpus not in (0, found.named_cpus):
             raise self._refusal("new --cpuset-cpus have to be put on record")
         cpus = self._decide(protocol.UPDATE, found, wanted)
-        spec_edits.set_cpus(resources, self._unless_named(wanted, cpus))
+        adjustment.resources_to_spec(Adjustment(self._unless_named(wanted, cpus)), resources)
         return {"resources": spec_json.dump(resources)}
 
     def hook(self, content: bytes) -> dict[str, Any]:

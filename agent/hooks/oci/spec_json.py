@@ -45,15 +45,6 @@ def look(table: Table, *keys: str) -> Table:
     return table
 
 
-def reach(table: Table, *keys: str) -> Table:
-    """The table below these keys, made if need be."""
-    for key in keys:
-        if table.get(key) is None:
-            table[key] = {}
-        table = table[key]
-    return table
-
-
 @contextlib.contextmanager
 def well_formed(what: str) -> Iterator[None]:
     """For code that takes a document to have the specification's types."""

@@ -4,9 +4,10 @@ import json
 import posixpath
 from typing import NamedTuple
 
+from agent.adjustment import table_at
 from agent.cgroups import paths, sizes
 from agent.errors import Refusal
-from agent.hooks.oci.spec_json import Table, load, look, well_formed
+from agent.hooks.oci.spec_json import Table, dump, load, look, well_formed
 from agent.policy import plugins
 from agent.topology import cpulist, machine
 from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
@@ -87,6 +88,12 @@ def _runtime(spec: Table, cgroup: str) -> Runtime:
     if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in look(spec, "annotations"):
         return CONTAINERD
     return OTHER
+
+
+def mark(identifier: str, spec: Table) -> None:
+    """Notes in the spec the `cpu` table as it was first found, and puts that table back."""
+    cpu = table_at(spec, "linux", "resources")["cpu"] = original_cpu(identifier, spec)
+    table_at(spec, "annotations")[ORIGINAL] = f"{identifier} {dump(cpu).decode()}"
 
 
 def is_marked(identifier: str, spec: Table) -> bool:
