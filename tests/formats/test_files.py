@@ -82,7 +82,7 @@ def test_the_containers_that_an_oci_client_let_through(tmp_path):
     assert bundles.missed(str(folder)) == missed
     assert (folder / "oci-missed.taken").exists()
     for container, bundle in missed.items():
-        client.note_missed(str(tmp_path), f"{container} {bundle}")
+        client.record_missed(str(tmp_path), f"{container} {bundle}")
     assert_same_as_released(tmp_path / "oci-missed")
 
 

@@ -90,7 +90,7 @@ class Bench(Cluster):
         lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
         return [(kind, request) for kind, request in map(json.loads, lines) if kind in kinds or not kinds]
 
-    def loans(self):
+    def leases(self):
         """What the plugin was asked to allocate and to release, in order."""
         return [
             (kind, request["container"]["pod"], *request.get("devices", ()))
