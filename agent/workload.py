@@ -10,7 +10,7 @@ from agent.topology.cpulist import Mask
 OUTSIDE = "_host"
 # Where a container finds its placement file: at the top, since a mount below a read-only volume would fail.
 PLACEMENT_MOUNT = "/.bayplan"
-# In place of a runtime's version, for a prediction that must not blame a refusal on an unknown version.
+# In place of a runtime's version, where a prediction does not know it: every setting counts as supported.
 NEWEST = "newest"
 
 

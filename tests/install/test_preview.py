@@ -91,14 +91,13 @@ def test_a_setting_that_the_host_lacks_is_listed_as_refused(node, monkeypatch):
     assert (kernel.snapshot(), node.snapshot()) == before
 
 
-def test_no_refusal_is_blamed_on_the_runtimes_unknown_version(node, monkeypatch):
+def test_no_setting_is_skipped_because_the_runtimes_version_is_unknown(node, monkeypatch):
+    node.host.configure('cpu.pin = "opt-in"')
     kernel = Kernel(node.host, monkeypatch)
     for name in "db", "web":
         add_running(node, kernel, name, 2, "guaranteed")
     node.cri.annotations = {"db": {"memory-policy.bayplan": "interleave"}}
-    outcomes = sections(node.install(dry_run=True))
-    assert preview.REFUSE not in outcomes
-    assert outcomes[preview.PIN] == ["default/db/main", "default/web/main"]
+    assert sections(node.install(dry_run=True))[preview.PIN] == ["default/db/main"]
 
 
 def test_observe_mode_and_the_bypass_are_mentioned(node, monkeypatch):
