@@ -57,9 +57,9 @@ def _shown(request: Request) -> dict[str, str]:
     if request.pinned or request.pod_scoped:
         shown |= settings.shown(request)
         shown["plugins"] = str(request.plugins) if request.plugins else ""
-    shown = {
-        settings.public_name(name): value for name, value in (shown | settings.shown(request.tuned)).items()
-    }
-    shown |= {f"rlimit {kind}": str(limit) for kind, limit in request.rlimits.items()}
-    shown["devices"] = ",".join(sorted(device.path for device in request.devices))
-    return {name: value for name, value in (shown | dict(request.cgroup_keys)).items() if value}
+    shown |= settings.shown(request.tuned)
+    public = {settings.public_name(name): value for name, value in shown.items()}
+    public |= {f"rlimit {kind}": str(limit) for kind, limit in request.rlimits.items()}
+    public["devices"] = ",".join(sorted(device.path for device in request.devices))
+    public |= request.cgroup_keys
+    return {name: value for name, value in public.items() if value}
