@@ -70,8 +70,8 @@ def found_in(
     container: Container, config: Config, lookup: Lookup, locator: Locator
 ) -> tuple[DevicePoolRequest, ...]:
     """The pools' members that a running container has, whatever its annotations and permissions say now."""
-    told = (device for device in container.devices if device.path in container.told_devices)
-    has = {device[1:] for device in (*_given(container), *told)}
+    added = (device for device in container.devices if device.path in container.told_devices)
+    has = {device[1:] for device in (*_given(container), *added)}
     if not has:
         return ()
     picks = []

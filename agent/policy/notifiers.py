@@ -55,7 +55,7 @@ def why_no_signals(handler: str, config: Config) -> str:
     if not matches(handler, config.tuning.virtual_handlers):
         return ""
     return (
-        f"runtime handler {quoted(handler)} is virtual, so the workload is no process of the node; "
+        f"runtime handler {quoted(handler)} is virtual, so the workload is not a process of the node; "
         "use a command, such as [kill, -HUP, '1']"
     )
 

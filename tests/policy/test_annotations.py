@@ -138,7 +138,7 @@ def test_a_profile_needs_no_other_permission_but_its_namespaces():
         request(asking(profile="dpdk"), DPDK)
 
 
-def test_annotations_override_a_profile_but_gain_no_leave_from_it():
+def test_annotations_override_a_profile_but_gain_no_permission_from_it():
     assert request(asking(profile="dpdk", numa="none"), DPDK, namespace="ran-1").numa == "none"
     for more in {"rlimits": "core=1"}, {"devices": "/dev/net/tun"}, {"cpus": "reserved"}:
         with pytest.raises(Refusal, match="not allowed"):
@@ -146,7 +146,7 @@ def test_annotations_override_a_profile_but_gain_no_leave_from_it():
 
 
 @pytest.mark.parametrize(("key", "value"), [("cpus.bayplan", "exclusive"), ("load-balancing.bayplan", "off")])
-def test_a_pod_wide_setting_skips_a_sidecar_and_an_aimed_one_fails_it(key, value):
+def test_a_pod_wide_setting_skips_a_sidecar_and_a_container_scoped_one_refuses_it(key, value):
     sidecar = request({key: value}, cpus=0.1)
     assert (sidecar.pool, sidecar.tuned.load_balancing) == ("shared", True)
     assert "was skipped" in sidecar.notes[0]

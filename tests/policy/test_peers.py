@@ -76,7 +76,7 @@ def test_a_key_acts_as_its_setting(key, text, field, value, typed):
     assert not falls_back({typed(key): text})
 
 
-def test_a_scheduling_policy_is_real_time_under_the_same_leave():
+def test_a_scheduling_policy_is_real_time_under_the_same_permission():
     given = {"scheduling-policy.noderesource.dev/container.app": "policy: SCHED_RR\npriority: 7\nflags: []"}
     assert (request(given).tuned.realtime, request(given).notes) == (Realtime("rr", 7), ())
     for refused in given, {f"memory.high{QOS}": "1"}:
@@ -191,7 +191,7 @@ def test_a_neighbours_key_and_a_strangers_give_no_warning():
 @pytest.mark.parametrize(
     ("key", "text"), [("CPU-Load-Balancing", "disable"), ("cpu-load-balancing", "Disable")]
 )
-def test_only_crio_itself_minds_letter_case(key, text):
+def test_only_crio_itself_is_case_sensitive(key, text):
     given = {f"{key}.crio.io": text}
     assert not request(given).tuned.load_balancing
     got = request(given, 'cpu.pin = "opt-in"', CRIO)

@@ -33,15 +33,15 @@ def test_the_first_profile_that_matches_and_is_open_applies(namespace, labels, h
 
 
 def test_management_pods_run_on_the_reserved_cpus_unless_they_ask_otherwise():
-    rig = PureNode(toml='cpu.reserved = "0-1"\n' + PROFILES)
-    assert rig.cpuset(rig.create(2, pod("dns", namespace="kube-system"))) == "0-1"
-    assert rig.create(2, pod("other", asking(profile="fast"), namespace="kube-system")).cpus
+    node = PureNode(toml='cpu.reserved = "0-1"\n' + PROFILES)
+    assert node.cpuset(node.create(2, pod("dns", namespace="kube-system"))) == "0-1"
+    assert node.create(2, pod("other", asking(profile="fast"), namespace="kube-system")).cpus
 
 
 def test_management_pods_start_on_a_node_without_reserved_cpus():
-    rig = PureNode(toml=PROFILES)
-    grant = rig.create(2, pod("dns", namespace="kube-system"))
-    assert (rig.cpuset(grant), "set cpu.reserved" in grant.notes[0]) == ("0-15", True)
+    node = PureNode(toml=PROFILES)
+    grant = node.create(2, pod("dns", namespace="kube-system"))
+    assert (node.cpuset(grant), "set cpu.reserved" in grant.notes[0]) == ("0-15", True)
 
 
 def test_a_profile_that_matches_some_namespaces_cannot_be_named_from_others():
