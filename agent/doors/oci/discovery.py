@@ -93,6 +93,6 @@ class Discovery:
 
 def _is_ours(found: Container, spec: Table) -> bool:
     """Podman's, and any that came through this door. Docker's are not bayplan's to move."""
-    hooks = spec_json.look(spec, "hooks").get("createRuntime") or ()
+    hooks = spec_json.get_table(spec, "hooks").get("createRuntime") or ()
     has_hook = "bayplan-hook" in str(hooks)
     return from_bundles.is_podmans(found) or translate.is_marked(found.id, spec) or has_hook

@@ -199,8 +199,8 @@ class Handlers:
         if translate.is_sandbox(spec, found) or self._is_others(found) or by_wrapper:
             return None
         with spec_json.well_formed("its config.json"):
-            listed = {each["type"] for each in spec_json.look(spec, "process").get("rlimits") or ()}
-            rootfs = os.path.join(state.bundle, spec_json.look(spec, "root").get("path") or "rootfs")
+            listed = {each["type"] for each in spec_json.get_table(spec, "process").get("rlimits") or ()}
+            rootfs = os.path.join(state.bundle, spec_json.get_table(spec, "root").get("path") or "rootfs")
         # runc sets the spec's limits after the hooks, and Go puts back the one on open files.
         overwritten = set() if state.by_crun else listed | {adjustment.rlimit_name("nofile")}
         try:

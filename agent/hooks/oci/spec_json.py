@@ -38,7 +38,7 @@ def dump(document: Table) -> bytes:
     return re.sub(f'"{_MARK}([^"]*)"', r"\1", json.dumps(document, separators=(",", ":"))).encode()
 
 
-def look(table: Table, *keys: str) -> Table:
+def get_table(table: Table, *keys: str) -> Table:
     """The table below these keys, or an empty one. To Go, null is the same as absent."""
     for key in keys:
         table = table.get(key) or {}

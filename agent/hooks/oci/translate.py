@@ -7,7 +7,7 @@ from typing import NamedTuple
 from agent.adjustment import table_at
 from agent.cgroups import paths, sizes
 from agent.errors import Refusal
-from agent.hooks.oci.spec_json import Table, dump, load, look, well_formed
+from agent.hooks.oci.spec_json import Table, dump, get_table, load, well_formed
 from agent.policy import plugins
 from agent.topology import cpulist, machine
 from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
@@ -76,7 +76,7 @@ def _text(value: str) -> str:
 
 def _cgroup(spec: Table) -> str:
     """Empty if the runtime will choose one below its caller's."""
-    name = look(spec, "linux").get("cgroupsPath") or ""
+    name = get_table(spec, "linux").get("cgroupsPath") or ""
     return paths.expand(name) if name.startswith("/") or name.count(":") == 2 else ""
 
 
@@ -85,7 +85,7 @@ def _runtime(spec: Table, cgroup: str) -> Runtime:
     name = posixpath.basename(cgroup)
     if name.startswith("crio-"):
         return CRIO
-    if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in look(spec, "annotations"):
+    if not name.startswith("libpod-") and _KEYS[CONTAINERD].kind in get_table(spec, "annotations"):
         return CONTAINERD
     return OTHER
 
@@ -98,26 +98,26 @@ def mark(identifier: str, spec: Table) -> None:
 
 def is_marked(identifier: str, spec: Table) -> bool:
     """Whether the wrapper has edited the spec. An image or a pod could forge the key, but not the id."""
-    return str(look(spec, "annotations").get(ORIGINAL)).startswith(f"{identifier} ")
+    return str(get_table(spec, "annotations").get(ORIGINAL)).startswith(f"{identifier} ")
 
 
 def original_cpu(identifier: str, spec: Table) -> Table:
     if is_marked(identifier, spec):
         return load(spec["annotations"][ORIGINAL].removeprefix(identifier).encode(), ORIGINAL)
-    return look(spec, "linux", "resources", "cpu")
+    return get_table(spec, "linux", "resources", "cpu")
 
 
 def is_sandbox(spec: Table, found: Container) -> bool:
     keys = _KEYS.get(found.runtime or OTHER)
-    return bool(keys and look(spec, "annotations").get(keys.kind) == "sandbox")
+    return bool(keys and get_table(spec, "annotations").get(keys.kind) == "sandbox")
 
 
 def container(identifier: str, spec: Table) -> Container:
     with well_formed("its config.json"):
-        annotations = {key: _text(text) for key, text in look(spec, "annotations").items()}
-        cgroup, resources = _cgroup(spec), look(spec, "linux", "resources")
-        cpu, runtime = look(resources, "cpu"), _runtime(spec, cgroup)
-        devices = look(spec, "linux").get("devices") or ()
+        annotations = {key: _text(text) for key, text in get_table(spec, "annotations").items()}
+        cgroup, resources = _cgroup(spec), get_table(spec, "linux", "resources")
+        cpu, runtime = get_table(resources, "cpu"), _runtime(spec, cgroup)
+        devices = get_table(spec, "linux").get("devices") or ()
         found = Container(
             id=identifier,
             name="main",
@@ -149,15 +149,15 @@ def container(identifier: str, spec: Table) -> Container:
 
 def _variable(spec: Table, name: str) -> tuple[str, ...]:
     """The comma-separated items of an environment variable."""
-    entries = [each for each in look(spec, "process").get("env") or () if each.startswith(f"{name}=")]
+    entries = [each for each in get_table(spec, "process").get("env") or () if each.startswith(f"{name}=")]
     return tuple(entries[0].partition("=")[2].split(",")) if entries else ()
 
 
 def wanted(resources: Table, current: Container) -> Container:
     """The container with what a `linux.resources` table asks for."""
     with well_formed("its table of resources"):
-        cpu, memory = look(resources, "cpu"), {}
-        if (limit := look(resources, "memory").get("limit") or 0) > 0:
+        cpu, memory = get_table(resources, "cpu"), {}
+        if (limit := get_table(resources, "memory").get("limit") or 0) > 0:
             memory[machine.RAM] = int(limit)
         memory |= sizes.huge_pages_by_kind(
             (it["pageSize"], it["limit"]) for it in resources.get("hugepageLimits") or ()
@@ -176,7 +176,7 @@ def wanted(resources: Table, current: Container) -> Container:
 def with_sandbox(pod: Pod, spec: Table) -> Pod:
     """Adds what only the spec of the pod's sandbox says."""
     with well_formed("its sandbox's config.json"):
-        annotations = look(spec, "annotations")
+        annotations = get_table(spec, "annotations")
         text = annotations.get("pod-linux-resources.crio.io")
         text = text or annotations.get("io.kubernetes.cri-o.PodLinuxResources")
         if text:
@@ -196,7 +196,7 @@ def with_sandbox(pod: Pod, spec: Table) -> Pod:
 
 
 def _netns(spec: Table) -> str:
-    namespaces = look(spec, "linux").get("namespaces") or ()
+    namespaces = get_table(spec, "linux").get("namespaces") or ()
     return next((each.get("path") or "" for each in namespaces if each.get("type") == "network"), "")
 
 
