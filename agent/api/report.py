@@ -74,7 +74,7 @@ def _container(view: View, grant: Grant) -> v1.Container:
         notes=list(grant.notes),
         settings=list(comparison.compare(view.tree, view.pools, view.ledger, grant)),
         exclusive_cpus=render(grant.cpus),
-        idle_cpus=render(grant.placement.hidden),
+        idle_cpus=render(grant.placement.idle_siblings),
         options=_options(request),
     )
 

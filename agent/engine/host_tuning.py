@@ -159,7 +159,7 @@ class HostTuner:
             cpus = arrived or running
             affected[grant.cgroup] = grant, "host_processes" if balanced else "load_balancing"
             # A partition's workload would run on all its CPUs, so the idle ones stay outside it.
-            shielded |= grant.placement.hidden & pools.machine.online
+            shielded |= grant.placement.idle_siblings & pools.machine.online
             # The kernel lets boot-isolated CPUs join no other kind of partition.
             state = partitions.ROOT if balanced and not cpus & pools.isolated else partitions.ISOLATED
             has_partitions = partitions.available(tree, grant.cgroup)

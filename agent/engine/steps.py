@@ -155,4 +155,4 @@ class Steps:
             return
         self.apply(changes)
         for grant in moved:
-            log.warning("%s: %s", grant.label, grant.why.trouble or grant.why.notes[-1])
+            log.warning("%s: %s", grant.label, grant.why.hotplug_problem or grant.why.notes[-1])

@@ -1,4 +1,4 @@
-"""Takes in containers that exist without a grant. They are adopted as they stand, never moved."""
+"""Adopts containers that exist without a grant. They keep their CPUs and are never moved."""
 
 from collections.abc import Sequence
 
@@ -18,46 +18,53 @@ Found = tuple[Container, Request]
 
 def is_superseded(ledger: Ledger, container: Container) -> bool:
     """Whether an event about an unknown container is a late one, from before it stopped."""
-    place = container_key(container.pod.uid, container.name)
-    claim = ledger.claims.rows.get(place)
-    return place in ledger.grants.by_container_key or bool(claim and claim.stopped == container.id)
+    key = container_key(container.pod.uid, container.name)
+    claim = ledger.claims.rows.get(key)
+    return key in ledger.grants.by_container_key or bool(claim and claim.stopped == container.id)
 
 
-def adopt(pools: Pools, ledger: Ledger, found: Sequence[Found], sharing: set[Mask], now: float) -> None:
-    """`sharing` holds the cpusets that containers known to be shared have now."""
-    sharing = sharing | {
+def adopt(
+    pools: Pools, ledger: Ledger, found: Sequence[Found], shared_cpusets: set[Mask], now: float
+) -> None:
+    """`shared_cpusets` holds the cpusets that containers known to be shared have now."""
+    shared_cpusets = shared_cpusets | {
         c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED
     }
     cpusets = {container.id: container.cpus for container, _ in found}
-    found = [(_with_own_cpus(pools, c, request, sharing), request) for c, request in found]
-    # The surest cases go first, so that they win if two containers are on the same CPUs.
-    for container, request in sorted(
-        found, key=lambda f: (not f[0].running, f[0].throttled, not _is_exact(*f))
-    ):
+    found = [(_with_own_cpus(pools, c, request, shared_cpusets), request) for c, request in found]
+    for container, request in sorted(found, key=_surest_first):
         grant = lifecycle.new_grant(container, request, now)
         grant = grant._replace(
             phase=STARTED if container.running else CREATED,
             had_quota=container.throttled,
             missed_create=not container.running,
         )
-        if _looks_pinned(pools, ledger, container, request, sharing):
-            grant = _pinned(pools, ledger, grant, container, cpusets[container.id])
+        if _looks_pinned(pools, ledger, container, request, shared_cpusets):
+            grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.pinned:
             note = "it started without exclusive CPUs and stays shared; restart it to pin it"
             grant = grant._replace(request=request.demoted(note))
         elif request.pod_scoped and container.cpus and container.mems:
             nodes = pools.machine.nodes_of(container.cpus)
-            grant = grant._replace(placement=_memory(pools, ledger, request, container)._replace(nodes=nodes))
+            grant = grant._replace(
+                placement=_memory_placement(pools, ledger, request, container)._replace(nodes=nodes)
+            )
         grant = _with_devices(ledger, grant, container)
         lifecycle.record(ledger, _with_allocations(ledger, grant, container))
 
 
-def _is_exact(container: Container, request: Request) -> bool:
+def _surest_first(found: Found) -> tuple[bool, bool, bool]:
+    """A sort key. If two containers are on the same CPUs, the one that looks more like pinned gets them."""
+    container, request = found
+    return not container.running, container.throttled, not _has_requested_count(container, request)
+
+
+def _has_requested_count(container: Container, request: Request) -> bool:
     return container.cpus.bit_count() == request.whole_cpus
 
 
 def _looks_pinned(
-    pools: Pools, ledger: Ledger, found: Container, request: Request, sharing: set[Mask]
+    pools: Pools, ledger: Ledger, found: Container, request: Request, shared_cpusets: set[Mask]
 ) -> bool:
     """A cpuset of the right size may be a shared pool that happens to be as large."""
     cpus, held = found.cpus, ledger.grants.held
@@ -70,37 +77,37 @@ def _looks_pinned(
         return False
     if pools.shared(held | cpus) & cpus:
         return False
-    if _is_exact(found, request) and not found.throttled:
+    if _has_requested_count(found, request) and not found.throttled:
         return True
     if cpus == pools.shared(held) or not request.pinned:
         return False
-    if _is_exact(found, request):
-        return cpus not in sharing
+    if _has_requested_count(found, request):
+        return cpus not in shared_cpusets
     # Of the wrong size and with a quota, it is more likely an old shared pool, unless the pool is elsewhere.
-    return not cpus & cpulist.union(sharing) and (any(sharing) or not found.throttled)
+    return not cpus & cpulist.union(shared_cpusets) and (any(shared_cpusets) or not found.throttled)
 
 
-def _with_own_cpus(pools: Pools, found: Container, request: Request, sharing: set[Mask]) -> Container:
+def _with_own_cpus(pools: Pools, found: Container, request: Request, shared_cpusets: set[Mask]) -> Container:
     """With the CPUs that it would hold, where its settings make those differ from its cpuset."""
     cpus = found.cpus
     if request.plus_shared:
-        cpus &= ~cpulist.union(sharing)
+        cpus &= ~cpulist.union(shared_cpusets)
     if not request.smt:
         cpus = pools.machine.with_siblings(cpus)
     return found._replace(cpus=cpus) if cpus.bit_count() == request.whole_cpus else found
 
 
-def _pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset: Mask) -> Grant:
+def _as_pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset: Mask) -> Grant:
     request = grant.request
     if not request.pinned:  # the configuration has changed since it was pinned
         grant = grant._replace(request=request._replace(wants=settings.EXCLUSIVE))
-    placement = _memory(pools, ledger, request, found)._replace(
-        cpu_order=cores.in_order(pools.machine, found.cpus), hidden=found.cpus & ~cpuset
+    placement = _memory_placement(pools, ledger, request, found)._replace(
+        cpu_order=cores.in_order(pools.machine, found.cpus), idle_siblings=found.cpus & ~cpuset
     )
     return grant._replace(placement=placement, why=Why(ADOPTED))
 
 
-def _memory(pools: Pools, ledger: Ledger, request: Request, found: Container) -> Placement:
+def _memory_placement(pools: Pools, ledger: Ledger, request: Request, found: Container) -> Placement:
     machine = pools.machine
     if not (mems := found.mems & machine.memory_nodes):
         return Placement(mems=found.mems)
@@ -112,32 +119,33 @@ def _memory(pools: Pools, ledger: Ledger, request: Request, found: Container) ->
 
 
 def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
-    """Its spec shows which members of its pools it was given."""
+    """Its spec shows which devices of its pools it was given."""
     if not grant.request.picks:
         return grant
-    has = {device[1:] for device in found.devices} - device_selection.held(ledger)
-    members: list[PoolDevice] = []
-    for pick in grant.request.picks:
-        members += [m for m in pick.members if m.device.number in has and m not in members][: pick.number]
+    present = {device[1:] for device in found.devices} - device_selection.held(ledger)
+    devices: list[PoolDevice] = []
+    for wanted in grant.request.picks:
+        devices += [each for each in wanted.members if each.device.number in present and each not in devices][
+            : wanted.number
+        ]
     return grant._replace(
-        request=grant.request._replace(picks=()), placement=grant.placement._replace(devices=tuple(members))
+        request=grant.request._replace(picks=()), placement=grant.placement._replace(devices=tuple(devices))
     )
 
 
 def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     """A pod can write the variable itself, so it counts for no more than the pod could have asked for."""
-    told = [entry.partition("/") for entry in dict.fromkeys(found.told_plugins)]
+    entries = [entry.partition("/") for entry in dict.fromkeys(found.told_plugins)]
     for plugin, counts in grant.request.plugins.items():
-        if not (named := [device for name, _, device in told if name == plugin]):
+        if not (named := [device for name, _, device in entries if name == plugin]):
             continue
         held = device_selection.held(ledger)
-        free = (
-            m for device in named if device and (m := records.plugin_device(plugin, device)).key not in held
-        )
-        members = tuple(free)[: sum(counts.values())]
-        allocation = records.Allocation(plugin, records.devices_of(plugin, members))
+        listed = [records.plugin_device(plugin, device) for device in named if device]
+        free = tuple(device for device in listed if device.key not in held)
+        devices = free[: sum(counts.values())]
+        allocation = records.Allocation(plugin, records.devices_of(plugin, devices))
         grant = grant._replace(
-            placement=grant.placement._replace(devices=grant.placement.devices + members),
+            placement=grant.placement._replace(devices=grant.placement.devices + devices),
             allocations=(*grant.allocations, allocation),
         )
         lease = records.PluginLease(plugin, grant.id, grant.name, grant.namespace, grant.pod, grant.uid)

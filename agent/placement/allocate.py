@@ -1,4 +1,4 @@
-"""(pools, ledger, request) -> a placed grant or a refusal. The ledger is only read."""
+"""Chooses one container's CPUs, memory nodes and devices, or refuses it. The ledger is only read."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -27,6 +27,7 @@ from agent.placement.search import Choice, Goal, NodeLimit
 from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
+from agent.topology.machine import Machine
 from agent.workload import Size
 
 
@@ -34,10 +35,10 @@ class Scope(NamedTuple):
     """What the container's pod adds to its request."""
 
     total: Size = Size()
-    room: RestartClaim | None = None
-    overflow: bool = False  # it may add nodes to the room
+    pod_set: RestartClaim | None = None
+    overflow: bool = False  # it may add nodes to the pod's NUMA set
     whole_pod: bool = False  # the request stands for all of the pod's containers
-    waiting: Claimed | None = None  # if it has been looked up already
+    claims: Claimed | None = None  # if it has been looked up already
 
 
 def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
@@ -51,15 +52,20 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
     if request.numa_spread == "none":
         order = cores.in_order(machine, added)
     else:  # a core from each node in turn, so that shrinking keeps the balance
-        turns = zip_longest(*(machine.cores_of(n.cpus & added) for n in machine.nodes.values()), fillvalue=0)
-        order = tuple(cpu for core in chain(*turns) for cpu in cpulist.members(core))
-    hidden = 0 if request.smt else cpulist.union(core & core - 1 for core in machine.cores_of(choice.cpus))
+        cores_by_node = [machine.cores_of(node.cpus & added) for node in machine.nodes.values()]
+        in_turn = chain(*zip_longest(*cores_by_node, fillvalue=0))
+        order = tuple(cpu for core in in_turn for cpu in cpulist.members(core))
+    idle_siblings = 0 if request.smt else _all_but_first_threads(machine, choice.cpus)
     exact = request.numa in settings.STRICT or choice.nodes.bit_count() == 1
     nodes = choice.nodes if exact else machine.nodes_of(choice.cpus)
     placement = free_memory.bind(nodes, grant.placement)._replace(
-        cpu_order=kept + order, hidden=hidden, devices=choice.picked.members
+        cpu_order=kept + order, idle_siblings=idle_siblings, devices=choice.picked.members
     )
     return grant._replace(placement=placement, why=why)
+
+
+def _all_but_first_threads(machine: Machine, cpus: Mask) -> Mask:
+    return cpulist.union(core & (core - 1) for core in machine.cores_of(cpus))  # clears the lowest bit
 
 
 @lru_cache(maxsize=256)
@@ -73,22 +79,22 @@ class Allocator:
         self.grant, self.request, self.scope = grant, grant.request, scope
         self.pod_cpus: Mask = 0
         self.released: list[Charges] = []
-        for member in ledger.grants.of_pod(grant.uid):
-            self.pod_cpus |= member.cpus
-            if scope.whole_pod or member.id == grant.id:
-                self.released.append(member.placement.charges)
+        for other in ledger.grants.of_pod(grant.uid):
+            self.pod_cpus |= other.cpus
+            if scope.whole_pod or other.id == grant.id:
+                self.released.append(other.placement.charges)
         self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus)
         claim = None if scope.whole_pod else ledger.claims.rows.get(grant.container_key)
         self.claimed = claim.cpu_order if claim else ()
         self.count = self.request.whole_cpus
         self.whole = self.request.cores == settings.WHOLE or not self.request.smt
-        self.keep = self.pod_cpus & self.machine.online if scope.whole_pod else self._kept()
+        self.keep = self.pod_cpus & self.machine.online if scope.whole_pod else self._cpus_to_keep()
         self.count = max(self.count, self.keep.bit_count())
         self.memory = self._free_memory({})
         self.memory.check_types()
         self.devices = device_selection.for_grant(self.machine, ledger, grant)
 
-    def _kept(self) -> Mask:
+    def _cpus_to_keep(self) -> Mask:
         machine, order = self.machine, self.grant.placement.cpu_order
         if not order:
             return 0
@@ -102,39 +108,45 @@ class Allocator:
         return keep
 
     def _free_memory(self, promised: Charges) -> FreeMemory:
-        charged, room = [self.ledger.grants.charged, promised], self.scope.room
-        return FreeMemory(self.pools, self.request, charged, self.released, room.mems if room else 0)
+        charged = [self.ledger.grants.charged, promised]
+        pod_set = self.scope.pod_set
+        return FreeMemory(self.pools, self.request, charged, self.released, pod_set.mems if pod_set else 0)
 
     def choose(self) -> tuple[Choice, FreeMemory, Why]:
-        offers: list[Candidate | Refusal] = []
-        for pool, core_type in self._wishes():
+        candidates: list[Candidate | Refusal] = []
+        for pool, core_type in self._alternatives():
             try:
-                offers.append(self._offer(pool, core_type))
+                candidates.append(self._candidate(pool, core_type))
             except Refusal as refusal:
-                offers.append(refusal)
-        stopped, foreign, promised = self.scope.waiting or restart_claims.seen_by(self.ledger, self.grant.uid)
+                candidates.append(refusal)
+        stopped, foreign, promised = self.scope.claims or restart_claims.seen_by(self.ledger, self.grant.uid)
         ours, siblings = self._claims(stopped)
-        # What waits for other pods is taken only if the container could not start otherwise.
-        for avoid_claims, region in product(
-            (True, False) if foreign or promised else (True,), self._regions()
-        ):
-            left = self._free_memory(promised) if avoid_claims and promised else self.memory
-            for offer in offers:
-                if isinstance(offer, Refusal):
+        # What is claimed for other pods is taken only if the container could not start otherwise.
+        passes = (True, False) if foreign or promised else (True,)
+        for avoid_claims, region in product(passes, self._regions()):
+            memory = self._free_memory(promised) if avoid_claims and promised else self.memory
+            for candidate in candidates:
+                if isinstance(candidate, Refusal):
                     continue
-                goal = offer.goal if left is self.memory else offer.goal._replace(memory=left)
-                free = offer.free & (ours | siblings | ~foreign) if avoid_claims else offer.free
-                for attempts in self._attempts(offer, free & region, ours, siblings):
-                    if choice := self._best(goal, offer.layout, attempts):
-                        theirs = offer.free & foreign & ~ours & ~siblings
-                        return choice, left, self._why(choice, offer, offer is offers[0], theirs, left)
-        if isinstance(last := offers[-1], Refusal):
+                goal = candidate.goal if memory is self.memory else candidate.goal._replace(memory=memory)
+                free = candidate.free & (ours | siblings | ~foreign) if avoid_claims else candidate.free
+                for attempts in self._attempts(candidate, free & region, ours, siblings):
+                    if choice := self._best(goal, candidate.layout, attempts):
+                        claimed_by_others = candidate.free & foreign & ~ours & ~siblings
+                        return (
+                            choice,
+                            memory,
+                            self._why(
+                                choice, candidate, candidate is candidates[0], claimed_by_others, memory
+                            ),
+                        )
+        if isinstance(last := candidates[-1], Refusal):
             raise last
         from agent.placement import refusals
 
         raise Refusal(
             refusals.sentence(
-                self.machine, self.request, last, self.keep, self.scope.room, self.scope.overflow
+                self.machine, self.request, last, self.keep, self.scope.pod_set, self.scope.overflow
             )
         )
 
@@ -144,19 +156,21 @@ class Allocator:
             return self.machine.cpus_of(self.request.preferred_nodes), -1
         return (-1,)
 
-    def _wishes(self) -> list[tuple[str, str]]:
+    def _alternatives(self) -> list[tuple[str, str]]:
+        """Each pool and type of core that the request accepts, the preferred one first."""
         request = self.request
         if not (request.or_exclusive or request.core_type.startswith("prefer-")):
             return [(request.pool, request.core_type)]
         types = [request.core_type.removeprefix("prefer-")]
         if types[0] != request.core_type:
             types = [*types, "any"] if self.machine.efficient else ["any"]
-        pools = [request.pool, *[settings.EXCLUSIVE] * request.or_exclusive]
+        pools = [request.pool, settings.EXCLUSIVE] if request.or_exclusive else [request.pool]
         return [(pool, core_type) for pool in pools for core_type in types]
 
     def _claims(self, stopped: Mapping[str, Mask]) -> tuple[Mask, Mask]:
-        """The CPUs that wait for this container or its whole pod, and those that wait for its siblings."""
-        ours, siblings = self.ledger.claims.cpus.get(container_key(self.grant.uid, ""), 0), 0
+        """The CPUs claimed for this container or its whole pod, and those claimed for its siblings."""
+        ours = self.ledger.claims.cpus.get(container_key(self.grant.uid, ""), 0)
+        siblings = 0
         for name, cpus in stopped.items():
             if name == self.grant.name or self.scope.whole_pod:
                 ours |= cpus
@@ -165,7 +179,7 @@ class Allocator:
         return ours, siblings
 
     def _attempts(
-        self, offer: Candidate, free: Mask, ours: Mask, siblings: Mask
+        self, candidate: Candidate, free: Mask, ours: Mask, siblings: Mask
     ) -> Iterator[list[tuple[Mask, Mask]]]:
         """Rounds of (free, keep). The first round that has any choice decides."""
         if not (self.keep or self.claimed or ours or siblings):
@@ -174,43 +188,66 @@ class Allocator:
         own = self.keep
         if self.claimed and not own:
             own = cpulist.of([cpu for cpu in self.claimed if free >> cpu & 1][: self.count])
-            own = FreeCores(self.machine, own).whole if offer.goal.whole else own
+            own = FreeCores(self.machine, own).whole if candidate.goal.whole else own
         if own.bit_count() == self.count:
             yield [(0, own)]
-        # NRI does not say which containers are init containers. If the pod's total has no room for a
+        # NRI does not say which containers are init containers. If the pod's total is too small for a
         # stopped sibling beside this one, the two never run together, and its CPUs are the ones to reuse.
         together = (self.pod_cpus | siblings).bit_count() + self.count - self.keep.bit_count()
         reuse = 0 < self.scope.total.millicpus < together * 1000
         first = free & siblings if reuse else free & ~siblings
         pairs = dict.fromkeys([(first & ours, own), (first, own), (free, own), (free, self.keep)])
-        yield [pair for pair in pairs if (pair[0] | pair[1]).bit_count() >= self.count]
+        yield [(cpus, keep) for cpus, keep in pairs if (cpus | keep).bit_count() >= self.count]
 
     def _best(self, goal: Goal, layout: Layout, attempts: list[tuple[Mask, Mask]]) -> Choice | None:
         """The best of a round, and the earlier of equals."""
-        plain = layout == layouts.TIGHTEST and not (self.keep or self.claimed)
+        can_skip_search = layout == layouts.TIGHTEST and not (self.keep or self.claimed)
         best = None
         for free, keep in attempts:
-            if best and plain and search.is_unbeatable(self.machine, goal, best, free):
+            if best and can_skip_search and search.is_unbeatable(self.machine, goal, best, free):
                 continue
             choice = layouts.best(self.machine, goal, layout, free, keep)
             if choice and (not best or choice.cost.rank(goal.prefer) < best.cost.rank(goal.prefer)):
                 best = choice
         return best
 
-    def _why(self, choice: Choice, offer: Candidate, first: bool, theirs: Mask, left: FreeMemory) -> Why:
-        if self.scope.whole_pod:  # its containers will each give their own account
-            return Why(waiting=theirs)
+    def _why(
+        self,
+        choice: Choice,
+        candidate: Candidate,
+        is_preferred: bool,
+        claimed_by_others: Mask,
+        memory: FreeMemory,
+    ) -> Why:
+        if self.scope.whole_pod:  # its containers each get a `Why` of their own
+            return Why(claimed_by_others=claimed_by_others)
         returned = self.claimed and not choice.cpus & ~cpulist.of(self.claimed)
-        basis = RESIZED if self.grant.placement.cpu_order else RETURNED if returned else CHOSEN
-        notes = offer.notes if first else (*offer.notes, "the CPUs that it prefers could not be had")
-        return Why(basis, offer.free | self.keep, theirs, left.short(), choice.picked.cost, notes)
+        if self.grant.placement.cpu_order:
+            basis = RESIZED
+        elif returned:
+            basis = RETURNED
+        else:
+            basis = CHOSEN
+        notes = (
+            candidate.notes
+            if is_preferred
+            else (*candidate.notes, "the CPUs that it prefers could not be had")
+        )
+        return Why(
+            basis,
+            candidate.free | self.keep,
+            claimed_by_others,
+            memory.low_nodes(),
+            choice.picked.cost,
+            notes,
+        )
 
-    def _offer(self, pool: str, core_type: str) -> Candidate:
+    def _candidate(self, pool: str, core_type: str) -> Candidate:
         """Raises Refusal if counting alone rules it out."""
-        machine, request, room = self.machine, self.request, self.scope.room
+        machine, request, pod_set = self.machine, self.request, self.scope.pod_set
         asks = _asks(self.scope.whole_pod, self.count, pool)
         pinnable = self.pools.pinnable(pool)
-        self._check_room(asks, pool, pinnable)
+        self._check_count(asks, pool, pinnable)
         if core_type != "any":
             asks += f" of {core_type} cores"
             pinnable &= machine.efficient if core_type == settings.EFFICIENCY else ~machine.efficient
@@ -218,40 +255,44 @@ class Allocator:
                 raise Refusal(f"{asks}, but this node has none to pin; use core-type=prefer-{core_type}")
         free = pinnable & ~self.taken & ~self.keep
         if request.named_cpus or self.ledger.grants.named:
-            free = self._respecting_names(asks, free)
-        if room and not self.scope.overflow:
-            free &= machine.cpus_of(room.nodes)
-        whole, notes = self._wholeness(asks, pinnable)
+            free = self._respecting_named_cpus(asks, free)
+        if pod_set and not self.scope.overflow:
+            free &= machine.cpus_of(pod_set.nodes)
+        whole, notes = self._whole_cores(asks, pinnable)
         if whole:
             pinnable = FreeCores(machine, pinnable).whole
-        anchors = room.nodes & cpulist.of(machine.nodes) if room and self.scope.overflow else 0
+        anchors = pod_set.nodes & cpulist.of(machine.nodes) if pod_set and self.scope.overflow else 0
         goal = Goal(self.count, self.memory, self.devices, request.prefer, whole, None, anchors)
         # A container that keeps or sheds CPUs is where it is; refusing would not bring it any closer.
-        if self._is_settled():
+        if self._needs_nothing_more():
             return Candidate(asks, free, goal, layouts.TIGHTEST, notes)
         if request.numa in settings.STRICT:
             goal = goal._replace(limit=self._limit(goal, pinnable))
         layout = layouts.of(machine, request, goal, pinnable)
         return Candidate(asks, free, goal, layout, notes)
 
-    def _respecting_names(self, asks: str, free: Mask) -> Mask:
+    def _respecting_named_cpus(self, asks: str, free: Mask) -> Mask:
         """Outside Kubernetes a container may name its CPUs. It is never moved, nor another pinned there."""
-        needed, own = self.count - self.keep.bit_count(), self.request.named_cpus
-        if odd := own & ~free & ~self.keep:
+        needed = self.count - self.keep.bit_count()
+        own = self.request.named_cpus
+        if unpinnable := own & ~free & ~self.keep:
             raise Refusal(
-                f"{asks}, but {cpulist.named('CPU', odd)} of its --cpuset-cpus cannot be pinned; "
+                f"{asks}, but {cpulist.named('CPU', unpinnable)} of its --cpuset-cpus cannot be pinned; "
                 f"choose among {cpulist.render(free | self.keep)}"
             )
         free &= own or -1
         for other in self.ledger.grants.named.values():
-            if other.id != self.grant.id and (free := free & ~other.request.named_cpus).bit_count() < needed:
+            if other.id == self.grant.id:
+                continue
+            free &= ~other.request.named_cpus
+            if free.bit_count() < needed:
                 raise Refusal(
                     f"{asks}, but too few are left beside the --cpuset-cpus of {other.label} "
                     f"({cpulist.render(other.request.named_cpus)}); narrow those, or request fewer"
                 )
         return free
 
-    def _check_room(self, asks: str, pool: str, pinnable: Mask) -> None:
+    def _check_count(self, asks: str, pool: str, pinnable: Mask) -> None:
         free = (pinnable & ~self.taken & ~self.keep).bit_count()
         # A pod's total includes its shared containers, so each container is held to the minimum instead.
         kept_shared = 0 if self.scope.whole_pod else self.pools.kept_shared(pool)
@@ -267,7 +308,7 @@ class Allocator:
             f"{asks}, but only {most} can be had{why}; request fewer or move pinned pods off this node"
         )
 
-    def _wholeness(self, asks: str, pinnable: Mask) -> tuple[bool, tuple[str, ...]]:
+    def _whole_cores(self, asks: str, pinnable: Mask) -> tuple[bool, tuple[str, ...]]:
         """Whether it has to get whole cores, which some numbers cannot, and a note if that is skipped."""
         if not self.whole:
             return False, ()
@@ -282,19 +323,19 @@ class Allocator:
             raise Refusal(why)
         return False, (f"{self.request.origins.get('cores', 'cores=whole')} was skipped: {why}",)
 
-    def _is_settled(self) -> bool:
+    def _needs_nothing_more(self) -> bool:
+        """Whether it has a grant already, and asks for no more CPUs or memory than that has."""
         earlier = self.ledger.grants.rows.get(self.grant.id)
         if not earlier or self.scope.whole_pod or self.keep.bit_count() != self.count:
             return False
         return all(need <= earlier.request.size.memory.get(k, 0) for k, need in self.memory.needs.items())
 
     def _limit(self, goal: Goal, pinnable: Mask) -> NodeLimit:
-        machine, room = self.machine, self.scope.room
-        single = self.request.numa == settings.SINGLE_NODE
-        if single:
-            return NodeLimit(1, 1, room.nodes if room else -1)
-        if room:
-            return NodeLimit(room.nodes.bit_count(), max(room.mems.bit_count(), 1), room.nodes)
+        machine, pod_set = self.machine, self.scope.pod_set
+        if self.request.numa == settings.SINGLE_NODE:
+            return NodeLimit(1, 1, pod_set.nodes if pod_set else -1)
+        if pod_set:
+            return NodeLimit(pod_set.nodes.bit_count(), max(pod_set.mems.bit_count(), 1), pod_set.nodes)
         # Restricted: no more nodes than it would need with the machine to itself.
         most = subsets.fewest(
             [(node.cpus & pinnable).bit_count() for node in machine.nodes.values()], self.count
@@ -307,7 +348,8 @@ class Allocator:
                 machine, goal._replace(devices=alone, limit=NodeLimit(len(machine.nodes), 0)), pinnable
             )
             most = ideal.cost.nodes if ideal else most
-        needs = self.memory.needs.items()
-        return NodeLimit(
-            most, max([most, *(subsets.fewest(self.memory.capacity[k].values(), n) for k, n in needs)])
-        )
+        for_memory = [
+            subsets.fewest(self.memory.capacity[kind].values(), need)
+            for kind, need in self.memory.needs.items()
+        ]
+        return NodeLimit(most, max([most, *for_memory]))

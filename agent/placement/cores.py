@@ -20,23 +20,24 @@ class FreeCores:
                 self._whole.append((len(offsets), offsets, firsts))
                 for offset in offsets:
                     self.whole |= firsts << offset
-        self._broken = free & ~self.whole
+        self._partly_free = free & ~self.whole
 
     def splits(self, region: Mask, count: int) -> int:
         """How many cores `take` would use only part of."""
         spare = False
         for width, _, firsts in self._whole:
-            there = (firsts & region).bit_count()
-            used = min(there, count // width)
+            free_cores = (firsts & region).bit_count()
+            used = min(free_cores, count // width)
             count -= used * width
-            spare |= used < there
+            spare |= used < free_cores
         if spare or not count:
             return min(count, 1)
         if len(self._machine.core_shapes[0].offsets) <= 2:
             return count
         splits = 0
         for piece in sorted(map(int.bit_count, self._pieces(region)), reverse=True):
-            splits += count > 0
+            if count > 0:
+                splits += 1
             count -= piece
         return splits
 
@@ -63,7 +64,7 @@ class FreeCores:
         return taken
 
     def _pieces(self, region: Mask) -> list[Mask]:
-        return self._machine.cores_of(self._broken & region)
+        return self._machine.cores_of(self._partly_free & region)
 
 
 def in_order(machine: Machine, cpus: Mask) -> tuple[int, ...]:

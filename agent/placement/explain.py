@@ -29,12 +29,12 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
     return [
         *_settings(grant.request),
         *(_pinned(pools.machine, grant) if grant.cpus else _unpinned(pools, ledger, grant)),
-        *_room(ledger, grant),
+        *_pod_set(ledger, grant),
         *_memory(pools.machine, grant),
         *_devices(pools.machine, grant),
         *_plugins(pools.machine, grant),
         *grant.notes,
-        *filter(None, [grant.why.trouble]),
+        *filter(None, [grant.why.hotplug_problem]),
     ]
 
 
@@ -67,9 +67,9 @@ def _unpinned(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
 
 def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:
     cpus, why, placement = grant.cpus, grant.why, grant.placement
-    caches = sum(bool(cache & cpus) for cache in machine.caches)
+    caches = sum(1 for cache in machine.caches if cache & cpus)
     cores = machine.cores_of(cpus)
-    splits = sum(core != machine.core_of[cpulist.lowest(core)] for core in cores)
+    splits = sum(1 for core in cores if core != machine.core_of[cpulist.lowest(core)])
     yield (
         f"it holds {named('CPU', cpus)}, on NUMA {named('node', machine.nodes_of(cpus))}, in "
         f"{counted(caches, 'L3 cache')} and {counted(len(cores), 'core')}, "
@@ -85,20 +85,22 @@ def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:
         shown = ", ".join(f"{size} on node {node}" for node, size in sorted(ranked[:_SHOWN]))
         more = f", and no more on any of {len(sizes) - _SHOWN} others" if len(sizes) > _SHOWN else ""
         yield f"CPUs open to it then: {shown}{more}"
-    if why.waiting & cpus:
-        yield f"it took {named('CPU', why.waiting & cpus)}, kept for another pod, for want of any others"
-    elif why.waiting and why.basis != RETURNED:
-        yield f"it avoided {named('CPU', why.waiting)}, kept for other pods"
-    if placement.hidden:
-        yield f"it leaves {named('CPU', placement.hidden)} idle, so as to have one thread of each core"
+    if why.claimed_by_others & cpus:
+        taken = named("CPU", why.claimed_by_others & cpus)
+        yield f"it took {taken}, kept for another pod, for want of any others"
+    elif why.claimed_by_others and why.basis != RETURNED:
+        yield f"it avoided {named('CPU', why.claimed_by_others)}, kept for other pods"
+    if placement.idle_siblings:
+        idle = named("CPU", placement.idle_siblings)
+        yield f"it leaves {idle} idle, so as to have one thread of each core"
     if grant.request.plus_shared:
         yield "it may run on the shared CPUs too"
 
 
-def _room(ledger: Ledger, grant: Grant) -> Iterator[str]:
-    room = ledger.claims.rows.get(container_key(grant.uid, ""))
-    if room and grant.request.pod_scoped:
-        yield f"its pod is placed as a whole, on NUMA {named('node', room.nodes)}"
+def _pod_set(ledger: Ledger, grant: Grant) -> Iterator[str]:
+    pod_set = ledger.claims.rows.get(container_key(grant.uid, ""))
+    if pod_set and grant.request.pod_scoped:
+        yield f"its pod is placed as a whole, on NUMA {named('node', pod_set.nodes)}"
 
 
 def _memory(machine: Machine, grant: Grant) -> Iterator[str]:
@@ -113,8 +115,8 @@ def _memory(machine: Machine, grant: Grant) -> Iterator[str]:
     own = machine.nodes_of(grant.cpus)
     if without := own & ~machine.memory_nodes:
         yield f"there is no memory on {named('node', without)}, so the nearest is used"
-    if grant.why.short and grant.why.basis != RETURNED:
-        yield f"too little memory for all of its limits was left on {named('node', grant.why.short)}"
+    if grant.why.low_memory and grant.why.basis != RETURNED:
+        yield f"too little memory for all of its limits was left on {named('node', grant.why.low_memory)}"
 
 
 def _plugins(machine: Machine, grant: Grant) -> Iterator[str]:
@@ -134,7 +136,7 @@ def _plugins(machine: Machine, grant: Grant) -> Iterator[str]:
 
 def _devices(machine: Machine, grant: Grant) -> Iterator[str]:
     own = grant.placement.nodes or machine.nodes_of(grant.cpus)
-    picked = [member.site for member in grant.placement.devices]
+    picked = [device.site for device in grant.placement.devices]
     for site in (*grant.request.sites, *picked):
         place = "no known node" if site.node not in machine.nodes else f"node {site.node}"
         if own and site.node in machine.nodes:

@@ -71,7 +71,7 @@ def group_of(grant: Grant) -> CpuGroup:
     return CpuGroup(
         key,
         _pool_of(grant),
-        Location(grant.cpus, placement.hidden, placement.lost, placement.nodes, placement.mems),
+        Location(grant.cpus, placement.idle_siblings, placement.lost, placement.nodes, placement.mems),
         plus_shared=request.plus_shared,
         millicpus=request.size.millicpus,
         tuning=request.tuned,

@@ -1,4 +1,4 @@
-"""Replaces pinned CPUs that have gone offline. Those that cannot be replaced stay on the books."""
+"""Replaces pinned CPUs that have gone offline. Those that cannot be replaced stay in the grant."""
 
 from agent.errors import Refusal
 from agent.placement import lifecycle
@@ -21,20 +21,20 @@ def run(pools: Pools, ledger: Ledger) -> list[Grant]:
         lost = grant.cpus & ~pools.machine.online
         if not lost and not grant.placement.lost:
             continue
-        mended = _mended(pools, ledger, grant, lost)
-        if mended.placement != grant.placement:
-            changed.append(lifecycle.record(ledger, mended))
+        repaired = _repaired(pools, ledger, grant, lost)
+        if repaired.placement != grant.placement:
+            changed.append(lifecycle.record(ledger, repaired))
         else:
-            ledger.grants.put(grant.id, mended)
+            ledger.grants.put(grant.id, repaired)
     return changed
 
 
 def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
     """What hotplug has left for the operator to repair."""
     found = [
-        Problem(Reason.CPUS_OFFLINE, grant.why.trouble, container=grant.label)
+        Problem(Reason.CPUS_OFFLINE, grant.why.hotplug_problem, container=grant.label)
         for grant in ledger.grants.pinned.values()
-        if grant.why.trouble
+        if grant.why.hotplug_problem
     ]
     if overlap := pools.shared(ledger.grants.held) & ledger.grants.held:
         message = f"every online CPU is pinned, so shared containers run on {cpulist.render(overlap)} too"
@@ -42,21 +42,21 @@ def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
     return found
 
 
-def _mended(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
+def _repaired(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
+    placement = grant.placement._replace(lost=lost)
     if not lost:
-        why = grant.why._replace(trouble="", notes=("its CPUs that were offline are back",))
-        return grant._replace(placement=grant.placement._replace(lost=0), why=why)
-    if not lost & ~grant.placement.hidden:
+        why = grant.why._replace(hotplug_problem="", notes=("its CPUs that were offline are back",))
+        return grant._replace(placement=placement, why=why)
+    if not lost & ~grant.placement.idle_siblings:
         note = f"{cpulist.named('CPU', lost)} went offline, which it was keeping idle anyway"
-        return grant._replace(
-            placement=grant.placement._replace(lost=lost), why=grant.why._replace(trouble="", notes=(note,))
-        )
+        why = grant.why._replace(hotplug_problem="", notes=(note,))
+        return grant._replace(placement=placement, why=why)
     try:
         placed = lifecycle.placed(pools, ledger, grant)
     except Refusal as refusal:
-        trouble = f"{cpulist.named('CPU', lost)} went offline and cannot be replaced: {refusal}"
-        return grant._replace(
-            placement=grant.placement._replace(lost=lost), why=grant.why._replace(trouble=trouble)
-        )
+        problem = f"{cpulist.named('CPU', lost)} went offline and cannot be replaced: {refusal}"
+        why = grant.why._replace(hotplug_problem=problem)
+        return grant._replace(placement=placement, why=why)
     note = f"{cpulist.named('CPU', lost)} went offline, so it got {cpulist.render(placed.cpus & ~grant.cpus)}"
-    return placed._replace(why=placed.why._replace(basis=REPAIRED, notes=(*placed.why.notes, note)))
+    why = placed.why._replace(basis=REPAIRED, notes=(*placed.why.notes, note))
+    return placed._replace(why=why)

@@ -13,17 +13,21 @@ def kubelet_state(pools: Pools, ledger: Ledger, *, strict: bool) -> dict[str, An
     """The content of cpu_manager_state. `strict` is the kubelet's option strict-cpu-reservation."""
     entries: dict[str, dict[str, str]] = {}
     taken = 0
-    for grant in (grant for grant in ledger.grants.pinned.values() if not grant.standalone):
+    for grant in ledger.grants.pinned.values():
+        if grant.standalone:
+            continue
         if operator_moves.on_reserved(pools, grant) or grant.placement.lost:
             raise Refusal(
                 f"{grant.label} holds CPUs that are reserved or offline, and the kubelet would not start; "
                 "run `bayplan repin`, or bring them online"
             )
-        taken |= (cpus := own_cpus.running(pools, grant))
+        cpus = own_cpus.running(pools, grant)
+        taken |= cpus
         entries.setdefault(grant.uid, {})[grant.name] = cpulist.render(cpus)
     # A starting kubelet admits each pod again, and would look for new CPUs for a finished init container.
     for claim in ledger.claims.rows.values():
-        if claim.name and claim.sandbox and (cpus := claim.cpus & pools.machine.online & ~pools.reserved):
+        cpus = claim.cpus & pools.machine.online & ~pools.reserved
+        if claim.name and claim.sandbox and cpus:
             taken |= cpus
             entries.setdefault(claim.uid, {})[claim.name] = cpulist.render(cpus)
     default = pools.machine.online & ~taken & ~(pools.reserved if strict else 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from math import ceil
 from typing import NamedTuple
 
 from agent.placement import search, subsets
@@ -56,7 +57,7 @@ def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -
     if layout.most_groups == 1:
         free &= cpulist.union(g for g in layout.groups if (g & (free | keep)).bit_count() >= goal.cpus)
     choice = _over_nodes(machine, goal, layout, free, keep)
-    if not choice or sum(bool(group & choice.cpus) for group in layout.groups) <= layout.most_groups:
+    if not choice or sum(1 for group in layout.groups if group & choice.cpus) <= layout.most_groups:
         return choice
     regions = _aligned_regions(machine, goal, layout, free, keep)
     choices = filter(None, (_over_nodes(machine, goal, layout, region, keep) for region in regions))
@@ -71,12 +72,13 @@ def _aligned_regions(machine: Machine, goal: Goal, layout: Layout, free: Mask, k
     usable = FreeCores(machine, free).whole if goal.whole else free
     near = cpulist.union(kept) & free
     others = [group & usable for group in layout.groups if group & usable and not group & keep]
-    sizes, need = [group.bit_count() for group in others], goal.cpus - (keep | near).bit_count()
+    sizes = [group.bit_count() for group in others]
+    need = goal.cpus - (keep | near).bit_count()
     # Neighbours in the list tend to share a node.
     ids = list(range(len(others)))
     orders = (ids[start:] + ids[:start] for start in ids[:: len(ids) // 16 + 1])
-    for picks in subsets.of(sizes, need, min(number, len(others)), orders, subsets.effort(machine).listed):
-        yield near | cpulist.union(others[i] for i in picks)
+    for indexes in subsets.of(sizes, need, min(number, len(others)), orders, subsets.effort(machine).listed):
+        yield near | cpulist.union(others[i] for i in indexes)
 
 
 def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:
@@ -84,52 +86,61 @@ def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     if not choice or layout.over_nodes == "none" or (layout.over_nodes == "even" and choice.cost.nodes == 1):
         return choice
     usable = keep | (FreeCores(machine, free).whole if goal.whole else free)
-    room = {node.id: cpus for node in machine.nodes.values() if (cpus := node.cpus & usable)}
-    nodes = [node for node in room if layout.over_nodes == "all" or choice.nodes >> node & 1]
+    usable_on = {node.id: cpus for node in machine.nodes.values() if (cpus := node.cpus & usable)}
+    nodes = [node for node in usable_on if layout.over_nodes == "all" or choice.nodes >> node & 1]
     width = len(machine.core_shapes[0].offsets)
     unit = width if goal.whole or (goal.cpus % width == 0 and goal.cpus >= width * len(nodes)) else 1
-    shares = _shares({node: room[node] for node in nodes}, keep, goal.cpus, unit)
+    shares = _shares({node: usable_on[node] for node in nodes}, keep, goal.cpus, unit)
     if layout.over_nodes == "even" and not _is_even(shares, unit):
-        shares = _even_shares(machine, goal, room, keep, unit, len(nodes)) or shares
+        shares = _even_shares(machine, goal, usable_on, keep, unit, len(nodes)) or shares
 
     cpus = 0
     for node, share in shares.items():
         part = Goal(share, goal.memory, whole=goal.whole)
-        piece = _over_cores(machine, part, layout, free & room[node], keep & room[node]) if share else None
+        piece = (
+            _over_cores(machine, part, layout, free & usable_on[node], keep & usable_on[node])
+            if share
+            else None
+        )
         cpus |= piece.cpus if piece else 0
     if cpus.bit_count() == goal.cpus:  # else cores of mixed widths did not add up
         choice = search.best(machine, goal, 0, cpus) or choice
-    got = {node: (room[node] & choice.cpus).bit_count() for node in shares}
-    uneven = sum(n * n for n in got.values()) if layout.over_nodes == "all" else not _is_even(got, unit)
-    return choice._replace(cost=choice.cost._replace(uneven=uneven))
+    got = {node: (usable_on[node] & choice.cpus).bit_count() for node in shares}
+    if layout.over_nodes == "all":
+        uneven = sum(n * n for n in got.values())  # least when the shares are equal
+    else:
+        uneven = 0 if _is_even(got, unit) else 1
+    cost = choice.cost._replace(uneven=uneven)
+    return choice._replace(cost=cost)
 
 
 def _even_shares(
-    machine: Machine, goal: Goal, room: dict[int, Mask], keep: Mask, unit: int, fewest: int
+    machine: Machine, goal: Goal, usable_on: dict[int, Mask], keep: Mask, unit: int, fewest: int
 ) -> dict[int, int] | None:
-    """On the fewest nodes that allow it. The search is offered no more of each than its share."""
-    cores, units = FreeCores(machine, cpulist.union(room.values())), goal.cpus // unit
-    for number in range(fewest, min(len(room), units) + 1):
-        least, most = units // number * unit, -(-units // number) * unit
-        able = [cpus for cpus in room.values() if cpus.bit_count() >= least]
-        if len(able) < number:
+    """On the fewest nodes that allow it. The search is given no more of each than its share."""
+    cores, units = FreeCores(machine, cpulist.union(usable_on.values())), goal.cpus // unit
+    for number in range(fewest, min(len(usable_on), units) + 1):
+        least = units // number * unit
+        most = ceil(units / number) * unit
+        large_enough = [cpus for cpus in usable_on.values() if cpus.bit_count() >= least]
+        if len(large_enough) < number:
             continue
-        offered = cpulist.union(cores.take(cpus, min(most, cpus.bit_count())) for cpus in able)
-        if choice := search.best(machine, goal, offered, keep):
-            chosen = {node: cpus for node, cpus in room.items() if cpus & choice.cpus}
+        allowed = cpulist.union(cores.take(cpus, min(most, cpus.bit_count())) for cpus in large_enough)
+        if choice := search.best(machine, goal, allowed, keep):
+            chosen = {node: cpus for node, cpus in usable_on.items() if cpus & choice.cpus}
             if _is_even(shares := _shares(chosen, keep, goal.cpus, unit), unit):
                 return shares
     return None
 
 
-def _shares(room: dict[int, Mask], keep: Mask, count: int, unit: int) -> dict[int, int]:
-    """Deals out `unit` CPUs at a time, always to the node that has the fewest and room for more."""
-    shares = {node: (cpus & keep).bit_count() for node, cpus in room.items()}
-    sizes = {node: cpus.bit_count() for node, cpus in room.items()}
+def _shares(usable_on: dict[int, Mask], keep: Mask, count: int, unit: int) -> dict[int, int]:
+    """Deals out `unit` CPUs at a time, always to the node that has the fewest and is not full."""
+    shares = {node: (cpus & keep).bit_count() for node, cpus in usable_on.items()}
+    sizes = {node: cpus.bit_count() for node, cpus in usable_on.items()}
     count -= sum(shares.values())
-    while count > 0 and (open_ := [node for node in room if shares[node] < sizes[node]]):
-        lowest = min(shares[node] for node in open_)
-        for node in open_:
+    while count > 0 and (not_full := [node for node in usable_on if shares[node] < sizes[node]]):
+        lowest = min(shares[node] for node in not_full)
+        for node in not_full:
             if shares[node] == lowest:
                 step = min(unit, count, sizes[node] - lowest)
                 shares[node] += step
@@ -152,9 +163,12 @@ def _over_cores(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     choices = []
     for threads in dict.fromkeys(tiers):
         if choice := search.best(machine, goal, threads, keep):
-            choices.append(choice._replace(cost=choice.cost._replace(crowded=tiers.index(threads))))
+            cost = choice.cost._replace(crowded=tiers.index(threads))
+            choices.append(choice._replace(cost=cost))
     region = machine.cpus_of(packed.nodes)
-    if (keep | singles & region).bit_count() < goal.cpus:
-        choice = search.best(machine, goal, free & region, keep | singles & region) or packed
-        choices.append(choice._replace(cost=choice.cost._replace(crowded=len(tiers))))
+    one_per_core = keep | (singles & region)
+    if one_per_core.bit_count() < goal.cpus:
+        choice = search.best(machine, goal, free & region, one_per_core) or packed
+        cost = choice.cost._replace(crowded=len(tiers))
+        choices.append(choice._replace(cost=cost))
     return min(choices, key=lambda choice: choice.cost.rank(goal.prefer), default=packed)

@@ -27,14 +27,14 @@ from agent.workload import Container, Pod, Size
 
 # Well past the two minutes after which the kubelet gives up on a call to the runtime.
 PROVISIONAL_SECONDS = 300
-# How long the CPUs of the previous boot wait for their pods.
+# How long the CPUs of the previous boot are kept for their pods.
 REBOOT_SECONDS = 3600
 
 # The kubelet retries for ever and a controller may make pod after pod, so the record must not grow.
 MOST_REFUSALS = 64
 
-_LONGEST = 2000
-_UNKNOWN = Size()
+_LONGEST_MESSAGE = 2000
+_UNKNOWN_TOTAL = Size()
 
 
 def new_grant(container: Container, request: Request, now: float) -> Grant:
@@ -62,6 +62,21 @@ def create(pools: Pools, ledger: Ledger, container: Container, request: Request,
     return _place(pools, ledger, grant, container.pod.total)
 
 
+def admit(pools: Pools, ledger: Ledger, container: Container, request: Request, now: float) -> Grant:
+    """As `create`, but raises NoRoom if the container would fit without the other pods."""
+    try:
+        return create(pools, ledger, container, request, now)
+    except Refusal as refusal:
+        alone = Ledger()
+        for grant in ledger.grants.of_pod(container.pod.uid):
+            alone.grants.put(grant.id, grant)
+        try:
+            create(pools, alone, container, request, now)
+        except Refusal:
+            raise refusal from None
+        raise NoRoom(*refusal.args) from None
+
+
 def resize(
     pools: Pools, ledger: Ledger, grant: Grant, size: Size, pod_total: Size, named: tuple[Mask, Mask] = (0, 0)
 ) -> Grant:
@@ -69,98 +84,27 @@ def resize(
     request = resolve.with_named(grant.request._replace(size=size), *named)
     resolve.check_resizable(grant.request, request)
     had_quota = grant.had_quota or not request.pinned
-    former = BeforeResize(
+    before = BeforeResize(
         grant.request.size, grant.placement, grant.why, grant.request if any(named) else None
     )
-    return _place(
-        pools, ledger, grant._replace(request=request, before_resize=former, had_quota=had_quota), pod_total
-    )
+    resized = grant._replace(request=request, before_resize=before, had_quota=had_quota)
+    return _place(pools, ledger, resized, pod_total)
 
 
 def cancel_resize(ledger: Ledger, grant: Grant) -> None:
     """Unless another container has been given the CPUs since. Then the resize has to stand."""
-    if grant.before_resize:
-        request = grant.before_resize.request or grant.request._replace(size=grant.before_resize.size)
-        back = grant._replace(
-            request=request,
-            placement=grant.before_resize.placement,
-            why=grant.before_resize.why,
-            before_resize=None,
-        )
-        if not back.cpus & ledger.grants.held & ~grant.cpus:
-            record(ledger, back)
-
-
-def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN) -> Grant:
-    """The grant with a placement that meets its request, not yet entered."""
-    place = pod_scope.place if grant.request.pod_scoped else pod_scope.alone
-    if not grant.request.picks:
-        return place(pools, ledger, grant, pod_total)
-    for picks in _preferred_picks(ledger, grant):
-        with contextlib.suppress(Refusal):
-            grant = place(
-                pools, ledger, grant._replace(request=grant.request._replace(picks=picks)), pod_total
-            )
-            break
-    else:
-        grant = place(pools, ledger, grant, pod_total)
-    # Devices cannot change after creation, so the pools' other members are not worth keeping.
-    return grant._replace(request=grant.request._replace(picks=()))
-
-
-def _preferred_picks(ledger: Ledger, grant: Grant) -> Iterator[tuple[DevicePoolRequest, ...]]:
-    """The devices that it had before a restart, those that plugins prefer, then all that wait for no pod."""
-    claims = ledger.claims.rows
-
-    def only(wanted: Callable[[str], bool]) -> tuple[DevicePoolRequest, ...]:
-        return tuple(
-            pick._replace(members=tuple(m for m in pick.members if wanted(m.device.path)))
-            for pick in grant.request.picks
-        )
-
-    if (own := claims.get(grant.container_key)) and own.devices:
-        yield only(own.devices.__contains__)
-    foreign = {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}
-    if any(pick.preferred for pick in grant.request.picks):
-        liked = {p for pick in grant.request.picks for p in pick.preferred or _paths(pick)} - foreign
-        yield only(liked.__contains__)
-    if foreign:
-        yield only(lambda path: path not in foreign)
-
-
-def _paths(pick: DevicePoolRequest) -> Iterator[str]:
-    return (member.device.path for member in pick.members)
-
-
-def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
-    if grant.request.pool == settings.RESERVED and not pools.reserved:
-        raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
-    if clash := grant.request.named_cpus & ledger.grants.held & ~grant.cpus:
-        holder = next(other for other in ledger.grants.pinned.values() if other.cpus & clash)
-        raise Refusal(
-            f"its --cpuset-cpus name {cpulist.named('CPU', clash)}, which {holder.label} has to itself; "
-            f"choose among {cpulist.render(pools.shared(ledger.grants.held))}"
-        )
-    grant = placed(pools, ledger, grant, pod_total)
-    ledger.refusals.put(grant.container_key, None)
-    return record(ledger, grant)
-
-
-def record(ledger: Ledger, grant: Grant) -> Grant:
-    """Enters a grant. Other pods lose their claims on its CPUs; the pod's own containers may take turns."""
-    ledger.grants.put(grant.id, grant)
-    ledger.claims.put(grant.container_key, None)
-    if cpus := ledger.grants.cpus(grant.id):
-        for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
-            if (claim := ledger.claims.rows[key]).uid != grant.uid:
-                order = tuple(cpu for cpu in claim.cpu_order if not cpus >> cpu & 1)
-                ledger.claims.put(
-                    key, claim._replace(cpu_order=order) if order or claim.nodes or claim.devices else None
-                )
-    return grant
+    before = grant.before_resize
+    if not before:
+        return
+    request = before.request or grant.request._replace(size=before.size)
+    restored = grant._replace(request=request, placement=before.placement, why=before.why, before_resize=None)
+    held_by_others = ledger.grants.held & ~grant.cpus
+    if not restored.cpus & held_by_others:
+        record(ledger, restored)
 
 
 def advance(ledger: Ledger, grant: Grant, phase: str) -> None:
+    """Sets the phase. A late "created" event does not take a started container back."""
     if phase != CREATED or grant.phase == PROVISIONAL:
         ledger.grants.put(grant.id, grant if grant.phase == phase else grant._replace(phase=phase))
 
@@ -175,7 +119,7 @@ def stop(ledger: Ledger, container_id: str, now: float, *, seen: bool = True) ->
         claim = RestartClaim(
             grant.uid, grant.name, grant.sandbox, grant.pod_cgroup, grant.placement.cpu_order, now, stopped
         )
-        devices = tuple(member.device.path for member in grant.placement.devices)
+        devices = tuple(each.device.path for each in grant.placement.devices)
         ledger.claims.put(grant.container_key, claim._replace(devices=devices))
 
 
@@ -220,28 +164,92 @@ def reboot(ledger: Ledger, boot: str, now: float) -> None:
 def note_refusal(
     ledger: Ledger, container: Container, event: str, message: str, now: float, crowded: bool = False
 ) -> None:
+    """`crowded` says that the container would fit without the other pods."""
     pod, table = container.pod, ledger.refusals
     key = container_key(pod.uid, container.name)
-    row = Refused(pod.uid, pod.namespace, pod.name, container.name, event, message[:_LONGEST], now, now)
+    row = Refused(
+        pod.uid, pod.namespace, pod.name, container.name, event, message[:_LONGEST_MESSAGE], now, now
+    )
     if earlier := table.rows.get(key):
         row = row._replace(first=earlier.first, times=earlier.times + 1)
     elif len(table.rows) >= MOST_REFUSALS:
-        table.put(min(table.rows, key=lambda other: table.rows[other].last), None)
+        oldest = min(table.rows, key=lambda other: table.rows[other].last)
+        table.put(oldest, None)
     if crowded:
-        row = row._replace(crowded_since=(earlier and earlier.crowded_since) or now)
+        since = earlier.crowded_since if earlier else 0
+        row = row._replace(crowded_since=since or now)
     table.put(key, row)
 
 
-def admit(pools: Pools, ledger: Ledger, container: Container, request: Request, now: float) -> Grant:
-    """As `create`, but raises NoRoom if the container would fit without the other pods."""
-    try:
-        return create(pools, ledger, container, request, now)
-    except Refusal as refusal:
-        alone = Ledger()
-        for grant in ledger.grants.of_pod(container.pod.uid):
-            alone.grants.put(grant.id, grant)
-        try:
-            create(pools, alone, container, request, now)
-        except Refusal:
-            raise refusal from None
-        raise NoRoom(*refusal.args) from None
+def record(ledger: Ledger, grant: Grant) -> Grant:
+    """Puts a grant in the ledger. Other pods lose their claims on its CPUs, but its own pod does not."""
+    ledger.grants.put(grant.id, grant)
+    ledger.claims.put(grant.container_key, None)
+    if cpus := ledger.grants.cpus(grant.id):
+        for key in [key for key, claimed in ledger.claims.cpus.items() if claimed & cpus]:
+            claim = ledger.claims.rows[key]
+            if claim.uid != grant.uid:
+                order = tuple(cpu for cpu in claim.cpu_order if not cpus >> cpu & 1)
+                keeps_any = order or claim.nodes or claim.devices
+                ledger.claims.put(key, claim._replace(cpu_order=order) if keeps_any else None)
+    return grant
+
+
+def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size) -> Grant:
+    if grant.request.pool == settings.RESERVED and not pools.reserved:
+        raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
+    if clash := grant.request.named_cpus & ledger.grants.held & ~grant.cpus:
+        holder = next(other for other in ledger.grants.pinned.values() if other.cpus & clash)
+        raise Refusal(
+            f"its --cpuset-cpus name {cpulist.named('CPU', clash)}, which {holder.label} has to itself; "
+            f"choose among {cpulist.render(pools.shared(ledger.grants.held))}"
+        )
+    grant = placed(pools, ledger, grant, pod_total)
+    ledger.refusals.put(grant.container_key, None)
+    return record(ledger, grant)
+
+
+def placed(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size = _UNKNOWN_TOTAL) -> Grant:
+    """The grant with a placement that meets its request, not yet in the ledger."""
+    place = pod_scope.place if grant.request.pod_scoped else pod_scope.alone
+    if not grant.request.picks:
+        return place(pools, ledger, grant, pod_total)
+    for narrowed in _narrowed_pool_requests(ledger, grant):
+        with contextlib.suppress(Refusal):
+            grant = place(pools, ledger, _with_pool_requests(grant, narrowed), pod_total)
+            break
+    else:
+        grant = place(pools, ledger, grant, pod_total)
+    # Devices cannot change after creation, so the pools' other devices are not worth keeping.
+    return _with_pool_requests(grant, ())
+
+
+def _with_pool_requests(grant: Grant, requests: tuple[DevicePoolRequest, ...]) -> Grant:
+    request = grant.request._replace(picks=requests)
+    return grant._replace(request=request)
+
+
+def _narrowed_pool_requests(ledger: Ledger, grant: Grant) -> Iterator[tuple[DevicePoolRequest, ...]]:
+    """The devices that it had before a restart, those that plugins prefer, then all unclaimed ones."""
+    claims = ledger.claims.rows
+
+    def only(wanted: Callable[[str], bool]) -> tuple[DevicePoolRequest, ...]:
+        return tuple(
+            pool._replace(members=tuple(each for each in pool.members if wanted(each.device.path)))
+            for pool in grant.request.picks
+        )
+
+    if (own := claims.get(grant.container_key)) and own.devices:
+        yield only(own.devices.__contains__)
+    foreign = {path for claim in claims.values() if claim.uid != grant.uid for path in claim.devices}
+    if any(pool.preferred for pool in grant.request.picks):
+        preferred = {
+            path for pool in grant.request.picks for path in pool.preferred or _paths(pool)
+        } - foreign
+        yield only(preferred.__contains__)
+    if foreign:
+        yield only(lambda path: path not in foreign)
+
+
+def _paths(pool: DevicePoolRequest) -> Iterator[str]:
+    return (each.device.path for each in pool.members)

@@ -30,24 +30,27 @@ class FreeMemory:
         """`released` is the part of `charged` that is being replaced. Widening starts with `first`."""
         machine = self._machine = pools.machine
         self._request, self._first = request, first
-        self._groups, self.allowed = [machine.memory_nodes], machine.memory_nodes
-        # The nodes whose CPUs have to use another's memory, unless a type is what they are after.
-        self.borrowing = ~self.allowed
+        self._groups = [machine.memory_nodes]  # the nodes of each accepted type
+        self.allowed = machine.memory_nodes
+        # The nodes whose CPUs have to use another's memory, unless the request names a type.
+        self.memoryless = ~self.allowed
         self.capacity = pools.capacity
         if request.memory_type:
-            self._keep_to(request.memory_type)
+            self._restrict_to(request.memory_type)
         self.needs: dict[str, int] = {}
         self.free: dict[str, dict[int, int]] = {}
         for kind, need in request.size.memory.items() if request.bind_memory else ():
             # No choice of nodes helps with a kind that none of them has; that is the kubelet's to refuse.
             if kind in self.capacity:
-                self.needs[kind], self.free[kind] = need, self._left(kind, charged, released)
+                self.needs[kind] = need
+                self.free[kind] = self._left(kind, charged, released)
 
-    def _keep_to(self, types: tuple[str, ...]) -> None:
+    def _restrict_to(self, types: tuple[str, ...]) -> None:
         nodes = [node for node in self._machine.nodes.values() if node.memory]
         groups = (cpulist.of(node.id for node in nodes if node.memory_type == each) for each in types)
         self._groups = list(filter(None, groups))
-        self.allowed, self.borrowing = cpulist.union(self._groups), 0
+        self.allowed = cpulist.union(self._groups)
+        self.memoryless = 0
         self.capacity = {
             kind: {node: size for node, size in sizes.items() if self.allowed >> node & 1}
             for kind, sizes in self.capacity.items()
@@ -70,8 +73,8 @@ class FreeMemory:
             return
         types = listed(self._request.memory_type)
         if not self.allowed:
-            there = sorted({node.memory_type for node in self._machine.nodes.values() if node.memory})
-            raise Refusal(f"it asks for {types} memory, but this node has none; use {listed(there)}")
+            present = sorted({node.memory_type for node in self._machine.nodes.values() if node.memory})
+            raise Refusal(f"it asks for {types} memory, but this node has none; use {listed(present)}")
         for kind, need in self.needs.items():
             if (most := sum(self.capacity[kind].values())) < need:
                 raise Refusal(
@@ -81,7 +84,7 @@ class FreeMemory:
 
     def home(self, nodes: Mask) -> list[int]:
         """For each type, the nodes themselves, or for one that has no such memory the nearest that has."""
-        if not (self._request.memory_type or nodes & self.borrowing):
+        if not (self._request.memory_type or nodes & self.memoryless):
             return cpulist.members(nodes)
         own: list[int] = []
         for group in self._groups:
@@ -89,15 +92,16 @@ class FreeMemory:
             for node in cpulist.members(nodes & ~group):
                 distances = self._machine.nodes[node].distances
                 nearest = min(cpulist.members(group), key=lambda n: (distances[n], n not in own))
-                own += [nearest] * (nearest not in own)
+                if nearest not in own:
+                    own.append(nearest)
         return own
 
-    def lack(self, chosen: list[int]) -> int:
+    def shortfall(self, chosen: list[int]) -> int:
         """The bytes that these memory nodes are short of."""
-        lack = 0
+        shortfall = 0
         for kind, need in self.needs.items():
-            lack += max(need - sum(map(self.free[kind].__getitem__, chosen)), 0)
-        return lack
+            shortfall += max(need - sum(map(self.free[kind].__getitem__, chosen)), 0)
+        return shortfall
 
     def widened(self, nodes: Mask) -> list[int]:
         """The home nodes, and then the nearest that help until the need is met or none is left."""
@@ -107,12 +111,12 @@ class FreeMemory:
             missing = need - sum(map(free.__getitem__, chosen))
             if missing > 0:
                 # Limits are ceilings, so if they cannot all be met, every node is better than a refusal.
-                hopeless = sum(free.values()) < need
+                cannot_be_met = sum(free.values()) < need
                 rows = [self._machine.nodes[node].distances for node in cpulist.members(nodes)]
                 ranked = sorted(
                     (not self._first >> node & 1, min([row[node] for row in rows]), -size, node)
                     for node, size in free.items()
-                    if (size or hopeless) and node not in chosen
+                    if (size or cannot_be_met) and node not in chosen
                 )
                 for *_, node in ranked:
                     if missing > 0:
@@ -123,7 +127,7 @@ class FreeMemory:
     def far(self, nodes: Mask) -> int:
         """How many nodes it takes besides those that it would choose itself."""
         home = self.home(nodes)
-        if not (nodes & self.borrowing or self.lack(home)):
+        if not (nodes & self.memoryless or self.shortfall(home)):
             return 0
         own = cpulist.of(home) if self._request.memory_type else nodes
         return (cpulist.of(self.widened(nodes)) & ~own).bit_count()
@@ -137,11 +141,11 @@ class FreeMemory:
 
     def fits(self, nodes: Mask, most: int) -> bool:
         """Whether its home is enough, or else `most` nodes in all."""
-        if not self.lack(self.home(nodes)):
+        if not self.shortfall(self.home(nodes)):
             return True
-        return most > 1 and not self.lack(self.widened(nodes)[:most])
+        return most > 1 and not self.shortfall(self.widened(nodes)[:most])
 
-    def short(self) -> Mask:
+    def low_nodes(self) -> Mask:
         """The nodes that could not meet the need alone."""
         nodes = 0
         for kind, need in self.needs.items():

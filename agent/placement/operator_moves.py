@@ -29,11 +29,11 @@ def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
 
 def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
     """It keeps every core that has no reserved CPU."""
-    leaving = pools.machine.with_siblings(cpus := on_reserved(pools, grant))
-    order = tuple(cpu for cpu in grant.placement.cpu_order if not leaving >> cpu & 1)
-    moved = lifecycle.placed(
-        pools, ledger, grant._replace(placement=grant.placement._replace(cpu_order=order))
-    )
+    cpus = on_reserved(pools, grant)
+    given_up = pools.machine.with_siblings(cpus)
+    order = tuple(cpu for cpu in grant.placement.cpu_order if not given_up >> cpu & 1)
+    remaining = grant.placement._replace(cpu_order=order)
+    moved = lifecycle.placed(pools, ledger, grant._replace(placement=remaining))
     note = f"an operator moved it off reserved {cpulist.named('CPU', cpus)}"
     why = moved.why._replace(notes=(*moved.why.notes, note))
     return lifecycle.record(ledger, moved._replace(before_resize=None, why=why))

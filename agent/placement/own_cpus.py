@@ -11,7 +11,7 @@ from agent.topology.cpulist import Mask
 
 def running(pools: Pools, grant: Grant) -> Mask:
     """Its own CPUs, less those that are offline or kept idle."""
-    return groups.running(pools, grant.cpus, grant.placement.hidden)
+    return groups.running(pools, grant.cpus, grant.placement.idle_siblings)
 
 
 def housekeeping(pools: Pools, grant: Grant) -> Mask:
@@ -33,6 +33,6 @@ def free_of_interrupts(pools: Pools, grant: Grant) -> Mask:
 
 
 def for_interrupts(pools: Pools, ledger: Ledger) -> Mask:
-    """Where those go that have nowhere else. The host's own CPUs come first."""
+    """Where interrupts go that have no other CPU left. The host's own CPUs come first."""
     held = ledger.grants.held
     return pools.reserved & ~held or pools.shared(held)

@@ -33,7 +33,8 @@ class Pools(NamedTuple):
     @classmethod
     def configured(cls, machine: Machine, config: Config) -> "Pools":
         """With all that the configuration keeps for the host, memory included."""
-        pools, kept = cls.of(machine, config.cpu.reserved or 0, config.cpu.min_shared), config.memory
+        pools = cls.of(machine, config.cpu.reserved or 0, config.cpu.min_shared)
+        kept = config.memory
         ram = {
             node: max(size - kept.reserved_on.get(node, kept.reserved), 0)
             for node, size in machine.capacity.get(RAM, {}).items()
@@ -51,7 +52,7 @@ class Pools(NamedTuple):
         return 0 if self.reserved else self.min_shared
 
     def shared(self, held: Mask) -> Mask:
-        # Past the first two, CPUs have gone offline under us, and anything beats an empty cpuset.
+        # Past the first two, CPUs have gone offline, and anything is better than an empty cpuset.
         return (
             self.ordinary & ~held
             or self.reserved & ~held

@@ -21,7 +21,7 @@ STARTED = "started"
 NRI = "nri"
 OCI = "oci"
 
-# How a grant came by its CPUs.
+# How a grant got its CPUs.
 CHOSEN = "chosen"
 RETURNED = "returned"
 RESIZED = "resized"
@@ -37,7 +37,7 @@ class Placement(NamedTuple):
     mems: Mask = 0  # empty: memory is not bound
     charges: Charges = _NO_CHARGES
     preferred: Mask = 0  # the memory nodes to try first, where `mems` allows more
-    hidden: Mask = 0  # of its own CPUs, the siblings that are kept idle
+    idle_siblings: Mask = 0  # of its own CPUs, the siblings that are kept idle
     lost: Mask = 0  # of its own CPUs, those that are offline and could not be replaced
     nodes: Mask = 0  # its pod's, for a shared container that stays on them
     devices: tuple[PoolDevice, ...] = ()  # picked from pools, and held exclusively
@@ -61,15 +61,15 @@ class Why(NamedTuple):
 
     basis: str = ""
     free: Mask = 0  # the CPUs that it could choose from
-    waiting: Mask = 0  # of those, the ones that were kept for other pods
-    short: Mask = 0  # the nodes that had too little memory left
+    claimed_by_others: Mask = 0  # of those, the ones that were kept for other pods
+    low_memory: Mask = 0  # the nodes that had too little memory left
     device_cost: int = 0
     notes: tuple[str, ...] = ()
-    trouble: str = ""  # what is wrong until CPUs come back or are freed
+    hotplug_problem: str = ""  # what is wrong until CPUs come back or are freed
 
 
 class BeforeResize(NamedTuple):
-    """What a container had before a resize that may yet be called off."""
+    """What a container had before a resize that may yet be cancelled."""
 
     size: Size
     placement: Placement
@@ -132,8 +132,10 @@ class Grant(NamedTuple):
     @property
     def variables(self) -> dict[str, str]:
         """Those that its plugins bring."""
+        if not self.allocations:
+            return {}
         given = {name: value for each in self.allocations for name, value in each.variables.items()}
-        return given | {plugins.VARIABLE: ",".join(self.from_plugins)} if self.allocations else {}
+        return given | {plugins.VARIABLE: ",".join(self.from_plugins)}
 
     @property
     def mounts(self) -> list[plugins.Mount]:
@@ -171,7 +173,7 @@ class RestartClaim(NamedTuple):
     """CPUs that are free, but that other pods avoid so that a container can come back to them."""
 
     uid: str
-    name: str  # empty for the room that is kept for a whole pod
+    name: str  # empty for the NUMA set of a whole pod
     sandbox: str  # empty after a reboot, until the pod comes back
     pod_cgroup: str
     cpu_order: tuple[int, ...]
@@ -205,7 +207,7 @@ class Refused(NamedTuple):
     first: float
     last: float
     times: int = 1
-    crowded_since: float = 0  # since when every refusal has been for lack of room
+    crowded_since: float = 0  # since when every refusal has been because other pods hold too much
 
 
 class PoolCpusets(NamedTuple):
@@ -228,7 +230,7 @@ class NodeState(NamedTuple):
 class PluginLease(NamedTuple):
     """Written before a plugin is asked to allocate, and kept until it has confirmed the release.
 
-    So a loan without a grant is a release that is owed, whichever way the grant went or failed to come.
+    So a lease without a grant is a pending release, whether the grant has ended or was never made.
     """
 
     plugin: str
@@ -250,11 +252,11 @@ class PluginHealth(NamedTuple):
     boot: str = ""
     fault: str = ""  # why it failed its last check
     slow: bool = False  # it has done so by using up its time
-    unwell: tuple[str, ...] = ()  # a sentence for each of its first few unhealthy devices
-    # For one that passes its checks, and yet lets containers wait in vain:
-    stalls: int = 0
-    until: float = 0
-    culprit: str = ""  # the uid of the pod, while it has been one and the same
+    unhealthy_devices: tuple[str, ...] = ()  # a sentence for each of its first few unhealthy devices
+    # For one that passes its checks, and yet times out while containers wait:
+    timeouts: int = 0  # how often it has done so of late
+    blocked_until: float = 0  # it is not asked again before this time
+    blocked_pod: str = ""  # the uid, if all timeouts were for one pod; only that is then blocked
 
 
 def plugin_device_name(plugin: str, device: str) -> str:
@@ -262,10 +264,10 @@ def plugin_device_name(plugin: str, device: str) -> str:
 
 
 def plugin_device(plugin: str, device: str, site: Site | None = None) -> PoolDevice:
-    """It has a name where a pool's own member has a device node."""
+    """It has a name where a configured pool's device has a device node."""
     name = plugin_device_name(plugin, device)
     return PoolDevice(Device(name, "", 0, 0), site._replace(name=name) if site else Site(name), plugin)
 
 
-def devices_of(plugin: str, members: tuple[PoolDevice, ...]) -> tuple[str, ...]:
-    return tuple(each.device.path.partition("/")[2] for each in members if each.plugin == plugin)
+def devices_of(plugin: str, devices: tuple[PoolDevice, ...]) -> tuple[str, ...]:
+    return tuple(each.device.path.partition("/")[2] for each in devices if each.plugin == plugin)

@@ -9,15 +9,17 @@ from agent.topology.cpulist import Mask
 
 
 class Claimed(NamedTuple):
-    """It leaves out the pod's room, so it stays true while the room is chosen and filled."""
+    """It leaves out the pod's NUMA set, so it stays true while that is chosen and filled."""
 
     stopped: Mapping[str, Mask]  # the CPUs of the pod's own containers, by name
     foreign: Mask  # the CPUs of other pods
-    promised: Charges  # what the rooms of other pods hold beyond what their containers are charged
+    promised: Charges  # what the NUMA sets of other pods hold beyond what their containers are charged
 
 
 def seen_by(ledger: Ledger, uid: str) -> Claimed:
-    stopped, foreign, cpus = {}, 0, ledger.claims.cpus
+    stopped: dict[str, Mask] = {}
+    foreign = 0
+    cpus = ledger.claims.cpus
     for key, claim in ledger.claims.rows.items():
         if claim.uid != uid:
             foreign |= cpus[key]

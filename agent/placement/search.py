@@ -19,7 +19,7 @@ from agent.topology.machine import Machine
 
 
 class NodeLimit(NamedTuple):
-    """A strict policy: CPUs and devices lie on one set of nodes, and memory is at hand."""
+    """A strict policy: CPUs and devices lie on one set of nodes, and memory is on or near them."""
 
     nodes: int
     memory_nodes: int  # zero: memory may be anywhere
@@ -48,7 +48,14 @@ class Cost(NamedTuple):
     crowded: int = 0
 
     def rank(self, prefer: str) -> tuple[int, ...]:
-        first = self.devices if prefer == "devices" else self.distance if prefer == "close-nodes" else 0
+        """A sort key: the lowest is the best."""
+        if prefer == "devices":
+            first = self.devices
+        elif prefer == "close-nodes":
+            first = self.distance
+        else:
+            first = 0
+        # The slice is caches, splits, devices and distance.
         return self.uneven, self.nodes, self.far_memory, first, self.crowded, *self[2:6]
 
 
@@ -59,8 +66,8 @@ class Choice(NamedTuple):
     picked: Picked
 
 
-class _Candidate(NamedTuple):
-    """They sort best first."""
+class _NodeSet(NamedTuple):
+    """A set of nodes to choose CPUs from. They sort best first."""
 
     first: int  # what the goal prefers
     devices: int
@@ -71,7 +78,7 @@ class _Candidate(NamedTuple):
     picked: Picked
 
 
-_NOTHING = Picked()
+_NO_DEVICES = Picked()
 
 
 def best(machine: Machine, goal: Goal, free: Mask, keep: Mask = 0) -> Choice | None:
@@ -97,7 +104,7 @@ def best(machine: Machine, goal: Goal, free: Mask, keep: Mask = 0) -> Choice | N
 
 def is_unbeatable(machine: Machine, goal: Goal, choice: Choice, free: Mask) -> bool:
     """Whether it is plain, without a search, that nothing in `free` ranks higher. Neither keeps any CPUs."""
-    # A rival that needs all the same nodes can differ only in its caches and cores.
+    # Another choice that needs all the same nodes can differ only in its caches and cores.
     for node in cpulist.members(choice.nodes):
         if (free & ~machine.nodes[node].cpus).bit_count() >= goal.cpus:
             return False
@@ -114,7 +121,7 @@ def _all_of(machine: Machine, goal: Goal, cpus: Mask) -> Choice | None:
     splits = FreeCores(machine, cpus).splits(cpus, goal.cpus)
     group = [node.id for node in machine.nodes.values() if node.cpus & cpus]
     nodes = cpulist.of(group)
-    picked = goal.devices.best(nodes) if goal.devices else _NOTHING
+    picked = goal.devices.best(nodes) if goal.devices else _NO_DEVICES
     if picked is None or (goal.whole and splits):
         return None
     caches = len({cache for node in group for cache in machine.caches_on[node] if cache & cpus})
@@ -139,7 +146,8 @@ class _Search:
         self.free = free = self.cores.whole if goal.whole else free
         self.effort = subsets.effort(machine)
         kept_caches = [cache for cache in machine.caches if cache & keep] if keep else []
-        self.kept_caches, near = len(kept_caches), cpulist.union(kept_caches)
+        self.kept_caches = len(kept_caches)
+        near = cpulist.union(kept_caches)
         self.near, elsewhere = free & near, free & ~near
         self.new_caches = [cpus for cache in machine.caches if (cpus := cache & elsewhere)]
         self.beyond_near = self.need - self.near.bit_count()
@@ -151,16 +159,18 @@ class _Search:
         if self.need > self.free.bit_count() or (goal.whole and self.fewest_splits):
             return None
         anchors = goal.anchors | (machine.nodes_of(self.keep) if self.keep else 0)
-        useful, within = 0, limit.within if limit else -1
+        near_devices = 0
+        within = limit.within if limit else -1
         if limit and goal.devices:
-            anchors, useful = anchors | goal.devices.homes, goal.devices.nearby
+            anchors |= goal.devices.homes
+            near_devices = goal.devices.nearby
         if anchors & ~within:
             return None
-        open_ = within & ~anchors
+        selectable = within & ~anchors
         others = {
             node.id: cpus
             for node in machine.nodes.values()
-            if ((cpus := node.cpus & self.free) or useful >> node.id & 1) and open_ >> node.id & 1
+            if ((cpus := node.cpus & self.free) or near_devices >> node.id & 1) and selectable >> node.id & 1
         }
         most = min(len(others), limit.nodes - anchors.bit_count()) if limit else len(others)
         for candidates in self.node_sets(anchors, others, most):
@@ -168,26 +178,27 @@ class _Search:
                 return choice
         return None
 
-    def node_sets(self, anchors: Mask, others: dict[int, Mask], most: int) -> Iterator[Iterable[_Candidate]]:
-        """Those that have room, the smallest first. Larger ones are needed only under a constraint."""
-        goal, at_hand = self.goal, self.machine.cpus_of(anchors) & self.free if anchors else 0
-        need = self.need - at_hand.bit_count()
+    def node_sets(self, anchors: Mask, others: dict[int, Mask], most: int) -> Iterator[Iterable[_NodeSet]]:
+        """Those with enough free CPUs, the smallest first. Only a constraint calls for larger ones."""
+        goal = self.goal
+        on_anchors = self.machine.cpus_of(anchors) & self.free if anchors else 0
+        need = self.need - on_anchors.bit_count()
         # Where one cache would do, only nodes that have such a cache can be the best.
-        roomy = self.free
+        large_caches = self.free
         if self.fewest_caches == 1 and goal.prefer == "caches":
-            roomy = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
+            large_caches = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
         for number in range(subsets.fewest(map(int.bit_count, others.values()), need), most + 1):
             candidates = []
             for mask, cpus, distance in self.groups(anchors, others, need, number):
-                picked = goal.devices.best(mask, confined=bool(goal.limit)) if goal.devices else _NOTHING
+                picked = goal.devices.best(mask, confined=bool(goal.limit)) if goal.devices else _NO_DEVICES
                 if picked is None:
                     continue
-                free = at_hand | cpus
+                free = on_anchors | cpus
                 distance += goal.memory.distance(mask)
-                first = distance if goal.prefer == "close-nodes" else not free & roomy
+                first = distance if goal.prefer == "close-nodes" else not free & large_caches
                 # The tightest of equals, which leaves whole nodes for those who need them.
                 candidates.append((first, picked.cost, distance, free.bit_count(), mask, free, picked))
-            yield map(_Candidate._make, sorted(candidates))
+            yield map(_NodeSet._make, sorted(candidates))
 
     def groups(
         self, anchors: Mask, others: dict[int, Mask], need: int, number: int
@@ -205,22 +216,25 @@ class _Search:
                 yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
 
         found = []
-        for picks in subsets.of(sizes, need, number, around_seeds(), self.effort.listed):
+        for indexes in subsets.of(sizes, need, number, around_seeds(), self.effort.listed):
             group, mask, cpus = anchored.copy(), anchors, 0
-            for i in picks:
+            for i in indexes:
                 group.append(ids[i])
                 mask |= 1 << ids[i]
                 cpus |= others[ids[i]]
             found.append((mask, cpus, _spread(self.machine, group)))
         return found
 
-    def by_memory(self, candidates: Iterable[_Candidate]) -> Iterator[tuple[int, _Candidate]]:
-        """Sets whose memory is elsewhere come last. Finding out where is the dear part, so it is lazy."""
-        memory, most = self.goal.memory, self.goal.limit.memory_nodes if self.goal.limit else 0
+    def by_memory(self, candidates: Iterable[_NodeSet]) -> Iterator[tuple[int, _NodeSet]]:
+        """Sets whose memory is elsewhere come last. Finding out where is the slow part, so it is lazy."""
+        memory = self.goal.memory
+        most = self.goal.limit.memory_nodes if self.goal.limit else 0
         later = []
         for candidate in candidates:
-            if (lack := memory.lack(memory.home(candidate.nodes))) or candidate.nodes & memory.borrowing:
-                later.append((lack, candidate))
+            if (
+                shortfall := memory.shortfall(memory.home(candidate.nodes))
+            ) or candidate.nodes & memory.memoryless:
+                later.append((shortfall, candidate))
             else:
                 yield 0, candidate
         ranked = []
@@ -232,8 +246,8 @@ class _Search:
                 ranked = []
         yield from sorted(ranked)
 
-    def best_of(self, candidates: Iterable[_Candidate]) -> Choice | None:
-        found: list[tuple[Cost, _Candidate, Mask]] = []
+    def best_of(self, candidates: Iterable[_NodeSet]) -> Choice | None:
+        found: list[tuple[Cost, _NodeSet, Mask]] = []
         for far, candidate in self.by_memory(candidates):
             if found and far > found[0][0].far_memory:
                 break
@@ -286,4 +300,4 @@ class _Search:
             yield sorted(range(len(caches)), key=lambda i: -(caches[i] & self.cores.whole).bit_count())
 
         sets = subsets.of(sizes, need, number, orders(), self.effort.listed)
-        return [cpulist.union(map(caches.__getitem__, picks)) for picks in sets]
+        return [cpulist.union(map(caches.__getitem__, indexes)) for indexes in sets]

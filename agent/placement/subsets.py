@@ -16,11 +16,11 @@ class Effort(NamedTuple):
     tried: int  # of those, how many are looked into
 
 
-_THOROUGH, _QUICK = Effort(1000, 1000), Effort(30, 4)
+_EXHAUSTIVE, _QUICK = Effort(1000, 1000), Effort(30, 4)
 
 
 def effort(machine: Machine) -> Effort:
-    return _THOROUGH if machine.online.bit_count() <= SMALL_MACHINE else _QUICK
+    return _EXHAUSTIVE if machine.online.bit_count() <= SMALL_MACHINE else _QUICK
 
 
 def fewest(sizes: Iterable[int], need: int) -> int:
@@ -29,7 +29,8 @@ def fewest(sizes: Iterable[int], need: int) -> int:
     for size in sorted(sizes, reverse=True):
         if need <= 0:
             break
-        number, need = number + 1, need - size
+        number += 1
+        need -= size
     return number
 
 
@@ -41,19 +42,19 @@ def of(
         return [(i,) for i, size in enumerate(sizes) if size >= need]
     if comb(len(sizes), number) <= listed:
         every = zip(combinations(range(len(sizes)), number), combinations(sizes, number), strict=True)
-        return [picks for picks, picked in every if sum(picked) >= need]
+        return [indexes for indexes, their_sizes in every if sum(their_sizes) >= need]
     return list(dict.fromkeys(filter(None, (_greedy(sizes, need, number, order) for order in orders))))
 
 
 def _greedy(sizes: list[int], need: int, number: int, order: list[int]) -> tuple[int, ...]:
     """Takes each group in turn if the largest of those left could still make up the difference."""
     left = sorted(sizes, reverse=True)
-    picks: list[int] = []
+    indexes: list[int] = []
     for i in order:
         left.remove(sizes[i])
-        if sizes[i] + sum(left[: number - len(picks) - 1]) >= need:
-            picks.append(i)
+        if sizes[i] + sum(left[: number - len(indexes) - 1]) >= need:
+            indexes.append(i)
             need -= sizes[i]
-            if len(picks) == number:
+            if len(indexes) == number:
                 break
-    return tuple(sorted(picks))
+    return tuple(sorted(indexes))

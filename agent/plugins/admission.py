@@ -79,10 +79,10 @@ class _Admission:
                 f"with its socket at {manager.path(name)}"
             )
         health = manager.standing(name)
-        left = health.until - time.time()
-        if 0 < left <= _LONGEST_BAN_SECONDS and health.culprit in ("", container.pod.uid):
+        left = health.blocked_until - time.time()
+        if 0 < left <= _LONGEST_BAN_SECONDS and health.blocked_pod in ("", container.pod.uid):
             manager.wanted.add(name)
-            why = health.fault or f"has been too late {counted(health.stalls, 'time')}"
+            why = health.fault or f"has been too late {counted(health.timeouts, 'time')}"
             raise self._refusal(f"{why}, and is not asked again for {math.ceil(left)} s")
 
     def admit(self, request: Request) -> Request:
@@ -117,8 +117,8 @@ class _Admission:
             raise Refusal(f"what it gets from plugin {name} cannot be put on record; see `bayplan status`")
         with self._asking():
             asked = calls.allocate(self._line, self._container, grant, devices)
-        if manager.standing(name).culprit in ("", grant.uid):
-            manager.note(name, stalls=0, until=0, culprit="")
+        if manager.standing(name).blocked_pod in ("", grant.uid):
+            manager.note(name, timeouts=0, blocked_until=0, blocked_pod="")
         self._heed(asked.refusal)
         if not can_edit and (asked.variables or asked.mounts):
             raise Refusal(
@@ -184,10 +184,12 @@ class _Admission:
         if self._spent < self._rules.timeout_seconds * FAIR_SHARE:
             raise Refusal(f"too little time was left for plugin {self._name}; try again, or ask for less")
         health, uid, now = self._manager.standing(self._name), self._container.pod.uid, time.time()
-        stalls = health.stalls if now < health.until + _LONGEST_BAN_SECONDS else 0
-        seconds = min(FIRST_BAN_SECONDS * 2 ** min(stalls, 10), _LONGEST_BAN_SECONDS)
-        culprit = uid if not stalls or health.culprit == uid else ""
-        self._manager.note(self._name, stalls=stalls + 1, until=now + seconds, culprit=culprit)
+        timeouts = health.timeouts if now < health.blocked_until + _LONGEST_BAN_SECONDS else 0
+        seconds = min(FIRST_BAN_SECONDS * 2 ** min(timeouts, 10), _LONGEST_BAN_SECONDS)
+        blocked_pod = uid if not timeouts or health.blocked_pod == uid else ""
+        self._manager.note(
+            self._name, timeouts=timeouts + 1, blocked_until=now + seconds, blocked_pod=blocked_pod
+        )
 
     def _heed(self, refusal: str) -> None:
         if refusal:

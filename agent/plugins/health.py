@@ -28,7 +28,7 @@ def problems(manager: PluginManager) -> list[Problem]:
     names = sorted(filter(manager.exists, known))
     found = _faults(manager, names)
     for name in names:
-        for sentence in manager.standing(name).unwell:
+        for sentence in manager.standing(name).unhealthy_devices:
             found.append(Problem(Reason.DEVICE_UNHEALTHY, f"plugin {name}: {sentence}"))
         if unreleased[name] and (why := manager.stuck.get(name)):
             waiting = counted(unreleased[name], "container")
@@ -47,7 +47,7 @@ def _faults(manager: PluginManager, names: list[str]) -> list[Problem]:
             continue
         if health.fault:
             found.append(Problem(Reason.PLUGIN_FAILED, f"plugin {name} {health.fault}; {refused}"))
-        elif time.time() < health.until and not health.culprit:
+        elif time.time() < health.blocked_until and not health.blocked_pod:
             found.append(Problem(Reason.PLUGIN_SLOW, f"plugin {name} keeps answering too late; {refused}"))
         if time.monotonic() > manager.checked.get(name, -1e9) + FRESH_SECONDS:
             manager.wanted.add(name)

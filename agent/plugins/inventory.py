@@ -26,7 +26,7 @@ class Inventory(NamedTuple):
     links: tuple[Link, ...]  # between ids
 
     @property
-    def unwell(self) -> tuple[str, ...]:
+    def unhealthy_devices(self) -> tuple[str, ...]:
         found = [f"device {name} is unhealthy: {it.fault}" for name, it in self.items.items() if it.fault]
         more = len(found) - _SHOWN
         return (*found[:_SHOWN], *[f"{more} more of its devices are unhealthy"] * (more > 0))

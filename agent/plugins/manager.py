@@ -136,7 +136,7 @@ class PluginManager:
         if isinstance(outcome, Fault):
             self.note(name, fault=str(outcome), slow=isinstance(outcome, Late))
         else:
-            self.note(name, fault="", slow=False, unwell=outcome.inventory.unwell)
+            self.note(name, fault="", slow=False, unhealthy_devices=outcome.inventory.unhealthy_devices)
             self.stuck[name] = outcome.stuck
         if (fault := self.standing(name).fault) != before:
             log.log(logging.ERROR if fault else logging.INFO, "plugin %s %s", name, fault or "answers again")

@@ -13,6 +13,7 @@ from agent.placement.records import (
     PoolCpusets,
     Refused,
     RestartClaim,
+    Why,
 )
 from agent.policy.request import Request
 
@@ -27,7 +28,14 @@ TABLES = {
 
 FIELDS: dict[type, dict[str, str]] = {
     Grant: {"needs_update": "astray", "before_resize": "former", "missed_create": "unserved"},
-    Placement: {"cpu_order": "order"},
+    Placement: {"cpu_order": "order", "idle_siblings": "hidden"},
+    Why: {"claimed_by_others": "waiting", "low_memory": "short", "hotplug_problem": "trouble"},
+    PluginHealth: {
+        "unhealthy_devices": "unwell",
+        "timeouts": "stalls",
+        "blocked_until": "until",
+        "blocked_pod": "culprit",
+    },
     RestartClaim: {"cpu_order": "order"},
     NodeState: {"sent": "told", "unconfirmed": "carried"},
     Request: {"requires_pinning": "insists", "container_scoped": "aimed"},

@@ -94,7 +94,7 @@ GRANT = Grant(
         mems=0b11,
         charges={"memory": {0: 1 << 29, 1: 1 << 28}, "hugepages-2Mi": {1: 4 << 20}},
         preferred=0b10,
-        hidden=0xA0,
+        idle_siblings=0xA0,
         lost=0x10,
         nodes=0b1,
         devices=(MEMBER,),
@@ -111,11 +111,11 @@ GRANT = Grant(
     why=Why(
         basis="resized",
         free=1 << 200 | 0xFF0,
-        waiting=0x300,
-        short=0b100,
+        claimed_by_others=0x300,
+        low_memory=0b100,
         device_cost=12,
         notes=("a note on the decision",),
-        trouble="CPU 4 is offline",
+        hotplug_problem="CPU 4 is offline",
     ),
     oci=True,
     missed_create=True,
@@ -223,10 +223,10 @@ EVERY_FIELD = {
             boot="boot-1",
             fault="it does not answer",
             slow=True,
-            unwell=("seat-2 is too hot",),
-            stalls=3,
-            until=1700000100.75,
-            culprit="uid-5",
+            unhealthy_devices=("seat-2 is too hot",),
+            timeouts=3,
+            blocked_until=1700000100.75,
+            blocked_pod="uid-5",
         )
     },
 }
@@ -235,9 +235,11 @@ EVERY_FIELD = {
 
 _NO_SIZE = Size(millicpus=0, memory={})
 _NO_PLACEMENT = Placement(
-    cpu_order=(), mems=0, charges={}, preferred=0, hidden=0, lost=0, nodes=0, devices=()
+    cpu_order=(), mems=0, charges={}, preferred=0, idle_siblings=0, lost=0, nodes=0, devices=()
 )
-_NO_REASON = Why(basis="", free=0, waiting=0, short=0, device_cost=0, notes=(), trouble="")
+_NO_REASON = Why(
+    basis="", free=0, claimed_by_others=0, low_memory=0, device_cost=0, notes=(), hotplug_problem=""
+)
 _PLAIN_REQUEST = Request(
     size=_NO_SIZE,
     guaranteed=False,
@@ -364,7 +366,9 @@ DEFAULTS = {
         "bare/x": PluginLease(plugin="bare", id="x", name="c", namespace="n", pod="p", uid="u", devices=())
     },
     "standing": {
-        "bare": PluginHealth(boot="", fault="", slow=False, unwell=(), stalls=0, until=0, culprit="")
+        "bare": PluginHealth(
+            boot="", fault="", slow=False, unhealthy_devices=(), timeouts=0, blocked_until=0, blocked_pod=""
+        )
     },
 }
 

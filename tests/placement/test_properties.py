@@ -131,7 +131,7 @@ class Life:
             cpus = rig.ledger.plan(pools).cpuset(grant)
             assert cpus and not cpus & ~(pools.machine.online & ~(rig.ledger.grants.held & ~grant.cpus))
             assert grant.cpus & ~pools.machine.online == grant.placement.lost
-            assert bool(grant.placement.lost & ~grant.placement.hidden) == any(
+            assert bool(grant.placement.lost & ~grant.placement.idle_siblings) == any(
                 grant.label in p for p in rig.problems()
             )
             assert not grant.placement.mems & ~pools.machine.memory_nodes
