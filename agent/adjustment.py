@@ -55,7 +55,12 @@ class Adjustment(NamedTuple):
 
     def parts(self) -> list[str]:
         """The names of those that are set."""
-        return [name for name, default in self._field_defaults.items() if getattr(self, name) != default]
+        return [
+            name for name, value, default in zip(self._fields, self, NOTHING, strict=True) if value != default
+        ]
+
+
+NOTHING = Adjustment()
 
 
 class Update(Protocol):
@@ -158,7 +163,7 @@ def _policy_to_nri(policy: MemoryPolicy, message: "nri.MemoryPolicy") -> None:
 
 def to_spec(adjustment: Adjustment, spec: Table) -> None:
     """Edits the spec in place. Raises Refusal."""
-    resources = table_at(spec, "linux", "resources")
+    resources = ensure_table(spec, "linux", "resources")
     resources_to_spec(adjustment, resources)
     for part in adjustment.parts():
         value = getattr(adjustment, part)
@@ -168,14 +173,14 @@ def to_spec(adjustment: Adjustment, spec: Table) -> None:
             case "rlimits":
                 for kind, (soft, hard) in value.items():
                     limit = {"type": rlimit_name(kind), "soft": soft, "hard": hard}
-                    _put(table_at(spec, "process"), "rlimits", limit, "type")
+                    _put(ensure_table(spec, "process"), "rlimits", limit, "type")
             case "devices":
                 for device in value:
                     rights = {"fileMode": device.mode, "uid": device.uid, "gid": device.gid}
                     _put(spec["linux"], "devices", {"path": device.path, **_number(device), **rights}, "path")
                 allow_devices(resources, value)
             case "variables" | "own_variables":
-                _set_variables(table_at(spec, "process"), value)
+                _set_variables(ensure_table(spec, "process"), value)
             case "mounts":
                 for mount in value:
                     _put(spec, "mounts", _bind(mount), "destination")
@@ -187,15 +192,15 @@ def to_spec(adjustment: Adjustment, spec: Table) -> None:
 
 def resources_to_spec(adjustment: Adjustment, resources: Table) -> None:
     if adjustment.cpus:
-        table_at(resources, "cpu")["cpus"] = cpulist.render(adjustment.cpus)
+        ensure_table(resources, "cpu")["cpus"] = cpulist.render(adjustment.cpus)
     if adjustment.mems:
-        table_at(resources, "cpu")["mems"] = cpulist.render(adjustment.mems)
+        ensure_table(resources, "cpu")["mems"] = cpulist.render(adjustment.mems)
     if adjustment.quota is not None:
-        cpu = table_at(resources, "cpu")
+        cpu = ensure_table(resources, "cpu")
         cpu.pop("period", None)  # for crun, as in `resources_to_nri`
         cpu["quota"] = adjustment.quota
     if adjustment.cgroup_keys:
-        table_at(resources, "unified").update(adjustment.cgroup_keys)
+        ensure_table(resources, "unified").update(adjustment.cgroup_keys)
 
 
 def allow_devices(resources: Table, devices: Iterable[Device]) -> None:
@@ -206,7 +211,7 @@ def allow_devices(resources: Table, devices: Iterable[Device]) -> None:
         resources["devices"] = [*others, rule]
 
 
-def table_at(table: Table, *keys: str) -> Table:
+def ensure_table(table: Table, *keys: str) -> Table:
     """The table below these keys, made if it is absent. To Go, null is the same as absent."""
     for key in keys:
         if table.get(key) is None:

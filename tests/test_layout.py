@@ -41,7 +41,6 @@ DOES_IO = (
 ENGINE_API = (
     *("agent.engine.core", "agent.engine.view.View", "agent.engine.maintenance.Maintenance"),
     *("agent.engine.pending_updates.ContainerUpdate", "agent.engine.dry_run", "agent.engine.restore"),
-    *("agent.engine.placement_file", "agent.engine.kernel_cpusets"),
 )
 ENGINE_PRIVATE = {
     name
@@ -155,7 +154,7 @@ def test_the_source_keeps_the_rule(rule):
 
 
 def test_no_modules_import_each_other():
-    assert cycle({key: text for key, text in SOURCES.items() if key != "agent.policy.notifiers"}) == []
+    assert cycle(SOURCES) == []
     lazy = "def later():\n    from agent.a import name"
     assert set(cycle({"agent.a": "from agent import b", "agent.b": lazy})) == {"agent.a", "agent.b"}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from agent import files
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
+from agent.workload import Container
 
 CPUS, MEMS = "cpuset.cpus", "cpuset.mems"
 
@@ -39,6 +40,13 @@ class Tree:
         return self.mask(
             cgroup, name.replace(".", ".effective_") if self.version == 1 else f"{name}.effective"
         )
+
+    def as_listed(self, container: Container) -> Container:
+        """The container with what its cgroup lists. A runtime's word for that can be out of date."""
+        cpus = self.mask(container.cgroup, CPUS)
+        if not cpus or cpus == container.cpus:
+            return container
+        return container._replace(cpus=cpus, mems=self.mask(container.cgroup, MEMS))
 
     def layers(self, cgroup: str) -> list[str]:
         """The cgroups that the runtime made for a container, from the outside. crun may make two."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
-from agent.engine import kernel_cpusets
 from agent.engine.dry_run import DryRun
 from agent.errors import SetupError
 from agent.host import kernel, kubelet, processes
@@ -62,7 +61,7 @@ def take(main: str) -> Snapshot:
         listing, unreachable = Listing(), str(error)
 
     tree = Tree(paths.host_root)
-    observed = tuple(kernel_cpusets.as_listed(tree, each) for each in listing.containers)
+    observed = tuple(tree.as_listed(each) for each in listing.containers)
     return Snapshot(
         texts=texts,
         config=config_files.complete(loaded, paths),

@@ -1,4 +1,4 @@
-"""Reads containers' cpusets as the kernel has them. A runtime's word for one can be out of date."""
+"""Compares containers' cpusets, as the kernel has them, with the plan."""
 
 import os
 
@@ -11,14 +11,6 @@ from agent.placement.records import Grant
 from agent.problem import Problem, Reason
 from agent.topology import cpulist
 from agent.workload import Container
-
-
-def as_listed(tree: Tree, container: Container) -> Container:
-    """The container with what its cgroup lists."""
-    cpus = tree.mask(container.cgroup, CPUS)
-    if not cpus or cpus == container.cpus:
-        return container
-    return container._replace(cpus=cpus, mems=tree.mask(container.cgroup, MEMS))
 
 
 def in_effect(tree: Tree, slices: tuple[str, ...], container: Container) -> Container:

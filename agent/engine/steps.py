@@ -69,7 +69,7 @@ class Steps:
 
     def apply(self, changes: Changes) -> None:
         """After a commit. The host is written only if the plan has changed."""
-        if not changes.anything:
+        if changes is transaction.NO_CHANGES:
             return
         plan, earlier = self.plan, self._applied
         self._applied = plan

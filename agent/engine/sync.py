@@ -109,7 +109,7 @@ def _forget_moved(steps: Steps, containers: Sequence[Container], now: float) -> 
     for container in containers:
         grant = rows.get(container.id)
         if grant and grant.request.whole_cpus:  # any other would be adopted as shared
-            cpus = kernel_cpusets.as_listed(steps.environment.tree, container).cpus
+            cpus = steps.environment.tree.as_listed(container).cpus
             if cpus not in (0, update_for(plan, grant).cpus):
                 moved.append(grant.id)
     for container_id in moved:
@@ -140,7 +140,7 @@ def _adopt_unknown(
     """Returns all the containers, with what their cgroups list."""
     ledger, rows, tree = steps.ledger, steps.ledger.grants.rows, steps.environment.tree
     steps.use_slices_of(pod.cgroup for pod in pods)
-    listed = [kernel_cpusets.as_listed(tree, container) for container in containers]
+    listed = [tree.as_listed(container) for container in containers]
     if any(container.id not in rows for container in listed):
         actual = [kernel_cpusets.in_effect(tree, ledger.node_state.slices, each) for each in listed]
         sharing = {each.cpus for each in actual if each.id in rows and each.id not in ledger.grants.pinned}

@@ -14,7 +14,7 @@ from agent.notify import runner
 from agent.notify.records import Records
 from agent.notify.runner import Runner, Target
 from agent.placement.records import Grant
-from agent.policy import notifiers
+from agent.policy import annotations, notifiers
 
 # A command that floods its output, or leaves a child holding it open, never has a known outcome.
 MOST_RUNS = 3
@@ -37,7 +37,7 @@ class OnChangeNotifier:
             async with runner.connect(self._view) as runtime:
                 pod = await runtime.sandbox(grant.sandbox)
                 target = Target(grant.namespace, grant.pod, grant.name, grant.id, pod.runtime_handler)
-                for name, notifier in notifiers.declared(pod.annotations, grant.name).items():
+                for name, notifier in annotations.declared_notifiers(pod.annotations, grant.name).items():
                     if not notifier.on:
                         continue
                     if why := unsettled(grant):  # another change has begun during a wait

@@ -17,7 +17,7 @@ from agent.gen.rpc.runtime import v1 as listing
 from agent.notify import runner, selectors
 from agent.notify.records import Records
 from agent.notify.runner import Runner, Target
-from agent.policy import notifiers
+from agent.policy import annotations, notifiers
 from agent.policy.notifiers import Notifier
 
 REQUEST = "request"
@@ -136,7 +136,7 @@ async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
         pod, named = pods[container.sandbox_id]
         notifier: Notifier | Refusal | None
         try:
-            notifier = notifiers.declared(pod.annotations, name).get(notification.notifier)
+            notifier = annotations.declared_notifiers(pod.annotations, name).get(notification.notifier)
         except Refusal as refusal:  # it started unchecked, and may have meant to declare this one
             notifier = refusal
         if notifier:

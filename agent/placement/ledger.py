@@ -24,19 +24,27 @@ Row = TypeVar("Row")
 _NEW_NODE = NodeState()
 
 
+class Access:
+    """What the tables of one ledger have in common."""
+
+    writable = True
+    has_changes = False
+
+
 class Table(Generic[Row]):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, access: Access) -> None:
         self.name = name  # in the checkpoint
+        self._access = access
         self.rows: dict[str, Row] = {}
         self.before: dict[str, Row | None] = {}  # of the rows that the open transaction has touched
-        self.writable = True
 
     def put(self, key: str, row: Row | None) -> None:
         """None removes the row."""
-        if not self.writable:
+        if not self._access.writable:
             raise RuntimeError(f"table {self.name} is read-only outside a transaction")
         old = self.rows.get(key)
         if row != old:
+            self._access.has_changes = True
             self.before.setdefault(key, old)
             self._replace(key, old, row)
 
@@ -55,8 +63,8 @@ class Table(Generic[Row]):
 class Grants(Table[Grant]):
     """Indexed, so that the cost of an event does not grow with the number of shared containers."""
 
-    def __init__(self) -> None:
-        super().__init__("grant")
+    def __init__(self, access: Access) -> None:
+        super().__init__("grant", access)
         self.by_container_key: dict[str, Grant] = {}
         self.pinned: dict[str, Grant] = {}
         self.provisional: dict[str, Grant] = {}
@@ -149,8 +157,8 @@ class Grants(Table[Grant]):
 
 
 class Claims(Table[RestartClaim]):
-    def __init__(self) -> None:
-        super().__init__("claim")
+    def __init__(self, access: Access) -> None:
+        super().__init__("claim", access)
         self.cpus: dict[str, Mask] = {}
         self.charges: dict[str, Charges] = {}  # of the claims for whole pods, by uid
 
@@ -168,12 +176,13 @@ class Claims(Table[RestartClaim]):
 
 class Ledger:
     def __init__(self) -> None:
-        self.grants = Grants()
-        self.claims = Claims()
-        self.refusals: Table[Refused] = Table("refusal")
-        self.leases: Table[PluginLease] = Table("loan")
-        self.plugin_health: Table[PluginHealth] = Table("standing")
-        self._node_state: Table[NodeState] = Table("facts")
+        access = self._access = Access()
+        self.grants = Grants(access)
+        self.claims = Claims(access)
+        self.refusals: Table[Refused] = Table("refusal", access)
+        self.leases: Table[PluginLease] = Table("loan", access)
+        self.plugin_health: Table[PluginHealth] = Table("standing", access)
+        self._node_state: Table[NodeState] = Table("facts", access)
         tables = self.grants, self.claims, self.refusals, self._node_state, self.leases, self.plugin_health
         self.tables: dict[str, Table[Any]] = {table.name: table for table in tables}
         self._plan: Plan | None = None
@@ -200,12 +209,11 @@ class Ledger:
         return plan
 
     def set_writable(self, writable: bool) -> None:
-        for table in self.tables.values():
-            table.writable = writable
+        self._access.writable = writable
 
     @property
     def has_changes(self) -> bool:
-        return any(table.before for table in self.tables.values())
+        return self._access.has_changes
 
     def changes(self) -> list[tuple[str, str, Any]]:
         """Table, key and new row (None if removed) for all that the open event has touched."""
@@ -214,6 +222,7 @@ class Ledger:
     def accept(self) -> None:
         for table in self.tables.values():
             table.before.clear()
+        self._access.has_changes = False
 
     def roll_back(self) -> None:
         for table in self.tables.values():

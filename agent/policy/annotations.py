@@ -5,7 +5,7 @@ Keys are read in any letter case. That is done here, before any permission is lo
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agent.errors import Refusal, quoted
 from agent.policy import peer_keys, settings, tuning, values
@@ -15,9 +15,13 @@ from agent.policy.peer_values import Partly
 from agent.policy.settings import Setting
 from agent.workload import Container, Runtime
 
+if TYPE_CHECKING:
+    from agent.policy.notifiers import Notifier
+
 SUFFIX = ".bayplan"
 LONGEST = 16384
 _MOST_FILES = 64
+_NOTIFIERS = f"notifiers{SUFFIX}"
 
 
 def _notifiers(text: object) -> object:
@@ -210,3 +214,10 @@ def _add_cgroup_files(found: dict[str, tuple[int, Setting]], typed: Typed, conta
                 container_scoped = before.container_scoped or one.container_scoped
                 one = Setting(before.value | one.value, origin, container_scoped)
             found["cgroup"] = breadth, one
+
+
+def declared_notifiers(given: Mapping[str, str], container: str) -> "dict[str, Notifier]":
+    """One container's, by name, whatever else is wrong with its pod's annotations. Raises Refusal."""
+    ours = {key: text for key, text in given.items() if key.partition("/")[0].strip().lower() == _NOTIFIERS}
+    setting = read(ours, container, Runtime()).get("notifiers")
+    return setting.value if setting else {}

@@ -2,18 +2,16 @@
 
 import re
 import signal
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent.errors import Refusal, quoted
-from agent.policy import annotations, bounded_yaml
+from agent.policy import bounded_yaml
 from agent.policy.bounded_yaml import Node
 from agent.policy.config import Config
 from agent.policy.settings import Setting
 from agent.policy.values import listed, matches
-from agent.workload import Pod, Runtime
+from agent.workload import Pod
 
-KEY = f"notifiers{annotations.SUFFIX}"
 CPUS = "cpus"
 MOST, LONGEST = 16, 4096
 DEFAULT_SECONDS, MOST_SECONDS = 10, 600
@@ -32,13 +30,6 @@ class Notifier(NamedTuple):
     command: tuple[str, ...] = ()
     timeout: int = DEFAULT_SECONDS
     on: str = ""
-
-
-def declared(given: Mapping[str, str], container: str) -> dict[str, Notifier]:
-    """One container's, by name, whatever else is wrong with its pod's annotations. Raises Refusal."""
-    ours = {key: text for key, text in given.items() if key.partition("/")[0].strip().lower() == KEY}
-    setting = annotations.read(ours, container, Runtime()).get("notifiers")
-    return setting.value if setting else {}
 
 
 def admit(setting: Setting, pod: Pod, config: Config) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agent.errors import Refusal
@@ -16,7 +15,27 @@ class Changes(NamedTuple):
 
     grants: list[tuple[Grant | None, Grant | None]]  # each as it was and as it is
     claims: bool
-    anything: bool
+
+
+NO_CHANGES = Changes([], claims=False)
+
+
+class Transaction:
+    """A block that changes the ledger, and ends in `Store.commit`. An exception leaves all as it was."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __enter__(self) -> None:
+        self._ledger.set_writable(True)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        uncommitted = self._ledger.has_changes
+        if uncommitted:
+            self._ledger.roll_back()
+        self._ledger.set_writable(False)
+        if uncommitted and error_type is None:
+            raise RuntimeError("a transaction has ended without a commit")
 
 
 class Store:
@@ -27,28 +46,18 @@ class Store:
         self.ledger: Ledger = self.checkpoint.load()
         self.ledger.set_writable(False)
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """The block has to end in `commit`. An exception leaves everything as it was."""
-        ledger = self.ledger
-        ledger.set_writable(True)
-        try:
-            yield
-            if ledger.has_changes:
-                raise RuntimeError("a transaction has ended without a commit")
-        except BaseException:
-            ledger.roll_back()
-            raise
-        finally:
-            ledger.set_writable(False)
+    def transaction(self) -> "Transaction":
+        return Transaction(self.ledger)
 
     def commit(self) -> Changes:
         """Raises Refusal if CPUs or devices were given out, and no copy of the checkpoint takes that."""
         ledger, grants = self.ledger, self.ledger.grants
+        if not ledger.has_changes:
+            return NO_CHANGES
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         rows = ledger.changes()
-        changes = Changes(pairs, claims=bool(ledger.claims.before), anything=bool(rows))
-        stored = self.checkpoint.commit(rows) if rows else True
+        changes = Changes(pairs, claims=bool(ledger.claims.before))
+        stored = self.checkpoint.commit(rows)
         # What is held but not stored could be given out twice after a crash. All else corrects itself.
         if not stored and any(_gains(old, new) for old, new in pairs):
             ledger.roll_back()

@@ -8,7 +8,7 @@ import pytest
 
 from agent.errors import Refusal
 from agent.notify import selectors
-from agent.policy import notifiers
+from agent.policy import annotations, notifiers
 from agent.policy.config import Config
 from agent.policy.notifiers import Notifier
 from agent.policy.settings import Setting
@@ -63,9 +63,9 @@ def test_the_narrowest_scope_counts_in_yaml_or_json():
         f"{KEY}/container.mute": "{}",
         "cpus.bayplan": "wrong, and beside the point",
     }
-    assert notifiers.declared(notes, "other") == {"a": Notifier(10, on="cpus"), "b": Notifier(37)}
-    assert notifiers.declared(notes, "app") == {"c": Notifier(0, ("sleep", "1"), 600)}
-    assert notifiers.declared(notes, "mute") == {}
+    assert annotations.declared_notifiers(notes, "other") == {"a": Notifier(10, on="cpus"), "b": Notifier(37)}
+    assert annotations.declared_notifiers(notes, "app") == {"c": Notifier(0, ("sleep", "1"), 600)}
+    assert annotations.declared_notifiers(notes, "mute") == {}
 
 
 def test_creation_is_refused_for_a_wrong_declaration_and_for_a_signal_into_a_virtual_machine(cluster):

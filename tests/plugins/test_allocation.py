@@ -8,7 +8,6 @@ import pytest
 from agent.api import report
 from agent.environment import Mode
 from agent.errors import Refusal
-from agent.plugins import health
 from tests.fakes import machines
 from tests.fakes.cluster import cpus, mems
 from tests.plugins.helpers import SEATS
@@ -111,7 +110,7 @@ def test_an_unhealthy_device_is_not_handed_out_but_stays_where_it_is(bench):
     assert "2 are held by other containers and 1 is unhealthy (too hot)" in bench.refused("c")
     engine = bench.runtime.engine
     assert engine.view.ledger.grants.rows[holder.id].from_plugins == ["x/s0"]
-    assert "plugin x: device s0 is unhealthy: too hot" in health.problems(engine)
+    assert "plugin x: device s0 is unhealthy: too hot" in bench.runtime.problems()
 
 
 @pytest.mark.parametrize("stopped", [True, False])

@@ -4,7 +4,7 @@ import json
 import posixpath
 from typing import NamedTuple
 
-from agent.adjustment import table_at
+from agent.adjustment import ensure_table
 from agent.cgroups import paths, sizes
 from agent.errors import Refusal
 from agent.hooks.oci.spec_json import Table, dump, get_table, load, well_formed
@@ -92,8 +92,8 @@ def _runtime(spec: Table, cgroup: str) -> Runtime:
 
 def mark(identifier: str, spec: Table) -> None:
     """Notes in the spec the `cpu` table as it was first found, and puts that table back."""
-    cpu = table_at(spec, "linux", "resources")["cpu"] = original_cpu(identifier, spec)
-    table_at(spec, "annotations")[ORIGINAL] = f"{identifier} {dump(cpu).decode()}"
+    cpu = ensure_table(spec, "linux", "resources")["cpu"] = original_cpu(identifier, spec)
+    ensure_table(spec, "annotations")[ORIGINAL] = f"{identifier} {dump(cpu).decode()}"
 
 
 def is_marked(identifier: str, spec: Table) -> bool:
