@@ -10,9 +10,9 @@ from agent.errors import SetupError
 from agent.gen.rpc.bayplan.cluster import v1
 from agent.hooks.protocol import CONTROL_SOCKET
 
-# systemd keeps the socket open for an agent that cannot start, so only silence tells.
+# systemd keeps the socket open for an agent that cannot start, so only a timeout shows that it is down.
 TIMEOUT = 30.0
-_ATTEMPTS = 3  # a call can meet an agent that is just leaving
+_ATTEMPTS = 3  # a call can reach an agent that is just exiting
 
 
 async def inventory(run_dir: str) -> v1.Inventory:

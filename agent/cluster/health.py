@@ -8,9 +8,9 @@ from agent.gen.rpc.bayplan.cluster.v1 import Inventory
 
 CONDITION = "BayplanReady"
 TAINT = {"key": "not-ready.bayplan", "effect": "NoSchedule"}
-# Under the timer's minute, so each of its runs writes, but a burst of pods does not.
-_HEARTBEAT = 45
-_LONGEST = 1024
+# Shorter than the timer's minute, so that each timed run renews the heartbeat, but a burst of pods does not.
+_HEARTBEAT_SECONDS = 45
+_MAX_MESSAGE_LENGTH = 1024
 
 
 class Health(NamedTuple):
@@ -22,41 +22,42 @@ class Health(NamedTuple):
 BYPASSED = Health(False, "Bypassed", "bypass is on, so containers start unchanged; run `bayplan bypass off`")
 
 
-def judge(inventory: Inventory, uses_nri: bool) -> Health:
+def assess(inventory: Inventory, uses_nri: bool) -> Health:
     if uses_nri and not (inventory.relay_connected and inventory.synchronized):
         why = "the relay is not connected to the runtime; see `journalctl -u bayplan-relay.service`"
         return Health(False, "RelayDown", why)
     if inventory.unhealthy_plugins:
-        return Health(False, "PluginUnhealthy", ". ".join(inventory.unhealthy_plugins)[:_LONGEST])
+        return Health(False, "PluginUnhealthy", ". ".join(inventory.unhealthy_plugins)[:_MAX_MESSAGE_LENGTH])
     if inventory.observing:
         return Health(True, "Observing", "bayplan only observes, and changes no container")
     return Health(True, "Ready", "bayplan serves this node's containers")
 
 
-def stated(node: Mapping[str, Any]) -> dict[str, str]:
+def current_condition(node: Mapping[str, Any]) -> dict[str, str]:
     """The condition as the node has it now. Empty if it has none."""
     return next((it for it in node.get("status", {}).get("conditions", ()) if it["type"] == CONDITION), {})
 
 
 def condition(health: Health, old: Mapping[str, str], now: float) -> dict[str, str] | None:
-    """None if the old one is true and fresh."""
-    said = {
+    """The condition to write. None if the old one says the same, and its heartbeat is recent."""
+    new = {
         "type": CONDITION,
         "status": str(health.ready),
         "reason": health.reason,
         "message": health.message,
     }
-    beat = datetime.fromisoformat(old.get("lastHeartbeatTime") or "1970-01-01T00:00:00Z").timestamp()
-    if said.items() <= old.items() and 0 <= now - beat < _HEARTBEAT:
+    heartbeat = datetime.fromisoformat(old.get("lastHeartbeatTime") or "1970-01-01T00:00:00Z").timestamp()
+    if new.items() <= old.items() and 0 <= now - heartbeat < _HEARTBEAT_SECONDS:
         return None
     stamp = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    since = old.get("lastTransitionTime") if old.get("status") == said["status"] else None
-    return said | {"lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
+    since = old.get("lastTransitionTime") if old.get("status") == new["status"] else None
+    return new | {"lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
 
 
 def taints(old: Sequence[dict[str, str]], wanted: bool) -> list[dict[str, str]] | None:
-    """None if they are right as they are."""
+    """The node's new taints. None if nothing has to change."""
     others = [taint for taint in old if not TAINT.items() <= taint.items()]
-    if wanted == (len(others) < len(old)):
+    is_tainted = len(others) < len(old)
+    if is_tainted == wanted:
         return None
     return [*others, TAINT] if wanted else others

@@ -1,5 +1,6 @@
 """The API server, reached as the configured kubeconfig says and in no other way."""
 
+from http import HTTPStatus
 from typing import Any
 
 import httpx2
@@ -10,10 +11,10 @@ from lightkube.config import client_adapter
 from agent.errors import SetupError
 
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
-_TIMEOUT = 15
+_TIMEOUT_SECONDS = 15
 
 
-class Declined(SetupError):
+class ApiError(SetupError):
     """The server has answered, with an error."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -22,7 +23,7 @@ class Declined(SetupError):
 
 
 class Api:
-    """lightkube's own client cannot list from the server's cache, so only its credentials are used."""
+    """lightkube reads the kubeconfig and authenticates. Its `Client` cannot list from the server's cache."""
 
     def __init__(self, kubeconfig: str) -> None:
         try:
@@ -30,7 +31,7 @@ class Api:
             # Where the file names no server, lightkube has filled in a plain one on localhost.
             if not (config and config.user and config.cluster.server.startswith("https://")):
                 raise ConfigError("its current context needs a user and an https server")
-            options = client_adapter.ConnectionParams(httpx2.Timeout(_TIMEOUT), trust_env=False)
+            options = client_adapter.ConnectionParams(httpx2.Timeout(_TIMEOUT_SECONDS), trust_env=False)
             self._client = client_adapter.Client(config, options)
         except yaml.YAMLError:  # whose message would quote the file's secrets
             raise SetupError(f"{kubeconfig} is not YAML; correct it, or cluster.kubeconfig") from None
@@ -50,9 +51,11 @@ class Api:
     def close(self) -> None:
         self._client.close()
 
-    def call(self, method: str, path: str, body: object = None, kind: str = "application/json") -> Any:
+    def call(
+        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+    ) -> Any:
         try:
-            headers = {"Content-Type": kind, "User-Agent": "bayplan"}
+            headers = {"Content-Type": content_type, "User-Agent": "bayplan"}
             response = self._client.request(method, path, json=body, headers=headers)
         except (httpx2.HTTPError, ConfigError, OSError) as error:
             raise SetupError(f"no answer from {self._server} ({error!r}); the next run catches up") from None
@@ -62,6 +65,10 @@ class Api:
             answer = None
         if response.is_success and isinstance(answer, dict):
             return answer
-        said = answer.get("message") if isinstance(answer, dict) else response.text[:200].strip()
-        remedy = "; check the credentials and the roles in deploy/" * (response.status_code in (401, 403))
-        raise Declined(response.status_code, f"{method} {path} gave {response.status_code}: {said}{remedy}")
+        message = answer.get("message") if isinstance(answer, dict) else response.text[:200].strip()
+        remedy = ""
+        if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            remedy = "; check the credentials and the roles in deploy/"
+        raise ApiError(
+            response.status_code, f"{method} {path} gave {response.status_code}: {message}{remedy}"
+        )

@@ -2,25 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
 from agent.cluster import health, kube
-from agent.cluster.kube import Api, Declined
+from agent.cluster.kube import Api, ApiError
 from agent.cluster.pods import ApiPod
 from agent.errors import SetupError
 
 _VERSION = "topology.node.k8s.io/v1alpha2"
 _TOPOLOGIES = f"/apis/{_VERSION}/noderesourcetopologies"
-_OURS = {"app.kubernetes.io/managed-by": "bayplan"}
-_FORBIDDEN, _MISSING, _CONFLICT = 403, 404, 409
+_OUR_LABELS = {"app.kubernetes.io/managed-by": "bayplan"}
 _ATTEMPTS = 3
 
 
 @contextlib.contextmanager
-def _unless(*statuses: int) -> Iterator[None]:
+def _ignoring(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except Declined as error:
+    except ApiError as error:
         if error.status not in statuses:
             raise
 
@@ -31,7 +31,7 @@ class Objects:
         self._node, self._topology = f"/api/v1/nodes/{name}", f"{_TOPOLOGIES}/{name}"
 
     def node(self) -> Any:
-        with _unless(_MISSING):
+        with _ignoring(HTTPStatus.NOT_FOUND):
             return self._call("GET", self._node)
         raise SetupError(f"the cluster has no node {self._name}; set cluster.node_name")
 
@@ -49,29 +49,32 @@ class Objects:
         self.set_condition({"type": health.CONDITION, "$patch": "delete"})
 
     def set_taint(self, node: Any, wanted: bool) -> None:
-        for left in reversed(range(_ATTEMPTS)):
+        for attempt in range(1, _ATTEMPTS + 1):
             if (taints := health.taints(node["spec"].get("taints", ()), wanted)) is None:
                 return
             # The list is replaced whole, so the version guards the taints of others.
             patch = {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}}
-            with _unless(*[_CONFLICT] * bool(left)):
+            try:
                 self._call("PATCH", self._node, patch | {"spec": {"taints": taints}}, kube.MERGE)
                 return
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT or attempt == _ATTEMPTS:
+                    raise
             node = self.node()
 
     def set_topology(self, node: Any, content: dict[str, Any]) -> None:
         old: dict[str, Any] = {}
-        with _unless(_MISSING):
+        with _ignoring(HTTPStatus.NOT_FOUND):
             old = self._call("GET", self._topology)
         metadata = old.get("metadata", {"name": self._name})
         owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": node["metadata"]["uid"]}
-        metadata = metadata | {"labels": metadata.get("labels", {}) | _OURS, "ownerReferences": [owner]}
+        metadata = metadata | {"labels": metadata.get("labels", {}) | _OUR_LABELS, "ownerReferences": [owner]}
         new = {"apiVersion": _VERSION, "kind": "NodeResourceTopology", "metadata": metadata, **content}
         if old:
             if new != old:
                 self._call("PUT", self._topology, new)
             return
-        with _unless(_MISSING):
+        with _ignoring(HTTPStatus.NOT_FOUND):
             self._call("POST", _TOPOLOGIES, new)
             return
         raise SetupError(
@@ -80,20 +83,20 @@ class Objects:
         )
 
     def drop_topology(self) -> None:
-        """The scheduler would go on believing it. Another exporter's object stays."""
-        with _unless(_MISSING, _FORBIDDEN):
-            if _OURS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
+        """The scheduler would go on using an outdated object. Another exporter's object stays."""
+        with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            if _OUR_LABELS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
                 self._call("DELETE", self._topology)
 
     def evict(self, pod: ApiPod) -> bool:
-        """False if it has gone, or a namesake has replaced it."""
+        """False if it is gone, or another pod of the same name has replaced it."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         }
-        with _unless(_MISSING, _CONFLICT):
+        with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             self._call("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
             return True
         return False

@@ -1,4 +1,4 @@
-"""bayplan's CPUs and memory, laid over the kubelet's answers in place, so that all else in them stays."""
+"""Puts bayplan's CPUs and memory into the kubelet's answers. All other fields stay as they are."""
 
 from collections.abc import Iterable
 

@@ -7,7 +7,7 @@ from agent.gen.rpc.bayplan.cluster.v1 import Inventory
 
 PENDING, RUNNING = "Pending", "Running"
 # The kubelet's longest back-off is five minutes. After more than that, it has stopped trying.
-_STILL_TRIED = 360
+_RETRY_WINDOW_SECONDS = 360
 
 
 class ApiPod(NamedTuple):
@@ -15,7 +15,7 @@ class ApiPod(NamedTuple):
     namespace: str
     name: str
     phase: str = RUNNING
-    leaving: bool = False
+    terminating: bool = False
     movable: bool = False  # a controller would make another, and not for this node alone
     containers: frozenset[str] = frozenset()  # all but the ephemeral ones
     restarting: frozenset[str] = frozenset()  # those that come back after they stop
@@ -24,41 +24,41 @@ class ApiPod(NamedTuple):
     def of(cls, item: dict[str, Any]) -> "ApiPod":
         metadata, spec = item["metadata"], item["spec"]
         owners = [it["kind"] for it in metadata.get("ownerReferences", ()) if it.get("controller")]
-        # The uid under which the kubelet runs a static pod. Its mirror in the API has another.
-        static = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
+        # The uid under which the kubelet runs a static_uid pod. Its mirror in the API has another.
+        static_uid = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
         main, init = spec["containers"], spec.get("initContainers", [])
         restarting = [it for it in main if it.get("restartPolicy", spec.get("restartPolicy")) != "Never"]
         restarting += [it for it in init if it.get("restartPolicy") == "Always"]
         return cls(
-            static or metadata["uid"],
+            static_uid or metadata["uid"],
             metadata["namespace"],
             metadata["name"],
             item.get("status", {}).get("phase", PENDING),
-            leaving="deletionTimestamp" in metadata,
-            movable=bool(owners) and static is None and not {"DaemonSet", "Node"}.intersection(owners),
+            terminating="deletionTimestamp" in metadata,
+            movable=bool(owners) and static_uid is None and not {"DaemonSet", "Node"}.intersection(owners),
             containers=frozenset(it["name"] for it in (*main, *init)),
             restarting=frozenset(it["name"] for it in restarting),
         )
 
     @property
     def alive(self) -> bool:
-        return self.phase in (PENDING, RUNNING) and not self.leaving
+        return self.phase in (PENDING, RUNNING) and not self.terminating
 
 
-def in_flux(pods: Iterable[ApiPod], inventory: Inventory) -> bool:
-    """Whether the kubelet has yet to report a start or an end, of which no event will tell the agent."""
+def kubelet_is_behind(pods: Iterable[ApiPod], inventory: Inventory) -> bool:
+    """Whether the kubelet has yet to report a pod's start or end. The agent gets no event when it does."""
     started = set(inventory.started_pods)
-    return any(pod.leaving or (pod.phase == RUNNING) != (pod.uid in started) for pod in pods)
+    return any(pod.terminating or (pod.phase == RUNNING) != (pod.uid in started) for pod in pods)
 
 
 def to_evict(
     pods: Sequence[ApiPod], inventory: Inventory, after: float, now: float
 ) -> Iterator[tuple[ApiPod, str]]:
-    """Each with the sentence that it has been refused with."""
-    recent = [row for row in inventory.refusals if now - row.last < _STILL_TRIED]
+    """The pods that have lacked free resources for `after` seconds, each with its refusal."""
+    recent = [row for row in inventory.refusals if now - row.last < _RETRY_WINDOW_SECONDS]
     for pod in pods:
         rows = [row for row in recent if row.uid == pod.uid and row.container in pod.containers]
-        # With a wrong request besides, it would not run elsewhere either.
+        # A pod that also has a wrong request would not run on another node either.
         if pod.movable and pod.alive and rows and all(row.crowded_since for row in rows):
             longest = max(rows, key=lambda row: row.last - row.crowded_since)
             if longest.last - longest.crowded_since >= after:

@@ -17,13 +17,18 @@ _ASSUMED_ZONES = 8  # by the scheduler, unless it is told of more
 
 def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
     """Of namespaces and names. When the scheduler's own list gives the same, it trusts the object again."""
-    hashes = sorted(xxh64_intdigest(name.encode(), xxh64_intdigest(space.encode())) for space, name in pods)
+    hashes = sorted(
+        xxh64_intdigest(name.encode(), xxh64_intdigest(namespace.encode())) for namespace, name in pods
+    )
     return "pfp0v001" + xxh64_hexdigest(struct.pack(f"<{len(hashes)}Q", *hashes))
 
 
 def content(inventory: Inventory, pods: Sequence[ApiPod], informer_mode: str) -> dict[str, Any]:
-    """`pods` must be older than `inventory`, or the fingerprint could vouch for a pod that is not counted."""
-    listed = [p for p in pods if (p.phase != PENDING if informer_mode == DEDICATED else p.phase == RUNNING)]
+    """`pods` must be older than `inventory`, or the fingerprint could include a pod that is not counted."""
+    if informer_mode == DEDICATED:
+        listed = [pod for pod in pods if pod.phase != PENDING]
+    else:
+        listed = [pod for pod in pods if pod.phase == RUNNING]
     attributes = {
         "topologyManagerPolicy": inventory.numa,
         "topologyManagerScope": inventory.numa_scope,
@@ -34,23 +39,26 @@ def content(inventory: Inventory, pods: Sequence[ApiPod], informer_mode: str) ->
         attributes["topologyManagerMaxNUMANodes"] = str(count)
     pinnable = cpulist.parse(inventory.pinnable)
     free = pinnable & ~cpulist.parse(inventory.held)
-    most = max(free.bit_count() - inventory.kept_shared, 0)
-    free &= ~_awaited(inventory, pods)
+    max_available = max(free.bit_count() - inventory.kept_shared, 0)
+    free &= ~_claimed(inventory, pods)
     return {
         "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
-        "zones": [_zone(zone, pinnable, free, most) for zone in inventory.zones],
+        "zones": [_zone(zone, pinnable, free, max_available) for zone in inventory.zones],
     }
 
 
-def _awaited(inventory: Inventory, pods: Sequence[ApiPod]) -> Mask:
-    """The CPUs of containers that are between two runs."""
-    seats = {(pod.uid, name) for pod in pods if pod.alive for name in pod.restarting}
-    return cpulist.union(cpulist.parse(it.cpus) for it in inventory.claims if (it.uid, it.container) in seats)
+def _claimed(inventory: Inventory, pods: Sequence[ApiPod]) -> Mask:
+    """The CPUs that are kept for containers that will restart."""
+    container_keys = {(pod.uid, name) for pod in pods if pod.alive for name in pod.restarting}
+    return cpulist.union(
+        cpulist.parse(it.cpus) for it in inventory.claims if (it.uid, it.container) in container_keys
+    )
 
 
-def _zone(zone: Zone, pinnable: Mask, free: Mask, most: int) -> dict[str, Any]:
+def _zone(zone: Zone, pinnable: Mask, free: Mask, max_available: int) -> dict[str, Any]:
     cpus = cpulist.parse(zone.cpus)
-    rows = [("cpu", cpus.bit_count(), (cpus & pinnable).bit_count(), min((cpus & free).bit_count(), most))]
+    available = min((cpus & free).bit_count(), max_available)
+    rows = [("cpu", cpus.bit_count(), (cpus & pinnable).bit_count(), available)]
     rows += [
         (it.kind, it.capacity, it.allocatable, max(it.allocatable - it.charged, 0)) for it in zone.memory
     ]

@@ -20,7 +20,7 @@ TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 PODS = "/api/v1/namespaces/default/pods"
 
 
-class Plane:
+class ControlPlane:
     def __init__(self, folder: Path):
         self.folder, self._ports = folder, _free_ports()
         self._parts = Parts(folder, folder, downloads.kubernetes(), folder, folder)
@@ -110,7 +110,7 @@ class Plane:
 
         until(lambda: listed("?resourceVersion=0") == listed(""), "the server's cache", 60, 0.02)
 
-    def leaving(self):
+    def terminating(self):
         pods = self.api.request("GET", PODS)["items"]
         return {pod["metadata"]["name"] for pod in pods if "deletionTimestamp" in pod["metadata"]}
 
@@ -120,7 +120,7 @@ class Plane:
     def conditions(self):
         return {each["type"]: each for each in self.node()["status"]["conditions"]}
 
-    def verdict(self):
+    def readiness(self):
         condition = self.conditions().get("BayplanReady")
         return condition and (condition["status"], condition["reason"])
 

@@ -25,14 +25,14 @@ def cluster(host):
     cluster.runtime.close()
 
 
-def taken(runtime):
+def inventory_of(runtime):
     view = runtime.engine.view
     view.refresh()
     return inventory.take(view.config, view.pools, view.ledger)
 
 
 def content(cluster, listed=(), mode="dedicated"):
-    return topology.content(taken(cluster.runtime), listed, mode)
+    return topology.content(inventory_of(cluster.runtime), listed, mode)
 
 
 def test_the_fingerprint_is_the_schedulers():
@@ -62,13 +62,13 @@ def test_the_fingerprint_covers_the_pods_that_the_scheduler_lists(cluster, mode,
 )
 def test_the_policy_is_the_one_that_a_plain_pod_gets(cluster, host, lines, expected):
     host.configure(f'[profiles.all]\nnuma = "single-numa-node"\nnuma_scope = "pod"\n{lines}')
-    stated = attributes(content(cluster))
+    published = attributes(content(cluster))
     request = cluster.runtime.engine.view.ledger.grants.rows[cluster.run("a", 2).id].request
     assert (request.numa, request.numa_scope) == expected
-    assert (stated["topologyManagerPolicy"], stated["topologyManagerScope"]) == expected
+    assert (published["topologyManagerPolicy"], published["topologyManagerScope"]) == expected
 
 
-def test_what_is_available_can_be_had(cluster, host):
+def test_what_is_listed_as_available_is_granted(cluster, host):
     host.configure("[cpu]\nmin_shared = 3")
     cluster.run("a", 6)
     most = max(amounts(content(cluster)))
@@ -80,13 +80,16 @@ def test_what_is_available_can_be_had(cluster, host):
 
 def test_a_machine_with_many_nodes_says_so(tmp_path):
     runtime = DirectRuntime(Host(tmp_path, sockets=5, nodes=2))
-    assert attributes(topology.content(taken(runtime), [], "shared"))["topologyManagerMaxNUMANodes"] == "10"
+    assert (
+        attributes(topology.content(inventory_of(runtime), [], "shared"))["topologyManagerMaxNUMANodes"]
+        == "10"
+    )
     runtime.close()
 
 
 def test_only_other_pods_make_a_lack_of_room(cluster, host):
     def since(pod):
-        return next(row.crowded_since for row in taken(cluster.runtime).refusals if row.uid == pod.uid)
+        return next(row.crowded_since for row in inventory_of(cluster.runtime).refusals if row.uid == pod.uid)
 
     greedy, other = cluster.run_pod("greedy"), cluster.run_pod("other")
     cluster.run(greedy, 8)
@@ -121,7 +124,7 @@ CROWDED = Refusal("u", "main", "full", last=1000, crowded_since=900)
         (manifest(), [Refusal("u", "debugger", "full", 1000, 900)], False),
         (manifest(), [Refusal("u", "main", "full", 1000, 950)], False),
         (manifest(), [Refusal("u", "main", "full", 200, 100)], False),
-        (manifest(), [Refusal("namesake", "main", "full", 1000, 900)], False),
+        (manifest(), [Refusal("other-uid", "main", "full", 1000, 900)], False),
         (manifest(), [CROWDED, Refusal("u", "init", "wrong", 1000)], False),
         (manifest(phase="Failed"), [CROWDED], False),
         (manifest(deletionTimestamp="soon"), [CROWDED], False),
@@ -138,35 +141,35 @@ def test_a_refused_resize_evicts_nobody(cluster):
     cluster.run("a", 8)
     with pytest.raises(Exception, match="only 5 can be had"):
         cluster.update(cluster.run("b", 2), cpu=8)
-    assert taken(cluster.runtime).refusals == []
+    assert inventory_of(cluster.runtime).refusals == []
 
 
 def test_a_container_that_has_started_unseen_since_its_refusal_is_not_evicted(cluster):
     cluster.run("holder", 10)
     cluster.refusal(pod := cluster.run_pod("crowded"), 6)
-    assert taken(cluster.runtime).refusals[0].crowded_since
+    assert inventory_of(cluster.runtime).refusals[0].crowded_since
     passed = cluster.describe(pod, cpu=6)
     passed.state = passed.RUNNING
     cluster.containers[passed.id] = passed
     cluster.synchronize()
-    assert taken(cluster.runtime).refusals == []
+    assert inventory_of(cluster.runtime).refusals == []
 
 
 def test_a_static_pod_is_known_by_the_uid_that_the_runtime_has():
     mirror = ApiPod.of(manifest("Node", "Running", annotations={"kubernetes.io/config.mirror": "hash"}))
-    assert not pods.in_flux([mirror], Inventory(started_pods=["hash"]))
+    assert not pods.kubelet_is_behind([mirror], Inventory(started_pods=["hash"]))
 
 
 def test_only_the_nri_door_needs_the_relay():
-    assert health.judge(Inventory(synchronized=True), uses_nri=True).reason == "RelayDown"
-    assert health.judge(Inventory(relay_connected=True), uses_nri=True).reason == "RelayDown"
-    assert health.judge(Inventory(), uses_nri=False).ready
+    assert health.assess(Inventory(synchronized=True), uses_nri=True).reason == "RelayDown"
+    assert health.assess(Inventory(relay_connected=True), uses_nri=True).reason == "RelayDown"
+    assert health.assess(Inventory(), uses_nri=False).ready
 
 
-def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
+def test_the_agent_writes_trigger_files_only_with_a_kubeconfig(cluster, host):
     due, enabled = host.run / "publish/due", host.state / "publishing"
 
-    def marks(trigger):
+    def trigger_files(trigger):
         cluster.runtime.engine.view.refresh()
         if trigger.needed():
             anyio.run(trigger.work)
@@ -176,19 +179,21 @@ def test_the_agent_leaves_marks_only_while_it_is_told_to(cluster, host):
 
     trigger = PublishTrigger(cluster.runtime.engine.view)
     cluster.run("a", 2)
-    assert marks(trigger) == (False, False)
+    assert trigger_files(trigger) == (False, False)
     host.configure(ON)
-    assert [marks(trigger), marks(trigger)] == [(True, True), (False, True)]
+    assert [trigger_files(trigger), trigger_files(trigger)] == [(True, True), (False, True)]
     cluster.run("b", 0.1, "burstable")
-    assert marks(trigger) == (True, True)
+    assert trigger_files(trigger) == (True, True)
     cluster.runtime.restart_agent()
     trigger = PublishTrigger(cluster.runtime.engine.view)
-    assert marks(trigger) == (False, True), "or each heartbeat would ask for another"
+    assert trigger_files(trigger) == (False, True), "or each heartbeat would ask for another"
     cluster.run("c", 2)
     trigger = PublishTrigger(cluster.runtime.engine.view)
-    assert marks(trigger) == (True, True), "the agent answers its first requests before it has a herald"
+    assert trigger_files(trigger) == (True, True), (
+        "the agent answers its first requests before it has a trigger"
+    )
     host.configure()
-    assert marks(trigger) == (False, False)
+    assert trigger_files(trigger) == (False, False)
 
 
 @pytest.mark.parametrize(
