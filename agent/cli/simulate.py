@@ -48,9 +48,9 @@ def run(arguments: Namespace) -> int:
     with node.engine(
         warnings, shape=arguments.shape, folder=arguments.sysfs, file=arguments.config
     ) as engine:
-        played = kubelet.play(engine, workload.pods)
-        warnings += kubelet.overbooked(engine, workload.pods)
-        result = report.build(engine, played, workload.skipped, warnings)
+        started = kubelet.start_pods(engine, workload.pods)
+        warnings += kubelet.admission_warnings(engine, workload.pods)
+        result = report.build(engine, started, workload.skipped, warnings)
     if arguments.json:
         terminal.print_json(dataclasses.asdict(result))
     else:

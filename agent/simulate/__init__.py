@@ -1,1 +1,1 @@
-"""Pod manifests played through the engine, on a node that exists only for the run."""
+"""Runs pod manifests through the engine, on a node that exists only for the run."""

@@ -13,16 +13,18 @@ from agent.errors import SetupError, quoted
 from agent.simulate.fields import Field, Table
 
 _ENDINGS = (".yaml", ".yml", ".json")
-_DEEPEST = 200  # far beyond any schema, and well within Python's stack
+_MAX_DEPTH = 200  # far beyond any schema, and well within Python's stack
 # UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-_INTEGER = re.compile(r"[+-]?(?:(0[0-7]{1,30})|0x[0-9a-fA-F]{1,30}|0o[0-7]{1,30}|0|[1-9][0-9_]{0,40})")
+_INTEGER = re.compile(
+    r"[+-]?(?:(?P<octal>0[0-7]{1,30})|0x[0-9a-fA-F]{1,30}|0o[0-7]{1,30}|0|[1-9][0-9_]{0,40})"
+)
 _FLOAT = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def read(path: str) -> Iterator[Field]:
@@ -52,11 +54,12 @@ def parse(data: bytes, file: str) -> list[Field]:
         try:
             return _yaml(text, file)  # its flow style starts the same way
         except SetupError as other:
-            raise (error if re.match(r'[\s\[{]*["/]', text) else other) from None
+            looks_like_json = re.match(r'[\s\[{]*["/]', text)
+            raise (error if looks_like_json else other) from None
 
 
 def _decode(data: bytes, file: str) -> str:
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
+    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8")
     # Every field that matters is ASCII, so a comment in an old code page does no harm.
     text = data.decode(encoding, errors="replace")
     if "\0" in text:
@@ -65,20 +68,26 @@ def _decode(data: bytes, file: str) -> str:
     return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).removesuffix("\x1a")
 
 
-def _syntax(text: str, file: str, line: int, problem: str, remedy: str) -> SetupError:
+def _syntax_error(text: str, file: str, line: int, problem: str, remedy: str) -> SetupError:
     shown = "".join(text.split("\n")[line - 1 : line])
+    no_break_space = text.find("\xa0")
     if "{{" in shown:
         remedy = "render the template first, as with helm template"
     elif shown.startswith("```"):
         remedy = "remove the Markdown fence around the manifest"
     elif shown.lstrip().startswith(("//", "/*")):
         remedy = "remove the comment, which JSON does not allow"
-    elif (space := text.find("\xa0")) >= 0 and (at := text.count("\n", 0, space) + 1) <= line:
-        remedy = f"check line {at}, which has a no-break space where a plain one may belong"
+    elif no_break_space >= 0 and _line_at(text, no_break_space) <= line:
+        number = _line_at(text, no_break_space)
+        remedy = f"check line {number}, which has a no-break space where a plain one may belong"
     elif "\t" in shown and "YAML" in remedy:
         remedy = "indent with spaces, not tabs"
     excerpt = f", in {quoted(shown.strip())}" if shown.strip() else ""
     return SetupError(f"{file}:{line}: {problem}{excerpt}; {remedy}")
+
+
+def _line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
 
 
 def _json(text: str, file: str) -> list[Field]:
@@ -92,13 +101,14 @@ def _json(text: str, file: str) -> list[Field]:
             table[key] = value
         return table
 
-    decoder, found, end = json.JSONDecoder(object_pairs_hook=mapping), [], 0
-    while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
+    decoder = json.JSONDecoder(object_pairs_hook=mapping)
+    found, end = [], 0
+    while start := _NOT_SPACE.search(text, end):
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise _syntax(text, file, error.lineno, problem, "correct the JSON there") from None
+            raise _syntax_error(text, file, error.lineno, problem, "correct the JSON there") from None
         except (ValueError, RecursionError) as error:
             raise SetupError(f"{file}: {error}; correct the JSON") from None
         found.append(value)
@@ -111,19 +121,23 @@ def _yaml(text: str, file: str) -> list[Field]:
     try:
         return list(_Builder(text, file).documents())
     except yaml.MarkedYAMLError as error:
-        marks = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark] or [1]
+        lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark] or [1]
         problem = f"{error.problem}"
-        if marks[-1] != marks[0]:
-            problem += f" {error.context} from line {marks[-1]}"
-        raise _syntax(text, file, marks[0], problem, "correct the YAML there") from None
+        if lines[-1] != lines[0]:
+            problem += f" {error.context} from line {lines[-1]}"
+        raise _syntax_error(text, file, lines[0], problem, "correct the YAML there") from None
     except yaml.YAMLError:  # only the reader's errors have no mark
-        odd = re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]", text)
-        line = text.count("\n", 0, odd.start() if odd else 0) + 1
-        raise _syntax(text, file, line, "there is a control character", "remove it") from None
+        control = re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]", text)
+        line = _line_at(text, control.start()) if control else 1
+        raise _syntax_error(text, file, line, "there is a control character", "remove it") from None
 
 
 class _Builder:
-    """PyYAML's own loaders forget lines, let a repeated key win, and make dates of Kubernetes' strings."""
+    """Builds values from the parser's events, as kubectl reads them.
+
+    PyYAML's loaders forget lines, let a repeated key win, and make dates of Kubernetes' strings. Its composer
+    keeps lines, but rejects an anchor that is defined again, which YAML allows.
+    """
 
     def __init__(self, text: str, file: str) -> None:
         self._text, self._file = text, file
@@ -138,7 +152,7 @@ class _Builder:
                 yield Field(self._value(event, 0), self._file, _line(event))
 
     def _value(self, event: yaml.NodeEvent, depth: int) -> object:
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise self._error(event, "this is nested too deeply", "check the brackets")
         value: object
         if isinstance(event, yaml.AliasEvent):
@@ -168,11 +182,7 @@ class _Builder:
             key = event.value if isinstance(event, yaml.ScalarEvent) else str(key)
             value = self._value(next(children), depth)
             if key == "<<":
-                for base in value if isinstance(value, list) else [value]:
-                    if not isinstance(base, Table):
-                        raise self._error(event, "only mappings can be merged", "correct the YAML there")
-                    for name in (name for name in base if name not in table):
-                        table[name], table.lines[name] = base[name], base.lines[name]
+                self._merge(table, value, event)
             elif key in own:
                 remedy = 'put "---" between the documents' if key in ("apiVersion", "kind") else "keep one"
                 raise self._error(event, f"this repeats the key of line {table.lines[key]}", remedy)
@@ -181,8 +191,17 @@ class _Builder:
                 table[key], table.lines[key] = value, _line(event)
         return table
 
+    def _merge(self, table: Table, bases: object, event: yaml.Event) -> None:
+        """Copies the keys that `table` lacks, from a mapping or a list of mappings."""
+        for base in bases if isinstance(bases, list) else [bases]:
+            if not isinstance(base, Table):
+                raise self._error(event, "only mappings can be merged", "correct the YAML there")
+            for key in base:
+                if key not in table:
+                    table[key], table.lines[key] = base[key], base.lines[key]
+
     def _error(self, event: yaml.Event, problem: str, remedy: str) -> SetupError:
-        return _syntax(self._text, self._file, _line(event), problem, remedy)
+        return _syntax_error(self._text, self._file, _line(event), problem, remedy)
 
 
 def _line(event: yaml.Event) -> int:
@@ -196,5 +215,6 @@ def _scalar(text: str) -> object:
     if text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
     if match := _INTEGER.fullmatch(text):
-        return int(text.replace("_", ""), 8 if match[1] else 0)
+        base = 8 if match["octal"] else 0  # with 0, Python goes by the prefix
+        return int(text.replace("_", ""), base)
     return float(text) if _FLOAT.fullmatch(text) else text

@@ -1,4 +1,4 @@
-"""A value in a manifest that knows its place, so that every complaint can name it."""
+"""A value in a manifest that knows its place, so that every error can name it."""
 
 import difflib
 import re
@@ -29,16 +29,19 @@ class Field(NamedTuple):
         where = f"{self.file}:{self.line}" if self.line else self.file
         return f"{where}: {self.path}" if self.path else where
 
-    def error(self, complaint: str) -> SetupError:
-        return SetupError(f"{self.place} {complaint}" if self.path else f"{self.place}: this {complaint}")
+    def error(self, problem: str) -> SetupError:
+        return SetupError(f"{self.place} {problem}" if self.path else f"{self.place}: this {problem}")
 
     def wrong(self, remedy: str) -> SetupError:
         if self.value is None:
             return self.error(f"is missing; {remedy}")
-        shown = (
-            "a mapping" if isinstance(self.value, dict) else "a list" if isinstance(self.value, list) else ""
-        )
-        return self.error(f"cannot be {shown or quoted(self.value)}; {remedy}")
+        if isinstance(self.value, dict):
+            shown = "a mapping"
+        elif isinstance(self.value, list):
+            shown = "a list"
+        else:
+            shown = quoted(self.value)
+        return self.error(f"cannot be {shown}; {remedy}")
 
     def get(self, *keys: str) -> "Field":
         field = self
@@ -72,7 +75,8 @@ class Field(NamedTuple):
         return (self.value or default).encode(errors="replace").decode()
 
     def name(self) -> str:
-        if not re.fullmatch("[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name := self.text()):
+        name = self.text()
+        if not re.fullmatch("[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name):
             raise self.wrong("give a name of a-z and 0-9, with dashes only between them")
         return name
 
@@ -91,7 +95,10 @@ class Field(NamedTuple):
         return bool(self.value)
 
     def check_keys(self, read: Collection[str], **misplaced: str) -> None:
-        """Other keys pass, as each release adds some. A slip in one that is read would change the answer."""
+        """Rejects what looks like a typo of a key in `read`, and the keys that belong elsewhere.
+
+        Other keys pass, because each release of Kubernetes adds some.
+        """
         spellings = {key.lower(): key for key in read}
         for key in self._table():
             if not key.isascii():

@@ -27,20 +27,22 @@ class Outcome(NamedTuple):
     refusal: str = ""
 
 
-class Played(NamedTuple):
+class PodOutcome(NamedTuple):
     spec: PodSpec
     containers: list[Outcome]
 
 
-def play(engine: Engine, workload: Iterable[PodSpec]) -> list[Played]:
-    played = [Played(spec, list(_start_pod(engine, spec, f"{n:04}"))) for n, spec in enumerate(workload)]
+def start_pods(engine: Engine, workload: Iterable[PodSpec]) -> list[PodOutcome]:
+    started = [PodOutcome(spec, list(_start_pod(engine, spec, f"{n:04}"))) for n, spec in enumerate(workload)]
     # Each later pod may have narrowed the pools, so what still runs is looked at last.
-    for _, outcomes in played:
-        outcomes[:] = [_observed(engine, each) if each.state == RUNNING else each for each in outcomes]
-    return played
+    for _, outcomes in started:
+        outcomes[:] = [
+            _with_current_grant(engine, each) if each.state == RUNNING else each for each in outcomes
+        ]
+    return started
 
 
-def _observed(engine: Engine, outcome: Outcome) -> Outcome:
+def _with_current_grant(engine: Engine, outcome: Outcome) -> Outcome:
     assert outcome.grant
     view = engine.view
     grant = view.ledger.grants.rows[outcome.grant.id]
@@ -52,15 +54,16 @@ def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
     sandbox = messages.pod(spec, uid)
     pod = translate.pod(sandbox)
     engine.run_pod(pod)
-    stuck = False
+    blocked = False
     for each in spec.containers:
         container = translate.container(messages.container(each, spec, sandbox), pod)
-        if stuck and each.role != pods.EPHEMERAL:
+        if blocked and each.role != pods.EPHEMERAL:
             yield Outcome(each, WAITING, container.size.millicpus)
             continue
         outcome = _start(engine, each, container)
         # The kubelet retries an init container for ever, but carries on past an app container.
-        stuck |= outcome.state == REFUSED and each.role in (pods.INIT, pods.SIDECAR)
+        if outcome.state == REFUSED and each.role in (pods.INIT, pods.SIDECAR):
+            blocked = True
         yield outcome
 
 
@@ -75,29 +78,29 @@ def _start(engine: Engine, spec: ContainerSpec, container: Container) -> Outcome
     engine.started(container)
     outcome = Outcome(spec, RUNNING, container.size.millicpus, created.grant)
     if spec.role == pods.INIT:
-        outcome = _observed(engine, outcome)._replace(state=COMPLETED)
+        outcome = _with_current_grant(engine, outcome)._replace(state=COMPLETED)
         engine.stop(container.id)
     return outcome
 
 
-def overbooked(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:
-    """Where the scheduler or the kubelet would turn a pod away before bayplan saw it. One line a resource."""
+def admission_warnings(engine: Engine, workload: Iterable[PodSpec]) -> Iterator[str]:
+    """One for each resource for which Kubernetes would reject a pod before bayplan saw it."""
     pools = engine.view.pools
-    room = {kind: sum(sizes.values()) * 1000 for kind, sizes in pools.machine.capacity.items()}
-    room[pods.CPU] = (pools.machine.online & ~pools.reserved).bit_count() * 1000
-    asked: Counter[str] = Counter()
-    first: dict[str, PodSpec] = {}
+    allocatable = {kind: sum(sizes.values()) * 1000 for kind, sizes in pools.machine.capacity.items()}
+    allocatable[pods.CPU] = (pools.machine.online & ~pools.reserved).bit_count() * 1000
+    requested: Counter[str] = Counter()
+    first_too_many: dict[str, PodSpec] = {}
     for spec in workload:
         for name, amount in (*spec.total.requests.items(), *spec.overhead.items()):
-            if kind := name if name == pods.CPU else specs.memory_kind(name):
-                asked[kind] += amount
-                if asked[kind] > room.get(kind, 0):
-                    first.setdefault(kind, spec)
-    for kind, spec in first.items():
-        wanted, there = (
-            quantities.show(n, binary=kind != pods.CPU) for n in (asked[kind], room.get(kind, 0))
-        )
+            kind = name if name == pods.CPU else specs.memory_kind(name)
+            if kind:
+                requested[kind] += amount
+                if requested[kind] > allocatable.get(kind, 0):
+                    first_too_many.setdefault(kind, spec)
+    for kind, spec in first_too_many.items():
+        wanted = quantities.show(requested[kind], binary=kind != pods.CPU)
+        available = quantities.show(allocatable.get(kind, 0), binary=kind != pods.CPU)
         yield (
-            f"the pods request {wanted} of {kind}, but this node has {there} for them, so Kubernetes would "
-            f"not admit them all; the first too many is {spec.namespace}/{spec.name}"
+            f"the pods request {wanted} of {kind}, but this node has {available} for them, so Kubernetes "
+            f"would not admit them all; the first too many is {spec.namespace}/{spec.name}"
         )

@@ -12,7 +12,7 @@ from agent.simulate.fields import Field
 from agent.simulate.pods import PodSpec
 
 # The kubelet's default is 110. Each pinned container moves all shared ones, so the work grows as the square.
-MOST_PODS = 1000
+MAX_PODS = 1000
 
 _REPLICATED = ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController")
 KINDS = ("Pod", *_REPLICATED, "DaemonSet", "Job", "CronJob")
@@ -37,13 +37,13 @@ def read(documents: Iterable[Field], namespace: str = "default") -> Workload:
     Field(namespace, "--namespace").name()
     skipped: Counter[str] = Counter()
     warnings: list[str] = []
-    classes, runners = {}, []
+    classes, with_pods = {}, []
     for kind, field in (found for document in documents for found in _objects(document)):
         if kind in KINDS:
             metadata = field.get("metadata")
             metadata.check_keys(("name", "generateName", "namespace"))
             given = metadata.get("namespace")
-            runners.append(_Object(kind, given.name() if given.text() else namespace, _name(field), field))
+            with_pods.append(_Object(kind, given.name() if given.text() else namespace, _name(field), field))
         elif kind == "RuntimeClass":
             classes[field.get("metadata", "name").name()] = field
         else:
@@ -54,13 +54,13 @@ def read(documents: Iterable[Field], namespace: str = "default") -> Workload:
                 )
 
     pods: list[PodSpec] = []
-    for each in _outermost(runners):
+    for each in _without_owned(with_pods):
         template, number = _template(each, warnings.append)
         pod = specs.read(template, each.namespace, classes, warnings.append)._replace(source=each.field.place)
-        if len(pods) + number > MOST_PODS:
+        if len(pods) + number > MAX_PODS:
             raise each.field.error(
                 f"{each.kind} makes it {counted(len(pods) + number, 'pod')}, but one node is simulated with "
-                f"at most {MOST_PODS}; keep only that node's share"
+                f"at most {MAX_PODS}; keep only that node's share"
             )
         if not number:
             skipped[each.kind] += 1
@@ -89,13 +89,13 @@ def _objects(field: Field, implied: str = "") -> Iterator[tuple[str, Field]]:
             yield from _objects(item, kind.removesuffix("List"))
         return
     group = field.get("apiVersion").text().rpartition("/")[0]
-    if "." in group and not group.endswith(".k8s.io"):  # a custom resource may borrow any name
+    if "." in group and not group.endswith(".k8s.io"):  # a custom resource may have any name
         yield f"{kind}.{group}", field
         return
-    if kind not in _SPELLINGS.values() and (
-        close := difflib.get_close_matches(kind.lower(), _SPELLINGS, 1, 0.85)
-    ):
-        raise field.get("kind").wrong(f"did you mean {_SPELLINGS[close[0]]}?")
+    if kind not in _SPELLINGS.values():
+        close = difflib.get_close_matches(kind.lower(), _SPELLINGS, 1, 0.85)
+        if close:
+            raise field.get("kind").wrong(f"did you mean {_SPELLINGS[close[0]]}?")
     yield kind, field
 
 
@@ -106,12 +106,15 @@ def _name(field: Field) -> str:
     return name.name()
 
 
-def _outermost(objects: list[_Object]) -> Iterator[_Object]:
+def _without_owned(objects: list[_Object]) -> Iterator[_Object]:
     """`kubectl get all` lists a Deployment, its ReplicaSet and their pods, which must count only once."""
     named: dict[tuple[str, ...], _Object] = {}
     for each in objects:
         name = each.field.get("metadata", "name")
-        if name.value and (first := named.setdefault(each[:3], each)) is not each:
+        if not name.value:  # it has a generateName
+            continue
+        first = named.setdefault((each.kind, each.namespace, each.name), each)
+        if first is not each:
             raise name.wrong(f"the {each.kind} at {first.field.place} has that name, so rename or drop one")
     for each in objects:
         owners = each.field.get("metadata", "ownerReferences").items()
@@ -123,7 +126,8 @@ def _template(each: _Object, warn: specs.Warn) -> tuple[Field, int]:
     """What its pods are made from, and how many run at once."""
     field, spec = each.field, each.field.get("spec")
     if each.kind == "Pod":
-        return field, int(field.get("status", "phase").text() not in ("Succeeded", "Failed"))
+        has_ended = field.get("status", "phase").text() in ("Succeeded", "Failed")
+        return field, 0 if has_ended else 1
     field.check_keys(("metadata", "spec"), replicas="spec", template="spec")
     suspended = spec.get("suspend").flag()
     if each.kind == "CronJob":

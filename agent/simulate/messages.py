@@ -8,9 +8,9 @@ from agent.simulate import pods, quantities, specs
 from agent.simulate.pods import CPU, MEMORY, Amounts, ContainerSpec, PodSpec
 
 _PARENTS = {pods.GUARANTEED: "", pods.BURSTABLE: "/burstable", pods.BEST_EFFORT: "/besteffort"}
-_FEWEST_SHARES, _MOST_SHARES = 2, 262144
-_PERIOD, _LEAST_QUOTA = 100_000, 1000
-_INT64 = (1 << 63) - 1
+_MIN_SHARES, _MAX_SHARES = 2, 262144
+_PERIOD, _MIN_QUOTA = 100_000, 1000
+_MAX_INT64 = (1 << 63) - 1
 
 
 def pod(spec: PodSpec, uid: str) -> nri.Pod:
@@ -40,9 +40,9 @@ def container(spec: ContainerSpec, owner: PodSpec, sandbox: nri.Pod) -> nri.Cont
 
 def _resources(millicpus: int, limits: Amounts) -> nri.Resources:
     message = nri.Resources()
-    message.cpu.shares.value = min(max(millicpus * 1024 // 1000, _FEWEST_SHARES), _MOST_SHARES)
+    message.cpu.shares.value = min(max(millicpus * 1024 // 1000, _MIN_SHARES), _MAX_SHARES)
     if limit := limits.get(CPU):
-        message.cpu.quota.value = min(max(limit * _PERIOD // 1000, _LEAST_QUOTA), _INT64)
+        message.cpu.quota.value = min(max(limit * _PERIOD // 1000, _MIN_QUOTA), _MAX_INT64)
         message.cpu.period.value = _PERIOD
-    message.memory.limit.value = min(quantities.whole(limits.get(MEMORY, 0)), _INT64)
+    message.memory.limit.value = min(quantities.whole(limits.get(MEMORY, 0)), _MAX_INT64)
     return message

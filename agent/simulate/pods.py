@@ -35,13 +35,15 @@ class PodSpec(NamedTuple):
 
     @property
     def qos(self) -> str:
-        """Only CPU and memory count, and a zero is as good as nothing."""
-        own = any(name in amounts for amounts in self.resources for name in (CPU, MEMORY))
-        judged = [self.resources] if own else [c.resources for c in self.containers if c.role != EPHEMERAL]
-        pairs = [(r.requests.get(name, 0), r.limits.get(name, 0)) for r in judged for name in (CPU, MEMORY)]
+        """Only CPU and memory count, and a zero is the same as no amount."""
+        if any(name in amounts for amounts in self.resources for name in (CPU, MEMORY)):
+            counted = [self.resources]
+        else:
+            counted = [container.resources for container in self.containers if container.role != EPHEMERAL]
+        pairs = [(r.requests.get(name, 0), r.limits.get(name, 0)) for r in counted for name in (CPU, MEMORY)]
         if all(request == limit > 0 for request, limit in pairs):
             return GUARANTEED
-        return BURSTABLE if any(map(any, pairs)) else BEST_EFFORT
+        return BURSTABLE if any(request or limit for request, limit in pairs) else BEST_EFFORT
 
     @property
     def total(self) -> Resources:
@@ -52,9 +54,10 @@ class PodSpec(NamedTuple):
         return Resources({**own.limits, **requests, **own.requests}, {**limits, **own.limits})
 
     def defaulted(self) -> "PodSpec":
+        """With the requests that the API server fills in for a pod that has limits of its own."""
         if not self.resources.limits:
             return self
-        return self._replace(resources=self.resources._replace(requests=self.total.requests))
+        return self._replace(resources=Resources(self.total.requests, self.resources.limits))
 
     def _peak(self, side: Callable[[Resources], Amounts]) -> Amounts:
         """An init container runs beside the sidecars before it, and ends before anything after it starts."""

@@ -11,7 +11,7 @@ _SCALES = {
 _FORM = re.compile(
     r"([+-]?(?:[0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40}))(?:[eE]([+-]?[0-9]{1,3})|( ?[A-Za-z]*))"
 )
-_MOST = (1 << 63) - 1
+_MAX_INT64 = (1 << 63) - 1
 
 
 def parse(text: str) -> int:
@@ -21,14 +21,14 @@ def parse(text: str) -> int:
         raise ValueError("write a quantity such as 2, 0.5, 500m or 4Gi")
     number, exponent, suffix = match.groups()
     if not exponent and suffix not in _SCALES:
-        raise ValueError(f"write {_respelt(number, suffix.strip())}")
+        raise ValueError(f"write {_suggestion(number, suffix.strip())}")
     amount = Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _SCALES[suffix])
-    if not 0 <= amount <= _MOST:
+    if not 0 <= amount <= _MAX_INT64:
         raise ValueError("use zero or more" if amount < 0 else "use less than 8Ei")
     return math.ceil(amount * 1000)
 
 
-def _respelt(number: str, suffix: str) -> str:
+def _suggestion(number: str, suffix: str) -> str:
     if suffix in _SCALES:
         return number + suffix
     if re.fullmatch("[KMGTPE]I?B?", suffix.upper()):
@@ -37,6 +37,7 @@ def _respelt(number: str, suffix: str) -> str:
 
 
 def whole(thousandths: int) -> int:
+    """Rounds up."""
     return -(-thousandths // 1000)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from agent.engine.core import Engine
 from agent.policy import settings
 from agent.simulate import kubelet
-from agent.simulate.kubelet import Outcome, Played
+from agent.simulate.kubelet import Outcome, PodOutcome
 from agent.topology.cpulist import render
 
 
@@ -55,7 +55,9 @@ class Report:
     warnings: list[str]
 
 
-def build(engine: Engine, played: list[Played], skipped: dict[str, int], warnings: Iterable[str]) -> Report:
+def build(
+    engine: Engine, started: list[PodOutcome], skipped: dict[str, int], warnings: Iterable[str]
+) -> Report:
     pools, held = engine.view.pools, engine.view.ledger.grants.held
     masks = {
         "online": pools.machine.online,
@@ -69,9 +71,9 @@ def build(engine: Engine, played: list[Played], skipped: dict[str, int], warning
         nodes=[Node(n.id, render(n.cpus), render(n.cpus & held)) for n in pools.machine.nodes.values()],
         pods=[
             Pod(spec.namespace, spec.name, spec.source, spec.qos, [_container(o) for o in outcomes])
-            for spec, outcomes in played
+            for spec, outcomes in started
         ],
-        refused=sum(outcome.state == kubelet.REFUSED for pod in played for outcome in pod.containers),
+        refused=sum(outcome.state == kubelet.REFUSED for pod in started for outcome in pod.containers),
         skipped=skipped,
         warnings=list(dict.fromkeys(warnings)),
     )

@@ -22,7 +22,7 @@ def read(template: Field, namespace: str, classes: Mapping[str, Field], warn: Wa
     metadata.check_keys(("name", "namespace", "annotations", "labels"))
     spec.check_keys((*_ROLES, "resources", "overhead", "runtimeClassName"), **_UNDER_METADATA)
     containers = _containers(spec, warn)
-    _check_aims(metadata.get("annotations"), [container.name for container in containers], warn)
+    _check_container_names(metadata.get("annotations"), [container.name for container in containers], warn)
 
     handler, overhead = spec.get("runtimeClassName").text(), spec.get("overhead")
     if runtime_class := classes.get(handler):
@@ -120,7 +120,7 @@ def is_ours(key: str) -> bool:
     return bool(annotations.relevant([key]))
 
 
-def _check_aims(field: Field, names: list[str], warn: Warn) -> None:
+def _check_container_names(field: Field, names: list[str], warn: Warn) -> None:
     """The agent sees one container at a time, so only here can a wrong name be noticed."""
     for key, entry in field.entries().items():
         _, container_scoped, name = key.lower().partition("/container.")

@@ -62,7 +62,7 @@ def test_pod_total_is_the_peak_without_overhead(case):
     assert translate.pod(messages.pod(spec, "u")).total == total
 
 
-def test_sizes_survive_the_trip_through_shares():
+def test_sizes_survive_the_conversion_to_shares():
     def size(manifest):
         spec = spec_of(manifest)
         return translate.size(
@@ -86,7 +86,7 @@ def test_an_init_container_gives_its_cpus_back_and_a_sidecar_does_not(simulate):
     assert (ended.status, stays.status) == (0, 3)
 
 
-def test_only_a_refused_init_container_holds_up_the_rest(simulate):
+def test_only_a_refused_init_container_blocks_the_rest(simulate):
     result = simulate(
         pod(container(cpu=1), name="a", initContainers=[container("big", 99)]),
         pod(container("big", 99), container(cpu=1), name="b"),

@@ -19,13 +19,16 @@ SAVED = {
     "utf-16": TEXT.encode("utf-16"),
     "utf-32": TEXT.encode("utf-32"),
     "latin-1 comment": ("# Zürich\n" + TEXT).encode("latin-1"),
-    "joined with marks": TEXT.replace("---\n", "\ufeff---\n"),
+    "joined with byte order marks": TEXT.replace("---\n", "\ufeff---\n"),
     "empty documents": f"---\n# Source: chart\n---\n{TEXT}...\n---\n",
     "list": yaml.dump({"kind": "List", "items": OBJECTS}),
     "flow style": yaml.dump(OBJECTS, default_flow_style=True),
     "json with tabs": json.dumps({"kind": "List", "items": OBJECTS}, indent="\t"),
     "json stream": "\n".join(map(json.dumps, OBJECTS)),
     "json documents": "\n---\n".join(map(json.dumps, OBJECTS)),
+    "an anchor defined again": TEXT.replace("limits: {cpu: 2,", "limits: &same {cpu: 2,").replace(
+        "kind: ", "kind: &same "
+    ),
     "merged anchors": TEXT.replace("limits: {cpu: 2,", "limits: &small {cpu: 2,").replace(
         '  cpu: "4"\n', '  cpu: "4"\n              <<: *small\n'
     ),
