@@ -22,13 +22,14 @@ def run(arguments: Namespace) -> int:
     paths = config_files.find_paths(arguments.config)
     if os.path.exists(paths.run_dir) and not os.access(paths.run_dir, os.X_OK):
         raise SetupError(f"{paths.run_dir} is for root only; use sudo")
-    problems, places = [], dict.fromkeys((_installed(arguments.config, paths), paths))
+    problems = []
+    places = dict.fromkeys((_installed_paths(arguments.config, paths), paths))  # one, if both are the same
     try:
         if arguments.state == "on":
             problems = [problem for each in places for problem in _turn_on(each)]
         elif arguments.state == "off":
             problems = [problem for each in places for problem in _turn_off(each)]
-            problems += _catch_up(arguments.config, paths)
+            problems += _adopt_missed(arguments.config, paths)
     except OSError as error:
         remedy = "use sudo" if isinstance(error, PermissionError) else "make room in paths.run_dir"
         raise SetupError(f"cannot write {error.filename}: {error.strerror}; {remedy}") from None
@@ -38,13 +39,13 @@ def run(arguments: Namespace) -> int:
 
         terminal.print_json({"on": on, "on_after_reboot": kept})
     else:
-        print(_say(on, kept))
+        print(_describe(on, kept))
     for problem in problems:
         print(f"bayplan: {problem}", file=sys.stderr)
     return 3 if problems else 0
 
 
-def _installed(config: str, paths: Paths) -> Paths:
+def _installed_paths(config: str, paths: Paths) -> Paths:
     """Where the running relay and the OCI clients look, though the configuration may have changed since."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         saved = json.loads(files.read(str(installed_doors.RECORD.with_name("installed.json"))) or "")
@@ -53,7 +54,7 @@ def _installed(config: str, paths: Paths) -> Paths:
     return paths
 
 
-def _say(on: bool, kept: bool) -> str:
+def _describe(on: bool, kept: bool) -> str:
     until = "" if on == kept else " until the next reboot"
     return f"Bypass is on{until}: every container passes unchanged." if on else f"Bypass is off{until}."
 
@@ -82,8 +83,8 @@ def _turn_off(paths: Paths) -> list[str]:
     return problems
 
 
-def _catch_up(config: str, paths: Paths) -> list[str]:
-    """The relay sees to its own door. The other has nothing resident to do that."""
+def _adopt_missed(config: str, paths: Paths) -> list[str]:
+    """The relay does this for the NRI door. The OCI doors have no resident process that could."""
     if not os.path.exists(os.path.join(paths.run_dir, protocol.MISSED)):
         return []
     from agent.api import client
@@ -92,24 +93,24 @@ def _catch_up(config: str, paths: Paths) -> list[str]:
     try:
         client.call(config, lambda stub: stub.reconcile(v1.ReconcileRequest()))
     except SetupError as error:
-        return [f"the containers that passed meanwhile are not taken in yet: {error}"]
+        return [f"the containers that passed meanwhile are not adopted yet: {error}"]
     return []
 
 
 def _create(folder: str, name: str) -> None:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     os.close(os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT, 0o600))
-    _flush(folder)
+    _sync_folder(folder)
 
 
 def _remove(folder: str, name: str) -> None:
     if os.path.lexists(path := os.path.join(folder, name)):
         os.unlink(path)
-        _flush(folder)
+        _sync_folder(folder)
 
 
-def _flush(folder: str) -> None:
+def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    with contextlib.suppress(OSError):  # the change stands, if perhaps not through a loss of power
+    with contextlib.suppress(OSError):  # the change is made, but may not survive a power loss
         os.fsync(descriptor)
     os.close(descriptor)

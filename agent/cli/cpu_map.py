@@ -1,6 +1,7 @@
-"""Draws the machine: a box for each socket, a row for each cache, and a mark for each CPU."""
+"""Draws the machine: a box for each socket, a row for each cache, and a symbol for each CPU."""
 
 import itertools
+import math
 import string
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from agent.topology.machine import DRAM, RAM
 POOL_STYLES = {"shared": "green", "reserved": "blue", "isolated": "magenta"}
 
 _COLOURS = ("yellow", "cyan", "bright_red", "bright_blue", "bright_magenta", "bright_green", "white")
-_BAR = 10
-_LIST = 16  # the least room that a row leaves for its CPUs' numbers
+_UNITS = {"Ti": 1 << 40, "Gi": 1 << 30, "Mi": 1 << 20, "Ki": 1 << 10}
+_BORDER_WIDTH = 4  # a line and a space on each side
+_BAR_WIDTH = 10
+_MIN_LIST_WIDTH = 16  # what a row leaves for its CPUs' numbers
 
 
-class Marks(NamedTuple):
+class Symbols(NamedTuple):
     shared: str
     reserved: str
     isolated: str
@@ -29,15 +32,17 @@ class Marks(NamedTuple):
     full: str
     empty: str
     corners: str
-    across: str
-    down: str
+    horizontal: str
+    vertical: str
 
 
-UNICODE = Marks("·", "#", "+", "_", "█", "░", "┌┐└┘", "─", "│")
-ASCII = Marks(".", "#", "+", "_", "=", ".", "++++", "-", "|")
+UNICODE = Symbols("·", "#", "+", "_", "█", "░", "┌┐└┘", "─", "│")
+ASCII = Symbols(".", "#", "+", "_", "=", ".", "++++", "-", "|")
 
 
 class Owner(NamedTuple):
+    """How a pinned container is drawn."""
+
     key: str
     style: str
 
@@ -59,14 +64,16 @@ def owners(containers: Sequence[v1.Container]) -> dict[str, Owner]:
 
 
 def size(amount: int) -> str:
-    unit, shift = next((it for it in (("Ti", 40), ("Gi", 30), ("Mi", 20)) if amount >> it[1]), ("Ki", 10))
-    return f"{amount / (1 << shift):.1f}".removesuffix(".0") + unit if amount else "0"
+    if not amount:
+        return "0"
+    unit = next((unit for unit, scale in _UNITS.items() if amount >= scale), "Ki")
+    return f"{amount / _UNITS[unit]:.1f}".removesuffix(".0") + unit
 
 
-class Picture:
-    def __init__(self, status: v1.Status, marks: Marks, width: int) -> None:
+class CpuMap:
+    def __init__(self, status: v1.Status, symbols: Symbols, width: int) -> None:
         self.owners = owners(status.containers)
-        self._status, self._marks, self._room = status, marks, width - 4
+        self._status, self._symbols, self._width = status, symbols, width - _BORDER_WIDTH
         topology, pools = status.topology or v1.Topology(), status.pools or v1.Pools()
         online = parse(pools.online)
         # An agent of an earlier release, still running after an upgrade, sends no topology.
@@ -74,14 +81,14 @@ class Picture:
         self._caches = [*map(parse, topology.caches)] or [online]
         self._cores = [*map(parse, topology.cores)] or [1 << cpu for cpu in cpulist.members(online)]
         self._efficient = parse(topology.efficient)
-        self._cell = max((len(owner.key) for owner in self.owners.values()), default=1)
+        self._cell_width = max((len(owner.key) for owner in self.owners.values()), default=1)
         self._cells: dict[int, tuple[str, str]] = {}
         for pool in "shared", "isolated", "reserved":
-            self._paint(getattr(pools, pool), getattr(marks, pool) * self._cell, POOL_STYLES[pool])
+            self._assign(getattr(pools, pool), getattr(symbols, pool) * self._cell_width, POOL_STYLES[pool])
         for each in status.containers:
             if owner := self.owners.get(each.id):
-                self._paint(each.exclusive_cpus, *owner)
-                self._paint(each.idle_cpus, marks.idle * self._cell, owner.style)
+                self._assign(each.exclusive_cpus, *owner)
+                self._assign(each.idle_cpus, symbols.idle * self._cell_width, owner.style)
 
     def lines(self) -> Iterator[Text]:
         nodes = self._status.nodes
@@ -91,29 +98,32 @@ class Picture:
         }
         boxes["no CPUs"] = [line for node in nodes if not node.cpus for line in self._memory(node)]
         inner = max(*map(len, boxes), *map(len, itertools.chain(*boxes.values())))
-        (a, b, c, d), across, down = tuple(self._marks.corners), self._marks.across, self._marks.down
+        top_left, top_right, bottom_left, bottom_right = tuple(self._symbols.corners)
+        horizontal, vertical = self._symbols.horizontal, self._symbols.vertical
         for title, body in boxes.items():
             if body:
-                rest = across * (inner - len(title) - 1)
-                yield Text.assemble((f"{a}{across} ", "dim"), (title, "bold"), (f" {rest}{b}", "dim"))
+                rest = horizontal * (inner - len(title) - 1)
+                yield Text.assemble(
+                    (f"{top_left}{horizontal} ", "dim"), (title, "bold"), (f" {rest}{top_right}", "dim")
+                )
                 for line in body:
                     padding = " " * (inner - len(line))
-                    yield Text.assemble((down, "dim"), " ", line, padding, " ", (down, "dim"))
-                yield Text.assemble((f"{c}{across * (inner + 2)}{d}", "dim"))
-        yield from terminal.flow(Text(), list(self._legend()), 0, self._room + 4)
+                    yield Text.assemble((vertical, "dim"), " ", line, padding, " ", (vertical, "dim"))
+                yield Text.assemble((f"{bottom_left}{horizontal * (inner + 2)}{bottom_right}", "dim"))
+        yield from terminal.flow(Text(), list(self._legend()), 0, self._width + _BORDER_WIDTH)
 
-    def _paint(self, cpus: str, mark: str, style: str) -> None:
-        self._cells |= dict.fromkeys(cpulist.members(parse(cpus)), (mark, style))
+    def _assign(self, cpus: str, symbol: str, style: str) -> None:
+        self._cells |= dict.fromkeys(cpulist.members(parse(cpus)), (symbol, style))
 
     def _legend(self) -> Iterator[Text]:
-        used = {mark for mark, _ in self._cells.values()}
+        used = {symbol for symbol, _ in self._cells.values()}
         for pool, style in POOL_STYLES.items():
-            if (mark := getattr(self._marks, pool) * self._cell) in used:
-                yield Text.assemble((mark, style), f" {pool}")
+            if (symbol := getattr(self._symbols, pool) * self._cell_width) in used:
+                yield Text.assemble((symbol, style), f" {pool}")
         if first := next(iter(self.owners.values()), None):
             yield Text.assemble(first, " a container's own")
-        if (idle := self._marks.idle * self._cell) in used:
-            yield Text(f"{idle} kept idle")
+        if (idle := self._symbols.idle * self._cell_width) in used:
+            yield Text(f"{idle} reserved idle")
         yield Text("(a mark is a CPU, a group a core)", "dim")
 
     def _node(self, node: v1.Node, socket: Mask) -> Iterator[Text]:
@@ -128,46 +138,48 @@ class Picture:
                     yield from self._rows(f"{title}  ", [core for core in self._cores if core & here])
 
     def _rows(self, title: str, cores: list[Mask]) -> Iterator[Text]:
-        step = max(core.bit_count() for core in cores) * self._cell + 1
-        fitting = max((self._room - len(title) - _LIST - 1) // step, 1)
-        count = len(cores) if len(cores) <= fitting else 1 << fitting.bit_length() - 1
+        step = max(core.bit_count() for core in cores) * self._cell_width + 1
+        fitting = max((self._width - len(title) - _MIN_LIST_WIDTH - 1) // step, 1)
+        # Cores that need several rows are split at a power of two.
+        power_of_two = 1 << (fitting.bit_length() - 1)
+        count = len(cores) if len(cores) <= fitting else power_of_two
         for start in range(0, len(cores), count):
             row, chunk = Text(" " * len(title) if start else title), cores[start : start + count]
             for core in chunk:
                 for cpu in cpulist.members(core):
-                    row.append(*self._cells.get(cpu, ("?" * self._cell, "")))
+                    row.append(*self._cells.get(cpu, ("?" * self._cell_width, "")))
                 row.append(" ")
             row.pad_right(len(title) + count * step + 1 - len(row))
-            row.append(_shortened(cpulist.render(cpulist.union(chunk)), self._room - len(row)), "dim")
+            row.append(_shortened(cpulist.render(cpulist.union(chunk)), self._width - len(row)), "dim")
             yield row
 
     def _memory(self, node: v1.Node) -> Iterator[Text]:
         digits = max(len(str(each.id)) for each in self._status.nodes)
         title = Text.assemble((f"node {node.id:<{digits}}", "bold"))
-        gauges = [self._gauge(each, node) for each in node.memory] or [Text("no memory", "dim")]
-        return terminal.flow(title, gauges, len(title) + 2, self._room)
+        bars = [self._memory_bar(each, node) for each in node.memory] or [Text("no memory", "dim")]
+        return terminal.flow(title, bars, len(title) + 2, self._width)
 
-    def _gauge(self, memory: v1.Memory, node: v1.Node) -> Text:
+    def _memory_bar(self, memory: v1.Memory, node: v1.Node) -> Text:
         name = node.memory_type if memory.kind == RAM and node.memory_type != DRAM else memory.kind
         name = printable(name)
         if not memory.total:
             return Text(f"{name} of unknown size", "dim")
-        filled = min(-(-memory.charged * _BAR // memory.total), _BAR)
-        kept = memory.total - memory.allocatable
+        filled = min(math.ceil(memory.charged * _BAR_WIDTH / memory.total), _BAR_WIDTH)
+        reserved = memory.total - memory.allocatable
         return Text.assemble(
             f"{name} ",
-            (self._marks.full * filled, "yellow"),
-            (self._marks.empty * (_BAR - filled), "dim"),
+            (self._symbols.full * filled, "yellow"),
+            (self._symbols.empty * (_BAR_WIDTH - filled), "dim"),
             f" {size(memory.charged)} of {size(memory.total)}",
-            f" ({size(kept)} reserved)" if kept else "",
+            f" ({size(reserved)} reserved)" if reserved else "",
         )
 
 
-def _shortened(cpus: str, room: int) -> str:
-    """Some machines number their CPUs across the nodes, which makes for long lists."""
-    if len(cpus) <= room or cpus.count(",") < 2:
+def _shortened(cpus: str, width: int) -> str:
+    """Some machines number their CPUs horizontal the nodes, which makes for long lists."""
+    if len(cpus) <= width or cpus.count(",") < 2:
         return cpus
     first, *middle, last = cpus.split(",")
-    while middle and len(",".join([first, *middle, "...", last])) > room:
+    while middle and len(",".join([first, *middle, "...", last])) > width:
         middle.pop()
     return ",".join([first, *middle, "...", last])

@@ -10,7 +10,7 @@ from agent.api import client
 from agent.cli import outcomes, terminal
 from agent.gen.rpc.bayplan import v1
 
-_WAIT_SECONDS = 20  # well within the client's patience. Asking again under the same id starts nothing.
+_WAIT_SECONDS = 20  # well below the client's timeout. Asking again under the same id starts nothing.
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -30,14 +30,14 @@ def declare(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     namespace, slash, pod = arguments.pod.rpartition("/")
     if slash and not (namespace and pod and arguments.namespace in ("", namespace)):
-        return _misused("--pod takes NAME or NAMESPACE/NAME, in the namespace that --namespace gives")
+        return _usage_error("--pod takes NAME or NAMESPACE/NAME, in the namespace that --namespace gives")
     scope = v1.NotifyScope(
         arguments.selector.strip(), namespace or arguments.namespace, pod, arguments.container, arguments.all
     )
     if not (scope.selector or scope.namespace or scope.pod or scope.all):
-        return _misused("choose pods with --selector, --namespace or --pod, or give --all")
+        return _usage_error("choose pods with --selector, --namespace or --pod, or give --all")
     identifier = arguments.id
-    if identifier is None:  # said at once, for whoever has to ask again after an interruption
+    if identifier is None:  # printed first, so that the user can ask again after an interruption
         identifier = os.urandom(8).hex()
         print(f"request {identifier}", file=sys.stderr)
     request = v1.NotifyRequest(identifier, arguments.notifier, scope, _WAIT_SECONDS)
@@ -58,6 +58,6 @@ def run(arguments: Namespace) -> int:
     return 0 if all(map(outcomes.succeeded, last.results)) else 3
 
 
-def _misused(remedy: str) -> int:
+def _usage_error(remedy: str) -> int:
     print(f"bayplan: {remedy}", file=sys.stderr)
     return 2

@@ -1,4 +1,4 @@
-"""What came of a notifier, as `bayplan notify` and `bayplan notifications` show it."""
+"""A notifier's results, as `bayplan notify` and `bayplan notifications` show them."""
 
 from rich.console import Console
 

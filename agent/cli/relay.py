@@ -1,6 +1,6 @@
 """`bayplan relay`: becomes the relay, with systemd in charge of the agent.
 
-At a restart a request may be waiting. So the unit runs this module itself, and spares the command's imports.
+At a restart a request may be waiting. So the unit runs this module itself, to avoid the command's imports.
 """
 
 import os
@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
 
+# The defaults of `policy.config.Paths`, which is too slow to import here. A test keeps them equal.
 _NRI_SOCKET, _FOLDERS = "/var/run/nri/nri.sock", ("/run/bayplan", "/var/lib/bayplan")
 
 

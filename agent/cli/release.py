@@ -16,7 +16,6 @@ def declare(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     request = v1.ReleaseRequest(arguments.container, arguments.force)
-    for line in client.call(
-        arguments.config, lambda stub: v1.OperationsStub(stub.channel).release(request)
-    ).changes:
+    reply = client.call(arguments.config, lambda stub: v1.OperationsStub(stub.channel).release(request))
+    for line in reply.changes:
         terminal.say(Console(), line)

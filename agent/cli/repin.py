@@ -22,8 +22,6 @@ def run(arguments: Namespace) -> None:
     if arguments.container == "":  # a script's unset variable must not move them all
         raise SetupError("the container's name is empty; name one, or use --all")
     request = v1.RepinRequest(arguments.container or "")
-    changes = client.call(
-        arguments.config, lambda stub: v1.OperationsStub(stub.channel).repin(request)
-    ).changes
-    for line in changes or ["Nothing was moved, since none is pinned on reserved CPUs."]:
+    reply = client.call(arguments.config, lambda stub: v1.OperationsStub(stub.channel).repin(request))
+    for line in reply.changes or ["Nothing was moved, since none is pinned on reserved CPUs."]:
         terminal.say(Console(), line)

@@ -11,7 +11,7 @@ from agent.topology import sysfs
 
 def run(arguments: Namespace) -> None:
     config = os.path.abspath(arguments.config)
-    # What would keep the agent from starting is better said now than at the first container.
+    # Report now what would keep the agent from starting, and not only at the first container.
     source = Source(config)
     paths = source.paths
     sysfs.online(paths.host_root)

@@ -26,7 +26,7 @@ def show(report: Report, console: Console, *, explain: bool) -> None:
         _explain(report, console)
     for style, line in _remarks(report):
         terminal.say(console, line, style)
-    terminal.say(console, _verdict(report), "bold")
+    terminal.say(console, _summary(report), "bold")
 
 
 def _explain(report: Report, console: Console) -> None:
@@ -68,13 +68,14 @@ def _remarks(report: Report) -> Iterator[tuple[str, str]]:
         yield "dim", "skipped: " + ", ".join(f"{number} {kind}" for kind, number in report.skipped.items())
     for warning in report.warnings:
         yield "yellow", f"warning: {warning}"
-    # Replicas mostly meet the same fate, which is said once.
+    # Replicas mostly get the same note or refusal, which is printed once.
     for style, title, remarks in ("yellow", "note", notes), ("red", "refused", refusals):
         for text, (first, *others) in remarks.items():
-            yield style, f"{title}: {first}{f' and {len(others)} more' if others else ''}: {text}"
+            more = f" and {len(others)} more" if others else ""
+            yield style, f"{title}: {first}{more}: {text}"
 
 
-def _verdict(report: Report) -> str:
+def _summary(report: Report) -> str:
     states = Counter(each.state for pod in report.pods for each in pod.containers)
     counts = ", ".join(f"{states[state]} {state}" for state in (kubelet.RUNNING, *_STYLES) if states[state])
     return f"{counted(len(report.pods), 'pod')}, {counted(states.total(), 'container')}: {counts}"

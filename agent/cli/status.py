@@ -19,8 +19,8 @@ from agent.gen.rpc.bayplan import v1
 from agent.state import history
 from agent.topology.cpulist import parse
 
-_GLANCE_SECONDS = 0.5
-_ASK_SECONDS = 5
+_HISTORY_POLL_SECONDS = 0.5
+_AGENT_POLL_SECONDS = 5
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -56,8 +56,8 @@ def lines(status: v1.Status, console: Console, *, everything: bool = False) -> I
             'OBSERVING: nothing below is applied, since agent.mode is "observe"', "bold reverse yellow"
         )
     yield from terminal.flow(Text(), list(_summary(status, console)), 0, console.width)
-    marks = cpu_map.UNICODE if console.encoding.startswith("utf") else cpu_map.ASCII
-    drawing = cpu_map.Picture(status, marks, console.width)
+    symbols = cpu_map.UNICODE if console.encoding.startswith("utf") else cpu_map.ASCII
+    drawing = cpu_map.CpuMap(status, symbols, console.width)
     yield from drawing.lines()
     if everything and status.containers:
         yield Text()
@@ -89,28 +89,29 @@ def _ask(config: str) -> v1.Status:
 
 
 def _changes(config: str) -> Iterator[v1.Status]:
-    """Asking takes the agent's time, so it is done rarely unless the history shows a decision."""
+    """Each status that differs from the last. To spare the agent, it asks rarely unless the history grows."""
     path = os.path.join(config_files.find_paths(config).state_dir, history.FILE)
-    stamp, shown, failure = _stamp(path), _ask(config), ""
+    version, shown, failure = _file_version(path), _ask(config), ""
     yield shown
     while True:
-        for _ in range(round(_ASK_SECONDS / _GLANCE_SECONDS)):
-            time.sleep(_GLANCE_SECONDS)
-            if _stamp(path) != stamp:
+        for _ in range(round(_AGENT_POLL_SECONDS / _HISTORY_POLL_SECONDS)):
+            time.sleep(_HISTORY_POLL_SECONDS)
+            if _file_version(path) != version:
                 break
-        stamp = _stamp(path)
+        version = _file_version(path)
         try:
             status = _ask(config)
         except SetupError as error:  # as during an upgrade
             if str(error) != failure:
-                print(f"bayplan: {(failure := str(error))}; still watching", file=sys.stderr)
+                failure = str(error)
+                print(f"bayplan: {failure}; still watching", file=sys.stderr)
             continue
         if status != shown or failure:
             shown, failure = status, ""
             yield status
 
 
-def _stamp(path: str) -> object:
+def _file_version(path: str) -> object:
     with contextlib.suppress(OSError):
         status = os.stat(path)
         return status.st_ino, status.st_size

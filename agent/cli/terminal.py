@@ -29,6 +29,7 @@ def console() -> Console:
 
 
 def shown(console: Console, text: str) -> str:
+    """Escapes control characters, and whatever the terminal's encoding lacks."""
     return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
@@ -39,7 +40,7 @@ def moment(seconds: float) -> str:
 def print_json(document: object, *, one_line: bool = False) -> None:
     try:
         print(json.dumps(document, indent=None if one_line else 2), flush=True)
-    except BrokenPipeError:  # the reader has seen enough; Python would complain again at exit
+    except BrokenPipeError:  # the reader has closed the pipe; Python would report that again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(1) from None
 

@@ -11,7 +11,7 @@ from tests.fakes.runtime import FakeRuntime
 BAYPLAN = [sys.executable, "-m", "agent"]
 ENVIRONMENT = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "COLUMNS": "80"}
 HOSTILE = 'é[red]x\x1b[2J\u202e"\\\n<0>PRIORITY=0'
-SPELT_OUT = 'é[red]x\\x1b[2J\\u202e"\\\\n<0>PRIORITY=0'
+ESCAPED = 'é[red]x\\x1b[2J\\u202e"\\\\n<0>PRIORITY=0'
 
 
 def bayplan(host, *arguments, check=True, **environment):
@@ -23,7 +23,7 @@ def bayplan(host, *arguments, check=True, **environment):
 
 @contextlib.contextmanager
 def serving(host):
-    """Yields a cluster. At the end the agent has left, and its standard error is in the file `log`."""
+    """Yields a cluster. At the end the agent has exited, and its standard error is in the file `log`."""
     with FakeRuntime(host.nri, timeout=120) as runtime, open(host.folder / "log", "a") as log:
         relay = subprocess.Popen([*BAYPLAN, "serve", "--config", host.config], stderr=log)
         try:

@@ -18,7 +18,7 @@ def test_the_kubelets_state_is_the_same_with_the_option(host):
 
 
 @pytest.mark.parametrize("command", ["bypass", "config check", "doctor", "history", "simulate"])
-def test_a_reader_that_has_left_gets_no_traceback(host, command):
+def test_a_closed_pipe_gets_no_traceback(host, command):
     pod = {"kind": "Pod", "metadata": {"name": "db"}, "spec": {"containers": [{"name": "main"}]}}
     reader, writer = os.pipe()
     os.close(reader)

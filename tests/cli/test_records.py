@@ -17,7 +17,7 @@ from agent.daemon import logs
 from agent.daemon.recorder import Recorder
 from agent.state import history
 from agent.state.history import Entry
-from tests.cli.helpers import HOSTILE, SPELT_OUT, bayplan, serving
+from tests.cli.helpers import ESCAPED, HOSTILE, bayplan, serving
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
 
@@ -32,7 +32,7 @@ def metrics(host):
     return dict(line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
 
 
-def test_a_life_is_written_after_its_events_and_not_during_them(host, tunable):
+def test_the_history_is_written_after_the_events_and_not_during_them(host, tunable):
     cluster = tunable()
     pinned = cluster.run("db", 2)
     cluster.delete(cluster.run("web", 0.1, "burstable"))
@@ -83,22 +83,22 @@ def test_records_outlive_idle_exits_and_are_read_without_the_agent(host):
     with serving(host) as cluster:
         cluster.run("db", 4, name=HOSTILE)
         with open(host.run / "agent.lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # which the agent holds until it leaves
+            fcntl.flock(lock, fcntl.LOCK_EX)  # which the agent holds until it exits
         cluster.run("db", 2, namespace="other")
         cluster.refusal("large", 99)
     found = metrics(host)
     assert found['bayplan_events_total{event="granted"}'] == "2"
     assert int(found["bayplan_agent_starts_total"]) >= 2
     assert found['bayplan_cpus{numa_node="0",pool="exclusive"}'] == "6"
-    label = SPELT_OUT.replace("\\", "\\\\").replace('"', '\\"')
+    label = ESCAPED.replace("\\", "\\\\").replace('"', '\\"')
     assert (
         found[f'bayplan_container_exclusive_cpus{{namespace="default",pod="db",container="{label}"}}'] == "4"
     )
-    assert f"bayplan: default/db/{SPELT_OUT}: gets CPUs 2-5" in (host.folder / "log").read_text()
+    assert f"bayplan: default/db/{ESCAPED}: gets CPUs 2-5" in (host.folder / "log").read_text()
 
     host.configure("[broken")
     (line,) = bayplan(host, "history", "default/db").splitlines()
-    assert line.endswith(f"granted   default/db/{SPELT_OUT}: gets CPUs 2-5, memory node 0")
+    assert line.endswith(f"granted   default/db/{ESCAPED}: gets CPUs 2-5, memory node 0")
     (last,) = json.loads(bayplan(host, "history", "-n", "default", "--limit", 1, "--json"))["entries"]
     assert (last["pod"], last["event"], last["level"]) == ("large", "refused", "warning")
 
@@ -178,18 +178,18 @@ def test_the_journal_gets_fields_and_a_pod_can_forge_none(host, cluster, journal
     cluster.refusal("large", 99)
     recorded(host, cluster)
     granted, refused = journal(), journal()
-    assert granted["MESSAGE"] == f"default/db/{SPELT_OUT}: gets CPUs 2-3, memory node 0"
+    assert granted["MESSAGE"] == f"default/db/{ESCAPED}: gets CPUs 2-3, memory node 0"
     names = "PRIORITY", *(f"BAYPLAN_{name}" for name in ("EVENT", "NAMESPACE", "POD", "CONTAINER", "CPUS"))
-    assert [granted[name] for name in names] == ["6", "granted", "default", "db", SPELT_OUT, "2-3"]
+    assert [granted[name] for name in names] == ["6", "granted", "default", "db", ESCAPED, "2-3"]
     assert [refused[name] for name in names[:2]] == ["4", "refused"]
     try:
         raise ValueError(HOSTILE)
     except ValueError:
         logs.log.exception("a bug")
-    assert journal()["MESSAGE"].endswith(f"raise ValueError(HOSTILE)\nValueError: {SPELT_OUT}")
+    assert journal()["MESSAGE"].endswith(f"raise ValueError(HOSTILE)\nValueError: {ESCAPED}")
 
 
-def test_a_journal_that_does_not_read_holds_nothing_up(journal):
+def test_a_journal_that_does_not_read_blocks_nothing(journal):
     for _ in range(1000):
         logs.log.info("x" * 30_000)
     taken = 0
@@ -197,7 +197,7 @@ def test_a_journal_that_does_not_read_holds_nothing_up(journal):
         while journal():
             taken += 1
     logs.log.info("again")
-    owned_up = 0
+    reported_dropped = 0
     while (message := journal()["MESSAGE"]) != "again":
-        owned_up += int(message.split()[5])
-    assert taken + owned_up == 1000
+        reported_dropped += int(message.split()[5])
+    assert taken + reported_dropped == 1000

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from agent.api import report
 from agent.cli import status
-from tests.cli import readme_picture
-from tests.cli.helpers import BAYPLAN, ENVIRONMENT, HOSTILE, SPELT_OUT, bayplan, serving
+from tests.cli import readme_status
+from tests.cli.helpers import BAYPLAN, ENVIRONMENT, ESCAPED, HOSTILE, bayplan, serving
 from tests.fakes.cluster import Cluster, cpus
 from tests.fakes.host import DirectRuntime, Host
 from tests.fakes.kernel import cgroup_of
@@ -23,8 +23,8 @@ def drawn(state, width=80, **options):
 
 
 def test_the_readme_shows_what_the_command_prints():
-    shown = readme_picture.BLOCK.search(readme_picture.README.read_text("utf-8"))[0]
-    assert shown == readme_picture.picture(), "run `python -m tests.cli.readme_picture`"
+    shown = readme_status.BLOCK.search(readme_status.README.read_text("utf-8"))[0]
+    assert shown == readme_status.output(), "run `python -m tests.cli.readme_status`"
 
 
 @pytest.fixture(scope="module")
@@ -41,19 +41,19 @@ def crowded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("width", [60, 80, 200])
-def test_each_of_512_cpus_bears_its_owners_key_and_no_line_is_too_long(crowded, width):
+def test_each_of_512_cpus_shows_its_owners_key_and_no_line_is_too_long(crowded, width):
     state, pinned = crowded
     lines = drawn(state, width)
     assert max(map(len, lines)) <= width
     keys = dict(re.findall(r"^  (\w\w) default/(\w+)/main", "\n".join(lines), re.MULTILINE))
-    marks = {}
+    symbols = {}
     for line in lines:
         if row := re.match(r"│ +(?:cache \d+ +)?((?:\S{4} )+) +(\d+)-\d+,", line):
             for core, word in enumerate(row[1].split(), int(row[2])):
-                marks |= {core: word[:2], core + 256: word[2:]}
-    assert sorted(marks) == list(range(512))
-    assert {pod: {cpu for cpu in marks if marks[cpu] == key} for key, pod in keys.items()} == pinned
-    counts = Counter(marks.values())
+                symbols |= {core: word[:2], core + 256: word[2:]}
+    assert sorted(symbols) == list(range(512))
+    assert {pod: {cpu for cpu in symbols if symbols[cpu] == key} for key, pod in keys.items()} == pinned
+    counts = Counter(symbols.values())
     assert (counts["##"], counts["··"]) == (2, 510 - sum(map(len, pinned.values())))
 
 
@@ -81,7 +81,7 @@ def test_settings_idle_siblings_and_what_the_kernel_says_instead(tunable):
 def test_colour_only_where_it_is_wanted_and_text_from_pods_stays_text(host):
     with serving(host) as cluster:
         cluster.run("db", 4, name=HOSTILE)
-        assert SPELT_OUT in bayplan(host, "status")
+        assert ESCAPED in bayplan(host, "status")
         assert bayplan(host, "status", "--all", LC_ALL="C").isascii()
         terminal = {"FORCE_COLOR": "1", "TERM": "xterm"}
         coloured = bayplan(host, "status", **terminal)

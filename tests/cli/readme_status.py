@@ -1,4 +1,4 @@
-"""The README's picture. `python -m tests.cli.readme_picture` puts the present one there."""
+"""The output of `status` in the README. `python -m tests.cli.readme_status` updates it."""
 
 import re
 import tempfile
@@ -20,7 +20,7 @@ rlimits = { memlock = "unlimited" }
 """
 
 
-def picture():
+def output():
     with tempfile.TemporaryDirectory() as folder:
         host = Host(folder, cores=16, caches=2, adjacent=False, memory=64 * GIB, huge_pages={GIB: 8})
         host.configure(_CONFIG)
@@ -36,6 +36,6 @@ def picture():
 
 
 if __name__ == "__main__":
-    drawn = picture()
+    drawn = output()
     README.write_text(BLOCK.sub(lambda _: drawn, README.read_text("utf-8"), count=1), "utf-8")
     print(drawn, end="")
