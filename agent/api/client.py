@@ -16,7 +16,7 @@ from agent.hooks.protocol import CONTROL_SOCKET
 from agent.text import printable
 
 _TIMEOUT = 60
-_ATTEMPTS = 3  # a call can meet an agent that is just leaving
+_ATTEMPTS = 3  # a call can meet an agent that is just exiting
 
 Reply = TypeVar("Reply")
 
@@ -49,5 +49,6 @@ async def _call(path: str, method: Callable[[ControlStub], Awaitable[Reply]]) ->
                 async with Channel(path=path) as channel:
                     return await method(ControlStub(channel))
             except (StreamTerminatedError, ConnectionResetError, BrokenPipeError):
-                if not (left := left - 1):
+                left -= 1
+                if not left:
                     raise

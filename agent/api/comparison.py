@@ -30,11 +30,17 @@ def compare(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[
     if mems := grant.placement.mems:
         yield Setting("memory-nodes", request.numa, render(mems), render(tree.effective(inner, MEMS)))
     for name, value in (settings.shown(request.tuning) | dict(request.left_to_runtime)).items():
-        granted = "by CRI-O" if name in request.left_to_runtime else value if request.pinned else "skipped"
+        if name in request.left_to_runtime:
+            granted = "by CRI-O"
+        elif request.pinned:
+            granted = value
+        else:
+            granted = "skipped"
         actual = _tuning(tree, pools, grant, name, inner) if inner and grant.cpus else ""
         yield Setting(settings.public_name(name), value, granted, actual)
     for key, value in request.cgroup_keys.items():
-        yield Setting(key, value, value, (inner and files.read(tree.file(inner, key))) or "")
+        in_file = files.read(tree.file(inner, key)) if inner else None
+        yield Setting(key, value, value, in_file or "")
     if request.rlimits:
         first = tree.threads(inner)[:1] if inner else []
         limits = kernel.rlimits(tree.host_root, first[0]) if first else {}
@@ -59,11 +65,8 @@ def _tuning(tree: Tree, pools: Pools, grant: Grant, name: str, cgroup: str) -> s
         case "realtime":
             return ", ".join(dict.fromkeys(filter(None, map(threads.scheduling, tree.threads(cgroup)))))
         case "realtime_budget":
-            return (
-                ""
-                if (budget := rt_runtime.actual(tree, grant.cgroup)) is None
-                else settings.show(name, budget)
-            )
+            budget = rt_runtime.actual(tree, grant.cgroup)
+            return "" if budget is None else settings.show(name, budget)
         case "wake_latency" | "governor" | "frequency":
             return power.actual(root, name, cpus)
     return ""

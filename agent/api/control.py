@@ -1,4 +1,4 @@
-"""The operator's gRPC API, as served by the agent."""
+"""Serves the operator's gRPC API on the control socket: status, explain and reconcile, and the others."""
 
 import socket
 from collections.abc import Awaitable, Callable
@@ -60,10 +60,10 @@ class ControlServer:
         return self._notifications.busy
 
     async def serve(self, listener: socket.socket, before_call: Callable[[], Awaitable[None]]) -> None:
-        async def hold(_: RecvRequest) -> None:
+        async def on_request(_: RecvRequest) -> None:
             await before_call()
 
-        listen(self._server, RecvRequest, hold)
+        listen(self._server, RecvRequest, on_request)
         await self._server.start(sock=listener)
         try:
             await anyio.sleep_forever()

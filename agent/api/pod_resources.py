@@ -78,16 +78,17 @@ class _Listener(socket.socket):
 
     def was_used(self) -> bool:
         """Whether a connection has been open since the last call."""
-        before, self._accepted = self._accepted, [each for each in self._accepted if each.fileno() >= 0]
+        before = self._accepted
+        self._accepted = [each for each in self._accepted if each.fileno() >= 0]
         return bool(before)
 
 
 async def serve(passed: socket.socket, config: Config) -> None:
-    """Returns once no client has been connected for a while. Leaving under one could fail its next call."""
+    """Returns once no client has been connected for a while. An earlier exit could fail a call."""
     listener, server = _Listener(passed), Server([_Lister(config)])
     await server.start(sock=listener)
     try:
-        # However short the idle time, the connection that started this process gets its turn.
+        # However short the idle time, the connection that started this process is served.
         await anyio.sleep(0.05)
         while listener.was_used():
             await anyio.sleep(max(config.agent.idle_seconds, 0.05))

@@ -43,15 +43,17 @@ def accounts(view: View, namespace: str, pod: str) -> list[v1.Account]:
     def asked(row: Grant | Refused) -> bool:
         return pod in (row.pod, row.uid) and namespace in ("", row.namespace)
 
-    # By name, not uid: a pod that was deleted and made anew replaces its namesake's refusals.
+    # By name, not uid: a pod that was deleted and made anew replaces the refusals of the old one.
     found: dict[tuple[str, str, str], v1.Account] = {}
     since = {}
     for grant in sorted(filter(asked, ledger.grants.rows.values()), key=lambda grant: grant.since):
         key = grant.namespace, grant.pod, grant.name
         reasons = explain.reasons(view.pools, ledger, grant)
-        found[key], since[key] = v1.Account(*key, _container(view, grant), reasons), grant.since
+        found[key] = v1.Account(*key, _container(view, grant), reasons)
+        since[key] = grant.since
     for row in sorted(filter(asked, ledger.refusals.rows.values()), key=lambda row: row.last):
-        if row.last >= since.get(key := (row.namespace, row.pod, row.name), 0):
+        key = row.namespace, row.pod, row.name
+        if row.last >= since.get(key, 0):
             account = found.setdefault(key, v1.Account(*key))
             account.refusal = v1.Refusal(row.event, row.message, row.times, row.last)
     return [found[key] for key in sorted(found)]

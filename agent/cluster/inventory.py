@@ -1,4 +1,4 @@
-"""The agent's side: its state as the publisher and the PodResources socket need it."""
+"""Serves the agent's state in the form that the publisher and the PodResources socket need."""
 
 from collections.abc import Callable
 
@@ -50,23 +50,27 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
         refusals=[
             v1.Refusal(row.uid, row.name, row.message, row.last, row.crowded_since)
             for container_key, row in ledger.refusals.rows.items()
-            if row.event != "update"  # a container whose resize is refused runs on
-            # So does one that has got past bayplan since, as under the bypass.
-            and not (
-                container_key in grants.by_container_key
-                and grants.by_container_key[container_key].since > row.last
-            )
+            # A container whose resize is refused runs on.
+            if row.event != "update" and not _was_created_since(ledger, container_key, row.last)
         ],
         started_pods=sorted({grant.uid for grant in grants.rows.values() if grant.phase == STARTED}),
     )
+
+
+def _was_created_since(ledger: Ledger, container_key: str, time: float) -> bool:
+    """A refused container may get past bayplan later, as under the bypass."""
+    grant = ledger.grants.by_container_key.get(container_key)
+    return grant is not None and grant.since > time
 
 
 def _default_request(config: Config) -> Request:
     """The first profile that matches every pod sets the node's defaults."""
     for profile in config.profiles.values():
         match = profile.match
-        lists = (profile.namespaces, match.namespaces, match.runtime_handlers) if match else ()
-        if match and not (match.labels or match.annotations) and all("*" in patterns for patterns in lists):
+        if not match or match.labels or match.annotations:
+            continue
+        lists = profile.namespaces, match.namespaces, match.runtime_handlers
+        if all("*" in patterns for patterns in lists):
             return Request(**{k: v for k, v in profile.settings.items() if k in ("numa", "numa_scope")})
     return Request()
 

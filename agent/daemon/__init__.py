@@ -1,1 +1,1 @@
-"""The agent as a process: started by a connection, gone when idle."""
+"""The agent as a process: started by a connection, and ending when idle."""

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from agent.notify.subscriptions import Subscriptions
 
 # Nothing says when the runtime has carried out a reply's updates, or the kubelet has reset a pod's quota.
-_RECHECKS = (0.25, 0.5, 1, 2, 4, 8, 16)
+_RECHECK_DELAYS = (0.25, 0.5, 1, 2, 4, 8, 16)
 # Before each attempt at something that depends on another daemon. The first lets a burst of events pass.
-_ATTEMPTS = (0.2, 1, 5, 20)
+_RETRY_DELAYS = (0.2, 1, 5, 20)
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +29,15 @@ class Background:
     def __init__(self, engine: Engine, doors: Dispatcher) -> None:
         self._view, self._maintenance, self._doors = engine.view, engine.maintenance, doors
         self._has_runtime = engine.view.paths.host_root == "/"  # else the running system is left alone
-        self._failed = ""  # the container on which the last empty update has failed
+        self._last_failed = ""  # the container on which the last empty update has failed
         publish = PublishTrigger(engine.view)
         self._retried: list[RetryTask | PluginChecks] = [
-            RetryTask(publish.needed, publish.work, _ATTEMPTS),
-            RetryTask(lambda: self._maintenance.has_systemd_changes, self._tell_systemd, (0, *_ATTEMPTS)),
-            RetryTask(self._can_send_updates, self._send_updates, _ATTEMPTS),
+            RetryTask(publish.needed, publish.work, _RETRY_DELAYS),
+            RetryTask(lambda: self._maintenance.has_systemd_changes, self._tell_systemd, (0, *_RETRY_DELAYS)),
+            RetryTask(self._can_send_updates, self._send_updates, _RETRY_DELAYS),
             PluginChecks(engine.plugins),
         ]
-        self._rechecks = RetryTask(lambda: self._maintenance.has_changed_host, self._recheck, _RECHECKS)
+        self._rechecks = RetryTask(lambda: self._maintenance.has_changed_host, self._recheck, _RECHECK_DELAYS)
         self._tasks: TaskGroup | None = None
         self._subscriptions: Subscriptions | None = None
 
@@ -91,11 +91,11 @@ class Background:
         """The one that an empty update disturbs the least: a shared one if there is any, and the oldest."""
         grants = self._view.ledger.grants.rows.values()
         running = [grant for grant in grants if grant.phase == STARTED and not grant.standalone]
-        running = [grant for grant in running if grant.id != self._failed] or running
+        running = [grant for grant in running if grant.id != self._last_failed] or running
         return min(running, key=lambda grant: (bool(grant.cpus), grant.since)).id if running else None
 
     async def _send_updates(self) -> None:
-        """Under NRI, updates can only ride on a reply. So this provokes a request with an empty update."""
+        """Under NRI, updates can only be sent in a reply. So this causes a request with an empty update."""
         target = self._container_to_update()
         written = self._doors.write_updates_without_nri(nri_can=bool(target))
         if written or not (target and self._has_runtime):
@@ -106,7 +106,7 @@ class Background:
         try:
             await cri.update_nothing(path, target)
         except SetupError as error:
-            self._failed = target
+            self._last_failed = target
             log.warning("some containers keep their cpusets until the next event: %s", error)
 
     async def _recheck(self) -> None:

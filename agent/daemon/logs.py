@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 def set_up(journal: str = _JOURNAL) -> None:
     handler: logging.Handler
     if _stderr_is_journal() and os.path.exists(journal):
-        handler = Journal(journal)
+        handler = JournalHandler(journal)
     else:
         handler = logging.StreamHandler()
-        handler.setFormatter(_Plain())
+        handler.setFormatter(_PlainFormatter())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
@@ -44,12 +44,13 @@ def publish(entry: Entry) -> None:
     log.log(_LEVELS.get(entry.level, logging.INFO), "%s", entry.sentence, extra={"fields": fields})
 
 
-class Journal(logging.Handler):
-    """Speaks journald's native protocol. What that is too busy to take is dropped, and owned up to later."""
+class JournalHandler(logging.Handler):
+    """Speaks journald's native protocol. Lines that journald is too busy for are dropped and counted."""
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._path, self._dropped = path, 0
+        self._path = path
+        self._dropped = 0
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
@@ -63,7 +64,8 @@ class Journal(logging.Handler):
             self.handleError(record)
             return
         self.flush()
-        self._dropped += not self._send(fields)
+        if not self._send(fields):
+            self._dropped += 1
 
     def flush(self) -> None:
         message = f"the journal did not take {self._dropped} of the lines before this; see `bayplan history`"
@@ -87,7 +89,7 @@ class Journal(logging.Handler):
         return True
 
 
-class _Plain(logging.Formatter):
+class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return "\n".join(f"bayplan: {line}" for line in _lines(record))
 

@@ -27,14 +27,35 @@ _SEND_SECONDS = 60
 log = logging.getLogger(__name__)
 
 
+def run(server: EventServer, control: socket.socket | None, watchdog: Watchdog) -> None:
+    with contextlib.closing(Recorder(server.engine)) as recorder:
+        anyio.run(_main, ServeLoop(server, control), recorder, watchdog)
+
+
+async def _main(serve_loop: "ServeLoop", recorder: Recorder, watchdog: Watchdog) -> None:
+    # Only now, since anyio imports its backend when it is run.
+    gc.freeze()
+    gc.enable()
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(_on_termination, serve_loop.stop)
+        if parent := os.environ.get("BAYPLAN_PARENT"):
+            tasks.start_soon(_on_exit_of_parent, int(parent), serve_loop.stop)
+        tasks.start_soon(recorder.run)
+        tasks.start_soon(feed_watchdog, watchdog)
+        await serve_loop.run()
+        tasks.cancel_scope.cancel()
+
+
 class ServeLoop:
+    """Serves the event socket and the control socket, and runs the background work."""
+
     def __init__(self, server: EventServer, control: socket.socket | None) -> None:
         self._server, self._control = server, control
         self._engine, self._doors = server.engine, server.doors
         self._background = Background(self._engine, self._doors)
         self._commands: ControlServer | None = None
         self._last_busy = 0.0
-        self._leaving = server.superseded
+        self._stopping = server.superseded
         self._scope: anyio.CancelScope | None = None
 
     async def run(self) -> None:
@@ -44,20 +65,20 @@ class ServeLoop:
                 self._scope = tasks.cancel_scope
                 tasks.start_soon(self._background.run)
                 self._server.on_request = self._background.consider
-                for conversation in self._server.conversations:
-                    tasks.start_soon(self._converse, conversation)
+                for connection in self._server.connections:
+                    tasks.start_soon(self._serve_connection, connection)
                 if self._server.listener:
                     tasks.start_soon(self._accept, self._server.listener, tasks)
                 if self._control:
                     tasks.start_soon(self._serve_control, self._control)
-                if not self._leaving:
+                if not self._stopping:
                     await self._until_idle()
-                self.leave()
+                self.stop()
         finally:
             self._server.close()
 
-    def leave(self) -> None:
-        self._leaving = True
+    def stop(self) -> None:
+        self._stopping = True
         if self._scope:
             self._scope.cancel()
 
@@ -67,14 +88,15 @@ class ServeLoop:
         return self._background.notifying or (self._commands is not None and self._commands.busy)
 
     def _touch(self) -> None:
+        """Starts the idle time again."""
         self._last_busy = anyio.current_time()
 
     async def _until_idle(self) -> None:
-        # However short the idle time, the connection that started the agent gets its turn.
+        # However short the idle time, the connection that started the agent is served.
         await anyio.sleep(0.05)
         while True:
             left = self._last_busy + self._engine.view.config.agent.idle_seconds - anyio.current_time()
-            sending = any(conversation.unsent for conversation in self._server.conversations)
+            sending = any(connection.unsent for connection in self._server.connections)
             if left <= 0 and not (sending or self._background.busy or self.notifying):
                 return
             # Not for too long at a time, since a new configuration may bring a shorter idle time.
@@ -84,27 +106,27 @@ class ServeLoop:
         while True:
             await anyio.wait_readable(listener)
             try:
-                if conversation := self._server.accept():
+                if connection := self._server.accept():
                     self._touch()
-                    tasks.start_soon(self._converse, conversation)
+                    tasks.start_soon(self._serve_connection, connection)
             except OSError as error:
                 log.error("cannot accept a connection: %s", error)
                 await anyio.sleep(0.1)
 
-    async def _converse(self, conversation: Connection) -> None:
-        while conversation.is_open:
-            if conversation.unsent:
-                with anyio.move_on_after(_SEND_SECONDS) as patience:
-                    await anyio.wait_writable(conversation.connection)
-                if patience.cancelled_caught:
-                    conversation.hang_up("the peer does not read its replies")
+    async def _serve_connection(self, connection: Connection) -> None:
+        while connection.is_open:
+            if connection.unsent:
+                with anyio.move_on_after(_SEND_SECONDS) as timeout:
+                    await anyio.wait_writable(connection.socket)
+                if timeout.cancelled_caught:
+                    connection.close_with_error("the peer does not read its replies")
                     return
             else:
-                await anyio.wait_readable(conversation.connection)
-            conversation.carry_on()
+                await anyio.wait_readable(connection.socket)
+            connection.serve()
             self._touch()
         if self._server.superseded:
-            self.leave()
+            self.stop()
 
     async def _serve_control(self, listener: socket.socket) -> None:
         await anyio.wait_readable(listener)
@@ -116,7 +138,7 @@ class ServeLoop:
 
     async def _before_command(self) -> None:
         if self._server.is_superseded():
-            self.leave()
+            self.stop()
             await anyio.sleep_forever()  # the client tries again
         self._touch()
         # After a change of mode or the loss of the checkpoint, the relay would wait for the next event.
@@ -132,26 +154,7 @@ class ServeLoop:
         self._background.consider()
 
 
-def run(server: EventServer, control: socket.socket | None, watchdog: Watchdog) -> None:
-    with contextlib.closing(Recorder(server.engine)) as recorder:
-        anyio.run(_live, ServeLoop(server, control), recorder, watchdog)
-
-
-async def _live(service: ServeLoop, recorder: Recorder, watchdog: Watchdog) -> None:
-    # Only now, since anyio imports its backend when it is run.
-    gc.freeze()
-    gc.enable()
-    async with anyio.create_task_group() as tasks:
-        await tasks.start(_on_termination, service.leave)
-        if parent := os.environ.get("BAYPLAN_PARENT"):
-            tasks.start_soon(_on_exit_of_parent, int(parent), service.leave)
-        tasks.start_soon(recorder.run)
-        tasks.start_soon(show_life, watchdog)
-        await service.run()
-        tasks.cancel_scope.cancel()
-
-
-async def show_life(watchdog: Watchdog) -> None:
+async def feed_watchdog(watchdog: Watchdog) -> None:
     while watchdog.period:
         watchdog.note_turn()
         await anyio.sleep(watchdog.period)

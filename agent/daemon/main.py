@@ -1,4 +1,4 @@
-"""From passed sockets and a configuration file to a running service."""
+"""Starts the agent: takes its sockets and the lock, opens the engine, and loads the event loop."""
 
 import contextlib
 import fcntl
@@ -16,8 +16,8 @@ from agent.engine.core import Engine
 from agent.environment import Environment
 from agent.errors import SetupError
 
-# A third of the start. It is loaded piece by piece, and whoever waits is answered in between.
-_EVENT_LOOP = "inspect", "ssl", "subprocess", "asyncio", "anyio.abc", "agent.daemon.loop"
+# These take a third of the start-up time. They are imported one by one, and requests are answered between.
+_EVENT_LOOP_MODULES = "inspect", "ssl", "subprocess", "asyncio", "anyio.abc", "agent.daemon.loop"
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
             raise SetupError("the agent takes --config FILE and nothing else")
         sockets = systemd.passed_sockets()
         source = Source(arguments[1])
-        with _only_agent(source.paths.run_dir):
+        with _agent_lock(source.paths.run_dir):
             source.remember()
             engine = Engine(Environment(source))
             with contextlib.closing(engine):
@@ -41,16 +41,16 @@ def main(arguments: list[str]) -> int:
 
 
 def _serve(server: EventServer, control: socket.socket | None) -> None:
-    # These wait for the event loop, which takes its leave of the doors.
+    # The signals stay blocked until the event loop runs, which closes the doors' connections properly.
     signal.pthread_sigmask(signal.SIG_BLOCK, systemd.STOP_SIGNALS)
     with contextlib.closing(systemd.Watchdog()) as watchdog:
         systemd.notify("READY=1")
         subscribers = server.engine.view.ledger.grants.subscribed
-        followed = set(subscribers)
-        for name in _EVENT_LOOP:
+        known = set(subscribers)
+        for name in _EVENT_LOOP_MODULES:
             # The loop has to see a new subscriber's CPUs before they change.
-            if subscribers.keys() <= followed and not server.superseded:
-                server.attend()
+            if subscribers.keys() <= known and not server.superseded:
+                server.serve_waiting()
             importlib.import_module(name)
         from agent.daemon import loop
 
@@ -58,8 +58,8 @@ def _serve(server: EventServer, control: socket.socket | None) -> None:
 
 
 @contextlib.contextmanager
-def _only_agent(run_dir: str) -> Iterator[None]:
-    """Waits for a predecessor that is on its way out. Two agents would give the same CPUs out twice."""
+def _agent_lock(run_dir: str) -> Iterator[None]:
+    """Waits for an earlier agent that is exiting. Two agents would give the same CPUs out twice."""
     try:
         os.makedirs(run_dir, mode=0o700, exist_ok=True)
         lock = os.open(os.path.join(run_dir, "agent.lock"), os.O_RDWR | os.O_CREAT, 0o600)

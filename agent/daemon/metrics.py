@@ -78,7 +78,12 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
     cpus: Samples = {(str(n.id), pool): (n.cpus & m).bit_count() for n in nodes for pool, m in masks.items()}
     yield _family("cpus", "Online CPUs in each pool.", ("numa_node", "pool"), cpus)
 
-    places = [(k, n) for k, sizes in pools.capacity.items() for n in sizes if sizes[n] < UNKNOWN_SIZE // 2]
+    places = [
+        (kind, node)
+        for kind, sizes in pools.capacity.items()
+        for node, size in sizes.items()
+        if size < UNKNOWN_SIZE // 2
+    ]
     for name, meaning, sizes in (
         ("memory_allocatable_bytes", "Memory that containers may be charged.", pools.capacity),
         ("memory_charged_bytes", "The limits of the containers that are bound to a node.", grants.charged),
@@ -106,7 +111,8 @@ def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Samples) 
     lines = [f"# HELP bayplan_{name} {meaning}\n", f"# TYPE bayplan_{name} {kind}\n"]
     for values, number in samples.items():
         pairs = ",".join(f'{label}="{value}"' for label, value in zip(labels, values, strict=True))
-        lines.append(f"bayplan_{name}{pairs and f'{{{pairs}}}'} {number}\n")
+        selector = "{" + pairs + "}" if pairs else ""
+        lines.append(f"bayplan_{name}{selector} {number}\n")
     return "".join(lines)
 
 

@@ -32,14 +32,15 @@ class Recorder:
         self._failing: set[str] = set()
 
     async def run(self) -> None:
-        self._news = anyio.Event()
-        self._maintenance.on_log_entry(lambda: self._news.set())
-        written, due = -math.inf, anyio.current_time() + 1
+        self._new_entry = anyio.Event()
+        self._maintenance.on_log_entry(lambda: self._new_entry.set())
+        written = -math.inf  # when the metrics were last written
+        due = anyio.current_time() + 1
         while True:
-            news = self._news = anyio.Event()
+            new_entry = self._new_entry = anyio.Event()
             if not self._maintenance.has_log_entries:
                 with anyio.CancelScope(deadline=due):
-                    await news.wait()
+                    await new_entry.wait()
             await anyio.sleep(_PAUSE)
             while self._maintenance.has_log_entries:
                 self._record()
@@ -61,13 +62,13 @@ class Recorder:
             for entry in entries:
                 self._metrics.count(entry.event)
                 logs.publish(entry)
-            history.append(self._folder, [entry for entry in entries if not self._repeats(entry)])
+            history.append(self._folder, [entry for entry in entries if not self._is_repeat(entry)])
 
     def _write_metrics(self) -> None:
         with self._attempt("the metrics", "check paths.metrics_file, and run `bayplan install` again"):
             self._metrics.write()
 
-    def _repeats(self, entry: Entry) -> bool:
+    def _is_repeat(self, entry: Entry) -> bool:
         container_key = entry.uid, entry.container
         if entry.event != "refused":
             if entry.event in ("granted", "changed") and self._refusals:
@@ -75,7 +76,8 @@ class Recorder:
                     key: when for key, when in self._refusals.items() if key[:2] != container_key
                 }
             return False
-        if 0 <= entry.time - self._refusals.get(key := (*container_key, entry.message), 0) < _REPEAT_SECONDS:
+        key = (*container_key, entry.message)
+        if 0 <= entry.time - self._refusals.get(key, 0) < _REPEAT_SECONDS:
             return True
         if len(self._refusals) >= _MOST_REFUSALS:
             self._refusals.clear()
@@ -84,7 +86,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _attempt(self, what: str, remedy: str) -> Iterator[None]:
-        """No record is worth the agent's life. A failure is logged when it begins."""
+        """A failure to write must not end the agent. It is logged when it begins."""
         try:
             yield
         except Exception as error:

@@ -1,6 +1,6 @@
 """Answers the doors' requests. It needs no event loop, so a new agent can answer before it has loaded one.
 
-A request is handled in one go, without a pause. So events never interleave, and the agent can leave between
+A request is handled in one go, without a pause. So events never interleave, and the agent can exit between
 any two of them.
 """
 
@@ -16,9 +16,11 @@ from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
 from agent.hooks import protocol
 
-# Events come in bursts, and a turn of the event loop costs more than most of them. So a client keeps the
-# floor while its next request follows within the first time, but for no longer than the second.
-_BREATH_MS, _TURN_SECONDS = 1, 0.02
+# Events come in bursts, and a turn of the event loop costs more than most of them. So after a request, the
+# server waits this long for the same client's next one.
+_NEXT_REQUEST_MS = 1
+# It serves one client in this way for no longer than this.
+_TURN_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ class EventServer:
     def __init__(self, engine: Engine, listener: socket.socket | None) -> None:
         self.engine, self.listener = engine, listener
         self.doors = Dispatcher(engine)
-        self.conversations: list[Connection] = []
+        self.connections: list[Connection] = []
         self.on_request: Callable[[], None] = lambda: None  # after each reply
         self.superseded = False
         # An earlier agent may have died between a commit and the host change that goes with it.
@@ -35,22 +37,22 @@ class EventServer:
             engine.maintenance.check_host()
 
     def accept(self) -> "Connection | None":
-        """None if nobody is calling. Raises OSError."""
+        """None if no client is connecting. Raises OSError."""
         assert self.listener
         try:
-            connection, _ = self.listener.accept()
+            sock, _ = self.listener.accept()
         except (BlockingIOError, ConnectionError):
             return None
-        self.conversations.append(Connection(self, connection))
-        return self.conversations[-1]
+        self.connections.append(Connection(self, sock))
+        return self.connections[-1]
 
-    def attend(self) -> None:
-        """Answers whoever is waiting at this moment."""
-        with contextlib.suppress(OSError):  # the service tries again, and says why it cannot
+    def serve_waiting(self) -> None:
+        """Answers the requests that have arrived by now."""
+        with contextlib.suppress(OSError):  # the event loop tries again, and says why it cannot
             while self.listener and self.accept():
                 pass
-        for conversation in self.conversations[:]:
-            conversation.carry_on()
+        for connection in self.connections[:]:
+            connection.serve()
 
     def is_superseded(self) -> bool:
         """Each mode has its own store, so after a change a new agent takes over."""
@@ -72,23 +74,23 @@ class EventServer:
             raise protocol.ProtocolError("the request has no reply") from None
 
     def close(self) -> None:
-        for conversation in self.conversations[:]:
-            conversation.say_goodbye()
+        for connection in self.connections[:]:
+            connection.close_with_bye()
 
 
 class Connection:
-    """One connection. Call `carry_on` when it is readable or, while anything is `unsent`, writable."""
+    """One connection. Call `serve` when it is readable or, while anything is `unsent`, writable."""
 
-    def __init__(self, server: EventServer, connection: socket.socket) -> None:
-        self._server, self.connection = server, connection
+    def __init__(self, server: EventServer, sock: socket.socket) -> None:
+        self._server, self.socket = server, sock
         self._reader, self._poller = protocol.Reader(), select.poll()
         self._requests: deque[tuple[int, bytes]] = deque()
         self.unsent = memoryview(b"")
         self.is_open = True
-        connection.setblocking(False)
-        self._poller.register(connection, select.POLLIN)
+        sock.setblocking(False)
+        self._poller.register(sock, select.POLLIN)
 
-    def carry_on(self) -> None:
+    def serve(self) -> None:
         try:
             self._take_turn()
         except BlockingIOError:
@@ -97,38 +99,42 @@ class Connection:
             self.close()
             self._server.on_request()
         except protocol.ProtocolError as error:
-            self.hang_up(str(error))
+            self.close_with_error(str(error))
 
     def _take_turn(self) -> None:
-        server, ends, patience = self._server, time.monotonic() + _TURN_SECONDS, 0
+        server = self._server
+        ends = time.monotonic() + _TURN_SECONDS
+        wait_ms = 0
         while self.is_open:
             if self.unsent:
-                self.unsent = self.unsent[self.connection.send(self.unsent) :]
+                self.unsent = self.unsent[self.socket.send(self.unsent) :]
                 if not self.unsent:
                     server.on_request()
             elif self._requests and server.is_superseded():
-                self.say_goodbye()
+                self.close_with_bye()
             elif self._requests:
-                self.unsent = memoryview(protocol.frame(*server.handle(*self._requests.popleft())))
-            elif time.monotonic() > ends or not self._poller.poll(patience):
+                reply = server.handle(*self._requests.popleft())
+                self.unsent = memoryview(protocol.frame(*reply))
+            elif time.monotonic() > ends or not self._poller.poll(wait_ms):
                 return
-            elif data := self.connection.recv(1 << 16):
+            elif data := self.socket.recv(1 << 16):
                 self._requests += self._reader.feed(data)
-                patience = _BREATH_MS
+                wait_ms = _NEXT_REQUEST_MS
             else:
                 self.close()
 
-    def say_goodbye(self) -> None:
+    def close_with_bye(self) -> None:
+        """Tells the client that the agent exits on purpose, so that it repeats its request to the next."""
         if not self.unsent:  # in the middle of a reply it would be taken for a part of that
             with contextlib.suppress(OSError):
-                self.connection.send(protocol.frame(protocol.BYE))
+                self.socket.send(protocol.frame(protocol.BYE))
         self.close()
 
-    def hang_up(self, why: str) -> None:
+    def close_with_error(self, why: str) -> None:
         log.error("closing a connection: %s", why)
         self.close()
 
     def close(self) -> None:
         self.is_open = False
-        self._server.conversations.remove(self)
-        self.connection.close()
+        self._server.connections.remove(self)
+        self.socket.close()

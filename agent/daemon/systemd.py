@@ -1,4 +1,4 @@
-"""What passes between the agent and whoever started it, which is systemd or `bayplan serve`."""
+"""Socket activation, sd_notify and the watchdog, as systemd or `bayplan serve` offers them to the agent."""
 
 import contextlib
 import faulthandler
@@ -14,7 +14,7 @@ STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 _FIRST_DESCRIPTOR = 3
 # So much CPU time counts as progress.
-_SOME_WORK = 0.1
+_PROGRESS_SECONDS = 0.1
 
 
 def passed_sockets() -> dict[str, socket.socket]:
@@ -38,7 +38,7 @@ def notify(message: str) -> None:
 
 
 class Watchdog:
-    """Feeds systemd's while the event loop turns, or while one long request is using the CPU."""
+    """Feeds systemd's watchdog while the event loop turns, or while one long request is using the CPU."""
 
     def __init__(self) -> None:
         faulthandler.enable()  # a hung agent is aborted, and then says where it was
@@ -47,7 +47,7 @@ class Watchdog:
         self._turned = self._fed = time.monotonic()
         if self.period:
             signal.signal(signal.SIGVTALRM, self._on_work)
-            signal.setitimer(signal.ITIMER_VIRTUAL, _SOME_WORK, _SOME_WORK)
+            signal.setitimer(signal.ITIMER_VIRTUAL, _PROGRESS_SECONDS, _PROGRESS_SECONDS)
 
     def note_turn(self) -> None:
         self._turned = self._fed = time.monotonic()
@@ -57,6 +57,7 @@ class Watchdog:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
     def _on_work(self, *_: object) -> None:
-        if self._fed + self.period < (now := time.monotonic()) < self._turned + protocol.LONGEST_WORK:
+        now = time.monotonic()
+        if self._fed + self.period < now < self._turned + protocol.LONGEST_WORK:
             self._fed = now
             notify("WATCHDOG=1")

@@ -28,11 +28,11 @@ class OnChangeNotifier:
         # By namespace, so that one tenant's slow commands do not hold up another's.
         self._runners: WeakValueDictionary[str, Runner] = WeakValueDictionary()
         self._records = Records(view.paths.state_dir)
-        self._in_doubt: dict[str, int] = {}  # runs in a row with no known outcome, by container id
+        self._unknown_runs: dict[str, int] = {}  # runs in a row with no known outcome, by container id
 
-    async def announce(self, grant: Grant, unsettled: Callable[[Grant], str]) -> str:
+    async def notify(self, grant: Grant, why_too_early: Callable[[Grant], str]) -> str:
         """Returns why it should be tried again. A notifier that has run and failed is no such reason."""
-        own = self._runners.setdefault(grant.namespace, Runner(self._view))
+        namespace_runner = self._runners.setdefault(grant.namespace, Runner(self._view))
         try:
             async with runner.connect(self._view) as runtime:
                 pod = await runtime.sandbox(grant.sandbox)
@@ -40,19 +40,19 @@ class OnChangeNotifier:
                 for name, notifier in annotations.declared_notifiers(pod.annotations, grant.name).items():
                     if not notifier.on:
                         continue
-                    if why := unsettled(grant):  # another change has begun during a wait
+                    if why := why_too_early(grant):  # another change has begun during a wait
                         return why
-                    result = await own.run(runtime, target, name, notifier)
+                    result = await namespace_runner.run(runtime, target, name, notifier)
                     await self._record(name, result)
                     if result.outcome == runner.UNKNOWN:
-                        self._in_doubt[grant.id] = self._in_doubt.get(grant.id, 0) + 1
-                        if self._in_doubt[grant.id] < MOST_RUNS:
+                        self._unknown_runs[grant.id] = self._unknown_runs.get(grant.id, 0) + 1
+                        if self._unknown_runs[grant.id] < MOST_RUNS:
                             return result.message
         except (cri.Gone, Refusal) as error:
             log.warning("%s: its notifiers cannot run: %s", grant.label, error)
         except SetupError as error:
             return str(error)
-        self._in_doubt.pop(grant.id, None)
+        self._unknown_runs.pop(grant.id, None)
         return ""
 
     async def _record(self, name: str, result: NotifierResult) -> None:

@@ -1,4 +1,4 @@
-"""What was asked and what came of it, in a SQLite file of its own that outlives a reboot.
+"""Stores notifications and their results, in a SQLite file of its own that outlives a reboot.
 
 Each commit is synced, in a thread: an id that is forgotten after a power cut could run twice.
 """
@@ -39,17 +39,19 @@ class Records:
     """Methods raise SetupError."""
 
     def __init__(self, state_dir: str) -> None:
-        self._path, self._turn = os.path.join(state_dir, FILE), anyio.CapacityLimiter(1)
+        self._path = os.path.join(state_dir, FILE)
+        self._one_at_a_time = anyio.CapacityLimiter(1)
 
     async def add(self, notification: Notification) -> None:
         """Fails for an id that is on record."""
-        cause, head = notification.cause, bytes(dataclasses.replace(notification, results=[]))
+        cause = notification.cause
+        head = bytes(dataclasses.replace(notification, results=[]))
         bodies = [bytes(result) for result in notification.results]
 
         def write(database: sqlite3.Connection) -> None:
             row = notification.id, cause, head
             serial = database.execute("INSERT INTO heads VALUES (NULL, ?, ?, ?)", row).lastrowid
-            rows = [(serial, place, cause, body) for place, body in enumerate(bodies)]
+            rows = [(serial, position, cause, body) for position, body in enumerate(bodies)]
             database.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", rows)
             for table, most in ("heads", MOST_IDS), ("results", MOST_RESULTS):
                 database.execute(_PRUNE.format(table), {"cause": cause, "serial": serial, "most": most})
@@ -57,11 +59,11 @@ class Records:
 
         await self._transact(write)
 
-    async def settle(self, identifier: str, place: int, result: NotifierResult) -> None:
+    async def set_result(self, identifier: str, position: int, result: NotifierResult) -> None:
         update = (
             "UPDATE results SET body = ? WHERE place = ? AND serial = (SELECT serial FROM heads WHERE id = ?)"
         )
-        await self._transact(lambda database: database.execute(update, (bytes(result), place, identifier)))
+        await self._transact(lambda database: database.execute(update, (bytes(result), position, identifier)))
 
     async def latest(self, number: int, identifier: str = "") -> list[Notification]:
         """Oldest first."""
@@ -73,7 +75,8 @@ class Records:
                 each = Notification.parse(head)
                 rows = database.execute("SELECT body FROM results WHERE serial = ? ORDER BY place", (serial,))
                 each.results = [NotifierResult.parse(body) for (body,) in rows]
-                each.finished, each.expired = True, each.pods_matched > each.pods_skipped and not each.results
+                each.finished = True
+                each.expired = each.pods_matched > each.pods_skipped and not each.results
                 found.append(each)
             return found
 
@@ -89,7 +92,7 @@ class Records:
                 return work(database)
 
         try:
-            return await anyio.to_thread.run_sync(run, limiter=self._turn)
+            return await anyio.to_thread.run_sync(run, limiter=self._one_at_a_time)
         except (OSError, sqlite3.Error, ValueError, EOFError) as error:
             raise SetupError(
                 f"cannot use {self._path}: {error}; make room there, or remove it if it is damaged, "

@@ -1,4 +1,4 @@
-"""An operator's requests. Each is put on record before anything runs, and so runs at most once."""
+"""Runs an operator's notify requests. Each is stored before anything runs, and so runs at most once."""
 
 import asyncio
 import dataclasses
@@ -22,7 +22,7 @@ from agent.policy.notifiers import Notifier
 
 REQUEST = "request"
 _DEFAULT_LAST, _MOST_LAST = 20, 1000
-_CUT_SHORT = "the agent ended before it had recorded a result; the notifier may or may not have run"
+_NO_RESULT = "the agent ended before it had recorded a result; the notifier may or may not have run"
 
 Job = tuple[Target, Notifier | Refusal]
 
@@ -35,11 +35,11 @@ class Requests:
     def __init__(self, view: View) -> None:
         self._view = view
         self._records = Records(view.paths.state_dir)
-        self._open: dict[str, tuple[Notification, asyncio.Task[Notification]]] = {}
+        self._running: dict[str, tuple[Notification, asyncio.Task[Notification]]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._running)
 
     async def notify(self, request: NotifyRequest) -> Notification:
         scope = request.scope or NotifyScope()
@@ -47,11 +47,12 @@ class Requests:
             _check(request, scope)
         except ValueError as error:
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
-        if not (joined := request.id in self._open):
+        joined = request.id in self._running
+        if not joined:
             begun = Notification(request.id, request.notifier, REQUEST, scope, time.time())
-            # A task of its own, since a client that hangs up cancels this one.
-            self._open[request.id] = begun, asyncio.create_task(self._carry_out(begun))
-        found, task = self._open[request.id]
+            # A task of its own, since a client that disconnects cancels this one.
+            self._running[request.id] = begun, asyncio.create_task(self._run_once(begun))
+        found, task = self._running[request.id]
         if (found.notifier, found.scope) == (request.notifier, scope):
             await asyncio.wait([task], timeout=request.wait_seconds or None)
             found = task.result() if task.done() else found
@@ -61,15 +62,19 @@ class Requests:
         return dataclasses.replace(found, repeated=found.repeated or joined)
 
     async def latest(self, number: int, identifier: str) -> list[Notification]:
-        under_way = {key: begun for key, (begun, _) in self._open.items()}
+        running = {key: begun for key, (begun, _) in self._running.items()}
         found = await self._records.latest(min(number or _DEFAULT_LAST, _MOST_LAST), identifier)
         if identifier and not found:
             raise GRPCError(
                 Status.NOT_FOUND, f"id {quoted(identifier)} is not on record; leave it out to list"
             )
-        return [begun if (begun := under_way.get(each.id)) and begun.results else each for each in found]
+        listed = []
+        for stored in found:
+            begun = running.get(stored.id)
+            listed.append(begun if begun and begun.results else stored)
+        return listed
 
-    async def _carry_out(self, notification: Notification) -> Notification:
+    async def _run_once(self, notification: Notification) -> Notification:
         try:
             for earlier in await self._records.latest(1, notification.id):
                 return dataclasses.replace(earlier, repeated=True)
@@ -79,28 +84,28 @@ class Requests:
             notification.finished = True
             return notification
         finally:
-            del self._open[notification.id]
+            del self._running[notification.id]
 
     async def _run(self, runtime: cri.Client, notification: Notification, jobs: list[Job]) -> None:
-        unknown = [target.result(runner.UNKNOWN, _CUT_SHORT) for target, _ in jobs]
+        unknown = [target.result(runner.UNKNOWN, _NO_RESULT) for target, _ in jobs]
         await self._records.add(dataclasses.replace(notification, results=unknown))
         notification.results = [target.result(runner.PENDING) for target, _ in jobs]
-        own = Runner(self._view)  # so that one request's slow commands do not hold up another's
+        request_runner = Runner(self._view)  # so that one request's slow commands do not hold up another's
 
-        async def run_one(place: int, target: Target, notifier: Notifier | Refusal) -> None:
+        async def run_one(position: int, target: Target, notifier: Notifier | Refusal) -> None:
             if isinstance(notifier, Refusal):
                 result = target.result(runner.FAILED, str(notifier))
             else:
-                result = await own.run(runtime, target, notification.notifier, notifier)
-            notification.results[place] = result
+                result = await request_runner.run(runtime, target, notification.notifier, notifier)
+            notification.results[position] = result
             try:
-                await self._records.settle(notification.id, place, result)
+                await self._records.set_result(notification.id, position, result)
             except SetupError as error:
                 log.error("a notifier's result stays on record as unknown: %s", error)
 
         async with anyio.create_task_group() as tasks:
-            for place, job in enumerate(jobs):
-                tasks.start_soon(run_one, place, *job)
+            for position, job in enumerate(jobs):
+                tasks.start_soon(run_one, position, *job)
 
 
 def _check(request: NotifyRequest, scope: NotifyScope) -> None:

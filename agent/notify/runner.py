@@ -53,14 +53,15 @@ def connect(view: View) -> AbstractAsyncContextManager[cri.Client]:
 
 class Runner:
     def __init__(self, view: View) -> None:
-        self._view, self._turns = view, anyio.Semaphore(MOST_AT_ONCE)
+        self._view = view
+        self._slots = anyio.Semaphore(MOST_AT_ONCE)
 
     async def run(self, runtime: cri.Client, target: Target, name: str, notifier: Notifier) -> NotifierResult:
         started = time.monotonic()
         if notifier.signal:
             result = await self._signal(runtime, target, notifier)
         else:
-            async with self._turns:
+            async with self._slots:
                 started = time.monotonic()
                 result = await _execute(runtime, target, notifier)
         result.seconds = round(time.monotonic() - started, 3)
@@ -106,12 +107,13 @@ async def _execute(runtime: cri.Client, target: Target, notifier: Notifier) -> N
     result = target.result(FAILED if outcome.exit_code else SUCCEEDED, f"exit status {outcome.exit_code}")
     streams = outcome.stdout, outcome.stderr
     result.stdout, result.stderr = (each[-OUTPUT_BYTES:].decode(errors="replace") for each in streams)
-    result.exit_code, result.truncated = outcome.exit_code, max(map(len, streams)) > OUTPUT_BYTES
+    result.exit_code = outcome.exit_code
+    result.truncated = max(map(len, streams)) > OUTPUT_BYTES
     return result
 
 
 def _unanswered(target: Target, error: SetupError) -> NotifierResult:
-    """A runtime that has said no is not the same as one that has gone silent."""
+    """If the runtime refused, the notifier has not run. If it did not answer, it may have."""
     cause = error.__context__
     refused = isinstance(cause, GRPCError) and cause.status not in _INCONCLUSIVE
     return target.result(FAILED if refused else UNKNOWN, str(error))

@@ -1,4 +1,4 @@
-"""Kubernetes' label selectors. No I/O."""
+"""Parses and matches Kubernetes' label selectors. No I/O."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Signals a container's main process, and never one that has come by its pid."""
+"""Signals a container's main process, and never another that has reused its pid."""
 
 import errno
 import os

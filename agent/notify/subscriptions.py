@@ -1,7 +1,7 @@
-"""Notices that a subscriber's CPUs have changed, and owes it a notification until one has been given.
+"""Notices that a subscriber's CPUs have changed, and keeps a notification pending until it is given.
 
 States are compared, not events followed. So every cause of a change counts, changes that come together are
-told once, and the next agent finds whatever this one has left undone.
+notified once, and the next agent finds whatever this one has left undone.
 """
 
 import importlib
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from agent.notify.on_change import OnChangeNotifier
 
 FILE = "subscriptions.json"
-_OWED = "owed"
-# Before each look at the kernel, since nothing says when a runtime has carried out an update. The first lets
+_PENDING = "owed"  # in the file, in place of the CPUs of a container with a pending notification
+# Before each read of the cpuset, since nothing says when a runtime has carried out an update. The first lets
 # a burst of events pass.
 PAUSES = (0.2, 0.2, 0.3, 0.5, 1, 1, *[2] * 28)
 
@@ -38,14 +38,14 @@ class Subscriptions:
         self._path = os.path.join(view.paths.run_dir, FILE)
         self._saved = _load(self._path)
         # By container id:
-        self._seen = dict(self._saved or {})  # its CPUs at the last look
-        self._owed: dict[str, int] = {}  # how many changes it has not been told of
-        self._following: set[str] = set()
+        self._seen = dict(self._saved or {})  # its CPUs after the last event
+        self._pending: dict[str, int] = {}  # how many changes it has not been notified of
+        self._notifying: set[str] = set()
         self._on_change: OnChangeNotifier | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._following)
+        return bool(self._notifying)
 
     def consider(self) -> None:
         """After each event."""
@@ -54,56 +54,58 @@ class Subscriptions:
             return
         for key in self._seen.keys() - subscribers.keys():
             del self._seen[key]
-            self._owed.pop(key, None)
+            self._pending.pop(key, None)
         for key, grant in subscribers.items():
             info = self._view.placement_info(grant)
             now = f"{info.exclusive_cpus}+{info.shared_cpus}"
-            before = self._seen.get(key, _OWED if self._saved is None else now)
+            before = self._seen.get(key, _PENDING if self._saved is None else now)
             if grant.phase == STARTED and before != now:  # any other will find the change in its file
-                self._owed[key] = self._owed.get(key, 0) + 1
+                self._pending[key] = self._pending.get(key, 0) + 1
             self._seen[key] = now
         self._save()
-        for key in self._owed.keys() - self._following:
-            self._following.add(key)
-            self._tasks.start_soon(self._follow, key)
+        for key in self._pending.keys() - self._notifying:
+            self._notifying.add(key)
+            self._tasks.start_soon(self._notify_while_pending, key)
 
     @property
     def _active(self) -> bool:
         view = self._view
         return bool(view.ledger.node_state.synchronized and view.tree.version and not view.observing)
 
-    async def _follow(self, key: str) -> None:
+    async def _notify_while_pending(self, key: str) -> None:
         try:
-            while key in self._owed and await self._tell(key):
+            while key in self._pending and await self._notify(key):
                 self._save()
         except Exception:  # the agent has containers to serve
             log.exception("a subscription has met a bug; please report this")
         finally:
-            self._following.discard(key)
+            self._notifying.discard(key)
 
-    async def _tell(self, key: str) -> bool:
-        """False if it has to wait for another event. Each new change gets the whole patience."""
+    async def _notify(self, key: str) -> bool:
+        """False if it has to wait for another event. Each new change starts `PAUSES` again."""
         # gRPC is slow to import, and an event may be waiting.
         module = await anyio.to_thread.run_sync(importlib.import_module, "agent.notify.on_change")
-        on_change = self._on_change = self._on_change or module.OnChangeNotifier(self._view)
-        first = self._owed.get(key)
+        on_change = self._on_change or module.OnChangeNotifier(self._view)
+        self._on_change = on_change
+        first = self._pending.get(key)
         for pause in PAUSES:
             await anyio.sleep(pause)
-            if key not in self._owed or not self._active:
+            if key not in self._pending or not self._active:
                 return False
-            changes, grant = self._owed[key], self._view.ledger.grants.subscribed.get(key)
+            changes = self._pending[key]
+            grant = self._view.ledger.grants.subscribed.get(key)
             if grant is None:
                 return False
-            why = self._unsettled(grant) or await on_change.announce(grant, self._unsettled)
-            if not why and self._owed.get(key) == changes:
-                del self._owed[key]
-            if self._owed.get(key) != first:
+            why = self._why_too_early(grant) or await on_change.notify(grant, self._why_too_early)
+            if not why and self._pending.get(key) == changes:
+                del self._pending[key]
+            if self._pending.get(key) != first:
                 return True
         log.warning("%s: its notifiers wait for the next event: %s", grant and grant.label, why)
         return False
 
-    def _unsettled(self, grant: Grant) -> str:
-        """Why it is too early to tell the container."""
+    def _why_too_early(self, grant: Grant) -> str:
+        """Why it is too early to notify the container."""
         tree = self._view.tree
         grant = self._view.ledger.grants.rows.get(grant.id, grant)
         info = self._view.placement_info(grant)
@@ -117,7 +119,7 @@ class Subscriptions:
         return "" if self._maintenance.write_placement_file(grant) else "its file cannot be written"
 
     def _save(self) -> None:
-        content = self._seen | dict.fromkeys(self._owed, _OWED)
+        content = self._seen | dict.fromkeys(self._pending, _PENDING)
         if content != self._saved:
             self._saved = content
             try:
@@ -127,7 +129,7 @@ class Subscriptions:
 
 
 def _load(path: str) -> dict[str, str] | None:
-    """None if the file is damaged. Then every subscriber is told, to be safe."""
+    """None if the file is damaged. Then every subscriber is notified, to be safe."""
     try:
         return dict(json.loads(files.read(path) or "{}"))
     except (ValueError, TypeError):

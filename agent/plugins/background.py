@@ -8,21 +8,21 @@ from anyio.abc import TaskGroup
 from agent.plugins.manager import PluginManager
 from agent.retry import RetryTask
 
-_ATTEMPTS = (0, 1, 5, 20)
-_REST_SECONDS = 1  # after a failure, or each event would bring another attempt
+_DELAYS = (0, 1, 5, 20)
+_PAUSE_SECONDS = 1  # after a failure, or each event would bring another attempt
 
 
 class PluginChecks:
-    """A chore for each plugin, so that one that hangs holds up no other."""
+    """A task for each plugin, so that one that hangs holds up no other."""
 
     def __init__(self, manager: PluginManager) -> None:
         self._manager = manager
-        self._chores: dict[str, RetryTask] = {}
+        self._by_plugin: dict[str, RetryTask] = {}
         self._tasks: TaskGroup | None = None
 
     @property
     def busy(self) -> bool:
-        return any(task.busy for task in self._chores.values())
+        return any(task.busy for task in self._by_plugin.values())
 
     async def run(self) -> None:
         async with anyio.create_task_group() as self._tasks:
@@ -34,12 +34,12 @@ class PluginChecks:
         if not self._tasks:
             return
         for name in self._manager.due():
-            if name not in self._chores:
-                self._chores[name] = RetryTask(
-                    partial(self._is_due, name), partial(self._check, name), _ATTEMPTS
+            if name not in self._by_plugin:
+                self._by_plugin[name] = RetryTask(
+                    partial(self._is_due, name), partial(self._check, name), _DELAYS
                 )
-                self._tasks.start_soon(self._chores[name].run)
-            self._chores[name].consider()
+                self._tasks.start_soon(self._by_plugin[name].run)
+            self._by_plugin[name].consider()
 
     def _is_due(self, name: str) -> bool:
         return name in self._manager.due()
@@ -48,5 +48,5 @@ class PluginChecks:
         manager = self._manager
         await anyio.to_thread.run_sync(manager.start(name).done.wait, abandon_on_cancel=True)
         manager.collect(name)
-        if manager.standing(name).fault or manager.stuck.get(name):
-            await anyio.sleep(_REST_SECONDS)
+        if manager.health_of(name).fault or manager.release_errors.get(name):
+            await anyio.sleep(_PAUSE_SECONDS)

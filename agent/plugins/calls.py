@@ -1,4 +1,4 @@
-"""The plugin API in the agent's terms. What comes back is well formed, but not yet known to be permitted."""
+"""The plugin API's calls in the agent's types. A reply is checked for its form here, not for permission."""
 
 import re
 import time
@@ -10,7 +10,7 @@ from agent.gen.rpc.bayplan.plugin import v1
 from agent.placement.pools import Pools
 from agent.placement.records import Grant, PluginLease
 from agent.plugins.client import PluginClient
-from agent.plugins.errors import Failed, said
+from agent.plugins.errors import Failed, shortened
 from agent.plugins.inventory import Inventory, Item
 from agent.plugins.validate import Changes
 from agent.policy import plugins, rlimits
@@ -37,12 +37,12 @@ class Admission(NamedTuple):
     nodes: Mask
 
 
-class Checkup(NamedTuple):
+class CheckResult(NamedTuple):
     inventory: Inventory
-    stuck: str  # why a release has failed, if one has
+    release_error: str  # why a release has failed, if one has
 
 
-def open_line(
+def new_client(
     path: str, name: str, rules: Plugin, pools: Pools, root: str, held: Iterable[PluginLease]
 ) -> PluginClient:
     machine = pools.machine
@@ -54,43 +54,48 @@ def open_line(
         caches=list(map(render, machine.caches)),
         cores=list(map(render, machine.cores)),
     )
-    allocations = list(map(_lent, held))
+    allocations = list(map(_as_allocation, held))
     setup = v1.Setup(VERSIONS, name, rules.config, described, render(pools.reserved), allocations, root)
     return PluginClient(path, rules, setup)
 
 
-def check_up(line: PluginClient, owed: Iterable[PluginLease], released: list[PluginLease]) -> Checkup:
+def check(
+    client: PluginClient, pending_releases: Iterable[PluginLease], released: list[PluginLease]
+) -> CheckResult:
     """Adds to `released` as it goes, so that those count even if the plugin fails later."""
-    stuck, patient_until = "", time.monotonic() + _BUSY_SECONDS
-    for lease in owed:
+    release_error = ""
+    retry_until = time.monotonic() + _BUSY_SECONDS
+    for lease in pending_releases:
         try:
-            _release(line, lease, patient_until)
+            _release(client, lease, retry_until)
             released.append(lease)
         except Failed as failure:
-            stuck = str(failure)
+            release_error = str(failure)
     listing = v1.ListDevicesRequest()
-    return Checkup(line.call("ListDevices", lambda stub: stub.list_devices(listing), _inventory), stuck)
+    return CheckResult(
+        client.call("ListDevices", lambda stub: stub.list_devices(listing), _inventory), release_error
+    )
 
 
 def admit(
-    line: PluginClient, container: Container, request: Request, counts: Mapping[str, int], free: list[str]
+    client: PluginClient, container: Container, request: Request, counts: Mapping[str, int], free: list[str]
 ) -> Admission:
     candidate = v1.Candidate(_container(container, request), {**counts}, free)
-    return line.call("Admit", lambda stub: stub.admit(candidate), _admission)
+    return client.call("Admit", lambda stub: stub.admit(candidate), _admission)
 
 
-def allocate(line: PluginClient, container: Container, grant: Grant, devices: tuple[str, ...]) -> Changes:
+def allocate(client: PluginClient, container: Container, grant: Grant, devices: tuple[str, ...]) -> Changes:
     allocation = v1.Allocation(
         _container(container, grant.request), list(devices), render(grant.cpus), render(grant.placement.mems)
     )
-    return line.call("Allocate", lambda stub: stub.allocate(allocation), _changes)
+    return client.call("Allocate", lambda stub: stub.allocate(allocation), _changes)
 
 
-def _release(line: PluginClient, lease: PluginLease, patient_until: float) -> None:
-    line.call("Release", lambda stub: stub.release(_lent(lease)), lambda _: None, patient_until)
+def _release(client: PluginClient, lease: PluginLease, retry_until: float) -> None:
+    client.call("Release", lambda stub: stub.release(_as_allocation(lease)), lambda _: None, retry_until)
 
 
-def _lent(lease: PluginLease) -> v1.Allocation:
+def _as_allocation(lease: PluginLease) -> v1.Allocation:
     return v1.Allocation(
         v1.Container(lease.id, lease.name, lease.namespace, lease.pod, lease.uid), [*lease.devices]
     )
@@ -102,15 +107,15 @@ def _container(container: Container, request: Request) -> v1.Container:
     return v1.Container(*names, {**pod.labels}, {**pod.annotations}, request.size.millicpus, request.pinned)
 
 
-def _a(kind: type[Kind], value: object) -> Kind:
+def _of_type(kind: type[Kind], value: object) -> Kind:
     """The decoder goes by the type on the wire, and not by the field's."""
     if not isinstance(value, kind):
         raise ValueError(f"{quoted(value)} is no {kind.__name__}")
     return value
 
 
-def _like(pattern: str, what: str, value: object) -> str:
-    if not re.fullmatch(pattern, text := _a(str, value)):
+def _matching(pattern: str, what: str, value: object) -> str:
+    if not re.fullmatch(pattern, text := _of_type(str, value)):
         raise ValueError(f"{quoted(value)} is no {what}")
     return text
 
@@ -121,37 +126,46 @@ def _inventory(reply: v1.Inventory | None) -> Inventory:
         raise ValueError(f"more than {_MOST_DEVICES} devices or {_MOST_LINKS} links")
     items = {}
     for device in reply.devices:
-        if (name := _like(_ID, "device id", device.id)) in items:
+        if (name := _matching(_ID, "device id", device.id)) in items:
             raise ValueError(f"device {name} is listed twice")
         items[name] = Item(
-            _like(plugins.NAME, "name for a pool", device.pool),
+            _matching(plugins.NAME, "name for a pool", device.pool),
             _reason(device.fault),
-            _like(_ADDRESS, "PCI address", device.pci_address),
-            UNKNOWN_NODE if device.numa_node is None else _a(int, device.numa_node),
+            _matching(_ADDRESS, "PCI address", device.pci_address),
+            UNKNOWN_NODE if device.numa_node is None else _of_type(int, device.numa_node),
         )
-    links = (Link(tuple(_a(str, each) for each in link.devices), _a(int, link.cost)) for link in reply.links)
+    links = (
+        Link(tuple(_of_type(str, each) for each in link.devices), _of_type(int, link.cost))
+        for link in reply.links
+    )
     return Inventory(items, tuple(links))
 
 
 def _reason(text: object) -> str:
-    return said(_a(str, text)) or ("it gives no reason" if text else "")
+    return shortened(_of_type(str, text)) or ("it gives no reason" if text else "")
 
 
 def _admission(reply: v1.Admission | None) -> Admission:
     reply = reply or v1.Admission()
-    devices = tuple(_a(str, each) for each in reply.preferred_devices)
-    return Admission(_reason(reply.refusal), devices, cpulist.parse(_a(str, reply.preferred_nodes)))
+    devices = tuple(_of_type(str, each) for each in reply.preferred_devices)
+    return Admission(_reason(reply.refusal), devices, cpulist.parse(_of_type(str, reply.preferred_nodes)))
 
 
 def _changes(reply: v1.Changes | None) -> Changes:
     reply = reply or v1.Changes()
     return Changes(
         _reason(reply.refusal),
-        tuple(_a(str, path) for path in reply.device_nodes),
-        {_a(str, name): _a(str, value) for name, value in reply.variables.items()},
+        tuple(_of_type(str, path) for path in reply.device_nodes),
+        {_of_type(str, name): _of_type(str, value) for name, value in reply.variables.items()},
         tuple(
-            Mount(_a(str, each.source), _a(str, each.destination or each.source), _a(bool, each.writable))
+            Mount(
+                _of_type(str, each.source),
+                _of_type(str, each.destination or each.source),
+                _of_type(bool, each.writable),
+            )
             for each in reply.mounts
         ),
-        rlimits.collect([(_a(str, kind), _a(str, limit)) for kind, limit in reply.rlimits.items()]),
+        rlimits.collect(
+            [(_of_type(str, kind), _of_type(str, limit)) for kind, limit in reply.rlimits.items()]
+        ),
     )

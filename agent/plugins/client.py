@@ -1,7 +1,7 @@
 """Calls to one plugin, with retries and a deadline.
 
 A handler must not let other events in, so the calls block. They run on a thread and a loop of their own,
-which the caller can walk away from whatever the plugin does.
+which the caller can abandon whatever the plugin does.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from grpclib.protocol import H2Protocol
 from agent.errors import quoted
 from agent.gen.rpc.bayplan.plugin import v1
 from agent.plugins import peer_auth
-from agent.plugins.errors import Failed, Fault, Late, said
+from agent.plugins.errors import Failed, Fault, Late, shortened
 from agent.policy.plugins import Plugin
 
 _PAUSES = (0.01, 0.03, 0.1)
@@ -36,7 +36,9 @@ Reply = TypeVar("Reply")
 Result = TypeVar("Result")
 
 
-class _Metered(H2Protocol):
+class _LimitedProtocol(H2Protocol):
+    """Closes the connection when a reply grows too large."""
+
     received = 0
 
     def data_received(self, data: bytes) -> None:
@@ -47,9 +49,9 @@ class _Metered(H2Protocol):
             super().data_received(data)
 
 
-class _Strict(ProtoCodec):
+class _StrictCodec(ProtoCodec):
     def decode(self, data: bytes, message_type: Any) -> Any:
-        Empty.FromString(data)  # betterproto2 takes a message that breaks off for a whole one
+        Empty.FromString(data)  # betterproto2 accepts a truncated message
         return super().decode(data, message_type)
 
 
@@ -57,16 +59,16 @@ class _Channel(Channel):
     """grpclib takes no open socket, and one that it opened by itself would go unchecked."""
 
     def __init__(self, connection: socket.socket) -> None:
-        super().__init__(codec=_Strict())
+        super().__init__(codec=_StrictCodec())
         self._connection: socket.socket | None = connection
-        self.meter = _Metered(Handler(), self._config, self._h2_config)
+        self.limited = _LimitedProtocol(Handler(), self._config, self._h2_config)
 
     async def _create_connection(self) -> H2Protocol:
         connection, self._connection = self._connection, None
         if connection is None:
             raise ConnectionResetError(0, "it hung up")
-        await self._loop.create_unix_connection(lambda: self.meter, sock=connection)
-        return self.meter
+        await self._loop.create_unix_connection(lambda: self.limited, sock=connection)
+        return self.limited
 
 
 class PluginClient:
@@ -74,7 +76,7 @@ class PluginClient:
         self._path, self._rules, self._setup = path, rules, setup
         self.deadline = 0.0  # by the monotonic clock
         self._channel: _Channel | None = None
-        self._step = self._setback = ""
+        self._step = self._last_error = ""
         self._loop = asyncio.new_event_loop()
         self._closed = asyncio.Event()
         threading.Thread(target=self._run, name=f"plugin {setup.name}", daemon=True).start()
@@ -88,21 +90,23 @@ class PluginClient:
     def call(
         self,
         step: str,
-        ask: Callable[[v1.PluginStub], Awaitable[Reply]],
+        send: Callable[[v1.PluginStub], Awaitable[Reply]],
         read: Callable[[Reply | None], Result],
-        patient_until: float = math.inf,
+        retry_until: float = math.inf,
     ) -> Result:
-        """`read` gets None if the plugin lacks the call, and may raise anything at a reply that is unfit.
+        """`read` gets None if the plugin lacks the call, and may raise anything at an invalid reply.
 
-        After `patient_until`, UNAVAILABLE is an error like any other.
+        After `retry_until`, UNAVAILABLE is an error like any other.
         """
-        self._step, self._setback = step, ""
-        future = asyncio.run_coroutine_threadsafe(self._persist(step, ask, read, patient_until), self._loop)
+        self._step, self._last_error = step, ""
+        future = asyncio.run_coroutine_threadsafe(
+            self._call_with_retries(step, send, read, retry_until), self._loop
+        )
         try:
             return future.result(max(self.deadline - time.monotonic(), 0))
         except TimeoutError:
             future.cancel()
-            raise Late(self._setback or f"has not answered {self._step} in time") from None
+            raise Late(self._last_error or f"has not answered {self._step} in time") from None
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
@@ -110,62 +114,64 @@ class PluginClient:
 
     async def _until_closed(self) -> None:
         await self._closed.wait()
-        self._hang_up()
+        self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._channel:
             self._channel.close()
         self._channel = None
 
-    async def _persist(
+    async def _call_with_retries(
         self,
         step: str,
-        ask: Callable[[v1.PluginStub], Awaitable[Any]],
+        send: Callable[[v1.PluginStub], Awaitable[Any]],
         read: Callable[[Any], Result],
-        patient_until: float,
+        retry_until: float,
     ) -> Result:
         pauses = itertools.chain(_PAUSES, itertools.repeat(_LONGEST_PAUSE))
         while True:
             try:
                 stub = await self._connected()
                 self._step = step
-                return read(await self._reply(ask(stub)))
+                return read(await self._reply(send(stub)))
             except GRPCError as error:
-                self._setback = f"has failed at {self._step}: {said(error.message or error.status.name)}"
-                if error.status != Status.UNAVAILABLE or (
-                    self._step == step and time.monotonic() > patient_until
-                ):
-                    raise (Failed if self._step == step else Fault)(self._setback) from None
+                self._last_error = (
+                    f"has failed at {self._step}: {shortened(error.message or error.status.name)}"
+                )
+                in_call = self._step == step  # and not in the Configure before it
+                if error.status != Status.UNAVAILABLE or (in_call and time.monotonic() > retry_until):
+                    kind = Failed if in_call else Fault
+                    raise kind(self._last_error) from None
             except (OSError, StreamTerminatedError) as error:
-                if self._channel and self._channel.meter.received > _MOST_BYTES:
+                if self._channel and self._channel.limited.received > _MOST_BYTES:
                     raise Fault(f"has answered {self._step} with more than {_MOST_BYTES >> 10} KiB") from None
-                self._setback = f"has hung up during {self._step}"
+                self._last_error = f"has hung up during {self._step}"
                 if not self._channel and isinstance(error, OSError):
-                    self._setback = f"cannot be reached at {self._path}: {error.strerror or error}"
+                    self._last_error = f"cannot be reached at {self._path}: {error.strerror or error}"
             except Fault:
                 raise
             except Exception as error:  # the decoders trust their input, and fail in any number of ways
-                why = said(str(error) or type(error).__name__)
+                why = shortened(str(error) or type(error).__name__)
                 raise Fault(f"has answered {self._step} with garbage ({why})") from None
-            self._hang_up()
+            self._disconnect()
             await asyncio.sleep(next(pauses))
 
-    async def _reply(self, asked: Awaitable[Reply]) -> Reply | None:
+    async def _reply(self, call: Awaitable[Reply]) -> Reply | None:
         assert self._channel
-        self._channel.meter.received = 0
+        self._channel.limited.received = 0
         try:
-            return await asked
+            return await call
         except GRPCError as error:
             if error.status != Status.UNIMPLEMENTED:
                 raise
             return None
 
     async def _connected(self) -> v1.PluginStub:
-        """Each connection may have a new process at its end, so each starts with the set-up."""
+        """Each connection may have a new process at its end, so each starts with Configure."""
         if self._channel:
             return v1.PluginStub(self._channel)
         self._step = "Configure"
-        self._channel = _Channel(await self._dial())
+        self._channel = _Channel(await self._open_socket())
         stub = v1.PluginStub(self._channel)
         agreement = await self._reply(stub.configure(self._setup))
         if not agreement or agreement.api_version not in self._setup.api_versions:
@@ -173,7 +179,7 @@ class PluginClient:
             raise Fault(f"speaks {version} of the plugin API, and bayplan {self._setup.api_versions[-1]}")
         return stub
 
-    async def _dial(self) -> socket.socket:
+    async def _open_socket(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.setblocking(False)

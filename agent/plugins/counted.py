@@ -15,7 +15,7 @@ _DRIVER = "vfio-pci"
 class Counted(Plugin):
     def configure(self, config: dict[str, Any], setup: v1.Setup) -> None:
         for name, pool in config.items():
-            if why := _mistake(pool):
+            if why := _config_error(pool):
                 raise Refuse(f"plugins.{setup.name}.config.{name} {why}")
         self._pools, self._root = config, setup.host_root
         self._held = {device for allocation in setup.allocations for device in allocation.devices}
@@ -24,7 +24,8 @@ class Counted(Plugin):
         return v1.Inventory([device for name in self._pools for device in self._devices(name)])
 
     def allocate(self, allocation: v1.Allocation) -> v1.Changes:
-        changes, given = v1.Changes(), dict[str, list[str]]()
+        changes = v1.Changes()
+        given: dict[str, list[str]] = {}
         known = {device.id: device for device in self.list_devices().devices}
         for name in allocation.devices:
             if (device := known.get(name)) is None or device.fault:
@@ -49,14 +50,14 @@ class Counted(Plugin):
                 yield v1.Device(address, name, self._fault(parent, address), address)
 
     def _numbered(self, pool: str, count: int) -> Iterator[v1.Device]:
-        """After the count is lowered, each one that is still out keeps a free one back."""
+        """After the count is lowered, a free one is withheld for each that is in use beyond the count."""
         names = [f"{pool}-{number}" for number in range(count)]
         beyond = sorted(
             it for it in self._held.difference(names) if re.fullmatch(f"{re.escape(pool)}-[0-9]+", it)
         )
-        kept = dict(zip((it for it in reversed(names) if it not in self._held), beyond, strict=False))
+        withheld = dict(zip((it for it in reversed(names) if it not in self._held), beyond, strict=False))
         for name in names:
-            fault = f"{kept[name]}, which is beyond the count, is in use" if name in kept else ""
+            fault = f"{withheld[name]}, which is beyond the count, is in use" if name in withheld else ""
             yield v1.Device(name, pool, fault)
 
     def _fault(self, parent: str, address: str) -> str:
@@ -82,7 +83,7 @@ class Counted(Plugin):
             return ""
 
 
-def _mistake(pool: object) -> str:
+def _config_error(pool: object) -> str:
     if not isinstance(pool, dict) or len(pool.keys() & _SOURCES) != 1:
         return "must be a table with one of count, ids and functions_of"
     if unknown := sorted(pool.keys() - {*_SOURCES, "variable"}):

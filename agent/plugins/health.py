@@ -1,9 +1,10 @@
-"""The plugins' problems.
+"""Lists what is wrong with the plugins, as problems.
 
 Waiting for a plugin here would hold up containers. So these give what was last seen, and have the plugins
 checked in the background for the next time.
 """
 
+import math
 import os
 import time
 from collections import Counter
@@ -28,19 +29,20 @@ def problems(manager: PluginManager) -> list[Problem]:
     names = sorted(filter(manager.exists, known))
     found = _faults(manager, names)
     for name in names:
-        for sentence in manager.standing(name).unhealthy_devices:
+        for sentence in manager.health_of(name).unhealthy_devices:
             found.append(Problem(Reason.DEVICE_UNHEALTHY, f"plugin {name}: {sentence}"))
-        if unreleased[name] and (why := manager.stuck.get(name)):
-            waiting = counted(unreleased[name], "container")
-            message = f"plugin {name} {why}; what {waiting} had is kept from others until that works"
+        if unreleased[name] and (why := manager.release_errors.get(name)):
+            containers = counted(unreleased[name], "container")
+            message = f"plugin {name} {why}; what {containers} had is kept from others until that works"
             found.append(Problem(Reason.PLUGIN_RELEASE_FAILED, message))
     return found
 
 
 def _faults(manager: PluginManager, names: list[str]) -> list[Problem]:
-    found, refused = [], "containers that need it are refused"
+    found = []
+    refused = "containers that need it are refused"
     for name in names:
-        health, path = manager.standing(name), manager.path(name)
+        health, path = manager.health_of(name), manager.path(name)
         if not os.path.exists(path):
             remedy = f"start it, or remove [plugins.{name}]"
             found.append(Problem(Reason.PLUGIN_MISSING, f"plugin {name} has no socket at {path}", remedy))
@@ -49,7 +51,7 @@ def _faults(manager: PluginManager, names: list[str]) -> list[Problem]:
             found.append(Problem(Reason.PLUGIN_FAILED, f"plugin {name} {health.fault}; {refused}"))
         elif time.time() < health.blocked_until and not health.blocked_pod:
             found.append(Problem(Reason.PLUGIN_SLOW, f"plugin {name} keeps answering too late; {refused}"))
-        if time.monotonic() > manager.checked.get(name, -1e9) + FRESH_SECONDS:
-            manager.wanted.add(name)
+        if time.monotonic() > manager.checked_at.get(name, -math.inf) + FRESH_SECONDS:
+            manager.to_check.add(name)
     manager.wake()
     return found

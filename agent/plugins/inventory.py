@@ -29,13 +29,15 @@ class Inventory(NamedTuple):
     def unhealthy_devices(self) -> tuple[str, ...]:
         found = [f"device {name} is unhealthy: {it.fault}" for name, it in self.items.items() if it.fault]
         more = len(found) - _SHOWN
-        return (*found[:_SHOWN], *[f"{more} more of its devices are unhealthy"] * (more > 0))
+        if more > 0:
+            return (*found[:_SHOWN], f"{more} more of its devices are unhealthy")
+        return tuple(found)
 
 
 class PluginPools:
     """What one container may choose from. Raises Refusal if that is too little.
 
-    Call it after the releases: a device that is still on loan is not free, even if its container has gone.
+    Call it after the releases: a device that is still leased is not free, even if its container has gone.
     """
 
     def __init__(
@@ -43,19 +45,19 @@ class PluginPools:
     ) -> None:
         self._plugin, self._inventory, self._counts, self._ledger = plugin, inventory, counts, ledger
         self._held = device_selection.held(ledger)
-        self._lent = {
-            d for lease in ledger.leases.rows.values() if lease.plugin == plugin for d in lease.devices
+        self._leased = {
+            name for lease in ledger.leases.rows.values() if lease.plugin == plugin for name in lease.devices
         }
-        own = {member.key for grant in ledger.grants.of_pod(uid) for member in grant.placement.devices}
+        own = {device.key for grant in ledger.grants.of_pod(uid) for device in grant.placement.devices}
         others = self._held - own
-        roomy = Counter(
+        without_other_pods = Counter(
             item.pool
             for name, item in inventory.items.items()
             if not item.fault
-            and (name not in self._lent or records.plugin_device_name(plugin, name) in others)
+            and (name not in self._leased or records.plugin_device_name(plugin, name) in others)
         )
         # Whether it could have all that it asks for without the other pods.
-        self._shortage = NoRoom if roomy >= Counter(counts) else Refusal
+        self._shortage = NoRoom if without_other_pods >= Counter(counts) else Refusal
         self.free = [name for pool, number in counts.items() for name in self._free_in(pool, number)]
 
     def _is_held(self, name: str) -> bool:
@@ -64,8 +66,8 @@ class PluginPools:
     def _free_in(self, pool: str, number: int) -> list[str]:
         items = {name: item for name, item in self._inventory.items.items() if item.pool == pool}
         unheld = [name for name in items if not self._is_held(name)]
-        sick = [name for name in unheld if items[name].fault]
-        free = [name for name in unheld if not items[name].fault and name not in self._lent]
+        unhealthy = [name for name in unheld if items[name].fault]
+        free = [name for name in unheld if not items[name].fault and name not in self._leased]
         if len(free) >= number:
             return free
         asks = f"it asks for {counted(number, 'device')} of pool {self._plugin}/{pool}"
@@ -75,8 +77,8 @@ class PluginPools:
             raise Refusal(f"{asks}, but the plugin has no such pool on this node; {remedy}")
         parts = {
             "held by other containers": len(items) - len(unheld),
-            f"unhealthy ({items[sick[0]].fault if sick else ''})": len(sick),
-            "yet to be released by the plugin": len(unheld) - len(sick) - len(free),
+            f"unhealthy ({items[unhealthy[0]].fault if unhealthy else ''})": len(unhealthy),
+            "yet to be released by the plugin": len(unheld) - len(unhealthy) - len(free),
         }
         taken = [f"{n} {'is' if n == 1 else 'are'} {why}" for why, n in parts.items() if n]
         of_which = f", of which {listed(taken, 'and')}" if taken else ""
@@ -91,28 +93,35 @@ class PluginPools:
             for link in self._inventory.links
         )
 
-    def picks(
+    def pool_requests(
         self, preferred: Collection[str], locate: Callable[[str], Site | None]
     ) -> list[DevicePoolRequest]:
         """Of devices that differ only in name, a few stand for all, which keeps a large pool quick."""
-        free, found = set(self.free), []
-        waiting = {path: key for key, claim in self._ledger.claims.rows.items() for path in claim.devices}
+        free = set(self.free)
+        found = []
+        claimed_by = {path: key for key, claim in self._ledger.claims.rows.items() for path in claim.devices}
         linked: dict[str, list[int]] = {}
         for index, link in enumerate(self._inventory.links):
             for name in link.between:
                 linked.setdefault(name, []).append(index)
         for pool, number in self._counts.items():
-            members, liked, seen = [], [], Counter[object]()
+            devices = []
+            preferred_paths = []
+            seen = Counter[object]()
             for name, item in self._inventory.items.items():
                 # Those that are held show what a strict policy could expect of an empty machine.
                 if item.pool != pool or not (name in free or self._is_held(name)):
                     continue
                 site = (locate(item.address) if item.address else None) or Site("", item.node)
-                member = records.plugin_device(self._plugin, name, site)
-                state = name in free, name in preferred, waiting.get(member.device.path)
-                seen[kind := (site.node, site.path[:-1], tuple(linked.get(name, ())), state)] += 1
+                device = records.plugin_device(self._plugin, name, site)
+                state = name in free, name in preferred, claimed_by.get(device.device.path)
+                kind = site.node, site.path[:-1], tuple(linked.get(name, ())), state
+                seen[kind] += 1
                 if seen[kind] <= number:
-                    members.append(member)
-                    liked += [member.device.path] * (name in preferred)
-            found.append(DevicePoolRequest(f"{self._plugin}/{pool}", number, tuple(members), tuple(liked)))
+                    devices.append(device)
+                    if name in preferred:
+                        preferred_paths.append(device.device.path)
+            found.append(
+                DevicePoolRequest(f"{self._plugin}/{pool}", number, tuple(devices), tuple(preferred_paths))
+            )
         return found

@@ -16,11 +16,11 @@ from agent.state.transaction import Store
 from agent.workload import Pod
 
 if TYPE_CHECKING:
-    from agent.plugins.calls import Checkup
+    from agent.plugins.calls import CheckResult
     from agent.plugins.client import PluginClient
 
-# For a check that no container waits for. It leaves a plugin time to start.
-PATIENCE_SECONDS = 10.0
+# For a check that no container waits for. It gives a plugin time to start.
+BACKGROUND_CHECK_SECONDS = 10.0
 
 _UNLISTED = Plugin()
 
@@ -30,25 +30,25 @@ log = logging.getLogger(__name__)
 class Check:
     """One round of releases and a look at the devices. It touches no ledger, so any thread may run it."""
 
-    def __init__(self, dial: "Callable[[], PluginClient]", owed: list[PluginLease]) -> None:
-        self.dial, self._owed = dial, owed
+    def __init__(self, connect: "Callable[[], PluginClient]", pending_releases: list[PluginLease]) -> None:
+        self.connect, self._pending_releases = connect, pending_releases
         self.released: list[PluginLease] = []
-        self.outcome: Checkup | Fault = Fault("could not be checked, for a bug in bayplan")
+        self.outcome: CheckResult | Fault = Fault("could not be checked, for a bug in bayplan")
         self.done = threading.Event()
 
-    def run(self, line: "PluginClient") -> None:
+    def run(self, client: "PluginClient") -> None:
         from agent.plugins import calls
 
         try:
-            self.outcome = calls.check_up(line, self._owed, self.released)
+            self.outcome = calls.check(client, self._pending_releases, self.released)
         except Fault as fault:
             self.outcome = fault
 
-    def run_alone(self, seconds: float) -> None:
+    def connect_and_run(self, seconds: float) -> None:
         try:
-            with self.dial() as line:
-                line.deadline = time.monotonic() + seconds
-                self.run(line)
+            with self.connect() as client:
+                client.deadline = time.monotonic() + seconds
+                self.run(client)
         finally:
             self.done.set()
 
@@ -56,10 +56,10 @@ class Check:
 class PluginManager:
     def __init__(self, environment: Environment, store: Store) -> None:
         self._store, self.environment, self.ledger = store, environment, store.ledger
-        self.wanted: set[str] = set()  # those to check soon, whether or not they are owed anything
-        self.checked: dict[str, float] = {}  # when, by the monotonic clock
-        self.running: dict[str, Check] = {}  # in the background; a plugin never has two conversations at once
-        self.stuck: dict[str, str] = {}  # why a release has failed
+        self.to_check: set[str] = set()  # those to check soon, with or without a pending release
+        self.checked_at: dict[str, float] = {}  # when, by the monotonic clock
+        self.running: dict[str, Check] = {}  # in the background; a plugin never has two checks at once
+        self.release_errors: dict[str, str] = {}  # why a release has failed
         self.wake: Callable[[], None] = lambda: None
 
     @property
@@ -78,79 +78,93 @@ class PluginManager:
     def expect(self, pod: Pod) -> None:
         """Has a new pod's plugins started, and gRPC imported, while the runtime is busy with its sandbox."""
         names = resolve.possible_plugins(pod, self.environment.config)
-        self.wanted.update(filter(self.exists, names))
+        self.to_check.update(filter(self.exists, names))
 
     def pending_releases(self) -> list[PluginLease]:
-        return [] if self.observing else [it for it in self.ledger.leases.rows.values() if not self._used(it)]
+        return [] if self.observing else self._unused_leases()
 
-    def forgive(self) -> None:
-        """An observer has nothing released, so the loans that it has adopted would never end."""
-        for lease in [it for it in self.ledger.leases.rows.values() if not self._used(it)]:
+    def drop_unused_leases(self) -> None:
+        """An observer has nothing released, so the leases that it has adopted would never end."""
+        for lease in self._unused_leases():
             self.ledger.leases.put(lease.key, None)
 
-    def _used(self, lease: PluginLease) -> bool:
+    def _unused_leases(self) -> list[PluginLease]:
+        return [lease for lease in self.ledger.leases.rows.values() if not self._is_in_use(lease)]
+
+    def _is_in_use(self, lease: PluginLease) -> bool:
         grant = self.ledger.grants.rows.get(lease.id)
         return bool(grant and any(each.plugin == lease.plugin for each in grant.allocations))
 
     def due(self) -> set[str]:
-        """The plugins that need a check. Before the runtime is heard, what is in use is not known."""
-        if not (self.wanted or self.ledger.leases.rows) or not self.ledger.node_state.synchronized:
+        """The plugins that need a check. Before the runtime has listed its containers, none does."""
+        if not (self.to_check or self.ledger.leases.rows) or not self.ledger.node_state.synchronized:
             return set()
-        return self.wanted | {
-            n for n in {lease.plugin for lease in self.pending_releases()} if os.path.exists(self.path(n))
-        }
+        releasing = {lease.plugin for lease in self.pending_releases()}
+        return self.to_check | {name for name in releasing if os.path.exists(self.path(name))}
 
     def prepare(self, name: str) -> Check:
         held = [
-            lease for lease in self.ledger.leases.rows.values() if lease.plugin == name and self._used(lease)
+            lease
+            for lease in self.ledger.leases.rows.values()
+            if lease.plugin == name and self._is_in_use(lease)
         ]
-        facts = self.path(name), name, self.rules(name), self.environment.pools, self.environment.root, held
+        arguments = (
+            self.path(name),
+            name,
+            self.rules(name),
+            self.environment.pools,
+            self.environment.root,
+            held,
+        )
 
-        def dial() -> "PluginClient":
+        def connect() -> "PluginClient":
             from agent.plugins import calls
 
-            return calls.open_line(*facts)
+            return calls.new_client(*arguments)
 
-        return Check(dial, [lease for lease in self.pending_releases() if lease.plugin == name])
+        return Check(connect, [lease for lease in self.pending_releases() if lease.plugin == name])
 
     def start(self, name: str) -> Check:
-        """In the background. `collect` takes the result in."""
+        """In the background. `collect` records the result."""
         if name not in self.running:
             check = self.running[name] = self.prepare(name)
-            seconds = max(PATIENCE_SECONDS, self.rules(name).timeout_seconds)
-            threading.Thread(target=check.run_alone, args=(seconds,), daemon=True).start()
+            seconds = max(BACKGROUND_CHECK_SECONDS, self.rules(name).timeout_seconds)
+            threading.Thread(target=check.connect_and_run, args=(seconds,), daemon=True).start()
         return self.running[name]
 
     def collect(self, name: str) -> None:
         if (check := self.running.get(name)) and check.done.is_set():
-            self.conclude(name, self.running.pop(name))
-            self.wanted.discard(name)
+            self.record_check(name, self.running.pop(name))
+            self.to_check.discard(name)
 
-    def conclude(self, name: str, check: Check) -> None:
+    def record_check(self, name: str, check: Check) -> None:
         for lease in check.released:
             # One that was only presumed gone may have turned up meanwhile.
-            if not self._used(lease):
+            if not self._is_in_use(lease):
                 self._store.commit_now(self.ledger.leases, lease.key, None)
-        outcome, before = check.outcome, self.standing(name).fault
-        self.checked[name] = time.monotonic()
+        outcome = check.outcome
+        before = self.health_of(name).fault
+        self.checked_at[name] = time.monotonic()
         if isinstance(outcome, Fault):
-            self.note(name, fault=str(outcome), slow=isinstance(outcome, Late))
+            self.update_health(name, fault=str(outcome), slow=isinstance(outcome, Late))
         else:
-            self.note(name, fault="", slow=False, unhealthy_devices=outcome.inventory.unhealthy_devices)
-            self.stuck[name] = outcome.stuck
-        if (fault := self.standing(name).fault) != before:
+            self.update_health(
+                name, fault="", slow=False, unhealthy_devices=outcome.inventory.unhealthy_devices
+            )
+            self.release_errors[name] = outcome.release_error
+        if (fault := self.health_of(name).fault) != before:
             log.log(logging.ERROR if fault else logging.INFO, "plugin %s %s", name, fault or "answers again")
 
-    def standing(self, name: str) -> PluginHealth:
-        found, boot = self.ledger.plugin_health.rows.get(name), self.ledger.node_state.boot
+    def health_of(self, name: str) -> PluginHealth:
+        found = self.ledger.plugin_health.rows.get(name)
+        boot = self.ledger.node_state.boot
         return found if found and found.boot == boot else PluginHealth(boot)
 
-    def note(self, name: str, **news: Any) -> None:
-        health = self.standing(name)._replace(**news)
-        self._store.commit_now(
-            self.ledger.plugin_health, name, None if health == PluginHealth(health.boot) else health
-        )
+    def update_health(self, name: str, **fields: Any) -> None:
+        health = self.health_of(name)._replace(**fields)
+        healthy = health == PluginHealth(health.boot)
+        self._store.commit_now(self.ledger.plugin_health, name, None if healthy else health)
 
-    def lend(self, lease: PluginLease) -> bool:
-        """Whether it is on record."""
+    def record_lease(self, lease: PluginLease) -> bool:
+        """Returns whether it was stored."""
         return self._store.commit_now(self.ledger.leases, lease.key, lease)

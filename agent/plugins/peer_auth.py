@@ -1,4 +1,4 @@
-"""Who is at the other end of a plugin's socket.
+"""Checks which user and unit serve a plugin's socket.
 
 SO_PEERCRED names whoever called listen(), which under socket activation is systemd. With SO_PASSCRED the
 kernel names the process that wrote each message instead, and an HTTP/2 server writes first.
@@ -25,12 +25,12 @@ class Peer(NamedTuple):
 
 def peek(connection: socket.socket) -> Peer:
     """For a readable socket on which SO_PASSCRED was set before it connected. It consumes nothing."""
-    start, notes, _, _ = connection.recvmsg(4, socket.CMSG_SPACE(_UCRED.size), socket.MSG_PEEK)
+    start, ancillary, _, _ = connection.recvmsg(4, socket.CMSG_SPACE(_UCRED.size), socket.MSG_PEEK)
     if not start:
         raise ConnectionResetError(0, "it hung up")
     if len(start) == 4 and start[3] != _SETTINGS:
         raise Fault("does not speak gRPC")
-    pid, uid, _ = _UCRED.unpack(next(data for _, kind, data in notes if kind == socket.SCM_CREDENTIALS))
+    pid, uid, _ = _UCRED.unpack(next(data for _, kind, data in ancillary if kind == socket.SCM_CREDENTIALS))
     if (cgroups := files.read(f"/proc/{pid}/cgroup")) is None and pid:
         raise ConnectionResetError(0, "its process has ended")
     return Peer(uid, unit_of(cgroups or ""))

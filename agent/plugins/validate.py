@@ -1,4 +1,4 @@
-"""Holds what a plugin would change in a container against what the admin allows it."""
+"""Checks a plugin's changes to a container against what the configuration permits, and applies them."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from agent.policy.rlimits import Limit
 from agent.policy.values import matches
 from agent.workload import PLACEMENT_MOUNT, Runtime
 
-_MOST = 256  # changes of each kind
+_MOST_CHANGES = 256  # changes of each kind
 _LONGEST_VALUE = 16384
 
 
@@ -39,15 +39,17 @@ def applied(
     """Raises Refusal unless all of them may be made."""
     name, request = start.plugin, grant.request
     try:
-        if max(map(len, changes[1:])) > _MOST:
-            raise ValueError(f"it makes more than {_MOST} changes of one kind; report that to its maker")
+        if max(map(len, changes[1:])) > _MOST_CHANGES:
+            raise ValueError(
+                f"it makes more than {_MOST_CHANGES} changes of one kind; report that to its maker"
+            )
         nodes = tuple(_node(path, name, rules, environment) for path in dict.fromkeys(changes.nodes))
         device_pools.check_unpooled(nodes, environment.config, environment.device, environment.locator)
         for variable, value in changes.variables.items():
             _check_variable(variable, value, name, rules)
         mounts = tuple(_mount(mount, name, rules, environment.root) for mount in changes.mounts)
         _check_rlimits(changes.rlimits, name, rules, environment, runtime)
-        _check_alone(grant, changes, nodes, mounts)
+        _check_no_conflict(grant, changes, nodes, mounts)
     except (ValueError, Refusal) as error:
         raise Refusal(f"plugin {name} may not make its changes: {error}") from None
     # A limit that the pod or its profile has chosen stays.
@@ -60,10 +62,8 @@ def applied(
         variables=changes.variables,
         mounts=mounts,
     )
-    return grant._replace(
-        request=request._replace(devices=request.devices + added, rlimits={**request.rlimits, **limits}),
-        allocations=(*grant.allocations, allocation),
-    )
+    request = request._replace(devices=request.devices + added, rlimits={**request.rlimits, **limits})
+    return grant._replace(request=request, allocations=(*grant.allocations, allocation))
 
 
 def _node(path: str, name: str, rules: Plugin, environment: Environment) -> Device:
@@ -75,7 +75,7 @@ def _node(path: str, name: str, rules: Plugin, environment: Environment) -> Devi
 
 
 def _check_variable(variable: str, value: str, name: str, rules: Plugin) -> None:
-    # To NRI, a name that starts with a hyphen is an order to remove a variable.
+    # To NRI, a name that starts with a hyphen means to remove a variable.
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]{0,127}", variable) or variable.startswith("BAYPLAN_"):
         raise ValueError(f"no plugin can set a variable {quoted(variable)}; have it use another name")
     if not matches(variable, rules.variables):
@@ -96,10 +96,12 @@ def _mount(mount: Mount, name: str, rules: Plugin, root: str) -> Mount:
         if (
             devices.is_allowed(destination, [rule.destination]) if rule.destination else destination == source
         )
-        and rule.writable >= mount.writable
+        and (rule.writable or not mount.writable)
     ]
     if not devices.is_allowed(source, fitting):
-        entry = source + f":{destination}" * (destination != source) + ":rw" * mount.writable
+        entry = source if destination == source else f"{source}:{destination}"
+        if mount.writable:
+            entry += ":rw"
         raise ValueError(f"mount {quoted(entry)} is not allowed; add it to plugins.{name}.mounts")
     root = os.path.realpath(root).rstrip("/")
     try:
@@ -109,13 +111,13 @@ def _mount(mount: Mount, name: str, rules: Plugin, root: str) -> Mount:
                 f"{source} links to {quoted(real.removeprefix(root))}, which is not allowed; add that to "
                 f"plugins.{name}.mounts"
             )
-        _check_settled(root, real)
+        _check_not_replaceable(root, real)
     except OSError as error:
         raise ValueError(f"{source} cannot be mounted: {error.strerror}; create it") from None
     return mount._replace(source=real.removeprefix(root))
 
 
-def _check_settled(root: str, path: str) -> None:
+def _check_not_replaceable(root: str, path: str) -> None:
     """The runtime mounts it later, so nobody but root may be able to put a link in its way meanwhile."""
     trusted = 0, os.geteuid()
     while (folder := path.rpartition("/")[0]) != root:
@@ -145,7 +147,7 @@ def _check_rlimits(
         raise ValueError(f"{runtime.name} {runtime.version} ignores rlimits from NRI; upgrade it")
 
 
-def _check_alone(
+def _check_no_conflict(
     grant: Grant, changes: Changes, nodes: tuple[Device, ...], mounts: tuple[Mount, ...]
 ) -> None:
     """Whichever of two changes to one thing won, somebody would be wrong about the container."""

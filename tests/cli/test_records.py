@@ -165,7 +165,7 @@ def journal(host, caplog):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(str(host.folder / "journal"))
         listener.setblocking(False)
-        handler = logs.Journal(listener.getsockname())
+        handler = logs.JournalHandler(listener.getsockname())
         caplog.set_level(logging.INFO, logs.log.name)
         logs.log.addHandler(handler)
         yield receive

@@ -84,7 +84,7 @@ def test_a_client_that_never_pauses_does_not_shut_another_out(agent, listener, d
                 eager.recv(100)
 
     server.on_request = again
-    server.attend()
+    server.serve_waiting()
     assert heard(other) == [OK]
     assert len(answered) < 50_000
     server.close()
@@ -97,12 +97,12 @@ def test_a_reply_that_does_not_fit_the_socket_is_sent_in_pieces_and_never_cut_by
     monkeypatch.setattr(server.doors, "handle", lambda *_: (protocol.OK, body))
     reader, frames = protocol.Reader(), []
     while not frames:
-        server.attend()
+        server.serve_waiting()
         frames = reader.feed(door.recv(1 << 20))
     assert frames == [(protocol.OK, body)]
 
     door.sendall(GREETING)
-    server.attend()
+    server.serve_waiting()
     received = door.recv(1 << 20)
     server.close()
     received += door.makefile("rb").read()

@@ -69,7 +69,7 @@ class Saboteur:
         self._surround(socket.socket, "send", "at a reply")
         if dials.hasty:
             background._RECHECKS = (0.01,)
-        connect, handle, leave = sqlite3.connect, Dispatcher.handle, ServeLoop.leave
+        connect, handle, leave = sqlite3.connect, Dispatcher.handle, ServeLoop.stop
 
         def traced_connect(*arguments, **options):
             connection = connect(*arguments, **options)
@@ -90,7 +90,7 @@ class Saboteur:
             time.sleep(0.002)  # the decision is made; this widens the gap before the goodbye
             leave(service)
 
-        sqlite3.connect, Dispatcher.handle, ServeLoop.leave = traced_connect, watched_handle, slow_leave
+        sqlite3.connect, Dispatcher.handle, ServeLoop.stop = traced_connect, watched_handle, slow_leave
 
     def _surround(self, owner, name, place, path_of=None):
         original = getattr(owner, name)

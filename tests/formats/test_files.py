@@ -73,7 +73,7 @@ def test_notification_records(tmp_path):
 
 def test_subscriptions():
     found = subscriptions._load(str(EVERY_FIELD / subscriptions.FILE))
-    assert found == {"id-1": "2-3+", "id-2": "+4-15", "id-3": subscriptions._OWED}
+    assert found == {"id-1": "2-3+", "id-2": "+4-15", "id-3": subscriptions._PENDING}
 
 
 def test_the_containers_that_an_oci_client_let_through(tmp_path):

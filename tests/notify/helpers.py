@@ -81,7 +81,7 @@ class Agent(DirectRuntime):
         service = self._loop = ServeLoop(EventServer(self.engine, events), control)
         self.serving = portal.start_task_soon(service.run)
         stack.callback(self.serving.result, 120)
-        stack.callback(portal.call, service.leave)
+        stack.callback(portal.call, service.stop)
         self.call(protocol.CONFIGURE, self.greeting)
 
     def _listen(self, name):

@@ -26,7 +26,7 @@ def bench(host, agent, scripted, monkeypatch):  # noqa: F811
     """With the scripted plugin as x, and the devices that every machine has."""
     lookup = device_nodes.lookup
     monkeypatch.setattr(device_nodes, "lookup", lambda _, path: lookup("/", path))
-    monkeypatch.setattr(manager, "PATIENCE_SECONDS", 0)  # which leaves it to timeout_seconds
+    monkeypatch.setattr(manager, "BACKGROUND_CHECK_SECONDS", 0)  # which leaves it to timeout_seconds
     made = Bench(host, agent)
     made.plug("x", scripted.path)
     made.script()

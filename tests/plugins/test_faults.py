@@ -18,8 +18,8 @@ HASTY = {"timeout_seconds": 0.3, "required": True}
 
 @pytest.fixture(autouse=True)
 def long_memory(monkeypatch):
-    monkeypatch.setattr(admission, "FIRST_BAN_SECONDS", 300)
-    monkeypatch.setattr(admission, "GLANCE_EVERY_SECONDS", 300)
+    monkeypatch.setattr(admission, "FIRST_BLOCK_SECONDS", 300)
+    monkeypatch.setattr(admission, "QUICK_CHECK_EVERY_SECONDS", 300)
 
 
 def test_a_transient_failure_and_a_crash_are_retried(bench, scripted):

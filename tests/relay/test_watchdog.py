@@ -25,7 +25,7 @@ def got_keepalive(notify_socket) -> bool:
 def test_systemd_gets_keepalives_while_idle_or_working_but_not_in_a_hang_or_endless_loop(home, monkeypatch):
     async def live(notify_socket, watchdog):
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(loop.show_life, watchdog)
+            tasks.start_soon(loop.feed_watchdog, watchdog)
             for _ in range(2):
                 await anyio.wait_readable(notify_socket)
                 assert got_keepalive(notify_socket)
