@@ -68,7 +68,7 @@ class Saboteur:
         self._surround(Undo, "_append", "at a file write")
         self._surround(socket.socket, "send", "at a reply")
         if dials.hasty:
-            background._RECHECKS = (0.01,)
+            background._RECHECK_DELAYS = (0.01,)
         connect, handle, leave = sqlite3.connect, Dispatcher.handle, ServeLoop.stop
 
         def traced_connect(*arguments, **options):
