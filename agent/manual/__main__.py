@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from agent.cli import main, outline, shells
+from agent.cli import main, parsers
 from agent.manual import pages
 
 _SCRIPT_PATHS = {
@@ -14,9 +14,8 @@ _SCRIPT_PATHS = {
 
 
 def write(folder: Path) -> None:
-    root = outline.of(main.parser())
-    texts = {f"man/man1/{name}.1": text for name, text in pages.by_name(root).items()}
-    texts |= {path: shells.SCRIPTS[shell](root) for shell, path in _SCRIPT_PATHS.items()}
+    texts = {f"man/man1/{name}.1": text for name, text in pages.by_name(main.parser()).items()}
+    texts |= {path: parsers.completion_script(main.parser(), shell) for shell, path in _SCRIPT_PATHS.items()}
     for path, text in texts.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, encoding="utf-8")

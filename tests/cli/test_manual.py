@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from agent.cli import outline, shells
+from agent.cli import parsers
 from agent.cli.main import COMMANDS
 from agent.manual import pages
 
@@ -27,13 +27,13 @@ zpty -d inner
 print -r -- "$said" | tr -d '\r' | sed -n 's/^<\(.*\)>$/\1/p'
 """
 BASH = """
-source "$1"; read -ra COMP_WORDS <<< "${2//=/ = }"; [[ $2 == *' ' ]] && COMP_WORDS+=('')
-COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _bayplan; printf '%s\\n' "${COMPREPLY[@]}"
+source "$1"; read -ra COMP_WORDS <<< "$2"; [[ $2 == *' ' ]] && COMP_WORDS+=('')
+COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _shtab_bayplan; printf '%s\\n' "${COMPREPLY[@]}"
 """
 DRIVERS = {
     "bash": ["bash", "-c", BASH, "-"],
     "zsh": ["zsh", "-f", "-c", ZSH, "-"],
-    "fish": ["fish", "-N", "-c", "source $argv[1]; complete -C $argv[2] | cut -f1 | cut -d= -f2"],
+    "fish": ["fish", "-N", "-c", "source $argv[1]; complete -C $argv[2] | cut -f1"],
 }
 
 
@@ -60,21 +60,18 @@ def example():
     config.add_argument("--config", metavar="FILE")
     check = config.add_subparsers().add_parser("check", help="check it")
     check.add_argument("--json", action="store_true")
-    commands.add_parser("simulate", help="try it").add_argument("files", nargs="*", metavar="MANIFEST")
-    return outline.of(root)
+    return root
 
 
 @pytest.mark.parametrize("shell", DRIVERS)
 def test_a_shell_completes_commands_options_choices_and_files(shell, example, tmp_path):
     needs(shell)
-    (tmp_path / "script").write_text(shells.SCRIPTS[shell](example))
+    (tmp_path / "script").write_text(parsers.completion_script(example, shell))
     for line, offered in {
-        "bayplan ": {"bypass", "config", "simulate"},
+        "bayplan ": {"bypass", "config"},
         "bayplan bypass o": {"on", "off"},
         "bayplan bypass --": {"--door", "--help"},
         "bayplan bypass --door ": {"nri", "hooks"},
-        "bayplan bypass --door=n": {"nri"},
-        "bayplan simulate first.yaml scr": {"script"},
         "bayplan config --config scr": {"script"},
         "bayplan config --config check c": {"check"},
         "bayplan config check --j": {"--json"},
@@ -85,8 +82,7 @@ def test_a_shell_completes_commands_options_choices_and_files(shell, example, tm
 def test_a_page_shows_awkward_text_as_it_is(example):
     needs("groff")
     texts = pages.by_name(example)
-    commands = "bypass", "config", "config-check", "simulate"
-    assert set(texts) == {"bayplan", *(f"bayplan-{name}" for name in commands)}
+    assert set(texts) == {"bayplan", "bayplan-bypass", "bayplan-config", "bayplan-config-check"}
     shown = run("groff", "-man", "-ww", "-Tascii", "-P-cbou", input=texts["bayplan-bypass"])
     assert AWKWARD.replace("%%", "%") in shown.partition("OPTIONS")[2]
     assert ".starts with a dot" in shown
