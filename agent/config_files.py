@@ -64,7 +64,8 @@ def complete(loaded: Config, paths: Paths) -> Config:
     reserved = loaded.cpu.reserved
     if reserved is None:
         reserved = kubelet.reserved_cpus(paths.host_root, paths.kubelet_config)
-    return loaded._replace(paths=paths, cpu=loaded.cpu._replace(reserved=reserved))
+    cpu = loaded.cpu._replace(reserved=reserved)
+    return loaded._replace(paths=paths, cpu=cpu)
 
 
 def last_good(main: str) -> dict[str, str] | None:
@@ -99,7 +100,7 @@ def find_paths(main: str) -> Paths:
 class Source:
     """The configuration in force: the files if they are right, else the last ones that were."""
 
-    _held = False
+    _frozen = False
 
     def __init__(self, main: str) -> None:
         """Raises SetupError if the files are wrong and none were ever right."""
@@ -114,14 +115,14 @@ class Source:
             if (saved := last_good(main)) is None:
                 raise
             self._config = config.parse(saved)
-            self._complain(error)
+            self._set_problem(error)
         # Sockets and state are open by now, so a change of paths waits for a restart.
         run_dir, state_dir = files.installed(self._config.paths.run_dir, self._config.paths.state_dir)
         self.paths = self._config.paths._replace(run_dir=run_dir, state_dir=state_dir)
         self._config = complete(self._config, self.paths)
 
     def current(self) -> Config:
-        if not self._held and (stamp := self._stat()) != self._stamp:
+        if not self._frozen and (stamp := self._stat()) != self._stamp:
             self._stamp = stamp
             try:
                 texts = read(self._main)
@@ -129,17 +130,17 @@ class Source:
                 self._texts, self.problem = texts, ""
                 self.remember()
             except SetupError as error:
-                self._complain(error)
+                self._set_problem(error)
         return self._config
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """Within the block, the files are not looked at again."""
-        self._held = True
+        self._frozen = True
         try:
             yield
         finally:
-            self._held = False
+            self._frozen = False
 
     def remember(self) -> None:
         if self.problem:
@@ -152,7 +153,7 @@ class Source:
         except OSError as error:
             log.warning("cannot keep a copy of the configuration: %s", error)
 
-    def _complain(self, error: SetupError) -> None:
+    def _set_problem(self, error: SetupError) -> None:
         self.problem = f"{error} (the last good configuration stays in force)"
         log.error("%s", self.problem)
 
@@ -170,8 +171,10 @@ class Source:
 class Fixed(Source):
     """For a simulation or a dry run: one configuration, whatever the files say."""
 
-    def __init__(self, settled: Config) -> None:
-        self._config, self.paths, self.problem = settled, settled.paths, ""
+    def __init__(self, fixed: Config) -> None:
+        self._config = fixed
+        self.paths = fixed.paths
+        self.problem = ""
 
     def current(self) -> Config:
         return self._config

@@ -124,7 +124,7 @@ def socket_path(paths: Paths, runtime: Runtime) -> str:
 
 
 def find_socket(paths: Paths) -> str:
-    """For a caller that has not met the runtime. The usual places are looked for below `host_root`."""
+    """For a caller that does not know the runtime. The usual places are looked for below `host_root`."""
     usual = [paths.host_root.rstrip("/") + path for path in _SOCKETS]
     return paths.cri_socket or next(filter(os.path.exists, usual), usual[-1])
 

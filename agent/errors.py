@@ -1,4 +1,4 @@
-"""The failures that are somebody's to fix. Each message says what happened and what to do."""
+"""The errors that a user can fix, and help for their messages. Each says what happened and what to do."""
 
 
 class Refusal(Exception):
@@ -7,6 +7,14 @@ class Refusal(Exception):
 
 class NoRoom(Refusal):
     """Only other pods are in its way, so another node may take it."""
+
+
+class NotPermitted(Refusal):
+    """A permission is missing: `entry` is not in the configuration's list at `key`, or is above its limit."""
+
+    def __init__(self, message: str, key: tuple[str, ...], entry: str | int) -> None:
+        super().__init__(message)
+        self.key, self.entry = key, entry
 
 
 class SetupError(Exception):
@@ -21,11 +29,3 @@ def quoted(text: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
-
-
-class NotPermitted(Refusal):
-    """`entry` is missing from the list at `key`, or is an amount above the ceiling there."""
-
-    def __init__(self, message: str, key: tuple[str, ...], entry: str | int) -> None:
-        super().__init__(message)
-        self.key, self.entry = key, entry

@@ -32,7 +32,9 @@ def installed(run_dir: str, state_dir: str) -> tuple[str, str]:
 
 def replace(path: str, text: str, mode: int = 0o600, *, durable: bool = False) -> None:
     """Readers see the old text or the new, whenever the writer dies. `durable` covers power loss too."""
-    draft, flags, rest = f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, text.encode()
+    draft = f"{path}.new"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    rest = text.encode()
     try:
         descriptor = os.open(draft, flags, mode)
     except (FileNotFoundError, NotADirectoryError):

@@ -18,7 +18,8 @@ class RetryTask:
 
     def consider(self) -> None:
         if self._needed():
-            self._left, self.busy = list(self._delays), True
+            self._left = list(self._delays)
+            self.busy = True
             if self._wake:
                 self._wake.set()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from agent.topology.cpulist import Mask
 
 # The namespace of containers outside Kubernetes, such as Podman's. No real one can have this name.
-OUTSIDE = "_host"
+STANDALONE_NAMESPACE = "_host"
 # Where a container finds its placement file: at the top, since a mount below a read-only volume would fail.
 PLACEMENT_MOUNT = "/.bayplan"
 # In place of a runtime's version, where a prediction does not know it: every setting counts as supported.
@@ -19,9 +19,9 @@ class Size(NamedTuple):
     # Bytes by kind of memory: machine.RAM, or a size of huge page.
     memory: Mapping[str, int] = {}
 
-    def updated(self, news: "Size") -> "Size":
+    def updated(self, update: "Size") -> "Size":
         """What is zero or missing in an update stays as it is."""
-        return Size(news.millicpus or self.millicpus, {**self.memory, **news.memory})
+        return Size(update.millicpus or self.millicpus, {**self.memory, **update.memory})
 
 
 class Pod(NamedTuple):
@@ -40,7 +40,7 @@ class Pod(NamedTuple):
     @property
     def standalone(self) -> bool:
         """Such a pod stands for one container, and has no cgroup."""
-        return self.namespace == OUTSIDE
+        return self.namespace == STANDALONE_NAMESPACE
 
 
 class DeviceNode(NamedTuple):
@@ -62,14 +62,14 @@ class Container(NamedTuple):
     throttled: bool = True
     running: bool = False
     devices: tuple[DeviceNode, ...] = ()  # those in its spec already, such as a device plugin's
-    told_devices: tuple[str, ...] = ()  # the paths of those that bayplan said it had added
+    listed_devices: tuple[str, ...] = ()  # the paths in its BAYPLAN_DEVICES variable
     hides_huge_pages: bool = False  # containerd leaves them out of the spec unless told otherwise
     # Outside Kubernetes, what its user has given as --cpuset-cpus and --cpuset-mems.
     named_cpus: Mask = 0
     named_mems: Mask = 0
-    runtime: "Runtime | None" = None  # if it is not the one that NRI has met
+    runtime: "Runtime | None" = None  # if it is not the one that is connected through NRI
     oci: bool = False  # it comes through the OCI door
-    told_plugins: tuple[str, ...] = ()  # what bayplan said that plugins had allocated to it
+    listed_plugins: tuple[str, ...] = ()  # the entries in its BAYPLAN_PLUGINS variable
 
     @property
     def label(self) -> str:

@@ -39,45 +39,49 @@ def available(tree: Tree, cgroup: str) -> bool:
     )
 
 
-def converge(tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], refuge: Mask) -> Outcome:
+def converge(tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], fallback: Mask) -> Outcome:
     """Makes `wanted` the only partitions of bayplan's. The failures are by cgroup.
 
-    `refuge` is for a sibling cgroup that has no CPUs but a partition's.
+    `fallback` is for a sibling cgroup that has no CPUs but a partition's.
     """
     made = writer.undo.of(_KIND)
-    broken = {
-        cgroup: path
-        for cgroup, partition in wanted.items()
-        if (path := tree.file(cgroup, PARTITION)) in made and files.read(path) != partition.state
-    }
-    failures = _arrange(tree, writer, wanted, refuge)
+    broken = {}
+    for cgroup, partition in wanted.items():
+        path = tree.file(cgroup, PARTITION)
+        if path in made and files.read(path) != partition.state:
+            broken[cgroup] = path
+    failures = _arrange(tree, writer, wanted, fallback)
     if failures:
         # An invalid partition whose cgroup is removed takes its CPUs with it until the next reboot.
-        _arrange(
-            tree, writer, {cgroup: it for cgroup, it in wanted.items() if cgroup not in failures}, refuge
-        )
+        valid = {cgroup: partition for cgroup, partition in wanted.items() if cgroup not in failures}
+        _arrange(tree, writer, valid, fallback)
     return Outcome(failures, [path for cgroup, path in broken.items() if cgroup not in failures])
 
 
-def _arrange(tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], refuge: Mask) -> dict[str, str]:
+def _arrange(
+    tree: Tree, writer: HostWriter, wanted: Mapping[str, Partition], fallback: Mask
+) -> dict[str, str]:
     lists: dict[str, Mask] = {}
     for cgroup, partition in wanted.items():
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
             lists[path] = lists.get(path, 0) | partition.cpus
     records: dict[str, Record | None] = {
-        tree.file(cgroup, PARTITION): Record(_KIND, MEMBER, it.state) for cgroup, it in wanted.items()
+        tree.file(cgroup, PARTITION): Record(_KIND, MEMBER, partition.state)
+        for cgroup, partition in wanted.items()
     }
     _withdraw(writer, lists, set(records))
     for path, cpus in lists.items():
-        records[path] = Record(_KIND, "", cpulist.render(cpus | _ours(writer.undo, path)))
+        records[path] = Record(_KIND, "", cpulist.render(cpus | _our_cpus(writer.undo, path)))
     writer.undo.write(records)
     return {
-        cgroup: why for cgroup, it in wanted.items() if (why := _establish(tree, writer, cgroup, it, refuge))
+        cgroup: why
+        for cgroup, partition in wanted.items()
+        if (why := _establish(tree, writer, cgroup, partition, fallback))
     }
 
 
-def _ours(undo: Undo, path: str) -> Mask:
+def _our_cpus(undo: Undo, path: str) -> Mask:
     record = undo.records.get(path)
     return cpulist.parse(record.value or "") if record else 0
 
@@ -87,11 +91,11 @@ def _withdraw(writer: HostWriter, lists: Mapping[str, Mask], leaves: set[str]) -
     done: dict[str, Record | None] = {}
     ours = writer.undo.of(_KIND).keys() - leaves
     for path in sorted(ours, key=lambda path: (path.count("/"), path.endswith(PARTITION)), reverse=True):
-        keep = _ours(writer.undo, path) & lists.get(path, 0) if path.endswith(EXCLUSIVE) else 0
+        keep = _our_cpus(writer.undo, path) & lists.get(path, 0) if path.endswith(EXCLUSIVE) else 0
         try:
             if path.endswith(PARTITION):
                 writer.set_attribute(path, MEMBER)
-            elif surplus := _ours(writer.undo, path) & ~keep:
+            elif surplus := _our_cpus(writer.undo, path) & ~keep:
                 writer.set_attribute(path, cpulist.render(read_mask(path) & ~surplus))
         except OSError:
             if os.path.exists(path):
@@ -100,10 +104,10 @@ def _withdraw(writer: HostWriter, lists: Mapping[str, Mask], leaves: set[str]) -
     writer.undo.write(done)
 
 
-def _establish(tree: Tree, writer: HostWriter, cgroup: str, wanted: Partition, refuge: Mask) -> str:
+def _establish(tree: Tree, writer: HostWriter, cgroup: str, wanted: Partition, fallback: Mask) -> str:
     file, cpus = tree.file(cgroup, PARTITION), wanted.cpus
     if files.read(file) != wanted.state or tree.mask(cgroup, EXCLUSIVE) != cpus:
-        _clear_siblings(tree, writer, cgroup, cpus, refuge)
+        _clear_siblings(tree, writer, cgroup, cpus, fallback)
     try:
         for step in paths.lineage(cgroup):
             path = tree.file(step, EXCLUSIVE)
@@ -111,7 +115,7 @@ def _establish(tree: Tree, writer: HostWriter, cgroup: str, wanted: Partition, r
                 writer.set_attribute(path, cpulist.render(listed | cpus))
         if (state := files.read(file)) != wanted.state:
             if state != MEMBER:
-                writer.set_attribute(file, MEMBER)  # an invalid partition never heals by itself
+                writer.set_attribute(file, MEMBER)  # an invalid partition never becomes valid by itself
             writer.set_attribute(file, wanted.state)
     except OSError as error:
         return f"the kernel refuses a write to {error.filename}: {error.strerror}"
@@ -123,11 +127,12 @@ def _establish(tree: Tree, writer: HostWriter, cgroup: str, wanted: Partition, r
     return ""
 
 
-def _clear_siblings(tree: Tree, writer: HostWriter, cgroup: str, cpus: Mask, refuge: Mask) -> None:
+def _clear_siblings(tree: Tree, writer: HostWriter, cgroup: str, cpus: Mask, fallback: Mask) -> None:
     """A sidecar that has missed its update would block a partition, as would a stopped one's cgroup."""
     for sibling in tree.children(os.path.dirname(cgroup)):
         if sibling != cgroup and (had := tree.mask(sibling, CPUS)) & cpus:
-            with contextlib.suppress(OSError):  # the partition's read-back tells
-                path, value = tree.file(sibling, CPUS), cpulist.render(had & ~cpus or refuge)
+            with contextlib.suppress(OSError):  # reading the partition back shows a failure
+                path = tree.file(sibling, CPUS)
+                value = cpulist.render((had & ~cpus) or fallback)
                 queue_for_systemd(writer.undo, {path: value})
                 writer.set_attribute(path, value)

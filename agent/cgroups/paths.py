@@ -17,7 +17,8 @@ def expand(name: str) -> str:
         return posixpath.join(expand(parent or "system.slice"), unit.removeprefix("-"))
     if name.endswith(".slice"):
         above, dash, last = name.rpartition("/")[2].removesuffix(".slice").rpartition("-")
-        return _slices(above) + (last and f"/{above}{dash}{last}.slice") or "/"
+        own = f"/{above}{dash}{last}.slice" if last else ""
+        return (_slices(above) + own) or "/"
     return posixpath.normpath("/" + name.lstrip("/"))
 
 

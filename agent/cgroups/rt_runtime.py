@@ -19,11 +19,11 @@ KIND = attributes.Kind("budgets")
 _RUNTIME = "cpu.rt_runtime_us"
 
 
-def _by_group(tree: Tree) -> bool:
+def _is_per_cgroup(tree: Tree) -> bool:
     return tree.version == 1 and os.path.exists(tree.file("/", _RUNTIME))
 
 
-def _machines(tree: Tree) -> str:
+def _machine_wide_file(tree: Tree) -> str:
     return os.path.join(tree.host_root, "proc/sys/kernel/sched_rt_runtime_us")
 
 
@@ -32,22 +32,24 @@ def _period(path: str) -> int:
 
 
 def _percent(path: str, runtime: str | None) -> int | None:
-    return None if not runtime else 100 if runtime == "-1" else 100 * int(runtime) // _period(path)
+    if not runtime:
+        return None
+    return 100 if runtime == "-1" else 100 * int(runtime) // _period(path)
 
 
 def obstacle(tree: Tree, undo: Undo, asked: Tuning, others: int) -> tuple[str, str] | None:
-    """The setting that cannot be had, and why. `others` is the sum of the other containers' budgets."""
+    """The setting that is not possible, and why. `others` is the sum of the other containers' budgets."""
     budget = asked.realtime_budget
-    if _by_group(tree) and asked.realtime.policy and not budget:
+    if _is_per_cgroup(tree) and asked.realtime.policy and not budget:
         return "realtime", "this kernel gives a cgroup no real time without a budget; set realtime-budget"
     if not budget:
         return None
-    path = tree.file("/", _RUNTIME) if _by_group(tree) else _machines(tree)
+    path = tree.file("/", _RUNTIME) if _is_per_cgroup(tree) else _machine_wide_file(tree)
     if (limit := _percent(path, attributes.original(undo, KIND, path))) is None:
         return "realtime_budget", f"this node has no {path}; drop the setting"
-    if _by_group(tree) and budget > limit - others:
+    if _is_per_cgroup(tree) and budget > limit - others:
         return "realtime_budget", f"the node's containers share {limit}% and have {others}%; ask for less"
-    if not _by_group(tree) and budget < limit:
+    if not _is_per_cgroup(tree) and budget < limit:
         return "realtime_budget", f"this kernel has one budget of {limit}% for all; ask for that or more"
     return None
 
@@ -55,8 +57,8 @@ def obstacle(tree: Tree, undo: Undo, asked: Tuning, others: int) -> tuple[str, s
 def wanted(tree: Tree, undo: Undo, budgets: Mapping[str, int]) -> dict[str, str]:
     """`budgets` are by cgroup. A parent's has to cover the sum of its children's, whatever their CPUs."""
     shares: dict[str, int] = {}
-    if budgets and not _by_group(tree):
-        shares[_machines(tree)] = max(budgets.values())
+    if budgets and not _is_per_cgroup(tree):
+        shares[_machine_wide_file(tree)] = max(budgets.values())
     else:
         for cgroup, budget in budgets.items():
             for path in (tree.file(step, _RUNTIME) for step in paths.lineage(cgroup)):
@@ -69,5 +71,5 @@ def wanted(tree: Tree, undo: Undo, budgets: Mapping[str, int]) -> dict[str, str]
 
 
 def actual(tree: Tree, cgroup: str) -> int | None:
-    path = tree.file(cgroup, _RUNTIME) if _by_group(tree) else _machines(tree)
+    path = tree.file(cgroup, _RUNTIME) if _is_per_cgroup(tree) else _machine_wide_file(tree)
     return _percent(path, files.read(path))

@@ -11,9 +11,12 @@ from agent.state.undo import Record
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
-COVER = "/bayplan-host"
-_COVER, _INIT, _CHOICES = "cover", "init", "affinities"
-_ROUNDS = 5  # threads are born while others are being moved
+HOST_CPUSET = "/bayplan-host"  # on cgroup v1, for the threads of the root cgroup
+# Kinds of undo records. The texts are stored.
+_HOST_CPUSET_KIND = "cover"
+_INIT = "init"
+_CHOICES = "affinities"
+_ROUNDS = 5  # threads are created while others are being moved
 
 
 def narrow(
@@ -22,12 +25,16 @@ def narrow(
     kind: attributes.Kind,
     online: Mask,
     private: Mask,
-    spared: Collection[str],
+    excepted: Collection[str],
 ) -> attributes.Outcome:
-    """Takes the CPUs from each cgroup at the top but `spared`, which hold the containers."""
+    """Takes the CPUs from each cgroup at the top but `excepted`, which hold the containers."""
     if not (private or writer.undo.of(kind.name)):
         return attributes.Outcome({}, [])
-    tops = [top for top in tree.children("/") if top not in (*spared, COVER) and not top.endswith(".mount")]
+    tops = [
+        top
+        for top in tree.children("/")
+        if top not in (*excepted, HOST_CPUSET) and not top.endswith(".mount")
+    ]
     # On v1 a cpuset cannot lose a CPU that a child has.
     cgroups = tops if tree.version == 2 else [each for top in tops for each in tree.walk(top)][::-1]
     if tree.version == 1:
@@ -41,49 +48,52 @@ def narrow(
         return attributes.converge(writer, kind, wanted, verify=True)
 
 
-def cover(tree: Tree, writer: HostWriter, online: Mask, private: Mask) -> None:
+def keep_host_cpuset(tree: Tree, writer: HostWriter, online: Mask, private: Mask) -> None:
     """On cgroup v1: keeps a cpuset of all other CPUs, with the root's threads in it. Raises OSError.
 
     The same cpuset keeps those CPUs balanced once the root's flag is cleared.
     """
-    folder = tree.folder(COVER)
+    folder = tree.folder(HOST_CPUSET)
     if not (private or folder in writer.undo.records):
         return
-    writer.undo.write({folder: Record(_COVER, "", cpulist.render(online & ~private))})
-    _free_init(tree, writer)
+    writer.undo.write({folder: Record(_HOST_CPUSET_KIND, "", cpulist.render(online & ~private))})
+    _restore_init(tree, writer)
     writer.make_cgroup(folder)
-    with _affinities_kept(writer, _COVER, tree.threads(COVER), private):
+    with _affinities_kept(writer, _HOST_CPUSET_KIND, tree.threads(HOST_CPUSET), private):
         for name, mask in (MEMS, tree.mask("/", MEMS)), (CPUS, online & ~private):
-            if tree.mask(COVER, name) != mask:
-                writer.set_attribute(tree.file(COVER, name), cpulist.render(mask))
+            if tree.mask(HOST_CPUSET, name) != mask:
+                writer.set_attribute(tree.file(HOST_CPUSET, name), cpulist.render(mask))
     seen = {1}
     for _ in range(_ROUNDS):
         fresh = set(tree.threads("/", below=False)) - seen
         seen |= fresh
-        if movers := [thread for thread in fresh if threads.affinity(thread) & private]:
-            with _affinities_kept(writer, _COVER, movers, private):
-                _move(tree, writer, COVER, movers)
-    _bind_init(tree, writer, private)
+        if to_move := [thread for thread in fresh if threads.affinity(thread) & private]:
+            with _affinities_kept(writer, _HOST_CPUSET_KIND, to_move, private):
+                _move(tree, writer, HOST_CPUSET, to_move)
+    _narrow_init(tree, writer, private)
 
 
-def uncover(tree: Tree, writer: HostWriter) -> None:
+def remove_host_cpuset(tree: Tree, writer: HostWriter) -> None:
     """Raises OSError."""
-    if (folder := tree.folder(COVER)) in writer.undo.records:
+    if (folder := tree.folder(HOST_CPUSET)) in writer.undo.records:
         for _ in range(_ROUNDS):
-            with _affinities_kept(writer, _COVER, movers := tree.threads(COVER), 0):
-                _move(tree, writer, "/", movers)
+            to_move = tree.threads(HOST_CPUSET)
+            with _affinities_kept(writer, _HOST_CPUSET_KIND, to_move, 0):
+                _move(tree, writer, "/", to_move)
         writer.remove_cgroup(folder)
         writer.undo.write({folder: None})
 
 
-def _move(tree: Tree, writer: HostWriter, target: str, movers: Iterable[int]) -> None:
-    for thread in movers:
+def _move(tree: Tree, writer: HostWriter, target: str, to_move: Iterable[int]) -> None:
+    for thread in to_move:
         with contextlib.suppress(OSError):  # it has ended, or is one of the kernel's for a single CPU
             writer.set_attribute(f"{tree.folder(target)}/tasks", str(thread))
 
 
 @contextlib.contextmanager
-def _affinities_kept(writer: HostWriter, group: str, members: Iterable[int], taken: Mask) -> Iterator[None]:
+def _affinities_kept(
+    writer: HostWriter, group: str, thread_ids: Iterable[int], taken: Mask
+) -> Iterator[None]:
     """Before Linux 6.2, a change of cpuset frees its threads to run anywhere in it, whatever they had chosen.
 
     Threads come and go, so the record holds the few distinct choices, and a thread is known by what is left.
@@ -91,8 +101,11 @@ def _affinities_kept(writer: HostWriter, group: str, members: Iterable[int], tak
     key = f"{_CHOICES} of {group}"
     record = writer.undo.records.get(key) or Record(_CHOICES, "", "")
     known = sorted(map(cpulist.parse, record.before.split()), key=int.bit_count, reverse=True)
-    first = {choice & ~cpulist.parse(record.value or ""): choice for choice in known}
-    chosen = {thread: first.get(now := threads.affinity(thread), now) for thread in members}
+    by_remainder = {choice & ~cpulist.parse(record.value or ""): choice for choice in known}
+    chosen = {}
+    for thread in thread_ids:
+        now = threads.affinity(thread)
+        chosen[thread] = by_remainder.get(now, now)
     choices = " ".join(map(cpulist.render, sorted({*known, *chosen.values()})))
     writer.undo.write({key: record._replace(before=choices)} if taken else {})
     try:
@@ -104,14 +117,18 @@ def _affinities_kept(writer: HostWriter, group: str, members: Iterable[int], tak
         writer.undo.write({key: Record(_CHOICES, choices, cpulist.render(taken)) if taken else None})
 
 
-def _bind_init(tree: Tree, writer: HostWriter, private: Mask) -> None:
+def _narrow_init(tree: Tree, writer: HostWriter, private: Mask) -> None:
     """Process 1 must stay in the root: runc 1.1 with the systemd driver makes cpusets below that one's."""
-    if 1 in tree.threads("/", below=False) and (had := threads.affinity(1)) & private and had & ~private:
-        writer.undo.write({_INIT: Record(_INIT, cpulist.render(had), cpulist.render(had & ~private))})
-        writer.set_affinity(1, had & ~private)
+    if 1 not in tree.threads("/", below=False):
+        return
+    had = threads.affinity(1)
+    left = had & ~private
+    if had & private and left:
+        writer.undo.write({_INIT: Record(_INIT, cpulist.render(had), cpulist.render(left))})
+        writer.set_affinity(1, left)
 
 
-def _free_init(tree: Tree, writer: HostWriter) -> None:
+def _restore_init(tree: Tree, writer: HostWriter) -> None:
     """And the services that it has started meanwhile, which have inherited its affinity."""
     if record := writer.undo.records.get(_INIT):
         for thread in tree.threads("/", below=False):

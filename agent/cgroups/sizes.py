@@ -9,7 +9,7 @@ from agent.topology import machine
 
 MOST_MILLICPUS = 256_000  # all that CPU shares can express
 
-_FEWEST, _MOST = 2, 262144  # CPU shares
+_FEWEST_SHARES, _MOST_SHARES = 2, 262144
 _UNLIMITED = 1 << 62  # cgroup v1 spells "max" as a number
 _SHIFTS = {"K": 10, "M": 20, "G": 30}
 
@@ -36,7 +36,7 @@ def huge_page_limits(tree: Tree, cgroup: str, kinds: Iterable[str]) -> dict[str,
 
 
 def millicpus(shares: int, quota: int, period: int) -> int:
-    if shares >= _MOST and quota > 0:  # from 256 CPUs on, only the limit tells
+    if shares >= _MOST_SHARES and quota > 0:  # from 256 CPUs on, only the limit tells
         return round(quota * 1000 / (period or 100_000))
     # The kubelet rounds down, so rounding up is exact.
-    return -(-shares * 1000 // 1024) if shares > _FEWEST else 0
+    return -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0

@@ -30,8 +30,11 @@ def wanted(
     undo: Undo, kind: attributes.Kind, lists: Iterable[str], online: Mask, taken: Mask
 ) -> dict[str, str]:
     """Values for these cpuset.cpus files. What the operator had set there still bounds them."""
+    left = online & ~taken
+    if not (taken and left):
+        return {}
     values = {}
-    for path in lists if taken and online & ~taken else ():
+    for path in lists:
         if (text := attributes.original(undo, kind, path)) is not None:
-            values[path] = cpulist.render(cpulist.parse(text) & online & ~taken or online & ~taken)
+            values[path] = cpulist.render((cpulist.parse(text) & left) or left)
     return values

@@ -23,7 +23,8 @@ class Tree:
         self.quota_file = "cpu.cfs_quota_us" if self.version == 1 else "cpu.max"
 
     def folder(self, cgroup: str, controller: str = "cpuset") -> str:
-        return f"{self._mount}{f'/{controller}' if self.version == 1 else ''}{cgroup.rstrip('/')}"
+        mount = f"{self._mount}/{controller}" if self.version == 1 else self._mount
+        return mount + cgroup.rstrip("/")
 
     def file(self, cgroup: str, name: str) -> str:
         return f"{self.folder(cgroup, name.partition('.')[0])}/{name}"

@@ -1,4 +1,4 @@
-"""The cpusets of cgroup v1."""
+"""What only cgroup v1's cpusets need: load balancing flags, and widening after hotplug."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
@@ -19,7 +19,7 @@ def flags(tree: Tree, private: Mask, balanced: Collection[Mask]) -> dict[str, st
 
     Any cpuset with its flag set balances all its CPUs, and merges with all others that it overlaps: the
     root, every pod's, and those that stopped containers have left. The root comes last, and so is the first
-    to be put back, which spares the kernel a rebuild of its domains for each of the others.
+    to be put back, which saves the kernel a rebuild of its domains for each of the others.
     """
     found = []
     for cgroup in tree.walk("/") if private else ():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, short_list
-from agent.host.kubelet import AMOUNTS, CPU_POLICY, MEMORY_POLICY, RESERVED, Kubelet, Said
+from agent.host.kubelet import AMOUNTS, CPU_POLICY, MEMORY_POLICY, RESERVED, Kubelet, Setting
 from agent.policy import values
 from agent.simulate import quantities
 from agent.topology import cpulist
@@ -57,7 +57,7 @@ def kubelet(found: Kubelet, reserved: Mask) -> Iterator[Finding]:
 
 def _manager(found: Kubelet, key: str) -> Iterator[Finding]:
     noun, off = _MANAGERS[key]
-    setting, state = found.settings.get(key, Said()), found.states.get(key, Said())
+    setting, state = found.settings.get(key, Setting()), found.states.get(key, Setting())
     steps = f"stop the kubelet, delete {state.origin or 'its state file'} and start it; see docs/migration.md"
     if setting.value.lower() not in ("", "none"):
         message = (
@@ -73,10 +73,10 @@ def _manager(found: Kubelet, key: str) -> Iterator[Finding]:
 
 
 def _reserved(found: Kubelet, bayplan_cpus: Mask) -> Iterator[Finding]:
-    setting = found.settings.get(RESERVED, Said())
+    setting = found.settings.get(RESERVED, Setting())
     try:
         kubelet_cpus = values.cpus(setting.value)
-        amount = sum(quantities.parse(found.settings.get(key, Said()).value or "0") for key in AMOUNTS)
+        amount = sum(quantities.parse(found.settings.get(key, Setting()).value or "0") for key in AMOUNTS)
     except ValueError as error:
         yield Finding("kubelet", WARNING, "its reserved CPUs cannot be read", str(error))
         return

@@ -172,4 +172,4 @@ class _HostApplier(Applier):
 
     def systemd_change(self, path: str) -> SystemdChange | None:
         record = self._writer.undo.records.get(path)
-        return None if record is None or record.settled else SystemdChange(self._writer, path, record)
+        return None if record is None or record.systemd_knows else SystemdChange(self._writer, path, record)

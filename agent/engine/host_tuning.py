@@ -23,8 +23,8 @@ from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
 # The kubelet rewrites a pod's quota at a resize.
-_POD_QUOTAS = Kind("pod quotas", theirs=True)
-_OWN_FILES = Kind("containers' own", theirs=True, one_way=True)
+_POD_QUOTAS = Kind("pod quotas", other_writer=True)
+_OWN_FILES = Kind("containers' own", other_writer=True, never_restored=True)
 _IRQBALANCE, _TIMER = Kind("irqbalance"), Kind("timer")
 
 Affected = tuple[Grant, str]  # a container, and the setting that it goes without if a change fails
@@ -177,12 +177,12 @@ class HostTuner:
         """The cover must be there whenever the root's flag is clear, or nothing would be balanced."""
         tree, writer = self._tree, self._writer
         if (
-            self._attempt(lambda: shield.cover(tree, writer, online, shielded), affected.values())
+            self._attempt(lambda: shield.keep_host_cpuset(tree, writer, online, shielded), affected.values())
             or not shielded
         ):
             flags = self._keep(v1.FLAGS, v1.flags(tree, shielded, own_domains))
             if self._attempt(flags, affected.values()) and not shielded:
-                self._attempt(lambda: shield.uncover(tree, writer), ())
+                self._attempt(lambda: shield.remove_host_cpuset(tree, writer), ())
 
     def _set_realtime_budgets(self, grants: list[Grant]) -> None:
         shares = {grant.cgroup: grant.request.tuning.realtime_budget for grant in grants}

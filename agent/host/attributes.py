@@ -22,9 +22,9 @@ class Kind(NamedTuple):
     """Files that are looked after together."""
 
     name: str
-    theirs: bool = False  # another program writes them too, and its latest value is the one to put back
-    one_way: bool = False  # never put back, since their owner writes them when bayplan lets go
-    lasting: bool = False  # one that cannot be read may come back with bayplan's value, as a CPU's do
+    other_writer: bool = False  # another program writes them too, and its latest value is the one to put back
+    never_restored: bool = False  # their owner writes them again when bayplan stops
+    may_return: bool = False  # one that cannot be read may come back with bayplan's value, as a CPU's do
     tolerated: tuple[int, ...] = ()  # the errors with which the kernel says that nobody may set a file
     blank: str = ""  # means the same as an empty value, which a cpuset with processes does not take
 
@@ -41,26 +41,28 @@ def converge(writer: HostWriter, kind: Kind, wanted: Mapping[str, str], *, verif
     if not (wanted or undo.of(kind.name)):
         return Outcome({}, [])
     records: dict[str, Record | None] = {}
-    writes, drifted = {}, []
+    writes = {}
+    drifted = []
     for path, value in wanted.items():
         record = undo.records.get(path)
         known = record is not None and record.value == value
         if known and not verify:
             continue
         if (now := files.read(path)) is None:
-            records[path] = record if kind.lasting else None
+            records[path] = record if kind.may_return else None
             continue
         if not _holds(path, now, value):
             writes[path] = value
-            drifted += [path] if known else []
+            if known:
+                drifted.append(path)
         elif known:
             continue
-        before = value if kind.one_way else _original(kind, path, record, now)
-        settled = (record is None and path not in writes) or systemd.call_for(path, value) is None
-        records[path] = Record(kind.name, before, value, now, settled)
+        before = value if kind.never_restored else _original(kind, path, record, now)
+        systemd_knows = (record is None and path not in writes) or systemd.call_for(path, value) is None
+        records[path] = Record(kind.name, before, value, now, systemd_knows)
     undo.write(records)
     failures = _write(writer, kind, writes)
-    repaired = [path for path in drifted if path not in failures and not kind.theirs]
+    repaired = [path for path in drifted if path not in failures and not kind.other_writer]
     return Outcome(_described(failures), repaired, _described(_put_back(writer, kind, wanted)))
 
 
@@ -75,13 +77,11 @@ def in_force(undo: Undo, kind: Kind) -> dict[str, str]:
 
 
 def _original(kind: Kind, path: str, record: Record | None, now: str) -> str:
-    if (
-        record is None
-        or (kind.theirs and not is_ours(path, record, now))
-        or (record.lingers and now != kind.blank)
-    ):
+    if record is None:
         return now
-    return record.before
+    changed_by_owner = kind.other_writer and not is_ours(path, record, now)
+    substitute_replaced = record.substituted and now != kind.blank
+    return now if changed_by_owner or substitute_replaced else record.before
 
 
 def is_ours(path: str, record: Record, now: str) -> bool:
@@ -94,22 +94,25 @@ def _put_back(writer: HostWriter, kind: Kind, wanted: Mapping[str, str]) -> dict
     records: dict[str, Record | None] = {}
     writes: dict[str, str] = {}
     for path, record in reversed(undo.of(kind.name).items()):
-        if path in wanted or (record.value is None and not record.lingers):
+        if path in wanted or (record.value is None and not record.substituted):
             continue
         if (now := files.read(path)) is None:
-            records[path] = record if kind.lasting else None
+            records[path] = record if kind.may_return else None
         elif _is_superseded(kind, path, record, now):
             records[path] = None
         else:
-            writes |= {} if now == record.before else {path: record.before}
-            told = record.settled if record.value is None else systemd.call_for(path, record.before) is None
-            records[path] = Record(kind.name, record.before, None, settled=told)
+            if now != record.before:
+                writes[path] = record.before
+            if record.value is None:
+                systemd_knows = record.systemd_knows
+            else:
+                systemd_knows = systemd.call_for(path, record.before) is None
+            records[path] = Record(kind.name, record.before, None, systemd_knows=systemd_knows)
     failures = _write(writer, kind, writes)
     for path in [path for path, error in failures.items() if error.errno == errno.ENOSPC and kind.blank]:
-        if (done := records[path]) and (
-            done == undo.records[path] or not _write(writer, kind, {path: kind.blank})
-        ):
-            records[path] = done._replace(was=kind.blank, lingers=True)
+        done = records[path]
+        if done and (done == undo.records[path] or not _write(writer, kind, {path: kind.blank})):
+            records[path] = done._replace(was=kind.blank, substituted=True)
             del failures[path]
     undo.write({path: _kept(record) for path, record in records.items() if path not in failures})
     return failures
@@ -117,23 +120,28 @@ def _put_back(writer: HostWriter, kind: Kind, wanted: Mapping[str, str]) -> dict
 
 def _is_superseded(kind: Kind, path: str, record: Record, now: str) -> bool:
     """Whether what the file holds now is somebody else's, and is to stay."""
-    if record.lingers:
-        return record.settled and now != kind.blank
-    return kind.one_way or (kind.theirs and (now == record.before or not is_ours(path, record, now)))
+    if record.substituted:
+        return record.systemd_knows and now != kind.blank
+    return kind.never_restored or (
+        kind.other_writer and (now == record.before or not is_ours(path, record, now))
+    )
 
 
 def _kept(record: Record | None) -> Record | None:
-    return record if record and (record.value is not None or record.lingers or not record.settled) else None
+    """None once nothing is left to do for it."""
+    if record and (record.value is not None or record.substituted or not record.systemd_knows):
+        return record
+    return None
 
 
 def queue_for_systemd(undo: Undo, values: Mapping[str, str]) -> None:
     """For writes to a container's own cgroup: there is nothing to put back, but systemd must be told."""
-    told = (path for path, value in values.items() if systemd.call_for(path, value))
-    undo.write({path: Record("announced", values[path], None, settled=False) for path in told})
+    relevant = (path for path, value in values.items() if systemd.call_for(path, value))
+    undo.write({path: Record("announced", values[path], None, systemd_knows=False) for path in relevant})
 
 
 def unknown_to_systemd(undo: Undo) -> dict[str, Record]:
-    return {path: record for path, record in undo.records.items() if not record.settled}
+    return {path: record for path, record in undo.records.items() if not record.systemd_knows}
 
 
 def tell_systemd(writer: HostWriter, path: str, record: Record) -> None:
@@ -144,12 +152,12 @@ def tell_systemd(writer: HostWriter, path: str, record: Record) -> None:
         writer.call_systemd(call)
 
 
-def note_systemd_told(writer: HostWriter, path: str, told: Record) -> None:
-    if writer.undo.records.get(path) == told:
+def note_systemd_told(writer: HostWriter, path: str, record: Record) -> None:
+    if writer.undo.records.get(path) == record:
         # Until now systemd may have written bayplan's old value again, and it cannot empty the file either.
-        if told.lingers:
-            _write(writer, Kind(told.kind), {path: told.was})
-        writer.undo.write({path: _kept(told._replace(settled=True))})
+        if record.substituted:
+            _write(writer, Kind(record.kind), {path: record.was})
+        writer.undo.write({path: _kept(record._replace(systemd_knows=True))})
 
 
 def _holds(path: str, text: str, value: str) -> bool:

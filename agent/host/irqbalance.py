@@ -1,4 +1,4 @@
-"""Tells irqbalance which CPUs to spare, in a file that its unit reads last and that a reboot removes."""
+"""Tells irqbalance which CPUs to avoid, in a file that its unit reads last and that a reboot removes."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def _banned_already(root: str) -> Mask:
             return cpulist.parse_hex(given[_MASK].strip().removeprefix("0x"))
         if _LIST in given:
             return cpulist.parse(given[_LIST])
-    # With no list it spares the CPUs that the boot parameters set apart, and any list ends that.
+    # With no list it avoids the CPUs that the boot parameters set apart, and any list ends that.
     banned = 0
     for name in "isolated", "nohz_full":
         with contextlib.suppress(ValueError):  # "(null)"

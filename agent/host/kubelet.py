@@ -1,4 +1,4 @@
-"""How the kubelet is set up. The agent needs only its reserved CPUs; `bayplan doctor` looks further."""
+"""Reads the kubelet's settings. The agent needs only its reserved CPUs; `bayplan doctor` looks further."""
 
 import json
 import logging
@@ -29,15 +29,15 @@ _STATES = {CPU_POLICY: "cpu_manager_state", MEMORY_POLICY: "memory_manager_state
 log = logging.getLogger(__name__)
 
 
-class Said(NamedTuple):
+class Setting(NamedTuple):
     value: str = ""
     origin: str = ""  # a file, or a flag
 
 
 class Kubelet(NamedTuple):
     running: bool = False
-    settings: Mapping[str, Said] = {}  # for AMOUNTS, only the CPUs
-    states: Mapping[str, Said] = {}  # by the setting, the policy that each manager last ran with
+    settings: Mapping[str, Setting] = {}  # for AMOUNTS, only the CPUs
+    states: Mapping[str, Setting] = {}  # by the setting, the policy that each manager last ran with
     unreadable: tuple[str, ...] = ()
 
 
@@ -74,21 +74,21 @@ def inspect(root: str, path: str, command: Sequence[str]) -> Kubelet:
             for key, value in _document(text).items():
                 value = value.get("cpu") if isinstance(value, dict) else value
                 if key in _FLAGS.values() and value is not None:
-                    settings[key] = Said(str(value), name)
+                    settings[key] = Setting(str(value), name)
         except ValueError as error:
             unreadable.append(f"{name}: {error}")
     for flag in flags.keys() & _FLAGS.keys():
         value = flags[flag]
         if _FLAGS[flag] in AMOUNTS:
             value = dict(pair.strip().partition("=")[::2] for pair in value.split(",")).get("cpu", "")
-        settings[_FLAGS[flag]] = Said(value, f"its flag --{flag}")
+        settings[_FLAGS[flag]] = Setting(value, f"its flag --{flag}")
 
     states = {}
     for key, name in _STATES.items():
         file = _below(root, f"{flags.get('root-dir', _FOLDER)}/{name}")
         try:
             if policy := _document(files.read(file) or "{}").get("policyName"):
-                states[key] = Said(str(policy), file)
+                states[key] = Setting(str(policy), file)
         except ValueError as error:
             unreadable.append(f"{file}: {error}")
     return Kubelet(bool(command), settings, states, tuple(unreadable))

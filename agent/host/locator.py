@@ -19,8 +19,8 @@ class HostLocator:
         return locality.of_device(self._root, *device)
 
     def nics(self, netns: str) -> tuple[Site, ...]:
-        # Most nodes never lend a NIC to a pod, and so never pay for importing pyroute2.
-        if not any(locality.is_lent(self._root, address) for address in self._nic_addresses()):
+        # Most nodes never move a NIC into a pod, and so never pay for importing pyroute2.
+        if not any(locality.is_in_other_netns(self._root, address) for address in self._nic_addresses()):
             return ()
         if _is_the_hosts(netns):
             return ()

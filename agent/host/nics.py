@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyroute2
 
 # Longer than the runtime waits: a late answer is asked for again, but a placement far from the NIC stays.
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Nic(NamedTuple):
 
 
 def read(netns: str) -> list[Nic]:
-    """The links that have hardware behind them. Locality is only a wish, so a failure gives none."""
+    """The links that have hardware behind them. Locality is only a preference, so a failure gives none."""
     found: list[list[Nic]] = []
 
     def work() -> None:
@@ -32,7 +32,7 @@ def read(netns: str) -> list[Nic]:
     # A thread of its own: entering a namespace moves only the caller, and pyroute2 runs its own event loop.
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
-    thread.join(_PATIENCE_SECONDS)
+    thread.join(_TIMEOUT_SECONDS)
     if thread.is_alive():
         log.warning("listing the NICs in %s takes too long, so CPUs are placed without them", netns)
     return found[0] if found else []

@@ -10,7 +10,7 @@ from agent.policy.values import listed
 from agent.topology import cpulist, sysfs
 from agent.topology.cpulist import Mask
 
-KIND = attributes.Kind("power", lasting=True)
+KIND = attributes.Kind("power", may_return=True)
 
 _LATENCY = "power/pm_qos_resume_latency_us"
 _GOVERNOR = "cpufreq/scaling_governor"
@@ -42,7 +42,11 @@ def wanted(root: str, asked: Tuning, running: Mask, held: Mask) -> dict[str, tup
 
 def obstacle(root: str, asked: Tuning, held: Mask) -> tuple[str, str] | None:
     """The setting that these CPUs cannot have, and why."""
-    clocked = "governor" if asked.governor else "frequency" if any(asked.frequency) else ""
+    clocked = ""  # the setting to name if a CPU's clock cannot be set at all
+    if asked.governor:
+        clocked = "governor"
+    elif any(asked.frequency):
+        clocked = "frequency"
     for cpu in cpulist.members(held):
         if asked.wake_latency is not None and not os.path.exists(_file(root, cpu, _LATENCY)):
             return "wake_latency", f"CPU {cpu} has no {_LATENCY}; drop the setting, or use another node"

@@ -12,7 +12,7 @@ _BUS = "/run/dbus/system_bus_socket"
 _PRIVATE = "/run/systemd/private"  # for root, on hosts without a bus
 _MASKS = {"cpuset.cpus": "AllowedCPUs", "cpuset.mems": "AllowedMemoryNodes"}
 _DEVICES = {"c": "char", "b": "block"}
-_NO_MATTER = (None, "org.freedesktop.systemd1.NoSuchUnit", "org.freedesktop.systemd1.UnitMasked")
+_HARMLESS_ERRORS = (None, "org.freedesktop.systemd1.NoSuchUnit", "org.freedesktop.systemd1.UnitMasked")
 
 # Files in the run directory. The first is read by irqbalance's unit; the second stands for the timer.
 IRQBALANCE_FILE, TIMER_FILE = "irqbalance.env", "timer"
@@ -36,7 +36,8 @@ def call_for(path: str, text: str) -> MethodCall | None:
         return None
     if name in _MASKS:
         mask = cpulist.parse(text)
-        return _setting(unit, _MASKS[name], "ay", mask.to_bytes(-(-mask.bit_length() // 8), "little"))
+        length = (mask.bit_length() + 7) // 8
+        return _setting(unit, _MASKS[name], "ay", mask.to_bytes(length, "little"))
     if name == "devices.allow":  # these are added to the unit's list
         rules = [
             (f"/dev/{_DEVICES[kind]}/{number}", access)
@@ -77,7 +78,7 @@ def send(wanted: MethodCall) -> None:
             for reply in parser.feed(data):
                 if reply.header.fields.get(HeaderFields.reply_serial) != 2:
                     continue
-                if reply.header.fields.get(HeaderFields.error_name) not in _NO_MATTER:
+                if reply.header.fields.get(HeaderFields.error_name) not in _HARMLESS_ERRORS:
                     raise OSError(f"systemd refuses {wanted.method} for {wanted.body[0]}: {reply.body}")
                 return
     raise OSError("systemd hung up")

@@ -37,8 +37,8 @@ class HostWriter:
         """Never fails."""
         threads.set_affinity(thread, cpus)
 
-    def set_realtime(self, members: Iterable[int], realtime: Realtime) -> None:
-        threads.schedule(members, realtime)
+    def set_realtime(self, thread_ids: Iterable[int], realtime: Realtime) -> None:
+        threads.schedule(thread_ids, realtime)
 
     def kill(self, process_lists: list[str]) -> str:
         """Returns what went wrong, if anything."""

@@ -135,7 +135,7 @@ def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
 
 def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     """A pod can write the variable itself, so it counts for no more than the pod could have asked for."""
-    entries = [entry.partition("/") for entry in dict.fromkeys(found.told_plugins)]
+    entries = [entry.partition("/") for entry in dict.fromkeys(found.listed_plugins)]
     for plugin, counts in grant.request.plugins.items():
         if not (named := [device for name, _, device in entries if name == plugin]):
             continue

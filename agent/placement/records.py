@@ -10,7 +10,7 @@ from agent.policy.request import PoolDevice, Request
 from agent.topology import cpulist
 from agent.topology.costs import Site
 from agent.topology.cpulist import Mask
-from agent.workload import OUTSIDE, Container, Pod, Runtime, Size
+from agent.workload import STANDALONE_NAMESPACE, Container, Pod, Runtime, Size
 
 # A grant's phases. CRI-O tells nobody when a creation fails, so a grant is provisional at first.
 PROVISIONAL = "provisional"
@@ -147,7 +147,7 @@ class Grant(NamedTuple):
 
     @property
     def standalone(self) -> bool:
-        return self.namespace == OUTSIDE
+        return self.namespace == STANDALONE_NAMESPACE
 
     @property
     def container(self) -> Container:

@@ -70,7 +70,7 @@ def found_in(
     container: Container, config: Config, lookup: Lookup, locator: Locator
 ) -> tuple[DevicePoolRequest, ...]:
     """The pools' members that a running container has, whatever its annotations and permissions say now."""
-    added = (device for device in container.devices if device.path in container.told_devices)
+    added = (device for device in container.devices if device.path in container.listed_devices)
     has = {device[1:] for device in (*_given(container), *added)}
     if not has:
         return ()

@@ -1,7 +1,7 @@
-"""The ledger on disk.
+"""Stores the ledger on disk, and loads it.
 
-There are two copies. The state directory's outlives a reboot. The run directory's, in memory, carries on when
-the other is damaged or its disk is full. Whichever has seen more commits is the truth.
+There are two copies. The state directory's outlives a reboot. The run directory's, in memory, is used when
+the other is damaged or its disk is full. Whichever has seen more commits is loaded.
 """
 
 import json
@@ -28,14 +28,15 @@ class Checkpoint:
     def __init__(self, state_dir: str, run_dir: str) -> None:
         folders = dict.fromkeys(map(os.path.realpath, (run_dir, state_dir)))
         self._copies = [Database(os.path.join(folder, FILE)) for folder in folders]
-        self._behind: dict[Database, float] = {}  # when to try again
-        self._faults: dict[Database, Problem] = {}
+        self._behind: dict[Database, float] = {}  # the copies that lack commits, and when to try them again
+        self._problems: dict[Database, Problem] = {}
         self._rows: dict[Key, str] = {}
-        self._generation = self._total = 0
+        self._generation = 0  # the number of commits so far
+        self._digest = 0  # the digest of all rows
 
     @property
     def problems(self) -> list[Problem]:
-        return list(self._faults.values())
+        return list(self._problems.values())
 
     def load(self) -> Ledger:
         """Never fails: at worst the ledger is empty."""
@@ -51,7 +52,7 @@ class Checkpoint:
             self._generation, self._rows = generation, rows
             break
         for key, value in self._rows.items():
-            self._total ^= digest(key, value)
+            self._digest ^= digest(key, value)
         for copy, content in found.items():
             if not self._generation or content != (self._generation, self._rows):
                 self._behind[copy] = 0
@@ -63,7 +64,7 @@ class Checkpoint:
         """Whether any copy took the changes. Those that did not will get them with a later commit."""
         encoded = [((t, key), row if row is None else _dumps(codec.encode(row))) for t, key, row in changes]
         for key, value in encoded:
-            self._total ^= digest(key, self._rows.pop(key, None)) ^ digest(key, value)
+            self._digest ^= digest(key, self._rows.pop(key, None)) ^ digest(key, value)
             if value is not None:
                 self._rows[key] = value
         self._generation += 1
@@ -74,7 +75,7 @@ class Checkpoint:
                 elif len(self._behind) == len(self._copies) or self._behind[copy] <= time.monotonic():
                     self._write(copy, None)
                     del self._behind[copy]
-                    self._faults.pop(copy, None)
+                    self._problems.pop(copy, None)
             except (OSError, sqlite3.Error) as error:
                 self._fail(copy, error)
         return len(self._behind) < len(self._copies)
@@ -91,14 +92,14 @@ class Checkpoint:
         """None for all rows. Some damage shows only in a write, and is no fault of the disk's."""
         try:
             if changes is None:
-                copy.rewrite(self._rows, self._generation, self._total)
+                copy.rewrite(self._rows, self._generation, self._digest)
             else:
-                copy.commit(changes, self._generation, self._total)
+                copy.commit(changes, self._generation, self._digest)
         except sqlite3.DatabaseError as error:
             if isinstance(error, sqlite3.OperationalError):
                 raise
             self._discard(copy, str(error))
-            copy.rewrite(self._rows, self._generation, self._total)
+            copy.rewrite(self._rows, self._generation, self._digest)
 
     def _read(self, copy: Database) -> tuple[int, dict[Key, str]]:
         try:
@@ -116,13 +117,13 @@ class Checkpoint:
             self._fail(copy, error)
 
     def _fail(self, copy: Database, error: Exception) -> None:
-        if copy not in self._faults:
-            self._faults[copy] = Problem(
+        if copy not in self._problems:
+            self._problems[copy] = Problem(
                 Reason.CHECKPOINT_FAILED,
                 f"cannot use {copy.path}: {error}",
                 "make room there, or repair the disk",
             )
-            log.error("%s", self._faults[copy].sentence)
+            log.error("%s", self._problems[copy].sentence)
         self._behind[copy] = time.monotonic() + RETRY_SECONDS
 
 

@@ -43,7 +43,7 @@ def _defaults(kind: Any) -> list[tuple[str, object]]:
 
 @functools.cache
 def decoder(hint: Any) -> Convert:
-    """The result raises ValueError, TypeError, LookupError or AttributeError for an unfit value."""
+    """The result raises ValueError, TypeError, LookupError or AttributeError for an invalid value."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         (present,) = (decoder(option) for option in arguments if option is not types.NoneType)

@@ -1,4 +1,4 @@
-"""One copy of the checkpoint: a SQLite file that knows whether it is whole."""
+"""One copy of the checkpoint: a SQLite file with a digest that shows damage."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ CREATE TABLE IF NOT EXISTS rows (kind TEXT, key TEXT, value TEXT, PRIMARY KEY (k
 PRAGMA user_version = {FORMAT};
 """
 # SQLite does not notice a flipped bit in a value, or a lost row. This row holds a digest of all the others.
-_SEAL = ("", "seal")
-_FEW = 4
+_DIGEST_ROW = ("", "seal")
+_FEW_ROWS = 4  # rows that are written with a single statement
 
 
 class Damaged(Exception):
@@ -29,9 +29,9 @@ def digest(key: Key, value: str | None) -> int:
 
 
 def _is_write_protected(path: str) -> bool:
-    """SQLite would read such a file happily, and then blame the disk for every commit."""
+    """SQLite would read such a file, and then report a disk error for every commit."""
     with open(path, "rb", buffering=0) as file:
-        return file.read(19)[18:] > b"\2"
+        return file.read(19)[18:] > b"\2"  # the header's write version
 
 
 class Database:
@@ -54,7 +54,7 @@ class Database:
                 raise Damaged(f"its format {version} is from a later release")
             found = connection.execute("SELECT kind, key, value FROM rows") if version else ()
             rows = {(kind, key): value for kind, key, value in found}
-            generation, left = map(int, rows.pop(_SEAL, "0 0").split())
+            generation, left = map(int, rows.pop(_DIGEST_ROW, "0 0").split())
             for key, value in rows.items():
                 left ^= digest(key, value)
         except (sqlite3.Error, ValueError, TypeError, AttributeError) as error:
@@ -65,11 +65,16 @@ class Database:
             raise Damaged("its rows do not match their digest")
         return generation, rows
 
-    def commit(self, changes: Iterable[tuple[Key, str | None]], generation: int, total: int) -> None:
-        connection, rows = self._open(), (*changes, (_SEAL, f"{generation} {total}"))
-        words = [word for key, value in rows for word in (*key, value)]
-        if len(rows) <= _FEW and None not in words:  # as most events are: one statement is a transaction too
-            connection.execute(f"REPLACE INTO rows VALUES (?, ?, ?){', (?, ?, ?)' * (len(rows) - 1)}", words)
+    def commit(self, changes: Iterable[tuple[Key, str | None]], generation: int, all_digest: int) -> None:
+        connection = self._open()
+        rows = (*changes, (_DIGEST_ROW, f"{generation} {all_digest}"))
+        parameters = [each for key, value in rows for each in (*key, value)]
+        if (
+            len(rows) <= _FEW_ROWS and None not in parameters
+        ):  # as most events are: one statement is a transaction too
+            connection.execute(
+                f"REPLACE INTO rows VALUES (?, ?, ?){', (?, ?, ?)' * (len(rows) - 1)}", parameters
+            )
             return
         with connection:
             connection.execute("BEGIN")
@@ -79,12 +84,12 @@ class Database:
                 else:
                     connection.execute("REPLACE INTO rows VALUES (?, ?, ?)", (*key, value))
 
-    def rewrite(self, rows: Mapping[Key, str], generation: int, total: int) -> None:
+    def rewrite(self, rows: Mapping[Key, str], generation: int, all_digest: int) -> None:
         self.close()
         connection = self._open()
         connection.executescript(_SCHEMA)
         stale = [(key, None) for key in connection.execute("SELECT kind, key FROM rows") if key not in rows]
-        self.commit([*stale, *rows.items()], generation, total)
+        self.commit([*stale, *rows.items()], generation, all_digest)
 
     def set_aside(self) -> str:
         """Keeps the latest damaged file for whoever wants to know what happened."""

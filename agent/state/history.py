@@ -1,4 +1,4 @@
-"""Recent decisions on disk: one JSON object a line, in two files that take turns.
+"""Recent decisions on disk: one JSON object a line, in a current file and an older one.
 
 It is apart from the checkpoint, so that it costs a commit nothing and can be read without the agent.
 """

@@ -81,7 +81,7 @@ class Store:
 
 
 def observing_dir(run_dir: str) -> str:
-    """Where an observing agent keeps its files, so that nothing that it has only imagined can be applied."""
+    """Where an observing agent keeps its files, so that none of its decisions is ever applied."""
     return os.path.join(run_dir, "observed")
 
 

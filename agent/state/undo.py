@@ -1,8 +1,8 @@
 """What bayplan has changed on the host, written down before the change.
 
 The file lives in the run directory, apart from the checkpoint: it outlives damage to that, but not a reboot.
-Its first line has all records, and each further line the changes of one write. A node with quiet CPUs has a
-record for each interrupt, and no event should pay for those.
+Its first line has all records, and each further line the changes of one write. A node that keeps interrupts
+off some CPUs has a record for each interrupt, and no event should pay for those.
 """
 
 import contextlib
@@ -22,12 +22,14 @@ log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
+    """Stored by position, so the order of the fields is fixed."""
+
     kind: str  # which part of the agent looks after it
     before: str  # what to put back
     value: str | None  # what bayplan wants there; None once it has been put back
-    was: str = ""  # what was there just before `value` was written, or what lingers
-    settled: bool = True  # systemd, which would revert the file or has to act on it, has been told
-    lingers: bool = False  # the kernel does not take `before` yet, so the file has its equivalent
+    was: str = ""  # what was there just before `value` was written; with `substituted`, the substitute
+    systemd_knows: bool = True  # systemd, which would revert the file or has to act on it, has been told
+    substituted: bool = False  # the kernel does not take `before` yet, so the file has an equivalent value
 
 
 class Undo:
@@ -37,7 +39,7 @@ class Undo:
         self._path, self._boot = os.path.join(run_dir, FILE), boot
         self.records: dict[str, Record] = {}
         self._by_kind: defaultdict[str, dict[str, Record]] = defaultdict(dict)
-        self._room = 0  # for more lines; none while the file is not known to end in a whole one
+        self._lines_left = 0  # zero while the file is not known to end in a whole one
         if text := files.read(self._path):
             try:
                 self._load(*text.splitlines())
@@ -49,15 +51,17 @@ class Undo:
 
     def write(self, changes: Mapping[str, Record | None]) -> None:
         """None removes a record. Raises OSError, and then the host must be left as it is."""
-        if not (news := {path: it for path, it in changes.items() if it != self.records.get(path)}):
+        changed = {path: record for path, record in changes.items() if record != self.records.get(path)}
+        if not changed:
             return
-        room, self._room = self._room, 0
-        if not (room and self._append(json.dumps(news))):
-            records = {path: record for path, record in (self.records | news).items() if record}
+        lines_left = self._lines_left
+        self._lines_left = 0
+        if not (lines_left and self._append(json.dumps(changed))):
+            records = {path: record for path, record in (self.records | changed).items() if record}
             files.replace(self._path, json.dumps({"boot": self._boot, "records": records}))
-            room = _MOST_LINES
-        self._room = room - 1
-        self._enter(news)
+            lines_left = _MOST_LINES
+        self._lines_left = lines_left - 1
+        self._apply(changed)
 
     def _load(self, first: str, *later: str) -> None:
         if (saved := json.loads(first))["boot"] != self._boot:
@@ -66,7 +70,7 @@ class Undo:
         with contextlib.suppress(ValueError):  # a full disk has cut it short, so its change was never made
             writes += map(json.loads, later[-1:])
         for write in writes:
-            self._enter({path: fields and Record(*fields) for path, fields in write.items()})
+            self._apply({path: fields and Record(*fields) for path, fields in write.items()})
 
     def _append(self, line: str) -> bool:
         try:
@@ -80,9 +84,10 @@ class Undo:
         finally:
             os.close(descriptor)
 
-    def _enter(self, changes: Mapping[str, Record | None]) -> None:
+    def _apply(self, changes: Mapping[str, Record | None]) -> None:
         for path, record in changes.items():
-            if (old := self.records.get(path)) and not (record and record.kind == old.kind):
+            old = self.records.get(path)
+            if old and not (record and record.kind == old.kind):
                 del self._by_kind[old.kind][path]
             if record:
                 self.records[path] = self._by_kind[record.kind][path] = record

@@ -25,7 +25,7 @@ def _parse(text: str) -> Mask:
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not first <= last <= HIGHEST:
             raise ValueError(f'write a list of rising ranges up to {HIGHEST}, such as "0-3,8"')
-        mask |= (2 << last) - (1 << first)
+        mask |= (2 << last) - (1 << first)  # the bits from first to last
     return mask
 
 
@@ -34,7 +34,7 @@ _parse_short = functools.lru_cache(maxsize=64)(_parse)
 
 @functools.lru_cache(maxsize=64)
 def render(mask: Mask) -> str:
-    runs = re.finditer("1+", bin(mask)[:1:-1])
+    runs = re.finditer("1+", bin(mask)[:1:-1])  # lowest bit first, without the "0b"
     return ",".join(str(r.start()) if len(r[0]) == 1 else f"{r.start()}-{r.end() - 1}" for r in runs)
 
 

@@ -44,7 +44,7 @@ def is_nic(root: str, address: str) -> bool:
     return (files.read(os.path.join(root, _PCI, address, "class")) or "").startswith(_NETWORK_CLASS)
 
 
-def is_lent(root: str, address: str) -> bool:
+def is_in_other_netns(root: str, address: str) -> bool:
     """Whether a NIC is in another network namespace. sysfs then keeps its net/ but shows nothing in it."""
     folder = os.path.join(root, _PCI, address)
     places = [f"{folder}/net"]

@@ -11,14 +11,14 @@ _DAX = "sys/bus/dax/devices"
 
 
 def classified(root: str, nodes: dict[int, Node]) -> dict[int, Node]:
-    apart = [node for node in nodes.values() if node.memory and not _has_cpus(root, node)]
-    ordinary = [node for node in nodes.values() if node.memory and node not in apart]
-    if not apart:
+    without_cpus = [node for node in nodes.values() if node.memory and not _has_cpus(root, node)]
+    ordinary = [node for node in nodes.values() if node.memory and node not in without_cpus]
+    if not without_cpus:
         return nodes
     providers = _providers(root)
     return nodes | {
         node.id: node._replace(memory_type=providers.get(node.id) or _compared(root, node, ordinary))
-        for node in apart
+        for node in without_cpus
     }
 
 
@@ -34,8 +34,13 @@ def _providers(root: str) -> dict[int, str]:
     for name in files.names(os.path.join(root, _DAX)):
         device = os.path.join(root, _DAX, name)
         place = os.path.relpath(os.path.realpath(device), os.path.realpath(root))
-        kind = "pmem" if "/ndbus" in place else "cxl" if "/ACPI0017:" in place else ""
-        if kind and (node := _number(f"{device}/target_node")) is not None:
+        if "/ndbus" in place:
+            kind = "pmem"
+        elif "/ACPI0017:" in place:
+            kind = "cxl"
+        else:
+            continue
+        if (node := _number(f"{device}/target_node")) is not None:
             found[node] = kind
     return found
 
@@ -45,9 +50,12 @@ def _compared(root: str, node: Node, ordinary: list[Node]) -> str:
     if not ordinary:
         return DRAM
     own, usual = _bandwidth(root, node), _bandwidth(root, ordinary[0])
-    size, usual_size = sum(node.memory.values()), max(sum(other.memory.values()) for other in ordinary)
+    size = sum(node.memory.values())
+    usual_size = max(sum(other.memory.values()) for other in ordinary)
     if own and usual:
-        return "hbm" if own > usual else "pmem" if size > usual_size else "cxl"
+        if own > usual:
+            return "hbm"
+        return "pmem" if size > usual_size else "cxl"
     return "hbm" if size < usual_size else "pmem"
 
 

@@ -58,7 +58,8 @@ def _part(part: str) -> tuple[str, int]:
     if match := re.fullmatch(
         r"([0-9]{1,6}) ?([mgt])(?:ib?|b)?(?: (?:of )?(?:memory|ram))?(?: per node)?", part
     ):
-        return "memory", int(match[1]) << 10 * (2 + "mgt".index(match[2]))
+        shift = {"m": 20, "g": 30, "t": 40}[match[2]]
+        return "memory", int(match[1]) << shift
     for field, noun in _COUNTS.items():
         if match := re.fullmatch(rf"([0-9]{{1,6}}) ?(?:{noun})(?: per socket| each)?", part):
             return field, int(match[1])
@@ -81,7 +82,9 @@ def build(shape: Shape) -> Machine:
         return tuple(groups)
 
     def distance(a: int, b: int) -> int:
-        return 10 if a == b else 12 if a // shape.nodes == b // shape.nodes else 21
+        if a == b:
+            return 10
+        return 12 if a // shape.nodes == b // shape.nodes else 21
 
     ids = range(shape.sockets * shape.nodes)
     nodes = {

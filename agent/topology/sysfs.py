@@ -125,8 +125,8 @@ class _Reader:
                 return 0
             ratings[core] = int(rating)
         # Cores of one design differ by a few per cent in their top frequency.
-        bar = 0.8 * max(ratings.values())
-        return cpulist.union(core for core, rating in ratings.items() if rating < bar)
+        threshold = 0.8 * max(ratings.values())
+        return cpulist.union(core for core, rating in ratings.items() if rating < threshold)
 
     def cache(self, cpu: int) -> Mask:
         """The CPUs behind one L3. Many Arm machines show none, and the socket stands in."""
@@ -140,7 +140,8 @@ class _Reader:
         ids = [number for number in self.numbered(NODE, r"node(\d+)") if number <= cpulist.HIGHEST]
         if not ids:  # a kernel built without NUMA
             return {0: Node(0, self.online, {RAM: UNKNOWN_SIZE}, {0: 10})}
-        nodes, left = {}, self.online
+        nodes = {}
+        left = self.online
         for number in ids:
             cpus = self.mask(f"{NODE}/node{number}/cpulist") & left
             left &= ~cpus

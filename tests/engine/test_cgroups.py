@@ -10,7 +10,7 @@ from agent.host.writer import HostWriter
 from agent.state.undo import Undo
 from tests.fakes.machines import put
 
-QUOTAS = attributes.Kind("quotas", theirs=True)
+QUOTAS = attributes.Kind("quotas", other_writer=True)
 
 
 def writer(undo):

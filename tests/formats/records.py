@@ -396,8 +396,12 @@ HISTORY = [
 # One line of the file each. None removes a record.
 UNDO_WRITES = [
     {
-        "/slice": Record(kind="slices", before="", value=None, was="0-15", settled=False, lingers=True),
-        "/shield": Record(kind="shield", before="0-15", value="0-1", was="0-7", settled=False, lingers=False),
+        "/slice": Record(
+            kind="slices", before="", value=None, was="0-15", systemd_knows=False, substituted=True
+        ),
+        "/shield": Record(
+            kind="shield", before="0-15", value="0-1", was="0-7", systemd_knows=False, substituted=False
+        ),
         "/gone": Record(kind="power", before="0", value="n/a"),
     },
     {
@@ -411,11 +415,11 @@ UNDO_WRITES = [
         "/governor": Record(kind="power", before="powersave", value="performance"),
         "/partition": Record(kind="partitions", before="member", value="isolated"),
         "/cover": Record(kind="cover", before="", value="0-1,4-15"),
-        "/cpuset": Record(kind="announced", before="4-15", value=None, settled=False),
+        "/cpuset": Record(kind="announced", before="4-15", value=None, systemd_knows=False),
         "init": Record(kind="init", before="0-15", value="0-1,4-15"),
         "/process": Record(kind="affinities", before="12=2-5", value="2-3"),
     },
-    {"/gone": None, "/timer": Record(kind="timer", before="", value=None, settled=False)},
+    {"/gone": None, "/timer": Record(kind="timer", before="", value=None, systemd_knows=False)},
 ]
 
 MANIFEST = Manifest(

@@ -162,7 +162,7 @@ def test_what_the_kernel_refuses_is_reported_and_tried_again(node, tuned):
 def test_the_host_is_left_to_an_agent_that_still_runs(node, tuned):
     _, kernel, _ = tuned
     before = kernel.snapshot()
-    with main._only_agent(str(node.host.run)), pytest.raises(SetupError, match="stop `bayplan serve`"):
+    with main._agent_lock(str(node.host.run)), pytest.raises(SetupError, match="stop `bayplan serve`"):
         node.uninstall()
     assert kernel.snapshot() == before
 

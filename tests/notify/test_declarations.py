@@ -12,7 +12,7 @@ from agent.policy import annotations, notifiers
 from agent.policy.config import Config
 from agent.policy.notifiers import Notifier
 from agent.policy.settings import Setting
-from agent.workload import OUTSIDE, Pod
+from agent.workload import STANDALONE_NAMESPACE, Pod
 from tests.fakes.runtime import Refused
 from tests.notify.helpers import KEY
 from tests.simulate.helpers import SMALL, container, pod
@@ -79,7 +79,7 @@ def test_creation_is_refused_for_a_wrong_declaration_and_for_a_signal_into_a_vir
 
 
 def test_a_container_outside_kubernetes_cannot_have_any():
-    podman = Pod("id", "id", OUTSIDE, "id")
+    podman = Pod("id", "id", STANDALONE_NAMESPACE, "id")
     with pytest.raises(Refusal, match="needs a Kubernetes runtime"):
         notifiers.admit(Setting(notifiers.parse("a: {signal: HUP}"), "annotation", True), podman, Config())
 

@@ -54,9 +54,9 @@ def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Con
         throttled=cpu.quota.value > 0,
         running=message.state in _RUNNING,
         devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in devices) if devices else (),
-        told_devices=_told(message.variables, "BAYPLAN_DEVICES") if devices else (),
+        listed_devices=_told(message.variables, "BAYPLAN_DEVICES") if devices else (),
         hides_huge_pages=not resources.huge_pages,
-        told_plugins=() if brief else _told(message.variables, plugins.VARIABLE),
+        listed_plugins=() if brief else _told(message.variables, plugins.VARIABLE),
     )
 
 

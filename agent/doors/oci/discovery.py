@@ -1,4 +1,4 @@
-"""Makes up for what this door is never told: which containers exist, and that one has ended."""
+"""Finds out what the OCI door is never told: which containers exist, and which have ended."""
 
 import contextlib
 import os
@@ -36,13 +36,14 @@ class Discovery:
             self.look()
 
     def look(self) -> None:
-        """Releases what has ended, and takes in what runs unknown."""
+        """Releases what has ended, and adopts what runs without a grant."""
         engine = self._engine
         if not self._has(bundles.IN_USE):
             with contextlib.suppress(OSError):
                 files.replace(os.path.join(self._run_dir, bundles.IN_USE), "")
         self.sweep(everything=True)
-        missed, by_nri = bundles.missed(self._run_dir), self.nri_is_up
+        missed = bundles.missed(self._run_dir)
+        by_nri = self.nri_is_up
         known = bundles.known_to_runtimes(engine.view.paths.host_root)
         folders = {key: folder for key, folder in known.items() if not self._is_being_created(key)} | missed
         nri_lists_pods = by_nri and engine.view.ledger.node_state.synchronized
@@ -81,7 +82,7 @@ class Discovery:
 
     def _completed(self, found: Container, bundle: str, by_nri: bool) -> Container:
         if found.id not in self._engine.view.ledger.grants.rows:
-            found = pod_lookup.completed(found, bundle, self._engine.view.config, thorough=True)
+            found = pod_lookup.completed(found, bundle, self._engine.view.config, adopting=True)
             # An update may have changed what its user first named.
             cpus, mems = (self._tree.mask(found.cgroup, name) for name in (CPUS, MEMS))
             found = found._replace(named_cpus=found.named_cpus and cpus, named_mems=found.named_mems and mems)

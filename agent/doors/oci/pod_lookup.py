@@ -1,4 +1,4 @@
-"""What a container's spec does not say about its pod."""
+"""Looks up what a container's spec does not say about its pod."""
 
 from agent.errors import Refusal, SetupError
 from agent.listing import from_bundles
@@ -7,8 +7,8 @@ from agent.policy.values import matches
 from agent.workload import Container
 
 
-def completed(found: Container, bundle: str, config: Config, *, thorough: bool = False) -> Container:
-    """`thorough` is for a container that may have come by NRI, and so has no annotations in its spec."""
+def completed(found: Container, bundle: str, config: Config, *, adopting: bool = False) -> Container:
+    """With `adopting`, the container may have come by NRI, and then its spec has no annotations."""
     if found.pod.standalone or not found.runtime:
         return found
     pod = from_bundles.with_sandbox_spec(found, bundle).pod
@@ -18,7 +18,7 @@ def completed(found: Container, bundle: str, config: Config, *, thorough: bool =
         and matches(pod.namespace, match.namespaces)
         for match in (profile.match for profile in config.profiles.values())
     )
-    if (needed or (thorough and pod.guaranteed)) and config.paths.host_root == "/":
+    if (needed or (adopting and pod.guaranteed)) and config.paths.host_root == "/":
         from agent import cri
         from agent.listing import from_cri
 
@@ -26,7 +26,7 @@ def completed(found: Container, bundle: str, config: Config, *, thorough: bool =
             status = cri.sandbox(cri.socket_path(config.paths, found.runtime), pod.sandbox)
             pod = from_cri.with_sandbox_status(pod, status)
         except SetupError as error:
-            if not (thorough or matches(pod.namespace, config.agent.essential_namespaces)):
+            if not (adopting or matches(pod.namespace, config.agent.essential_namespaces)):
                 raise Refusal(
                     f"a profile may match its pod's labels, which cannot be read: {error}"
                 ) from None

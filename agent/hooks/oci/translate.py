@@ -10,7 +10,7 @@ from agent.errors import Refusal
 from agent.hooks.oci.spec_json import Table, dump, get_table, load, well_formed
 from agent.policy import plugins
 from agent.topology import cpulist, machine
-from agent.workload import OUTSIDE, Container, DeviceNode, Pod, Runtime, Size
+from agent.workload import STANDALONE_NAMESPACE, Container, DeviceNode, Pod, Runtime, Size
 
 # In this annotation the wrapper saves the original `cpu` table, to tell a user's cpuset from its own later.
 ORIGINAL = "bayplan.original-cpu"
@@ -122,15 +122,22 @@ def container(identifier: str, spec: Table) -> Container:
             id=identifier,
             name="main",
             pod=Pod(
-                identifier, identifier, OUTSIDE, identifier[:12], annotations, "", True, netns=_netns(spec)
+                identifier,
+                identifier,
+                STANDALONE_NAMESPACE,
+                identifier[:12],
+                annotations,
+                "",
+                True,
+                netns=_netns(spec),
             ),
             cgroup=cgroup,
             throttled=(cpu.get("quota") or 0) > 0,
             devices=tuple(
                 DeviceNode(d["path"], d["type"], d.get("major", 0), d.get("minor", 0)) for d in devices
             ),
-            told_devices=_variable(spec, "BAYPLAN_DEVICES"),
-            told_plugins=_variable(spec, plugins.VARIABLE),
+            listed_devices=_variable(spec, "BAYPLAN_DEVICES"),
+            listed_plugins=_variable(spec, plugins.VARIABLE),
             hides_huge_pages=not resources.get("hugepageLimits"),
             runtime=runtime,
         )
