@@ -22,7 +22,7 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
-        raise Refusal(f"{settings.public_name(name)} ({origin}) cannot be had: {why}")
+        raise Refusal(f"{settings.public_name(name)} ({origin}) is not possible: {why}")
 
 
 def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:

@@ -304,8 +304,9 @@ class Allocator:
         if not pinnable:
             raise Refusal(f"{asks}, but all of this node's CPUs are reserved; shrink cpu.reserved")
         why = f" ({free} free, less cpu.min_shared = {kept_shared})" if kept_shared else ""
+        verb = "is" if most == 1 else "are"
         raise Refusal(
-            f"{asks}, but only {most} can be had{why}; request fewer or move pinned pods off this node"
+            f"{asks}, but only {most} {verb} available{why}; request fewer or move pinned pods off this node"
         )
 
     def _whole_cores(self, asks: str, pinnable: Mask) -> tuple[bool, tuple[str, ...]]:

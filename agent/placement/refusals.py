@@ -32,7 +32,9 @@ def sentence(
         asks += f" on its pod's NUMA {named('node', pod_set.nodes)}"
     if usable.bit_count() < goal.cpus:
         relax = f"numa={request.numa}" if pod_set else f"core-type={request.core_type}"
-        return f"{asks}, but only {usable.bit_count()} can be had; request fewer, make room or relax {relax}"
+        count = usable.bit_count()
+        verb = "is" if count == 1 else "are"
+        return f"{asks}, but only {count} {verb} available; request fewer, make room or relax {relax}"
     if goal.whole:
         usable = keep | FreeCores(machine, usable).whole
         if not search.best(machine, goal._replace(limit=None), candidate.free, keep):

@@ -211,4 +211,4 @@ class _Admission:
             raise Refusal(f"plugin {self._name} refuses it: {refusal}")
 
     def _refusal(self, fault: str) -> Refusal:
-        return Refusal(f"plugin {self._name} {fault}; see to the plugin on the node, and try again")
+        return Refusal(f"plugin {self._name} {fault}; check the plugin on the node, and try again")

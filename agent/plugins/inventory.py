@@ -73,7 +73,7 @@ class PluginPools:
         asks = f"it asks for {counted(number, 'device')} of pool {self._plugin}/{pool}"
         if not items:
             pools = sorted({item.pool for item in self._inventory.items.values()})[:_SHOWN]
-            remedy = f"use {listed(pools)}" if pools else f"see to plugins.{self._plugin}.config"
+            remedy = f"use {listed(pools)}" if pools else f"check plugins.{self._plugin}.config"
             raise Refusal(f"{asks}, but the plugin has no such pool on this node; {remedy}")
         parts = {
             "held by other containers": len(items) - len(unheld),

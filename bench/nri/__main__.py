@@ -9,8 +9,8 @@ import sys
 
 import agent
 from bench.nri import report
+from bench.nri.node import BAYPLAN, NOTHING, Subject
 from bench.nri.rows import ROWS, Effort
-from bench.nri.stage import BAYPLAN, NOTHING, Subject
 
 
 def _arguments() -> argparse.Namespace:

@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from bench.nri.node import BAYPLAN, NOTHING
 from bench.nri.rows import USUAL
-from bench.nri.stage import BAYPLAN, NOTHING
 
 # Samples by title, number of running containers and plugin.
 Results = dict[str, dict[int, dict[str, list[float]]]]

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from agent.hooks import protocol
 from bench.nri import processes
-from bench.nri.stage import BAYPLAN, Stage, Subject, staged
+from bench.nri.node import BAYPLAN, BenchNode, Subject, running_node
 
 USUAL = 250  # running containers, at which the targets are stated
 SANDBOX_SECONDS = 0.2
@@ -47,11 +47,11 @@ def _sizes(subject: Subject, effort: Effort) -> list[int]:
     return [size for size in effort.sizes if size <= USUAL or not subject.is_peer]
 
 
-def _take(stage: Stage, samples: Iterable[Sample], count: int) -> list[Sample]:
+def _take(bench_node: BenchNode, samples: Iterable[Sample], count: int) -> list[Sample]:
     taken, deadline = [], time.monotonic() + _PEERS_SECONDS
     for sample in itertools.islice(samples, count):
         taken.append(sample)
-        if not stage.ours and time.monotonic() > deadline:
+        if not bench_node.ours and time.monotonic() > deadline:
             break
     return taken
 
@@ -59,12 +59,12 @@ def _take(stage: Stage, samples: Iterable[Sample], count: int) -> list[Sample]:
 def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effort], Iterator[Figure]]:
     def row(subject: Subject, effort: Effort) -> Iterator[Figure]:
         for running in _sizes(subject, effort):
-            with staged(subject, running, slices=slices) as stage:
-                lives, pids = stage.lives(pinned=pinned), stage.pids()
-                _take(stage, lives, _WARM_UP)
-                with stage.profiled(f"{kind.replace(', ', '-')}-{running}"):
+            with running_node(subject, running, slices=slices) as bench_node:
+                lives, pids = bench_node.lives(pinned=pinned), bench_node.pids()
+                _take(bench_node, lives, _WARM_UP)
+                with bench_node.profiled(f"{kind.replace(', ', '-')}-{running}"):
                     before = processes.cpu_ms(pids)
-                    taken = _take(stage, lives, effort.rounds)
+                    taken = _take(bench_node, lives, effort.rounds)
                     spent = processes.cpu_ms(pids) - before
             yield Figure(f"Create, {kind}, ms", running, [life.create_ms for life in taken])
             yield Figure(f"Life, {kind}, ms", running, [life.all_ms for life in taken])
@@ -76,32 +76,32 @@ def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effor
 def lone(subject: Subject, effort: Effort) -> Iterator[Figure]:
     """As on a quiet node, where the agent and the CPUs have gone to sleep since the last event."""
     for kind in "shared", "pinned":
-        with staged(subject, effort.usual, slices=True) as stage:
-            lives = stage.lives(pinned=kind == "pinned", pause=_PAUSE_SECONDS)
-            taken = _take(stage, lives, max(effort.rounds // 5, 2))
+        with running_node(subject, effort.usual, slices=True) as bench_node:
+            lives = bench_node.lives(pinned=kind == "pinned", pause=_PAUSE_SECONDS)
+            taken = _take(bench_node, lives, max(effort.rounds // 5, 2))
         yield Figure(f"Create, {kind}, after a pause, ms", effort.usual, [life.create_ms for life in taken])
 
 
 def synchronize(subject: Subject, effort: Effort) -> Iterator[Figure]:
     for running in _sizes(subject, effort):
-        with staged(subject, running, slices=True) as stage:
+        with running_node(subject, running, slices=True) as bench_node:
             # A runtime sends one for each connection. A peer may take a second for a list of duplicates.
-            again = stage.restart if subject.is_peer else stage.synchronize
+            again = bench_node.restart if subject.is_peer else bench_node.synchronize
             again()
-            with stage.profiled(f"synchronize-{running}"):
-                taken = _take(stage, iter(again, None), max(effort.rounds // 20, 2))
+            with bench_node.profiled(f"synchronize-{running}"):
+                taken = _take(bench_node, iter(again, None), max(effort.rounds // 20, 2))
         yield Figure("Synchronize, ms", running, taken)
 
 
 def idle(subject: Subject, effort: Effort) -> Iterator[Figure]:
-    with staged(subject, effort.usual) as stage:
-        _take(stage, stage.lives(pinned=True), _WARM_UP)
-        if stage.ours:
-            stage.configure(idle_seconds=0.1)
-            stage.synchronize()
-            stage.wait_for_idle_exit()
+    with running_node(subject, effort.usual) as bench_node:
+        _take(bench_node, bench_node.lives(pinned=True), _WARM_UP)
+        if bench_node.ours:
+            bench_node.configure(idle_seconds=0.1)
+            bench_node.synchronize()
+            bench_node.wait_for_idle_exit()
         time.sleep(0.2)
-        pids = stage.pids()
+        pids = bench_node.pids()
         before = processes.switches(pids)
         time.sleep(effort.idle_seconds)
         woken = processes.switches(pids) - before
@@ -110,71 +110,73 @@ def idle(subject: Subject, effort: Effort) -> Iterator[Figure]:
 
 
 def busy(subject: Subject, effort: Effort) -> Iterator[Figure]:
-    with staged(subject, effort.usual, slices=True) as stage:
-        lives, pids, sizes = stage.lives(pinned=True), stage.pids(), []
+    with running_node(subject, effort.usual, slices=True) as bench_node:
+        lives, pids, sizes = bench_node.lives(pinned=True), bench_node.pids(), []
         tenth = -(-effort.events // (10 * _EVENTS_PER_LIFE))
         for _ in range(10):
-            _take(stage, lives, tenth if stage.ours else min(tenth, 20))
+            _take(bench_node, lives, tenth if bench_node.ours else min(tenth, 20))
             sizes.append(processes.resident_mib(pids))
-        if stage.ours:
-            stage.command("status")
+        if bench_node.ours:
+            bench_node.command("status")
             with_grpc = processes.resident_mib(pids)
     yield Figure("Busy memory, MiB", effort.usual, [max(sizes)])
-    if stage.ours:
+    if bench_node.ours:
         yield Figure("Growth after a tenth of the events, MiB", effort.usual, [sizes[-1] - sizes[0]])
         yield Figure("Busy memory after a command, MiB", effort.usual, [with_grpc])
 
 
-def _cold_start(stage: Stage, *, sandbox: bool = False, evicted: Iterable[str] = ()) -> tuple[float, float]:
+def _cold_start(
+    bench_node: BenchNode, *, sandbox: bool = False, evicted: Iterable[str] = ()
+) -> tuple[float, float]:
     """The milliseconds that the runtime waits for a pinned creation, and the MiB that the agent reads."""
-    new = stage.workload(pinned=True)
+    new = bench_node.workload(pinned=True)
     if not sandbox:
-        stage.send((protocol.RUN_POD, new))
-    stage.synchronize()  # so that nothing is left to wake the agent
-    os.kill(stage.pids()[1], signal.SIGTERM)  # it leaves as it does when idle
-    stage.wait_for_idle_exit()
+        bench_node.send((protocol.RUN_POD, new))
+    bench_node.synchronize()  # so that nothing is left to wake the agent
+    os.kill(bench_node.pids()[1], signal.SIGTERM)  # it exits as it does when idle
+    bench_node.wait_for_idle_exit()
     processes.evict(evicted)
     time.sleep(0.1)  # `serve` spaces its starts
     waited = 0.0
     if sandbox:
-        waited += sum(stage.send((protocol.RUN_POD, new)))
+        waited += sum(bench_node.send((protocol.RUN_POD, new)))
         time.sleep(SANDBOX_SECONDS)
-    waited += sum(stage.send((protocol.CREATE, new)))
-    read = processes.read_mib(stage.pids()[1:])
-    stage.send(
+    waited += sum(bench_node.send((protocol.CREATE, new)))
+    read = processes.read_mib(bench_node.pids()[1:])
+    bench_node.send(
         *((kind, new) for kind in (protocol.STOP, protocol.REMOVE, protocol.STOP_POD, protocol.REMOVE_POD))
     )
     return waited, read
 
 
-def _agents_files(stage: Stage) -> set[str]:
-    agent = stage.pids()[1]
+def _agents_files(bench_node: BenchNode) -> set[str]:
+    agent = bench_node.pids()[1]
     python = Path(f"/proc/{agent}/cmdline").read_text().partition("\0")[0]
     script = (
         "import sys, anyio, agent.daemon.main, agent.daemon.loop; anyio.run(anyio.sleep, 0)\n"
         "for m in list(sys.modules.values()): print(getattr(m, '__cached__', None))"
     )
     modules = subprocess.check_output([python, "-P", "-c", script], text=True).splitlines()
-    return {*modules, *processes.mapped_files(agent), *map(str, stage.state.iterdir())}
+    return {*modules, *processes.mapped_files(agent), *map(str, bench_node.state.iterdir())}
 
 
 def cold(subject: Subject, effort: Effort) -> Iterator[Figure]:
     if subject.name != BAYPLAN:
         return
-    with staged(subject, effort.usual, slices=True) as stage:
+    with running_node(subject, effort.usual, slices=True) as bench_node:
         for title, sandbox in ("Cold start, ms", False), ("Cold start behind a sandbox, ms", True):
-            waits = [_cold_start(stage, sandbox=sandbox)[0] for _ in range(effort.starts)]
+            waits = [_cold_start(bench_node, sandbox=sandbox)[0] for _ in range(effort.starts)]
             yield Figure(title, effort.usual, waits)
 
 
 def starved(subject: Subject, effort: Effort) -> Iterator[Figure]:
     if subject.name != BAYPLAN:
         return
-    with staged(subject, effort.usual, slices=True) as stage:
-        evicted = _agents_files(stage)
+    with running_node(subject, effort.usual, slices=True) as bench_node:
+        evicted = _agents_files(bench_node)
         with processes.saturated():
             waits, reads = zip(
-                *(_cold_start(stage, evicted=evicted) for _ in range(effort.starts)), strict=True
+                *(_cold_start(bench_node, evicted=evicted) for _ in range(effort.starts)), strict=True
             )
     yield Figure("Cold start, starved, ms", effort.usual, list(waits))
     yield Figure("Read from disk in that start, MiB", effort.usual, list(reads))

@@ -96,7 +96,7 @@ def test_only_other_pods_make_a_lack_of_room(cluster, host):
     cluster.refusal(greedy, 8, name="second")
     assert since(greedy) == 0
 
-    assert "only 5 can be had" in cluster.refusal(other, 8)
+    assert "only 5 are available" in cluster.refusal(other, 8)
     first = since(other)
     cluster.runtime.restart_agent()
     cluster.refusal(other, 8)
@@ -139,7 +139,7 @@ def test_who_is_evicted(item, rows, evicted):
 
 def test_a_refused_resize_evicts_nobody(cluster):
     cluster.run("a", 8)
-    with pytest.raises(Exception, match="only 5 can be had"):
+    with pytest.raises(Exception, match="only 5 are available"):
         cluster.update(cluster.run("b", 2), cpu=8)
     assert inventory_of(cluster.runtime).refusals == []
 

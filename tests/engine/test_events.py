@@ -49,8 +49,8 @@ def test_rlimits_and_devices_go_into_the_adjustment(host, cluster):
 def test_a_refusal_changes_nothing(cluster, agent):
     pinned = cluster.run("db", 4)
     before = dict(agent.engine.view.ledger.grants.rows)
-    assert "only 9 can be had" in cluster.refusal("large", 10)
-    assert "only 9 can be had" not in cluster.refusal(cluster.pods[pinned.pod_id], 14)
+    assert "only 9 are available" in cluster.refusal("large", 10)
+    assert "only 9 are available" not in cluster.refusal(cluster.pods[pinned.pod_id], 14)
     with pytest.raises(Refused):
         cluster.update(pinned, cpu=14)
     agent.restart_agent()
@@ -83,7 +83,7 @@ def test_someone_elses_cpuset_is_overridden(cluster):
         assert cpus(container) == before
 
 
-def test_cpus_freed_by_an_event_without_a_reply_ride_on_the_next_one(cluster, agent):
+def test_cpus_freed_by_an_event_without_a_reply_go_with_the_next_one(cluster, agent):
     shared, pinned = cluster.run("web", 1, "burstable"), cluster.run("db", 2)
     agent.send(protocol.REMOVE, cluster.pods[pinned.pod_id], pinned)
     assert agent.engine.view.has_pending_updates
@@ -101,7 +101,7 @@ def test_a_late_stop_leaves_the_successor_alone(cluster):
     assert not cpus(cluster.run("web", 1, "burstable")) & cpus(new)
 
 
-def test_a_container_that_missed_an_update_while_being_created_is_told_again(cluster):
+def test_a_container_that_missed_an_update_while_being_created_gets_it_again(cluster):
     shared = cluster.create(cluster.describe(cluster.run_pod("web", "burstable")))
     del cluster.containers[shared.id]  # the runtime skips ids that it has not stored yet
     pinned = cluster.run("db", 2)

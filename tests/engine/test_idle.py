@@ -1,4 +1,4 @@
-"""The idle exit and the background chores, on trio's mock clock."""
+"""The idle exit and the background tasks, on trio's mock clock."""
 
 import socket
 
@@ -17,7 +17,7 @@ def run(main):
     return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0.01))
 
 
-def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_goodbye(host, agent):
+def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_bye_frame(host, agent):
     async def main():
         with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as door:
             listener.bind(str(host.folder / "events"))
@@ -33,7 +33,7 @@ def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_goodbye(host, 
 
 
 @pytest.mark.parametrize(("failures", "times"), [(1, [1, 6]), (9, [1, 6, 26])])
-def test_a_chore_is_repeated_until_it_is_done_or_out_of_attempts(failures, times):
+def test_a_retry_task_is_repeated_until_it_is_done_or_out_of_attempts(failures, times):
     done = []
 
     async def work():

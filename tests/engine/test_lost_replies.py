@@ -8,7 +8,7 @@ from tests.fakes.cluster import cpus, resources
 
 
 @pytest.mark.parametrize("size", [1.5, 2, 6])
-def test_a_resize_that_the_relay_refused_is_called_off(cluster, agent, size):
+def test_a_resize_that_the_relay_refused_is_cancelled(cluster, agent, size):
     db = cluster.run("db", 4)
     before, pod = cpus(db), cluster.pods[db.pod_id]
     for agent.flags in 0, protocol.ALREADY_REFUSED:
@@ -20,7 +20,7 @@ def test_a_resize_that_the_relay_refused_is_called_off(cluster, agent, size):
 
 
 @pytest.mark.parametrize("flags", [protocol.REPLAYED, 0], ids=["the agent died", "a later plugin objected"])
-def test_an_order_to_leave_cpus_is_repeated_with_the_creation_that_takes_them(cluster, agent, flags):
+def test_an_update_that_frees_cpus_is_repeated_with_the_creation_that_takes_them(cluster, agent, flags):
     db = cluster.run("db", 6)
     agent.send(protocol.UPDATE, cluster.pods[db.pod_id], db, resources(2))
     pod = cluster.run_pod("next")

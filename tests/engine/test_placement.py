@@ -1,4 +1,4 @@
-"""What the runtime tells the placement, and what it hears back."""
+"""What the runtime tells the placement, and what it gets back."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ from tests.fakes.runtime import Refused
 
 @pytest.fixture
 def gpus(host):
-    """One on each node. /dev/null and /dev/zero lend them their numbers."""
+    """One on each node. They have the numbers of /dev/null and /dev/zero."""
     (host.root / "dev").mkdir()
     for node, (name, numbers) in enumerate((("null", "1:3"), ("zero", "1:5"))):
         (host.root / f"dev/gpu{node}").symlink_to(f"/dev/{name}")

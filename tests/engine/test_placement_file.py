@@ -43,9 +43,9 @@ def test_the_file_follows_the_pool_once_the_container_is_shared(cluster):
     db = cluster.run("db", 2)
     cluster.update(db, cpu=1.5)
     cluster.run("other", 6)
-    told = json.loads(mounted(cluster, db).read_text())
-    assert (told["pool"], told["exclusive_cpus"]) == ("shared", "")
-    assert told["shared_cpus"] == db.linux.resources.cpu.cpus != "2-15"
+    content = json.loads(mounted(cluster, db).read_text())
+    assert (content["pool"], content["exclusive_cpus"]) == ("shared", "")
+    assert content["shared_cpus"] == db.linux.resources.cpu.cpus != "2-15"
 
 
 def test_the_folder_stays_for_a_container_presumed_gone_and_goes_with_the_pod(cluster):

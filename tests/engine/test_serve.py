@@ -28,14 +28,14 @@ def test_a_life_with_replies_over_one_frame(served):
     assert all(len(cpus(each)) == 14 for each in shared)
 
 
-def test_the_agent_leaves_when_idle_and_forgets_nothing(served):
+def test_the_agent_exits_when_idle_and_forgets_nothing(served):
     served.host.configure("[agent]\nidle_seconds = 0.05")
     taken = set()
     for number in range(3):
         pinned = served.run(f"db{number}", 4)
         assert not cpus(pinned) & taken
         taken |= cpus(pinned)
-        until(lambda: not served.agent(), "the agent to leave", 60, 0.02)
+        until(lambda: not served.agent(), "the agent to exit", 60, 0.02)
 
 
 def test_a_killed_agent_is_replaced(served):
@@ -56,7 +56,7 @@ def test_the_agent_does_not_outlive_a_killed_relay(served):
         except OSError:
             return True
 
-    until(gone, "the agent to leave", 60, 0.02)
+    until(gone, "the agent to exit", 60, 0.02)
 
 
 def test_an_oversized_frame_costs_that_connection_only(served):

@@ -35,8 +35,8 @@ def listener(host):
 
 
 @pytest.fixture
-def dial(listener):
-    def dial():
+def connect(listener):
+    def connect():
         door = stack.enter_context(socket.socket(socket.AF_UNIX))
         door.settimeout(PATIENCE)
         door.connect(listener.getsockname())
@@ -44,7 +44,7 @@ def dial(listener):
         return door
 
     with contextlib.ExitStack() as stack:
-        yield dial
+        yield connect
 
 
 def heard(door):
@@ -52,8 +52,8 @@ def heard(door):
 
 
 @pytest.mark.parametrize("stopped", [False, True], ids=["carries on", "is stopped"])
-def test_a_new_agent_answers_before_it_has_an_event_loop(host, listener, dial, stopped):
-    door = dial()
+def test_a_new_agent_answers_before_it_has_an_event_loop(host, listener, connect, stopped):
+    door = connect()
     command = [sys.executable, "-c", SLOW_AGENT, "--config", host.config, str(listener.fileno())]
     with subprocess.Popen(command, pass_fds=[listener.fileno()], stdin=subprocess.PIPE) as agent:
         try:
@@ -72,8 +72,8 @@ def test_a_new_agent_answers_before_it_has_an_event_loop(host, listener, dial, s
             agent.kill()
 
 
-def test_a_client_that_never_pauses_does_not_shut_another_out(agent, listener, dial):
-    server, (eager, other), answered = EventServer(agent.engine, listener), (dial(), dial()), []
+def test_a_client_that_never_pauses_does_not_shut_another_out(agent, listener, connect):
+    server, (eager, other), answered = EventServer(agent.engine, listener), (connect(), connect()), []
 
     def again():
         answered.append(1)
@@ -90,10 +90,10 @@ def test_a_client_that_never_pauses_does_not_shut_another_out(agent, listener, d
     server.close()
 
 
-def test_a_reply_that_does_not_fit_the_socket_is_sent_in_pieces_and_never_cut_by_a_goodbye(
-    agent, listener, dial, monkeypatch
+def test_a_reply_that_does_not_fit_the_socket_is_sent_in_pieces_and_never_cut_by_a_bye_frame(
+    agent, listener, connect, monkeypatch
 ):
-    server, door, body = EventServer(agent.engine, listener), dial(), bytes(4 << 20)
+    server, door, body = EventServer(agent.engine, listener), connect(), bytes(4 << 20)
     monkeypatch.setattr(server.doors, "handle", lambda *_: (protocol.OK, body))
     reader, frames = protocol.Reader(), []
     while not frames:

@@ -55,7 +55,7 @@ def test_pinning_updates_only_the_shared_containers_of_guaranteed_pods(tunable):
 
 
 def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(tunable):
-    def told():
+    def systemd_calls():
         calls = {}
         for change in cluster.runtime.engine.maintenance.systemd_changes():
             path, record = change.path, change.record
@@ -66,9 +66,9 @@ def test_systemd_is_told_of_the_slices_and_of_the_timer_and_then_to_forget_them(
 
     cluster = tunable()
     pinned = cluster.run("db", 2)
-    assert told() == (("AllowedCPUs", ("ay", b"\xf3\xff")), "StartUnit")
+    assert systemd_calls() == (("AllowedCPUs", ("ay", b"\xf3\xff")), "StartUnit")
     cluster.delete(pinned)
-    assert told() == (("AllowedCPUs", ("ay", b"")), "StopUnit")
+    assert systemd_calls() == (("AllowedCPUs", ("ay", b"")), "StopUnit")
     assert cluster.runtime.undo_records() == {}
 
 

@@ -140,7 +140,7 @@ def test_housekeeping_keeps_the_first_core_through_a_resize_and_names_it(tunable
         (f"{CPU}/nohz_full", "(null)", "2-3"),
     ],
 )
-def test_irqbalance_goes_on_sparing_what_it_did(tmp_path, path, text, expected):
+def test_irqbalance_goes_on_avoiding_what_it_did(tmp_path, path, text, expected):
     put(tmp_path, path, text)
     mask, listed = (line.partition("=")[2] for line in irqbalance.environment(tmp_path, 0b1100).split())
     assert (listed, cpulist.render(int(mask.replace(",", ""), 16))) == (expected, expected)

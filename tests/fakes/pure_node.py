@@ -86,7 +86,7 @@ class FakeHost:
             "/dev/net/link": Device("/dev/sda", "b", 8, 0),
         }
         self.sites: dict[tuple[str, int, int], Site] = {}
-        self.lent: dict[str, tuple[Site, ...]] = {}  # NICs, by network namespace
+        self.nics_by_netns: dict[str, tuple[Site, ...]] = {}
 
     def plug(self, path: str, node: int, *bridges: str) -> DeviceNode:
         """A PCI device, below its node's root complex and these bridges."""
@@ -98,7 +98,7 @@ class FakeHost:
         return self.sites.get(device[1:])
 
     def nics(self, netns):
-        return self.lent.get(netns, ())
+        return self.nics_by_netns.get(netns, ())
 
     def paths(self, pattern):
         return [path for path in self.devices if fnmatchcase(path, pattern)]
@@ -216,7 +216,7 @@ def cpus(grant) -> str:
 
 
 def picked(grant) -> list[str]:
-    return sorted(member.device.path.removeprefix("/dev/") for member in grant.placement.devices)
+    return sorted(each.device.path.removeprefix("/dev/") for each in grant.placement.devices)
 
 
 def mems(grant) -> str:

@@ -244,12 +244,12 @@ class FakeRuntime:
         return nri_pb2.UpdatesReply.FromString(reply)
 
     def send(self, event: int, pod, container=None, wanted=None) -> bytes:
-        """Offers an event to every enrolled plugin, and returns the only reply that changes anything."""
+        """Sends an event to every enrolled plugin, and returns the only reply that changes anything."""
         replies = []
         for plugin in list(self.plugins):
             try:
                 subscribed = plugin.mask & 1 << (event - 1)
-                replies.append(self._offer(plugin, event, pod, container, wanted) if subscribed else b"")
+                replies.append(self._send_to(plugin, event, pod, container, wanted) if subscribed else b"")
             except HungUp:
                 self.plugins.remove(plugin)
             except Dropped:
@@ -261,7 +261,7 @@ class FakeRuntime:
         assert len(changes) <= 1, "two connections answered one event, and their changes would conflict"
         return b"".join(changes)
 
-    def _offer(self, plugin: Plugin, event: int, pod, container, wanted) -> bytes:
+    def _send_to(self, plugin: Plugin, event: int, pod, container, wanted) -> bytes:
         request = encode([(1, pod), (2, container), (3, wanted)])
         if event in OWN_CALLS:
             return plugin.call(OWN_CALLS[event], request, self.timeout)

@@ -1,6 +1,6 @@
 """Pods that come, go, restart and resize at random, and what must hold for them whatever happens.
 
-It judges by what the runtime was told and what the kernel's files say, and not by the agent's books.
+It judges by what the runtime was told and what the kernel's files say, and not by the agent's ledger.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class Churn(CgroupCluster):
         super().__init__(node.runtime, node.kernel)
         self.node, self.chance, self.counts = node, campaign.chance, campaign.counts
         self.pinned = {}  # the CPUs, by container id
-        self.excused = set()  # containers that lack their settings, and are reported for it
+        self.without_settings = set()  # containers that lack their settings, and are reported for it
         self.may_refuse = False  # whether the fallback may have to answer
         self._names = (f"pod{number}" for number in itertools.count())
         self._pristine = self._host_files()
@@ -67,26 +67,26 @@ class Churn(CgroupCluster):
             self._send(protocol.REMOVE, container)
             self._launch(self.pods[container.pod_id], wants(container) or 0.5)
         elif roll < 0.5 and container.id in self.pinned:
-            self._resize(container, self.chance.randint(1, min(4, wants(container) + self.room())))
+            self._resize(container, self.chance.randint(1, min(4, wants(container) + self.free_cpus())))
         else:
             self.delete(container)
 
     def add(self, qos, whole, annotations, namespace="default"):
         """Returns the container if it runs."""
-        cpu = min(self.chance.randint(1, 3), self.room()) if whole else 0
+        cpu = min(self.chance.randint(1, 3), self.free_cpus()) if whole else 0
         return self._launch(self.run_pod(next(self._names), qos, annotations, namespace), cpu or 0.5)
 
     def stop(self, container):
         self.pinned.pop(container.id, None)
         super().stop(container)
 
-    def settle(self):
+    def wait_for_agent(self):
         """Returns when the agent has had every event: it takes them in order, and this one is waited for."""
         while True:
-            kills = sum(self.node.dials.kills)
+            kills = sum(self.node.controls.kills)
             reply = self.runtime.send(protocol.STOP, nri.Pod(), nri.Container(id="nobody"))
             self._apply(nri.UpdatesReply.FromString(reply).updates)
-            if kills == sum(self.node.dials.kills):
+            if kills == sum(self.node.controls.kills):
                 return
 
     def check(self):
@@ -104,15 +104,17 @@ class Churn(CgroupCluster):
         self.may_refuse = False
         for container in list(self.containers.values()):
             self.delete(container)
-        self.settle()
+        self.wait_for_agent()
         assert self._host_files() == self._pristine
         assert self._launch(self.run_pod("all"), PINNABLE)
 
-    def room(self):
-        return PINNABLE - sum(wants(each) for each in self.containers.values() if each.id not in self.excused)
+    def free_cpus(self):
+        return PINNABLE - sum(
+            wants(each) for each in self.containers.values() if each.id not in self.without_settings
+        )
 
     def _launch(self, pod, cpu):
-        container = self.describe(pod, cpu=cpu if cpu <= self.room() else 0.5)
+        container = self.describe(pod, cpu=cpu if cpu <= self.free_cpus() else 0.5)
         try:
             self.start(self.create(container))
         except Refused as refusal:

@@ -15,7 +15,7 @@ from testnode.wait import until
 from tests.fakes import runtime
 from tests.fakes.kernel import SharedKernel
 from tests.fakes.runtime import PATIENCE, FakeRuntime
-from tests.faults.supervisor import Dials
+from tests.faults.supervisor import FaultControls
 
 
 def wait_for(condition, what):
@@ -55,7 +55,7 @@ class Runtime(FakeRuntime):
 
 class Node:
     def __init__(self, host, stack, own_disk):
-        self.host, self.dials = host, Dials.of(host.folder)
+        self.host, self.controls = host, FaultControls.of(host.folder)
         self.kernel = SharedKernel(host.root)
         self.runtime = stack.enter_context(Runtime(host.nri))
         self._log = stack.enter_context(open(host.folder / "log", "ab"))  # noqa: SIM115
@@ -67,15 +67,15 @@ class Node:
         if own_disk:
             script = 'mount -t tmpfs -o size=8m disk "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", script, host.state, *command]
-        self._manager = subprocess.Popen(
+        self._supervisor = subprocess.Popen(
             command, cwd=launch.ROOT, pass_fds=[passed], stdin=subprocess.PIPE, stderr=self._log
         )
         os.close(passed)
-        stack.enter_context(self._manager)
-        stack.callback(self._manager.kill)
+        stack.enter_context(self._supervisor)
+        stack.callback(self._supervisor.kill)
         stack.callback(self.end_agent, 9)
-        wait_for(lambda: self.dials.ready or self._manager.poll(), "the manager")
-        assert self.dials.ready
+        wait_for(lambda: self.controls.ready or self._supervisor.poll(), "the supervisor")
+        assert self.controls.ready
         self.start_relay()
         stack.callback(self.kill_relay)
 
@@ -88,14 +88,14 @@ class Node:
         self._relay.wait()
 
     def end_agent(self, signal):
-        if pid := self.dials.agent:
+        if pid := self.controls.agent:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal)
-            wait_for(lambda: self.dials.agent != pid or self._manager.poll(), "the agent's end")
+            wait_for(lambda: self.controls.agent != pid or self._supervisor.poll(), "the agent's end")
 
     def on_disk(self, script):
         """Runs where the state directory, $0, is a small file system that nobody else sees."""
-        enter = ["nsenter", "--mount", "--target", str(self._manager.pid)]
+        enter = ["nsenter", "--mount", "--target", str(self._supervisor.pid)]
         done = subprocess.run([*enter, "sh", "-c", script, self.host.state], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
 

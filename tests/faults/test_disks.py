@@ -19,7 +19,7 @@ from tests.faults.node import running
 def steps(churn, count):
     for _ in range(count):
         churn.step()
-        churn.settle()
+        churn.wait_for_agent()
         churn.check()
 
 
@@ -31,7 +31,7 @@ def test_the_runtime_is_answered_and_essential_pods_start(host, campaign, troubl
         churn, runtime = Churn(node, campaign), node.runtime
         for _ in range(campaign.size(1, 3)):
             steps(churn, 6)
-            setattr(node.dials, trouble, True)
+            setattr(node.controls, trouble, True)
             if trouble == "broken":
                 node.end_agent(signal.SIGKILL)
             # The trouble lasts until the answers have come, so even the short form, which does not hold the
@@ -42,15 +42,15 @@ def test_the_runtime_is_answered_and_essential_pods_start(host, campaign, troubl
             plain = churn.add("burstable", False, {})
             assert cpus(essential) == cpus(plain) == POOL.difference(*churn.pinned.values())
             assert churn.add("burstable", False, LIMITED) is None
-            assert not churn.room() or churn.add(*KINDS[0]) is None
+            assert not churn.free_cpus() or churn.add(*KINDS[0]) is None
             counts = campaign.counts
             counts["slowest answer in ms"] = max(
                 counts["slowest answer in ms"], round(1000 * runtime.slowest)
             )
             counts["outages"] += 1
-            setattr(node.dials, trouble, False)
+            setattr(node.controls, trouble, False)
             runtime.timeout, churn.may_refuse = PATIENCE, False
-            churn.settle()
+            churn.wait_for_agent()
             churn.check()
         churn.finish()
 
@@ -112,7 +112,7 @@ def test_damage_to_the_checkpoint_under_churn(host, campaign):
             if folders[1:]:  # the relay would ask for this itself, but less and less often
                 node.runtime.restart()
                 churn.synchronize()
-            churn.settle()
+            churn.wait_for_agent()
             churn.check()
         churn.finish()
 

@@ -15,22 +15,23 @@ from tests.faults.supervisor import PLACES
 def test_kills_of_the_agent(host, campaign, shared_by):
     chance = campaign.chance
     with running(host) as node:
-        churn, dials = Churn(node, campaign, f'[cpu]\nshared_by = "{shared_by}"'), node.dials
-        while sum(dials.kills) < campaign.size(15, 500):
-            if not dials.fuse:
+        churn, controls = Churn(node, campaign, f'[cpu]\nshared_by = "{shared_by}"'), node.controls
+        while sum(controls.kills) < campaign.size(15, 500):
+            if not controls.kill_countdown:
                 # Some strike again while the successor recovers, or repeats the request.
-                dials.anywhere, churn.may_refuse = chance.random() < 0.2, chance.random() < 0.25
-                points = 5000 if dials.anywhere else 80
-                dials.next_fuse = chance.randint(1, points // 3) if churn.may_refuse else 0
-                dials.fuse = chance.randint(1, points)
+                controls.anywhere = chance.random() < 0.2
+                churn.may_refuse = chance.random() < 0.25
+                points = 5000 if controls.anywhere else 80
+                controls.next_kill_countdown = chance.randint(1, points // 3) if churn.may_refuse else 0
+                controls.kill_countdown = chance.randint(1, points)
             churn.step()
-            churn.settle()
+            churn.wait_for_agent()
             churn.check()
-        while dials.fuse:
+        while controls.kill_countdown:
             churn.step()
         churn.finish()
-        campaign.counts.update({f"kills {place}": n for place, n in zip(PLACES, dials.kills, strict=True)})
-        assert dials.starts > sum(dials.kills)
+        campaign.counts.update({f"kills {place}": n for place, n in zip(PLACES, controls.kills, strict=True)})
+        assert controls.starts > sum(controls.kills)
 
 
 @pytest.mark.parametrize("victim", ["relay", "runtime"])
@@ -54,7 +55,7 @@ def test_gaps_in_the_connection(host, campaign, victim):
                 runtime.restart()
                 node.start_relay()
             churn.synchronize()
-            churn.settle()
+            churn.wait_for_agent()
             judge_gap(churn, node.ledger().grants.rows, campaign.counts)
             churn.check()
         churn.finish()
@@ -76,7 +77,7 @@ def judge_gap(churn, grants, counts):
             churn.pinned[name] = cpus(container)
         elif wants(container):
             assert reported or "restart it to pin it" in notes
-            churn.excused.add(name)
+            churn.without_settings.add(name)
         if not churn.has_rlimits(container):
             assert reported or "rlimits" in notes
         if (protocol.CREATE, name) in missed:
@@ -85,16 +86,16 @@ def judge_gap(churn, grants, counts):
 
 def test_the_idle_exit_racing_an_event(host, campaign):
     with running(host) as node:
-        dials = node.dials
-        dials.hasty = True
+        controls = node.controls
+        controls.short_rechecks = True
         churn = Churn(node, campaign, "[agent]\nidle_seconds = 0.001")
         for _ in range(campaign.size(8, 500)):
-            seen = dials.farewells
-            wait_for(lambda seen=seen: dials.farewells > seen or not dials.agent, "an idle exit")
+            seen = controls.idle_exits
+            wait_for(lambda seen=seen: controls.idle_exits > seen or not controls.agent, "an idle exit")
             time.sleep(campaign.chance.uniform(0, 0.004))
-            campaign.counts["events for a leaving agent" if dials.agent else "events just after"] += 1
+            campaign.counts["events for an exiting agent" if controls.agent else "events just after"] += 1
             churn.step()
-            churn.settle()
+            churn.wait_for_agent()
             churn.check()
         churn.finish()
         assert "went away" not in node.log()

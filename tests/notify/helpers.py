@@ -51,7 +51,7 @@ class Listener:
         self.pid = self.process.pid
         self.process.stdout.readline()
 
-    def heard(self):
+    def received(self):
         """The signals since the last call."""
         print(file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
@@ -120,19 +120,19 @@ class Kubelet(CgroupCluster):
 
     def start(self, container):
         super().start(container)
-        self.settle()
+        self.write_effective_cpus()
         return container
 
     def _apply(self, updates):
         super()._apply(updates)
-        self.settle()
+        self.write_effective_cpus()
 
     def update(self, container, **changes):
         super().update(container, **changes)
         self._write_cpuset(container)
-        self.settle()
+        self.write_effective_cpus()
 
-    def settle(self):
+    def write_effective_cpus(self):
         for container in () if self.frozen else self.containers.values():
             if (folder := self.kernel.folder(cgroup_of(container))).exists():
                 put(folder, "new", ",".join(map(str, self.kernel.runs_on(container))))
@@ -150,7 +150,7 @@ class Cri(v1.RuntimeServiceBase):
     def __init__(self, path, cluster):
         self.cluster, self.ran, self.pids, self.cgroups = cluster, [], {}, {}
         self.answer = lambda command: v1.Outcome(b"done\n")
-        self.gate, self.away, self.turned_away = threading.Event(), False, 0
+        self.gate, self.away, self.failed_calls = threading.Event(), False, 0
         self.gate.set()
         ready = threading.Event()
 
@@ -169,13 +169,13 @@ class Cri(v1.RuntimeServiceBase):
         self._loop.call_soon_threadsafe(self._end.set)
         self._thread.join()
 
-    def _be_there(self):
+    def _fail_if_away(self):
         if self.away:
-            self.turned_away += 1
+            self.failed_calls += 1
             raise GRPCError(Status.UNAVAILABLE, "starting")
 
     async def list_pod_sandbox(self, message):
-        self._be_there()
+        self._fail_if_away()
         return v1.ListedSandboxes(
             [
                 v1.ListedSandbox(
@@ -190,7 +190,7 @@ class Cri(v1.RuntimeServiceBase):
         )
 
     async def pod_sandbox_status(self, message):
-        self._be_there()
+        self._fail_if_away()
         pod = self.cluster.pods[message.sandbox_id]
         return v1.SandboxReply(v1.Sandbox(dict(pod.labels), dict(pod.annotations), pod.runtime_handler))
 

@@ -76,7 +76,7 @@ def test_no_match_and_wrong_requests_are_told_apart(cluster, cri, bayplan):
     assert cri.ran == []
 
 
-def test_each_way_to_fail_has_its_outcome_and_output_is_bounded_and_tame(cluster, cri, bayplan):
+def test_each_way_to_fail_has_its_outcome_and_output_is_bounded_and_printable(cluster, cri, bayplan):
     answers = {
         "fine": Outcome(b"x" * 100_000 + b"\x1b[2J\xff[red]end"),
         "exits": Outcome(b"", b"no", 4),
@@ -180,7 +180,7 @@ def test_the_record_is_bounded_and_ids_outlast_results(cluster, cri, bayplan, mo
     assert "is not on record" in bayplan("notifications", "zero").err
 
 
-def test_the_agent_does_not_leave_while_a_notifier_runs(host, cluster, cri, monkeypatch):
+def test_the_agent_does_not_exit_while_a_notifier_runs(host, cluster, cri, monkeypatch):
     agent, sleep = cluster.runtime, anyio.sleep
     # The agent would take five seconds to notice a new idle time.
     monkeypatch.setattr(anyio, "sleep", lambda seconds: sleep(0.01 if seconds == 5 else seconds))
@@ -210,7 +210,7 @@ def test_a_signal_reaches_the_main_process_only_while_that_is_the_containers(clu
         return bayplan(*RELOAD).json["results"][0]["message"]
 
     put(folder / "container", members, f"{sibling.pid}\n{main.pid}")  # where crun has them
-    assert (message(), main.heard()) == ("sent SIGHUP", [signal.SIGHUP])
+    assert (message(), main.received()) == ("sent SIGHUP", [signal.SIGHUP])
 
     put(folder / "container", members, sibling.pid)  # as if another process had come by the pid
     put(folder.parent / "neighbour.scope", members, main.pid)
@@ -223,7 +223,7 @@ def test_a_signal_reaches_the_main_process_only_while_that_is_the_containers(clu
     cluster.pods[db.pod_id].runtime_handler = "runsc"
     assert "is virtual" in message()
     cluster.pods[db.pod_id].runtime_handler = ""
-    assert (main.heard(), sibling.heard()) == ([], [])
+    assert (main.received(), sibling.received()) == ([], [])
     main.end()
     assert message() == "its main process has ended"
 
@@ -235,12 +235,12 @@ def test_a_pid_that_changes_hands_during_the_check_is_not_hit(cluster, cri, bayp
     cri.pids[db.id] = successor.pid
     put(cluster.kernel.folder(cgroup_of(db)), "cgroup.threads", successor.pid)
     monkeypatch.setattr(os, "pidfd_open", lambda pid: (pidfd_open(first.pid), first.end())[0])
-    assert (bayplan(*RELOAD).outcomes, successor.heard()) == ({"db/main": "failed"}, [])
+    assert (bayplan(*RELOAD).outcomes, successor.received()) == ({"db/main": "failed"}, [])
 
     def unknown_call(pid):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(os, "pidfd_open", unknown_call)
-    assert ("Linux 5.3" in bayplan(*RELOAD).out, successor.heard()) == (True, [])
+    assert ("Linux 5.3" in bayplan(*RELOAD).out, successor.received()) == (True, [])
     monkeypatch.delattr(os, "pidfd_open")
     assert "built without pidfds" in " ".join(bayplan(*RELOAD).out.split())

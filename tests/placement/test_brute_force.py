@@ -33,7 +33,7 @@ class Case:
     def __init__(self, seed, settings, devices):
         random = Random(seed)
         machine = self.machine = random_machines.machine(random, 10 if devices else 13)
-        rig = self.rig = PureNode(
+        pure_node = self.rig = PureNode(
             machine, POOLS + 'device_links.fast = { between = ["/dev/gpu[02]"], cost = 1 }'
         )
         self.settings, self.has, self.pools = dict(settings), [], []
@@ -42,7 +42,7 @@ class Case:
         self.memory_left = dict.fromkeys(machine.nodes, 8)
         for cpu in busy:
             for node, size in (
-                rig.occupy(str(cpu), random.choice([0, 3])).placement.charges.get(RAM, {}).items()
+                pure_node.occupy(str(cpu), random.choice([0, 3])).placement.charges.get(RAM, {}).items()
             ):
                 self.memory_left[node] -= size // GIB
         self.free = machine.online & ~cpulist.of(busy)
@@ -51,15 +51,17 @@ class Case:
         if devices:
 
             def plug(name):
-                return rig.host.plug(f"/dev/{name}", random.choice(list(machine.nodes)), random.choice("ab"))
+                return pure_node.host.plug(
+                    f"/dev/{name}", random.choice(list(machine.nodes)), random.choice("ab")
+                )
 
             self.has = [plug(f"own{n}") for n in range(random.randint(0, 2))]
             wanted = {"gpu": random.randint(1, 2), "nic": random.randint(0, 1)}
             self.pools = [
-                (n, [rig.host.site(plug(f"{pool}{i}")) for i in range(3)]) for pool, n in wanted.items()
+                (n, [pure_node.host.site(plug(f"{pool}{i}")) for i in range(3)]) for pool, n in wanted.items()
             ]
             self.settings["device_pools"] = ",".join(f"{pool}={n}" for pool, n in wanted.items() if n)
-        self.own = [rig.host.site(device) for device in self.has]
+        self.own = [pure_node.host.site(device) for device in self.has]
         self.sets = [tuple(chain(*p)) for p in product(*(combinations(sites, n) for n, sites in self.pools))]
         self.empty = list(subsets(machine.online, self.count)) if settings.keys() & {"numa", "align"} else []
         if settings.get("cores") == "whole":

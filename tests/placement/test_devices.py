@@ -22,82 +22,82 @@ PORT = "pci0000:80/0000:80:01.0"
 
 
 @pytest.fixture
-def rig():
+def pure_node():
     """Two GPUs on each node, and a NIC behind the last one's switch."""
-    rig = PureNode(toml=POOLS)
+    pure_node = PureNode(toml=POOLS)
     for number in range(4):
-        rig.host.plug(f"/dev/gpu{number}", number // 2, f"switch{number}")
-    rig.host.plug("/dev/nic0", 1, "switch3")
-    return rig
+        pure_node.host.plug(f"/dev/gpu{number}", number // 2, f"switch{number}")
+    pure_node.host.plug("/dev/nic0", 1, "switch3")
+    return pure_node
 
 
-def test_cpus_and_memory_follow_the_kubelets_devices_unless_numa_is_none(rig):
-    vfio = rig.host.plug("/dev/vfio/7", 1)
-    assert [mems(rig.ask(2, has=[vfio], numa=numa)) for numa in ("none", "best-effort")] == ["0", "1"]
+def test_cpus_and_memory_follow_the_kubelets_devices_unless_numa_is_none(pure_node):
+    vfio = pure_node.host.plug("/dev/vfio/7", 1)
+    assert [mems(pure_node.ask(2, has=[vfio], numa=numa)) for numa in ("none", "best-effort")] == ["0", "1"]
 
 
-def test_cpus_follow_annotated_devices_and_the_pods_nics(rig):
-    rig.host.plug("/dev/fpga", 1)
-    rig.host.lent["/run/netns/a"] = (Site("net1", 1),)
-    assert mems(rig.ask(8, devices="/dev/fpga")) == "1"
-    rig.remove_pod(rig.pods["pod0"])
-    assert mems(rig.create(2, pod("a", netns="/run/netns/a"))) == "1"
+def test_cpus_follow_annotated_devices_and_the_pods_nics(pure_node):
+    pure_node.host.plug("/dev/fpga", 1)
+    pure_node.host.nics_by_netns["/run/netns/a"] = (Site("net1", 1),)
+    assert mems(pure_node.ask(8, devices="/dev/fpga")) == "1"
+    pure_node.remove_pod(pure_node.pods["pod0"])
+    assert mems(pure_node.create(2, pod("a", netns="/run/netns/a"))) == "1"
 
 
-def test_a_privileged_containers_devices_say_nothing(rig):
-    every = [rig.host.plug("/dev/vfio/7", 1), DeviceNode("/dev/kmsg", "c", 1, 11)]
-    assert mems(rig.ask(2, has=every)) == "0"
+def test_a_privileged_containers_devices_say_nothing(pure_node):
+    every = [pure_node.host.plug("/dev/vfio/7", 1), DeviceNode("/dev/kmsg", "c", 1, 11)]
+    assert mems(pure_node.ask(2, has=every)) == "0"
 
 
 def test_a_device_on_a_node_without_cpus_is_served_by_the_nearest():
-    rig = PureNode(altered(shaped(), memory={2: GIB}, distances={(1, 2): 13}))
-    assert cpus(rig.ask(2, has=[rig.host.plug("/dev/cxl0", 2)], numa="single-numa-node")) == "8-9"
+    pure_node = PureNode(altered(shaped(), memory={2: GIB}, distances={(1, 2): 13}))
+    assert cpus(pure_node.ask(2, has=[pure_node.host.plug("/dev/cxl0", 2)], numa="single-numa-node")) == "8-9"
 
 
-def test_a_strict_policy_names_the_devices_in_its_way(rig):
-    has = [rig.host.plug(f"/dev/vfio/{node}", node) for node in (0, 1)]
+def test_a_strict_policy_names_the_devices_in_its_way(pure_node):
+    has = [pure_node.host.plug(f"/dev/vfio/{node}", node) for node in (0, 1)]
     with pytest.raises(
         Refusal, match=r"with its devices, but /dev/vfio/0 is on node 0, /dev/vfio/1 is on node 1"
     ):
-        rig.ask(2, has=has, numa="single-numa-node")
-    assert mems(rig.ask(2, has=has, numa="restricted")) == "0-1"
-    rig.occupy("8-15")
+        pure_node.ask(2, has=has, numa="single-numa-node")
+    assert mems(pure_node.ask(2, has=has, numa="restricted")) == "0-1"
+    pure_node.occupy("8-15")
     with pytest.raises(Refusal, match="what is left of nic is on node 1, node 1 has 0 free"):
-        rig.ask(2, device_pools="nic", numa="single-numa-node")
+        pure_node.ask(2, device_pools="nic", numa="single-numa-node")
 
 
-def test_the_closest_set_is_picked_and_held_until_its_container_stops(rig):
-    first = rig.ask(2, device_pools="gpu,nic")
+def test_the_closest_set_is_picked_and_held_until_its_container_stops(pure_node):
+    first = pure_node.ask(2, device_pools="gpu,nic")
     assert (picked(first), mems(first)) == (["gpu3", "nic0"], "1")
-    assert picked(rig.ask(0.5, device_pools="gpu=2")) == ["gpu0", "gpu1"]
+    assert picked(pure_node.ask(0.5, device_pools="gpu=2")) == ["gpu0", "gpu1"]
     with pytest.raises(Refusal, match="2 devices of pool gpu, but other containers hold 3 of its 4"):
-        rig.ask(2, device_pools="gpu=2")
-    rig.stop(first)
-    assert picked(rig.ask(2, device_pools="gpu=2")) == ["gpu2", "gpu3"]
+        pure_node.ask(2, device_pools="gpu=2")
+    pure_node.stop(first)
+    assert picked(pure_node.ask(2, device_pools="gpu=2")) == ["gpu2", "gpu3"]
 
 
 def test_a_configured_link_outweighs_the_tree():
-    rig = PureNode(toml=POOLS + 'device_links.nvlink.between = ["/dev/gpu[02]"]')
+    pure_node = PureNode(toml=POOLS + 'device_links.nvlink.between = ["/dev/gpu[02]"]')
     for number in range(3):
-        rig.host.plug(f"/dev/gpu{number}", 0, f"switch{number // 2}")
-    assert picked(rig.ask(2, device_pools="gpu=2")) == ["gpu0", "gpu2"]
+        pure_node.host.plug(f"/dev/gpu{number}", 0, f"switch{number // 2}")
+    assert picked(pure_node.ask(2, device_pools="gpu=2")) == ["gpu0", "gpu2"]
 
 
 @pytest.mark.parametrize("sizes", [(2, 4, 1.5), (0.5, 2)])
-def test_picked_devices_stay_through_resizes(rig, sizes):
-    grant = rig.ask(sizes[0], device_pools="nic")
+def test_picked_devices_stay_through_resizes(pure_node, sizes):
+    grant = pure_node.ask(sizes[0], device_pools="nic")
     for count in sizes[1:]:
-        resized = rig.resize(grant, count)
+        resized = pure_node.resize(grant, count)
         assert (picked(resized), mems(resized)) == (["nic0"], "1" if count % 1 == 0 else "")
 
 
 def test_large_pools_still_give_a_set_behind_one_switch():
-    rig = PureNode(shaped(2, 64, nodes=2), POOLS)
+    pure_node = PureNode(shaped(2, 64, nodes=2), POOLS)
     for number in range(64):
         for kind in "gpu", "nic":
-            rig.host.plug(f"/dev/{kind}{number}", number % 4, f"switch{number % 16}")
-    rig.occupy("0-191")
-    grant = rig.ask(8, device_pools="gpu=4,nic=2", numa="single-numa-node")
+            pure_node.host.plug(f"/dev/{kind}{number}", number % 4, f"switch{number % 16}")
+    pure_node.occupy("0-191")
+    grant = pure_node.ask(8, device_pools="gpu=4,nic=2", numa="single-numa-node")
     assert (len(picked(grant)), len({m.site.path[:2] for m in grant.placement.devices}), mems(grant)) == (
         6,
         1,
@@ -106,12 +106,12 @@ def test_large_pools_still_give_a_set_behind_one_switch():
 
 
 def test_pools_that_overlap_never_give_a_device_twice():
-    rig = PureNode(toml=POOLS + 'device_pools.first.devices = ["/dev/gpu0"]')
+    pure_node = PureNode(toml=POOLS + 'device_pools.first.devices = ["/dev/gpu0"]')
     for number in range(2):
-        rig.host.plug(f"/dev/gpu{number}", 0)
+        pure_node.host.plug(f"/dev/gpu{number}", 0)
     with pytest.raises(Refusal, match="pools gpu and first share devices"):
-        rig.ask(2, device_pools="gpu=2,first")
-    assert picked(rig.ask(2, device_pools="gpu,first")) == ["gpu0", "gpu1"]
+        pure_node.ask(2, device_pools="gpu=2,first")
+    assert picked(pure_node.ask(2, device_pools="gpu,first")) == ["gpu0", "gpu1"]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,9 @@ def test_pools_that_overlap_never_give_a_device_twice():
         ({"devices": "/dev/gpu0"}, "default", "belongs to pool gpu"),
     ],
 )
-def test_wrong_requests(rig, settings, namespace, message):
+def test_wrong_requests(pure_node, settings, namespace, message):
     with pytest.raises(Refusal, match=message):
-        rig.create(2, pod("a", asking(**settings), namespace=namespace))
+        pure_node.create(2, pod("a", asking(**settings), namespace=namespace))
 
 
 def test_costs_rise_with_each_level_of_the_tree():
@@ -156,7 +156,7 @@ def test_an_odd_numa_node_file_gives_an_unknown_node(tmp_path):
     assert HostLocator(str(tmp_path)).site(DeviceNode("/dev/x", "c", 1, 2)).node == costs.UNKNOWN_NODE
 
 
-def test_a_namespace_is_entered_only_when_some_nic_is_lent(tmp_path, monkeypatch):
+def test_a_namespace_is_entered_only_when_some_nic_is_in_another_one(tmp_path, monkeypatch):
     from agent.host import nics
 
     function = machines.write_pci(tmp_path, PORT, 1)
@@ -177,28 +177,28 @@ def test_a_namespace_that_is_gone_gives_no_nics(tmp_path, caplog):
     assert "placed without them" in caplog.text
 
 
-def test_a_restarted_container_gets_its_device_back_unless_another_pod_needs_it(rig):
+def test_a_restarted_container_gets_its_device_back_unless_another_pod_needs_it(pure_node):
     of = pod("p", asking(device_pools="gpu"))
-    first = rig.create(2, of)
-    rig.stop(first)
-    assert picked(first)[0] not in picked(rig.ask(2, device_pools="gpu=3"))
-    again = rig.create(2, of)
+    first = pure_node.create(2, of)
+    pure_node.stop(first)
+    assert picked(first)[0] not in picked(pure_node.ask(2, device_pools="gpu=3"))
+    again = pure_node.create(2, of)
     assert (cpus(again), picked(again)) == (cpus(first), picked(first))
-    rig.stop(again)
-    assert picked(rig.ask(2, device_pools="gpu")) == picked(first)
+    pure_node.stop(again)
+    assert picked(pure_node.ask(2, device_pools="gpu")) == picked(first)
 
 
-def test_nics_on_both_nodes_do_not_make_a_single_node_impossible(rig):
-    rig.host.lent["ns"] = (Site("net1", 0, ("a",)), Site("net2", 1, ("b",)))
-    assert cpus(rig.create(2, pod("p", asking(numa="single-numa-node"), netns="ns"))) == "0-1"
+def test_nics_on_both_nodes_do_not_make_a_single_node_impossible(pure_node):
+    pure_node.host.nics_by_netns["ns"] = (Site("net1", 0, ("a",)), Site("net2", 1, ("b",)))
+    assert cpus(pure_node.create(2, pod("p", asking(numa="single-numa-node"), netns="ns"))) == "0-1"
 
 
-def test_a_privileged_container_is_found_to_hold_only_what_it_was_told(rig):
-    every = [DeviceNode(*device[:4]) for device in rig.host.devices.values()]
+def test_a_privileged_container_is_found_to_hold_only_what_its_variable_lists(pure_node):
+    every = [DeviceNode(*device[:4]) for device in pure_node.host.devices.values()]
     message = nri.Container(variables=[b"A=b", b"BAYPLAN_DEVICES=/dev/fuse,/dev/gpu2"])
     for device in (*every, DeviceNode("/dev/kmsg", "c", 1, 11)):
         message.linux.devices.add(**device._asdict())
     (pick,) = device_pools.found_in(
-        translate.container(message, pod()), rig.config, rig.host.device, rig.host
+        translate.container(message, pod()), pure_node.config, pure_node.host.device, pure_node.host
     )
     assert [member.device.path for member in pick.members] == ["/dev/gpu2"]

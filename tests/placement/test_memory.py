@@ -18,18 +18,18 @@ def test_the_hosts_reserve_is_not_charged():
 
 
 def test_huge_pages_are_charged_apart_and_a_strict_policy_counts_them():
-    rig = PureNode(altered(shaped(), memory={node: {RAM: 8 * GIB, HUGE: 2 * GIB} for node in (0, 1)}))
-    assert [mems(rig.ask(2, memory=1, huge=1.5)) for _ in range(2)] == ["0", "1"]
+    pure_node = PureNode(altered(shaped(), memory={node: {RAM: 8 * GIB, HUGE: 2 * GIB} for node in (0, 1)}))
+    assert [mems(pure_node.ask(2, memory=1, huge=1.5)) for _ in range(2)] == ["0", "1"]
     with pytest.raises(Refusal, match="1024 MiB of hugepages-2Mi on 1 NUMA node, but node 0 has 512 MiB"):
-        rig.ask(2, huge=1, numa="single-numa-node")
-    assert rig.ask(2, huge=1).placement.charges == {HUGE: {0: GIB // 2, 1: GIB // 2}}
+        pure_node.ask(2, huge=1, numa="single-numa-node")
+    assert pure_node.ask(2, huge=1).placement.charges == {HUGE: {0: GIB // 2, 1: GIB // 2}}
 
 
 def test_a_strict_container_may_always_shrink():
-    rig = PureNode()
-    grant = rig.ask(4, memory=12, numa="single-numa-node")
-    rig.config = rig.config._replace(memory=rig.config.memory._replace(reserved=10 * GIB))
-    assert cpus(rig.resize(grant, 2, memory=10)) == "0-1"
+    pure_node = PureNode()
+    grant = pure_node.ask(4, memory=12, numa="single-numa-node")
+    pure_node.config = pure_node.config._replace(memory=pure_node.config.memory._replace(reserved=10 * GIB))
+    assert cpus(pure_node.resize(grant, 2, memory=10)) == "0-1"
 
 
 def test_a_memory_type_draws_the_cpus_to_it():
@@ -43,9 +43,9 @@ def test_types_are_charged_in_the_order_given():
 
 
 def test_widening_keeps_to_the_types():
-    rig = PureNode(TIERED)
-    rig.occupy("0-7")
-    assert mems(rig.ask(2, memory=18, memory_type="dram")) == "0-1"
+    pure_node = PureNode(TIERED)
+    pure_node.occupy("0-7")
+    assert mems(pure_node.ask(2, memory=18, memory_type="dram")) == "0-1"
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def test_preferred_memory_may_spill_anywhere_if_the_runtime_takes_a_policy():
 
 
 def test_a_resize_leaves_huge_pages_where_they_are():
-    rig = PureNode(altered(shaped(), memory={node: {RAM: 8 * GIB, HUGE: 4 * GIB} for node in (0, 1)}))
-    rig.occupy("8-14")
-    first, second = (rig.ask(2, memory=1, huge=4) for _ in range(2))
-    rig.stop(first)
-    grown = lifecycle.resize(rig.pools, rig.ledger, second, size(3, 1, 4), size(0))
+    pure_node = PureNode(altered(shaped(), memory={node: {RAM: 8 * GIB, HUGE: 4 * GIB} for node in (0, 1)}))
+    pure_node.occupy("8-14")
+    first, second = (pure_node.ask(2, memory=1, huge=4) for _ in range(2))
+    pure_node.stop(first)
+    grown = lifecycle.resize(pure_node.pools, pure_node.ledger, second, size(3, 1, 4), size(0))
     assert (mems(grown), grown.placement.charges[HUGE]) == ("0-1", {1: 4 * GIB})

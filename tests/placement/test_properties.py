@@ -67,45 +67,45 @@ class Life:
         return self.random.choice([0, 0.5, 1, 2, 2, 2.5, 3, 4, 4, 6]) * self.random.choice([1, self.unit])
 
     def step(self):
-        rig, random = self.rig, self.random
-        rows = rig.ledger.grants.rows
-        before, snapshot = dict(rows), rig.snapshot()
+        pure_node, random = self.rig, self.random
+        rows = pure_node.ledger.grants.rows
+        before, snapshot = dict(rows), pure_node.snapshot()
         event = random.choice(["create"] * 5 + ["resize"] * 2 + ["stop", "stop", "remove", "hotplug"])
         subject = None
         try:
             if event == "create":
                 has = tuple(random.sample(self.fixed, random.random() < 0.2))
                 amounts = {"memory": random.choice([0, 1, 3]), "huge": random.choice([0, 0, 1])}
-                subject = rig.create(
+                subject = pure_node.create(
                     self.count(), random.choice(self.pods), random.choice("abc"), devices=has, **amounts
                 )
                 self.seen.append(subject)
             elif event == "resize" and rows:
                 old = random.choice(list(rows.values()))
-                subject = rig.resize(old, self.count(), random.choice([1, 3]))
+                subject = pure_node.resize(old, self.count(), random.choice([1, 3]))
                 kept = old.placement.cpu_order[: len(subject.placement.cpu_order)]
                 assert old.placement.lost or subject.placement.cpu_order[: len(kept)] == kept
                 assert subject.placement.devices == old.placement.devices
             elif event == "stop" and self.seen:
-                rig.stop(random.choice(self.seen))  # often a late or repeated one
+                pure_node.stop(random.choice(self.seen))  # often a late or repeated one
             elif event == "remove":
                 index = random.randrange(len(self.pods))
-                rig.remove_pod(self.pods[index])
+                pure_node.remove_pod(self.pods[index])
                 self.pods[index] = self.new_pod(self.pods[index].uid)
             elif event == "hotplug":
                 gone = random.sample(cpulist.members(self.whole.online)[1:], random.randint(0, 3))
-                rig.machine = altered(self.whole, offline=cpulist.render(cpulist.of(gone)))
+                pure_node.machine = altered(self.whole, offline=cpulist.render(cpulist.of(gone)))
         except Refusal as refusal:
-            assert rig.snapshot() == snapshot
+            assert pure_node.snapshot() == snapshot
             assert "; " in str(refusal)
             self.outcomes["refused"] += 1
         if subject:
             self.check_new(subject, before.get(subject.id))
         for key in before.keys() & rows.keys() - {subject and subject.id}:
-            if rows[key] != before[key]:  # only a shared container moves, with its pod's room
+            if rows[key] != before[key]:  # only a shared container moves, with its pod's NUMA set
                 assert (rows[key].uid, rows[key].cpus, rows[key].devices) == (subject.uid, 0, ())
-        for mended in rig.hotplug(rig.machine):
-            assert before[mended.id].cpus & ~rig.machine.online or before[mended.id].placement.lost
+        for repaired in pure_node.hotplug(pure_node.machine):
+            assert before[repaired.id].cpus & ~pure_node.machine.online or before[repaired.id].placement.lost
         self.check_all()
 
     def check_new(self, grant, old):
@@ -120,27 +120,27 @@ class Life:
             assert machine.nodes_of(cpulist.union(g.cpus for g in pod_wide)).bit_count() == 1
 
     def check_all(self):
-        rig = self.rig
-        pools, grants = rig.pools, list(rig.ledger.grants.rows.values())
+        pure_node = self.rig
+        pools, grants = pure_node.pools, list(pure_node.ledger.grants.rows.values())
         owned = [cpu for grant in grants for cpu in grant.placement.cpu_order]
-        assert (len(owned), cpulist.of(owned)) == (len(set(owned)), rig.ledger.grants.held)
+        assert (len(owned), cpulist.of(owned)) == (len(set(owned)), pure_node.ledger.grants.held)
         devices = [device.path for grant in grants for device in grant.devices]
         assert len(devices) == len(set(devices))
         charged = Counter()
         for grant in grants:
-            cpus = rig.ledger.plan(pools).cpuset(grant)
-            assert cpus and not cpus & ~(pools.machine.online & ~(rig.ledger.grants.held & ~grant.cpus))
+            cpus = pure_node.ledger.plan(pools).cpuset(grant)
+            assert cpus and not cpus & ~(pools.machine.online & ~(pure_node.ledger.grants.held & ~grant.cpus))
             assert grant.cpus & ~pools.machine.online == grant.placement.lost
             assert bool(grant.placement.lost & ~grant.placement.idle_siblings) == any(
-                grant.label in p for p in rig.problems()
+                grant.label in p for p in pure_node.problems()
             )
             assert not grant.placement.mems & ~pools.machine.memory_nodes
-            assert rig.reasons(grant)
+            assert pure_node.reasons(grant)
             for kind, sizes in grant.placement.charges.items():
                 assert not cpulist.of(sizes) & ~grant.placement.mems
                 charged.update({(kind, node): amount for node, amount in sizes.items()})
         assert all(amount <= pools.capacity[kind][node] for (kind, node), amount in charged.items())
-        totals = rig.ledger.grants.charged
+        totals = pure_node.ledger.grants.charged
         assert charged == {(kind, node): n for kind in totals for node, n in totals[kind].items()}
 
     def restart_agent(self):

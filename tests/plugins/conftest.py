@@ -10,7 +10,7 @@ from tests.engine.conftest import (
     host,  # noqa: F401
     tunable,  # noqa: F401
 )
-from tests.plugins.helpers import SCRIPTED, Activated, Bench
+from tests.plugins.helpers import SCRIPTED, Activated, PluginCluster
 
 
 @pytest.fixture(scope="session")
@@ -22,12 +22,12 @@ def scripted():
 
 
 @pytest.fixture
-def bench(host, agent, scripted, monkeypatch):  # noqa: F811
+def cluster(host, agent, scripted, monkeypatch):  # noqa: F811
     """With the scripted plugin as x, and the devices that every machine has."""
     lookup = device_nodes.lookup
     monkeypatch.setattr(device_nodes, "lookup", lambda _, path: lookup("/", path))
     monkeypatch.setattr(manager, "BACKGROUND_CHECK_SECONDS", 0)  # which leaves it to timeout_seconds
-    made = Bench(host, agent)
+    made = PluginCluster(host, agent)
     made.plug("x", scripted.path)
     made.script()
     made.synchronize()

@@ -51,7 +51,7 @@ class Activated:
         self.listener.close()
 
 
-class Bench(Cluster):
+class PluginCluster(Cluster):
     """A cluster with plugins. `runtime` may be the engine alone, or the relay with a real agent."""
 
     def __init__(self, host, runtime):
@@ -72,12 +72,12 @@ class Bench(Cluster):
     def script(self, rules=None, name="x", extra="", **calls):
         self.table(name, extra, **(rules or {}), config={"log": str(self.log), "list": SEATS} | calls)
 
-    def ask(self, pod, wish="x/seats", cpu=0, **annotations):
-        asks = {f"{key}.bayplan": value for key, value in annotations.items()} | {"plugins.bayplan": wish}
+    def ask(self, pod, asked="x/seats", cpu=0, **annotations):
+        asks = {f"{key}.bayplan": value for key, value in annotations.items()} | {"plugins.bayplan": asked}
         return self.run(pod, cpu, "guaranteed" if cpu else "burstable", asks)
 
-    def refused(self, pod, wish="x/seats", cpu=0, **annotations):
-        asks = {f"{key}.bayplan": value for key, value in annotations.items()} | {"plugins.bayplan": wish}
+    def refused(self, pod, asked="x/seats", cpu=0, **annotations):
+        asks = {f"{key}.bayplan": value for key, value in annotations.items()} | {"plugins.bayplan": asked}
         return self.refusal(pod, cpu, "guaranteed" if cpu else "burstable", asks)
 
     def variables(self, container):
@@ -97,7 +97,7 @@ class Bench(Cluster):
             for kind, request in self.calls("allocate", "release")
         ]
 
-    def errands(self):
+    def run_checks(self):
         """One round of what the agent does in the background."""
         manager = self.runtime.engine.plugins
         for name in manager.due():

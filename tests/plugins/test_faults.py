@@ -22,75 +22,75 @@ def long_memory(monkeypatch):
     monkeypatch.setattr(admission, "QUICK_CHECK_EVERY_SECONDS", 300)
 
 
-def test_a_transient_failure_and_a_crash_are_retried(bench, scripted):
-    bench.script(admit={"mishaps": ["retry", "retry"]}, allocate={"mishaps": ["crash"]})
-    assert bench.got(bench.ask("a")) == "x/s0"
-    assert [kind for kind, _ in bench.calls()][-3:] == ["allocate", "configure", "allocate"]
-    assert len(bench.calls("admit")) == 3
+def test_a_transient_failure_and_a_crash_are_retried(cluster, scripted):
+    cluster.script(admit={"mishaps": ["retry", "retry"]}, allocate={"mishaps": ["crash"]})
+    assert cluster.got(cluster.ask("a")) == "x/s0"
+    assert [kind for kind, _ in cluster.calls()][-3:] == ["allocate", "configure", "allocate"]
+    assert len(cluster.calls("admit")) == 3
 
 
-def test_a_plugin_that_hangs_on_one_pod_is_spared_that_pod_and_serves_the_next(bench, monkeypatch):
+def test_a_plugin_that_hangs_on_one_pod_is_blocked_for_that_pod_and_serves_the_next(cluster, monkeypatch):
     def with_little_time(line, *rest, allocate=calls.allocate):
         line.deadline = time.monotonic() + 0.3
         return allocate(line, *rest)
 
-    bench.script(allocate={"mishaps": ["hang"]})
+    cluster.script(allocate={"mishaps": ["hang"]})
     with monkeypatch.context() as patch:  # so that a busy machine cannot make an earlier call late
         patch.setattr(calls, "allocate", with_little_time)
         patch.setattr(admission, "FAIR_SHARE", 0)
-        assert "plugin x has not answered Allocate in time; see to the plugin" in bench.refused("a", cpu=4)
-    assert len(cpus(bench.run("plain", 4))) == 4
-    (bench.host.folder / "go").touch()
-    bench.script()
-    bench.runtime.restart_agent()
-    assert "has been too late 1 time, and is not asked again for" in bench.refused("a", cpu=4)
-    assert len(bench.calls("admit")) == 1
-    assert bench.got(bench.ask("b")) == "x/s0"
-    assert bench.leases()[-2:] == [("release", "a", "s0"), ("allocate", "b", "s0")]
+        assert "plugin x has not answered Allocate in time; check the plugin" in cluster.refused("a", cpu=4)
+    assert len(cpus(cluster.run("plain", 4))) == 4
+    (cluster.host.folder / "go").touch()
+    cluster.script()
+    cluster.runtime.restart_agent()
+    assert "has been too late 1 time, and is not asked again for" in cluster.refused("a", cpu=4)
+    assert len(cluster.calls("admit")) == 1
+    assert cluster.got(cluster.ask("b")) == "x/s0"
+    assert cluster.leases()[-2:] == [("release", "a", "s0"), ("allocate", "b", "s0")]
 
 
-def test_a_plugin_that_passes_its_checks_and_stalls_two_pods_is_spared_all(bench):
+def test_a_plugin_that_passes_its_checks_and_times_out_for_two_pods_is_blocked_for_all(cluster):
     for pod in "ab":
-        bench.script(HASTY, admit={"mishaps": ["retry"] * 100})
-        bench.refused(pod)
-        bench.script({"required": True})
-        bench.errands()
-    assert "has been too late 2 times" in bench.refused("c")
-    assert "keeps answering too late" in bench.runtime.unhealthy_plugins()[0]
+        cluster.script(HASTY, admit={"mishaps": ["retry"] * 100})
+        cluster.refused(pod)
+        cluster.script({"required": True})
+        cluster.run_checks()
+    assert "has been too late 2 times" in cluster.refused("c")
+    assert "keeps answering too late" in cluster.runtime.unhealthy_plugins()[0]
 
 
-def test_a_frozen_plugin_is_waited_for_once_and_is_back_after_a_check(bench, scripted, start):
+def test_a_frozen_plugin_is_waited_for_once_and_is_back_after_a_check(cluster, scripted, start):
     start("other", *SCRIPTED)
-    bench.script(name="other")
-    bench.ask("warm", "x")
-    bench.script(HASTY)
+    cluster.script(name="other")
+    cluster.ask("warm", "x")
+    cluster.script(HASTY)
     scripted.process.send_signal(signal.SIGSTOP)
     try:
-        assert "plugin x has not answered Configure in time" in bench.refused("a")
-        bench.script({"timeout_seconds": 1e6, "required": True})  # so another wait would never end
-        assert "plugin x has not answered Configure in time" in bench.refused("b")
-        assert bench.got(bench.ask("c", "other/seats")) == "other/s0"
-        bench.runtime.restart_agent()
-        assert bench.runtime.unhealthy_plugins() == [
+        assert "plugin x has not answered Configure in time" in cluster.refused("a")
+        cluster.script({"timeout_seconds": 1e6, "required": True})  # so another wait would never end
+        assert "plugin x has not answered Configure in time" in cluster.refused("b")
+        assert cluster.got(cluster.ask("c", "other/seats")) == "other/s0"
+        cluster.runtime.restart_agent()
+        assert cluster.runtime.unhealthy_plugins() == [
             "plugin x has not answered Configure in time; containers that need it are refused"
         ]
     finally:
         scripted.process.send_signal(signal.SIGCONT)
-    bench.errands()
-    assert not bench.runtime.unhealthy_plugins()
-    assert bench.got(bench.ask("b")) == "x/s0"
+    cluster.run_checks()
+    assert not cluster.runtime.unhealthy_plugins()
+    assert cluster.got(cluster.ask("b")) == "x/s0"
 
 
-def test_a_plugin_that_is_gone_or_never_was(bench):
-    bench.script(HASTY)
-    bench.unplug("x")
-    assert re.match("plugin x (cannot be reached at|has not answered)", bench.refused("a"))
-    assert "plugin x has no socket at" in bench.runtime.unhealthy_plugins()[0]
-    assert "plugin y, which this node lacks" in bench.refused("b", "y")
-    assert list(bench.runtime.engine.view.ledger.plugin_health.rows) == ["x"]
-    bench.script({"required": False})
-    bench.runtime.engine.view.refresh()
-    assert (bench.runtime.unhealthy_plugins(), len(bench.runtime.problems())) == ([], 1)
+def test_a_plugin_that_is_gone_or_never_was(cluster):
+    cluster.script(HASTY)
+    cluster.unplug("x")
+    assert re.match("plugin x (cannot be reached at|has not answered)", cluster.refused("a"))
+    assert "plugin x has no socket at" in cluster.runtime.unhealthy_plugins()[0]
+    assert "plugin y, which this node lacks" in cluster.refused("b", "y")
+    assert list(cluster.runtime.engine.view.ledger.plugin_health.rows) == ["x"]
+    cluster.script({"required": False})
+    cluster.runtime.engine.view.refresh()
+    assert (cluster.runtime.unhealthy_plugins(), len(cluster.runtime.problems())) == ([], 1)
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_a_plugin_that_is_gone_or_never_was(bench):
         ("configure", {"mishaps": ["refuse"]}, "has failed at Configure: not today"),
     ],
 )
-def test_garbage_costs_one_container(bench, call, script, words):
-    bench.script(**{call: script})
-    assert words in (refusal := bench.refused("a", cpu=4))
+def test_garbage_costs_one_container(cluster, call, script, words):
+    cluster.script(**{call: script})
+    assert words in (refusal := cluster.refused("a", cpu=4))
     assert refusal.startswith("plugin x ")
-    assert cpus(bench.run("plain", 4)) == {2, 3, 4, 5}
-    bench.script()
-    assert bench.got(bench.ask("b")) == "x/s0"
+    assert cpus(cluster.run("plain", 4)) == {2, 3, 4, 5}
+    cluster.script()
+    assert cluster.got(cluster.ask("b")) == "x/s0"
 
 
-def test_a_socket_that_speaks_something_else(bench):
+def test_a_socket_that_speaks_something_else(cluster):
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(bench.host.run / "plugins/web.sock"))
+        listener.bind(str(cluster.host.run / "plugins/web.sock"))
         listener.listen()
 
         def answer():
@@ -128,14 +128,14 @@ def test_a_socket_that_speaks_something_else(bench):
                 connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
 
         threading.Thread(target=answer, daemon=True).start()
-        bench.table("web")
-        assert "plugin web does not speak gRPC" in bench.refused("a", "web")
+        cluster.table("web")
+        assert "plugin web does not speak gRPC" in cluster.refused("a", "web")
 
 
-def test_a_plugin_of_another_version(bench, scripted):
-    bench.script(version=2)
+def test_a_plugin_of_another_version(cluster, scripted):
+    cluster.script(version=2)
     try:
-        assert "plugin x speaks version 2 of the plugin API, and bayplan 1" in bench.refused("a")
+        assert "plugin x speaks version 2 of the plugin API, and bayplan 1" in cluster.refused("a")
     finally:
         scripted.kill()
 
@@ -149,13 +149,13 @@ def test_a_plugin_of_another_version(bench, scripted):
         (None, "not by bayplan-plugin-x.service"),
     ],
 )
-def test_a_stranger_on_the_socket_is_told_nothing(bench, rules, words):
-    bench.script(rules)
+def test_an_unknown_peer_on_the_socket_is_told_nothing(cluster, rules, words):
+    cluster.script(rules)
     if not rules:
-        del bench.tables["x"]["user"]
-        bench.table("unused")
-    assert words in bench.refused("a")
-    assert not bench.calls()
+        del cluster.tables["x"]["user"]
+        cluster.table("unused")
+    assert words in cluster.refused("a")
+    assert not cluster.calls()
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tests.fakes import machines
 from tests.fakes.cluster import mems
 from tests.fakes.runtime import FakeRuntime
 from tests.fakes.served import Served
-from tests.plugins.helpers import ROOT, SCRIPTED, Bench
+from tests.plugins.helpers import ROOT, SCRIPTED, PluginCluster
 from tests.simulate import helpers as manifests
 from tests.simulate.conftest import (
     command,  # noqa: F401
@@ -47,110 +47,114 @@ def network_card(root, drivers):
     return parent
 
 
-def test_the_shipped_plugin_gives_out_licences_and_healthy_functions(bench, start, monkeypatch):
+def test_the_shipped_plugin_gives_out_licences_and_healthy_functions(cluster, start, monkeypatch):
     monkeypatch.setattr(device_nodes, "lookup", lambda _, path: Device(path, "c", 240, len(path)))
-    card = network_card(bench.host.root, ["iavf", "vfio-pci", "vfio-pci"])
+    card = network_card(cluster.host.root, ["iavf", "vfio-pci", "vfio-pci"])
     start("counted", *COUNTED)
     pools = {
         "seats": {"count": 2, "variable": "SEATS"},
         "keys": {"ids": ["red", "blue"]},
         "vfs": {"functions_of": ["eth7"], "variable": "VFS"},
     }
-    bench.table("counted", variables=["SEATS", "VFS"], devices=["/dev/vfio/*"], config=pools)
-    first = bench.ask("a", "counted/seats=2,counted/keys,counted/vfs", cpu=2)
-    variables = bench.variables(first)
+    cluster.table("counted", variables=["SEATS", "VFS"], devices=["/dev/vfio/*"], config=pools)
+    first = cluster.ask("a", "counted/seats=2,counted/keys,counted/vfs", cpu=2)
+    variables = cluster.variables(first)
     assert (variables["SEATS"], variables["VFS"], mems(first)) == ("seats-0,seats-1", "0000:80:01.1", "1")
-    assert "counted/red" in bench.got(first)
-    assert [each.path for each in bench.adjustments[first.id].linux.devices] == [
+    assert "counted/red" in cluster.got(first)
+    assert [each.path for each in cluster.adjustments[first.id].linux.devices] == [
         "/dev/vfio/vfio",
         "/dev/vfio/41",
     ]
-    assert "1 is unhealthy (it is bound to iavf, not to vfio-pci)" in bench.refused("b", "counted/vfs=2")
+    assert "1 is unhealthy (it is bound to iavf, not to vfio-pci)" in cluster.refused("b", "counted/vfs=2")
     machines.put(card, "net/eth7/operstate", "down")
-    assert "2 are unhealthy" in bench.refused("b", "counted/vfs")
-    bench.table("counted", config={"seats": {"count": "many"}})
-    assert "plugins.counted.config.seats needs a count from 0 to 1024" in bench.refused("b", "counted/seats")
+    assert "2 are unhealthy" in cluster.refused("b", "counted/vfs")
+    cluster.table("counted", config={"seats": {"count": "many"}})
+    assert "plugins.counted.config.seats needs a count from 0 to 1024" in cluster.refused(
+        "b", "counted/seats"
+    )
 
 
-def test_a_lowered_count_holds_for_the_licences_that_are_out(bench, start):
+def test_a_lowered_count_holds_for_the_licences_that_are_out(cluster, start):
     start("counted", *COUNTED)
-    bench.table("counted", config={"seats": {"count": 4}})
-    held = [bench.ask(pod, "counted/seats") for pod in "abcd"]
-    bench.table("counted", config={"seats": {"count": 2}})
-    bench.delete(held[0])
-    bench.delete(held[1])
-    assert "which is beyond the count, is in use" in bench.refused("e", "counted/seats")
-    bench.delete(held[3])
-    bench.ask("e", "counted/seats")
-    bench.refused("f", "counted/seats")
+    cluster.table("counted", config={"seats": {"count": 4}})
+    held = [cluster.ask(pod, "counted/seats") for pod in "abcd"]
+    cluster.table("counted", config={"seats": {"count": 2}})
+    cluster.delete(held[0])
+    cluster.delete(held[1])
+    assert "which is beyond the count, is in use" in cluster.refused("e", "counted/seats")
+    cluster.delete(held[3])
+    cluster.ask("e", "counted/seats")
+    cluster.refused("f", "counted/seats")
 
 
-def test_the_manuals_plugin_works_with_the_manuals_configuration(bench, start):
+def test_the_manuals_plugin_works_with_the_manuals_configuration(cluster, start):
     text = (ROOT / "docs/plugins.md").read_text().partition("## Writing a plugin")[2]
     program, table = (re.search(f"```{kind}\n(.*?)```", text, re.DOTALL)[1] for kind in ("python", "toml"))
     start("cards", "-c", program)
-    bench.table("cards", **tomllib.loads(table)["plugins"]["cards"])
-    container = bench.ask("a", "cards/fpga", cpu=8)
-    assert (bench.variables(container)["CARDS"], mems(container)) == ("right", "1")
-    assert "plugin cards refuses it: a card needs exclusive CPUs" in bench.refused("b", "cards/fpga")
+    cluster.table("cards", **tomllib.loads(table)["plugins"]["cards"])
+    container = cluster.ask("a", "cards/fpga", cpu=8)
+    assert (cluster.variables(container)["CARDS"], mems(container)) == ("right", "1")
+    assert "plugin cards refuses it: a card needs exclusive CPUs" in cluster.refused("b", "cards/fpga")
 
 
 @pytest.mark.parametrize("arguments", [("-c", ON_GRPCIO), COUNTED], ids=["grpcio", "kit"])
-def test_a_plugin_can_listen_by_itself(bench, arguments):
-    bench.table("own")
-    with subprocess.Popen([sys.executable, *arguments, bench.host.run / "plugins/own.sock"], cwd=ROOT) as own:
+def test_a_plugin_can_listen_by_itself(cluster, arguments):
+    cluster.table("own")
+    with subprocess.Popen(
+        [sys.executable, *arguments, cluster.host.run / "plugins/own.sock"], cwd=ROOT
+    ) as own:
         try:
-            assert bench.got(bench.ask("a", "own")) == "own"
+            assert cluster.got(cluster.ask("a", "own")) == "own"
         finally:
             own.kill()
 
 
 @pytest.mark.skipif(os.getuid(), reason="only root can start a plugin as another user")
-def test_a_plugin_is_whoever_answers_and_not_whoever_made_its_socket(bench, start):
+def test_a_plugin_is_whoever_answers_and_not_whoever_made_its_socket(cluster, start):
     start("meek", "-c", "import os; from agent.kit import *; os.setuid(4242); serve(Plugin())")
-    bench.table("meek", user="root")
-    assert "is served by user 4242, but plugins.meek.user is root" in bench.refused("a", "meek")
-    bench.table("meek", user=4242)
-    assert bench.got(bench.ask("b", "meek")) == "meek"
+    cluster.table("meek", user="root")
+    assert "is served by user 4242, but plugins.meek.user is root" in cluster.refused("a", "meek")
+    cluster.table("meek", user=4242)
+    assert cluster.got(cluster.ask("b", "meek")) == "meek"
 
 
-def test_an_idle_plugin_leaves_and_comes_back(bench, start):
+def test_an_idle_plugin_exits_and_comes_back(cluster, start):
     plugin = start("brief", "-c", "from agent.kit import *; serve(Plugin(), idle_seconds=0.3)")
-    bench.table("brief")
-    bench.ask("a", "brief")
+    cluster.table("brief")
+    cluster.ask("a", "brief")
     assert plugin.process.wait(60) == 0
-    assert bench.got(bench.ask("b", "brief")) == "brief"
+    assert cluster.got(cluster.ask("b", "brief")) == "brief"
 
 
-def test_the_agent_starts_a_plugin_at_the_sandbox_and_releases_unasked(host, start):
+def test_the_agent_starts_a_plugin_at_the_sandbox_and_releases_in_the_background(host, start):
     plugin = start("x", *SCRIPTED)
     with FakeRuntime(host.nri, timeout=120) as runtime:
-        bench = Bench(host, runtime)
-        bench.script()
+        cluster = PluginCluster(host, runtime)
+        cluster.script()
         served = Served(host, runtime)
         try:
-            bench.synchronize()
-            bench.delete(bench.run("plain", 2))
-            bench.stop(bench.run("waited for", 2))
+            cluster.synchronize()
+            cluster.delete(cluster.run("plain", 2))
+            cluster.stop(cluster.run("waited for", 2))
             assert not plugin.starts
-            pod = bench.run_pod("a", annotations={"plugins.bayplan": "x/seats"})
-            until(lambda: bench.calls("list"), "the plugin to be warmed", 60, 0.02)
-            bench.stop(bench.run(pod, 2))
-            until(lambda: bench.calls("release"), "the release", 60, 0.02)
+            pod = cluster.run_pod("a", annotations={"plugins.bayplan": "x/seats"})
+            until(lambda: cluster.calls("list"), "the plugin to be warmed", 60, 0.02)
+            cluster.stop(cluster.run(pod, 2))
+            until(lambda: cluster.calls("release"), "the release", 60, 0.02)
         finally:
             served.relay.terminate()
             served.relay.wait(60)
-    assert bench.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+    assert cluster.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
 
 
-def test_a_container_without_plugins_imports_nothing_of_grpc(bench):
-    bench.ask("holder")
-    bench.runtime.close()
+def test_a_container_without_plugins_imports_nothing_of_grpc(cluster):
+    cluster.ask("holder")
+    cluster.runtime.close()
     script = f"""
 import sys, types, agent.daemon.main
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime
-runtime = DirectRuntime(types.SimpleNamespace(config={str(bench.host.config)!r}))
+runtime = DirectRuntime(types.SimpleNamespace(config={str(cluster.host.config)!r}))
 cluster = Cluster(runtime)
 next(cluster._serial), next(cluster._serial)
 cluster.delete(cluster.run("plain", 2))

@@ -11,7 +11,7 @@ from tests.oci.conftest import (
     open_door,  # noqa: F401
 )
 from tests.oci.helpers import by_podman, in_pod
-from tests.plugins.helpers import Bench
+from tests.plugins.helpers import PluginCluster
 
 RULES = {
     "devices": ["/dev/null", "/dev/std*"],
@@ -41,10 +41,10 @@ def folders(host):
     (host.root / "opt/vendor/current").symlink_to("lib")
 
 
-def test_permitted_changes_reach_the_runtime(bench):
-    bench.script(RULES, allocate=CHANGES)
-    adjustment = bench.adjustments[(container := bench.ask("a")).id]
-    assert bench.variables(container)["LM_SEAT"] == "7"
+def test_permitted_changes_reach_the_runtime(cluster):
+    cluster.script(RULES, allocate=CHANGES)
+    adjustment = cluster.adjustments[(container := cluster.ask("a")).id]
+    assert cluster.variables(container)["LM_SEAT"] == "7"
     null = os.stat("/dev/null").st_rdev
     assert [(d.path, os.makedev(d.major, d.minor)) for d in adjustment.linux.devices] == [("/dev/null", null)]
     assert [(each.type, each.soft, each.hard) for each in adjustment.rlimits] == [
@@ -56,16 +56,16 @@ def test_permitted_changes_reach_the_runtime(bench):
     ]
 
 
-def test_a_link_is_resolved_before_the_runtime_sees_it(bench):
-    bench.script(RULES, allocate={"mounts": [{"source": "/opt/vendor/current"}]})
-    mount = bench.adjustments[bench.ask("a").id].mounts[0]
+def test_a_link_is_resolved_before_the_runtime_sees_it(cluster):
+    cluster.script(RULES, allocate={"mounts": [{"source": "/opt/vendor/current"}]})
+    mount = cluster.adjustments[cluster.ask("a").id].mounts[0]
     assert (mount.source, mount.destination) == ("/opt/vendor/lib", "/opt/vendor/current")
 
 
-def test_a_plugins_rlimit_beats_the_nodes_default_but_not_the_pods_own(bench):
-    bench.script(RULES, extra="[rlimits]\ndefault.memlock = 1\nmax.memlock = 5", allocate=CHANGES)
-    pair = bench.ask("a"), bench.ask("b", rlimits="memlock=5")
-    assert [bench.adjustments[each.id].rlimits[0].hard for each in pair] == [8192, 5]
+def test_a_plugins_rlimit_beats_the_nodes_default_but_not_the_pods_own(cluster):
+    cluster.script(RULES, extra="[rlimits]\ndefault.memlock = 1\nmax.memlock = 5", allocate=CHANGES)
+    pair = cluster.ask("a"), cluster.ask("b", rlimits="memlock=5")
+    assert [cluster.adjustments[each.id].rlimits[0].hard for each in pair] == [8192, 5]
 
 
 def mount(source, destination="", writable=False):
@@ -100,27 +100,27 @@ def mount(source, destination="", writable=False):
         ({"rlimits": {"nofile": "unlimited"}}, "above the kernel's fs.nr_open"),
     ],
 )
-def test_a_plugin_that_oversteps_costs_one_container(bench, changes, words):
-    bench.script(RULES, allocate=changes)
-    assert words in (refusal := bench.refused("a", cpu=2))
+def test_a_plugin_that_exceeds_its_permissions_costs_one_container(cluster, changes, words):
+    cluster.script(RULES, allocate=changes)
+    assert words in (refusal := cluster.refused("a", cpu=2))
     assert refusal.startswith("plugin x may not make its changes: ")
-    bench.script(RULES, allocate=CHANGES)
-    assert bench.got(bench.ask("b")) == "x/s0"
-    assert bench.leases()[1] == ("release", "a", "s0")
+    cluster.script(RULES, allocate=CHANGES)
+    assert cluster.got(cluster.ask("b")) == "x/s0"
+    assert cluster.leases()[1] == ("release", "a", "s0")
 
 
-def test_a_plugin_cannot_hand_out_a_pools_device(bench):
-    (bench.host.root / "dev").mkdir()
-    (bench.host.root / "dev/null").touch()
-    bench.script(RULES, extra='[device_pools.p]\ndevices = ["/dev/null"]', allocate=CHANGES)
-    assert "/dev/null belongs to pool p" in bench.refused("a")
+def test_a_plugin_cannot_hand_out_a_pools_device(cluster):
+    (cluster.host.root / "dev").mkdir()
+    (cluster.host.root / "dev/null").touch()
+    cluster.script(RULES, extra='[device_pools.p]\ndevices = ["/dev/null"]', allocate=CHANGES)
+    assert "/dev/null belongs to pool p" in cluster.refused("a")
 
 
-def test_two_plugins_cannot_set_one_thing(bench, scripted):
-    bench.plug("y", scripted.path)
+def test_two_plugins_cannot_set_one_thing(cluster, scripted):
+    cluster.plug("y", scripted.path)
     for name in "xy":
-        bench.script(RULES, name, allocate={"variables": {"LM_SEAT": name}})
-    assert "plugin y may not make its changes: 'LM_SEAT' would be set twice" in bench.refused("a", "x,y")
+        cluster.script(RULES, name, allocate={"variables": {"LM_SEAT": name}})
+    assert "plugin y may not make its changes: 'LM_SEAT' would be set twice" in cluster.refused("a", "x,y")
 
 
 @pytest.mark.parametrize("line", ['mounts = ["opt"]', 'mounts = ["/a:/b:/c"]', "config = 3", "user = -1"])
@@ -130,14 +130,14 @@ def test_a_wrong_table_is_named(line):
 
 
 @pytest.fixture
-def beside(host, door, scripted):  # noqa: F811
-    made = Bench(host, door.agent)
+def door_cluster(host, door, scripted):  # noqa: F811
+    made = PluginCluster(host, door.agent)
     made.plug("x", scripted.path)
     made.script(RULES, allocate=CHANGES)
     return made
 
 
-def test_the_wrapper_makes_the_same_changes(door, beside):  # noqa: F811
+def test_the_wrapper_makes_the_same_changes(door, door_cluster):  # noqa: F811
     spec = door.spec(door.create(*by_podman("a", annotations={"plugins.bayplan": "x/seats"})))
     assert {"LM_SEAT=7", "BAYPLAN_PLUGINS=x/s0"} < set(spec["process"]["env"])
     assert {"type": "RLIMIT_MEMLOCK", "soft": 4096, "hard": 8192} in spec["process"]["rlimits"]
@@ -147,11 +147,11 @@ def test_the_wrapper_makes_the_same_changes(door, beside):  # noqa: F811
         ("/srv/scratch", False),
     ]
     door.delete("a")
-    beside.errands()
-    assert beside.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
+    door_cluster.run_checks()
+    assert door_cluster.leases() == [("allocate", "a", "s0"), ("release", "a", "s0")]
 
 
-def test_a_hook_refuses_what_it_cannot_give(door, beside):  # noqa: F811
+def test_a_hook_refuses_what_it_cannot_give(door, door_cluster):  # noqa: F811
     status, complaint = door.hook("createRuntime", *in_pod("a", annotations={"plugins.bayplan": "x/seats"}))
     assert status
     assert "a hook cannot give the variables and mounts of plugin x" in complaint

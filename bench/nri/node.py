@@ -20,7 +20,7 @@ from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.topology import cpulist
 from bench.nri import load, processes, sysfs
-from bench.nri.line import Line
+from bench.nri.connection import Connection
 from bench.nri.load import Workload
 from testnode.wait import until
 from tests.fakes import machines
@@ -47,7 +47,7 @@ class Life(NamedTuple):
     all_ms: float
 
 
-class Stage:
+class BenchNode:
     def __init__(self, subject: Subject, stack: contextlib.ExitStack, running: int, slices: bool) -> None:
         """Only prepares the node."""
         self.subject, self.ours, self._slices = subject, subject.name == BAYPLAN, slices
@@ -80,7 +80,7 @@ class Stage:
         self.process = self._start()
         self._plugin.callback(self.process.wait)
         self._plugin.callback(self.process.terminate)
-        self.line = self._plugin.enter_context(contextlib.closing(Line(self._runtime.greet())))
+        self.connection = self._plugin.enter_context(contextlib.closing(Connection(self._runtime.greet())))
         return self.synchronize()
 
     def configure(self, idle_seconds: float) -> None:
@@ -103,7 +103,7 @@ class Stage:
         return processes.family(self.process.pid)
 
     def wait_for_idle_exit(self) -> None:
-        until(lambda: len(self.pids()) == 1, "the agent to leave", 120, 0.02)
+        until(lambda: len(self.pids()) == 1, "the agent to exit", 120, 0.02)
 
     def workload(self, *, pinned: bool) -> Workload:
         made = load.workload(next(self._serial), pinned=pinned)
@@ -112,7 +112,7 @@ class Stage:
 
     def send(self, *events: tuple[int, Workload]) -> list[float]:
         """Back to back. Returns the milliseconds that each took, and does what the replies say."""
-        started, replies = self.line.exchange([self.line.event(*event) for event in events])
+        started, replies = self.connection.exchange([self.connection.event(*event) for event in events])
         for (kind, about), reply in zip(events, replies, strict=True):
             payload = reply.payload
             if kind == protocol.CREATE:
@@ -125,7 +125,7 @@ class Stage:
         return [1000 * (end - start) for start, end in itertools.pairwise(times)]
 
     def synchronize(self) -> float:
-        started, replies = self.line.exchange(self.line.snapshot(self.running))
+        started, replies = self.connection.exchange(self.connection.snapshot(self.running))
         self._apply(nri.UpdatesReply.FromString(replies[-1].payload).updates)
         return 1000 * (replies[-1].at - started)
 
@@ -208,13 +208,13 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(subject: Subject, running: int, *, slices: bool = False) -> Iterator[Stage]:
+def running_node(subject: Subject, running: int, *, slices: bool = False) -> Iterator[BenchNode]:
     """With `slices` the node has a cgroup v2 tree, and bayplan moves the pool there."""
     with contextlib.ExitStack() as stack:
-        stage = Stage(subject, stack, running, slices)
+        bench_node = BenchNode(subject, stack, running, slices)
         try:
-            stage.connect(stack)
-            yield stage
+            bench_node.connect(stack)
+            yield bench_node
         except (Dropped, Refused, TimeoutError) as error:
-            said = (stage.folder / "log").read_text(errors="replace")[-2000:]
+            said = (bench_node.folder / "log").read_text(errors="replace")[-2000:]
             raise SystemExit(f"{subject.name} failed: {error}. Its last words:\n{said}") from None

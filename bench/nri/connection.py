@@ -26,7 +26,7 @@ class Reply(NamedTuple):
         return runtime.payload_of(self.body)
 
 
-class Line:
+class Connection:
     def __init__(self, plugin: Plugin) -> None:
         self._socket, self._mask = plugin.socket, plugin.mask
         # Python's own timeout would cost a poll before every read.
