@@ -46,9 +46,8 @@ def adopt(
             grant = grant._replace(request=request.demoted(note))
         elif request.pod_scoped and container.cpus and container.mems:
             nodes = pools.machine.nodes_of(container.cpus)
-            grant = grant._replace(
-                placement=_memory_placement(pools, ledger, request, container)._replace(nodes=nodes)
-            )
+            placement = _memory_placement(pools, ledger, request, container)._replace(nodes=nodes)
+            grant = grant._replace(placement=placement)
         grant = _with_devices(ledger, grant, container)
         lifecycle.record(ledger, _with_allocations(ledger, grant, container))
 
@@ -100,7 +99,8 @@ def _with_own_cpus(pools: Pools, found: Container, request: Request, shared_cpus
 def _as_pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset: Mask) -> Grant:
     request = grant.request
     if not request.pinned:  # the configuration has changed since it was pinned
-        grant = grant._replace(request=request._replace(wants=settings.EXCLUSIVE))
+        exclusive = request._replace(wants=settings.EXCLUSIVE)
+        grant = grant._replace(request=exclusive)
     placement = _memory_placement(pools, ledger, request, found)._replace(
         cpu_order=cores.in_order(pools.machine, found.cpus), idle_siblings=found.cpus & ~cpuset
     )
@@ -125,12 +125,11 @@ def _with_devices(ledger: Ledger, grant: Grant, found: Container) -> Grant:
     present = {device[1:] for device in found.devices} - device_selection.held(ledger)
     devices: list[PoolDevice] = []
     for wanted in grant.request.picks:
-        devices += [each for each in wanted.members if each.device.number in present and each not in devices][
-            : wanted.number
-        ]
-    return grant._replace(
-        request=grant.request._replace(picks=()), placement=grant.placement._replace(devices=tuple(devices))
-    )
+        matching = [each for each in wanted.members if each.device.number in present and each not in devices]
+        devices += matching[: wanted.number]
+    request = grant.request._replace(picks=())
+    placement = grant.placement._replace(devices=tuple(devices))
+    return grant._replace(request=request, placement=placement)
 
 
 def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
@@ -144,10 +143,8 @@ def _with_allocations(ledger: Ledger, grant: Grant, found: Container) -> Grant:
         free = tuple(device for device in listed if device.key not in held)
         devices = free[: sum(counts.values())]
         allocation = records.Allocation(plugin, records.devices_of(plugin, devices))
-        grant = grant._replace(
-            placement=grant.placement._replace(devices=grant.placement.devices + devices),
-            allocations=(*grant.allocations, allocation),
-        )
+        placement = grant.placement._replace(devices=grant.placement.devices + devices)
+        grant = grant._replace(placement=placement, allocations=(*grant.allocations, allocation))
         lease = records.PluginLease(plugin, grant.id, grant.name, grant.namespace, grant.pod, grant.uid)
         ledger.leases.put(lease.key, lease._replace(devices=allocation.devices))
     return grant

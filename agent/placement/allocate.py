@@ -30,6 +30,8 @@ from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 from agent.workload import Size
 
+_ANY_CPU: Mask = -1  # every bit is set
+
 
 class Scope(NamedTuple):
     """What the container's pod adds to its request."""
@@ -59,7 +61,7 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Grant:
     exact = request.numa in settings.STRICT or choice.nodes.bit_count() == 1
     nodes = choice.nodes if exact else machine.nodes_of(choice.cpus)
     placement = free_memory.bind(nodes, grant.placement)._replace(
-        cpu_order=kept + order, idle_siblings=idle_siblings, devices=choice.picked.members
+        cpu_order=kept + order, idle_siblings=idle_siblings, devices=choice.picked.devices
     )
     return grant._replace(placement=placement, why=why)
 
@@ -74,6 +76,8 @@ def _asks(whole_pod: bool, count: int, pool: str) -> str:
 
 
 class Allocator:
+    """One decision: it works out what is free for a grant, and `choose` searches in that."""
+
     def __init__(self, pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> None:
         self.pools, self.machine, self.ledger = pools, pools.machine, ledger
         self.grant, self.request, self.scope = grant, grant.request, scope
@@ -98,7 +102,7 @@ class Allocator:
         machine, order = self.machine, self.grant.placement.cpu_order
         if not order:
             return 0
-        usable = machine.online & (self.request.named_cpus or -1)
+        usable = machine.online & (self.request.named_cpus or _ANY_CPU)
         keep = cpulist.of([cpu for cpu in order if usable >> cpu & 1][: self.count])
         if self.whole and self.grant.cpus & ~machine.online:
             # No whole core can make up for half of one, so the half that is still online goes too.
@@ -129,23 +133,20 @@ class Allocator:
                 if isinstance(candidate, Refusal):
                     continue
                 goal = candidate.goal if memory is self.memory else candidate.goal._replace(memory=memory)
-                free = candidate.free & (ours | siblings | ~foreign) if avoid_claims else candidate.free
+                claimed_by_others = candidate.free & foreign & ~ours & ~siblings
+                free = candidate.free & ~claimed_by_others if avoid_claims else candidate.free
                 for attempts in self._attempts(candidate, free & region, ours, siblings):
                     if choice := self._best(goal, candidate.layout, attempts):
-                        claimed_by_others = candidate.free & foreign & ~ours & ~siblings
-                        return (
-                            choice,
-                            memory,
-                            self._why(
-                                choice, candidate, candidate is candidates[0], claimed_by_others, memory
-                            ),
-                        )
-        if isinstance(last := candidates[-1], Refusal):
+                        is_preferred = candidate is candidates[0]
+                        why = self._why(choice, candidate, is_preferred, claimed_by_others, memory)
+                        return choice, memory, why
+        last = candidates[-1]
+        if isinstance(last, Refusal):
             raise last
-        from agent.placement import refusals
+        from agent.placement import refusal_message
 
         raise Refusal(
-            refusals.sentence(
+            refusal_message.sentence(
                 self.machine, self.request, last, self.keep, self.scope.pod_set, self.scope.overflow
             )
         )
@@ -153,8 +154,8 @@ class Allocator:
     def _regions(self) -> tuple[Mask, ...]:
         """A plugin's preference goes first, but does not move a container from the CPUs that it had."""
         if self.request.preferred_nodes and not (self.keep or self.claimed):
-            return self.machine.cpus_of(self.request.preferred_nodes), -1
-        return (-1,)
+            return self.machine.cpus_of(self.request.preferred_nodes), _ANY_CPU
+        return (_ANY_CPU,)
 
     def _alternatives(self) -> list[tuple[str, str]]:
         """Each pool and type of core that the request accepts, the preferred one first."""
@@ -280,7 +281,7 @@ class Allocator:
                 f"{asks}, but {cpulist.named('CPU', unpinnable)} of its --cpuset-cpus cannot be pinned; "
                 f"choose among {cpulist.render(free | self.keep)}"
             )
-        free &= own or -1
+        free &= own or _ANY_CPU
         for other in self.ledger.grants.named.values():
             if other.id == self.grant.id:
                 continue

@@ -37,7 +37,7 @@ class Picked(NamedTuple):
     """The devices that a container gets from pools, and the total cost of all its devices."""
 
     cost: int = 0
-    members: tuple[PoolDevice, ...] = ()
+    devices: tuple[PoolDevice, ...] = ()
 
 
 def held(ledger: Ledger) -> set[object]:
@@ -185,16 +185,17 @@ class CostTable:
     def __init__(
         self,
         machine: Machine,
-        picks: tuple[DevicePoolRequest, ...],
+        requests: tuple[DevicePoolRequest, ...],
         fixed: tuple[Site, ...],
         links: tuple[Link, ...],
     ) -> None:
         self._machine, self._fixed, self._links = machine, fixed, links
-        by_key = {device.key: device for wanted in picks for device in wanted.members}
+        by_key = {device.key: device for wanted in requests for device in wanted.members}
         index = {key: i for i, key in enumerate(by_key)}
-        self.keys, self.members = list(by_key), list(by_key.values())
-        self.pools = [[index[device.key] for device in wanted.members] for wanted in picks]
-        self.nodes = [device.site.node for device in self.members]
+        self.keys = list(by_key)
+        self._devices = list(by_key.values())
+        self.pools = [[index[device.key] for device in wanted.members] for wanted in requests]
+        self.nodes = [device.site.node for device in self._devices]
         self.places = frozenset([*self.nodes, *(site.node for site in fixed)])
         homes = {node: costs.home(machine, node) for node in self.places}
         self.home = {node: 0 if home == costs.UNKNOWN_NODE else 1 << home for node, home in homes.items()}
@@ -203,7 +204,7 @@ class CostTable:
         self.towards = lru_cache(1024)(self._towards)
 
     def _devices_at(self, chosen: tuple[int, ...]) -> tuple[PoolDevice, ...]:
-        return tuple(self.members[i] for i in chosen)
+        return tuple(self._devices[i] for i in chosen)
 
     def _towards(self, nodes: Mask) -> Callable[[int], int]:
         """From a device's node to the nearest of these."""
@@ -211,11 +212,11 @@ class CostTable:
         return {place: costs.to_nodes(self._machine, place, ids) for place in self.places}.__getitem__
 
     def _to_fixed(self, i: int) -> int:
-        ours = self.members[i].site
+        ours = self._devices[i].site
         return sum(costs.between(self._machine, ours, site, self._links) for site in self._fixed)
 
     def _between(self, a: int, b: int) -> int:
-        one, other = self.members[min(a, b)].site, self.members[max(a, b)].site
+        one, other = self._devices[min(a, b)].site, self._devices[max(a, b)].site
         return costs.between(self._machine, one, other, self._links)
 
     def _option(self, chosen: tuple[int, ...]) -> Option:

@@ -86,8 +86,8 @@ def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
         return allocate.place(pools, ledger, grant, Scope(total))
     devices = device_selection.for_grant(pools.machine, ledger, grant)
     picked = devices.best(0) if devices else None
-    if picked and picked.members:
-        return grant._replace(placement=Placement(devices=picked.members), why=Why(device_cost=picked.cost))
+    if picked and picked.devices:
+        return grant._replace(placement=Placement(devices=picked.devices), why=Why(device_cost=picked.cost))
     return grant._replace(placement=NOWHERE, why=Why())
 
 
@@ -122,7 +122,7 @@ def _inside(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope, pod_set: R
         raise Refusal(
             f"it asks for more memory than is left on {where}; request less or relax numa={request.numa}"
         )
-    placement = memory.bind(nodes, grant.placement)._replace(nodes=nodes, devices=picked.members)
+    placement = memory.bind(nodes, grant.placement)._replace(nodes=nodes, devices=picked.devices)
     return grant._replace(placement=placement, why=Why(CHOSEN, device_cost=picked.cost))
 
 

@@ -211,7 +211,7 @@ class Refused(NamedTuple):
 
 
 class PoolCpusets(NamedTuple):
-    """The cpusets of the pools' members, as texts that are only ever compared."""
+    """The cpusets of the pools' containers, as texts that are only ever compared."""
 
     direct: str = ""
     below_slices: str = ""  # with the names of the slices; empty if none is narrowed
@@ -222,7 +222,7 @@ class NodeState(NamedTuple):
     synchronized: bool = False  # the grants have been compared with the runtime's containers in this boot
     doors: tuple[str, ...] = ()  # those through which that has happened
     runtime: Runtime = Runtime()
-    sent: PoolCpusets = PoolCpusets()  # as last sent to the pools' members; empty if some may have missed it
+    sent: PoolCpusets = PoolCpusets()  # as last sent; empty if some containers may have missed it
     unconfirmed: tuple[str, ...] = ()  # containers whose update went with a reply that may have been lost
     slices: tuple[str, ...] = ()  # the cgroups that keep all containers below them off pinned CPUs
 

@@ -69,9 +69,8 @@ class Database:
         connection = self._open()
         rows = (*changes, (_DIGEST_ROW, f"{generation} {all_digest}"))
         parameters = [each for key, value in rows for each in (*key, value)]
-        if (
-            len(rows) <= _FEW_ROWS and None not in parameters
-        ):  # as most events are: one statement is a transaction too
+        # Most events take this path. One statement is a transaction too.
+        if len(rows) <= _FEW_ROWS and None not in parameters:
             connection.execute(
                 f"REPLACE INTO rows VALUES (?, ?, ?){', (?, ?, ?)' * (len(rows) - 1)}", parameters
             )

@@ -1,3 +1,5 @@
+"""Fixtures for the engine on a made-up host."""
+
 import tempfile
 
 import pytest

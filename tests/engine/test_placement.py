@@ -150,6 +150,9 @@ def test_the_engine_starts_without_what_few_events_need():
     loaded = json.loads(
         subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     )
-    assert not {"pyroute2", "agent.host.nics", "agent.placement.explain", "agent.placement.refusals"} & {
-        *loaded
-    }
+    assert not {
+        "pyroute2",
+        "agent.host.nics",
+        "agent.placement.explain",
+        "agent.placement.refusal_message",
+    } & {*loaded}

@@ -1,3 +1,5 @@
+"""Fixtures for notifiers: the agent's loop, a CRI server and processes to signal."""
+
 import json
 import sys
 import tempfile

@@ -1,3 +1,5 @@
+"""The reasons that `bayplan explain` gives, and the record of refusals."""
+
 from agent.placement import lifecycle
 from tests.fakes.pure_node import PureNode, pod
 

@@ -1,3 +1,5 @@
+"""Stops, restarts, resizes, reboots and adoption, in the ledger."""
+
 import pytest
 
 from agent.errors import Refusal

@@ -1,3 +1,5 @@
+"""The choice of memory nodes, and what is charged to them."""
+
 import pytest
 
 from agent.errors import Refusal

@@ -1,3 +1,5 @@
+"""Pod scope: choosing, moving and widening a pod's NUMA set."""
+
 import pytest
 
 from agent.engine import decide

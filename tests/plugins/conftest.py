@@ -1,3 +1,5 @@
+"""Fixtures for a cluster with plugin processes."""
+
 import os
 import tempfile
 

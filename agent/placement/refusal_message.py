@@ -62,7 +62,8 @@ def _against_limit(
 ) -> str:
     goal, asks = candidate.goal, candidate.asks
     span = "" if limit.within != -1 else f" on {counted(limit.nodes, 'NUMA node')}"
-    any_memory = goal._replace(limit=limit._replace(memory_nodes=0))
+    cpus_only = limit._replace(memory_nodes=0)
+    any_memory = goal._replace(limit=cpus_only)
     if choice := search.best(machine, any_memory, candidate.free, keep):
         chosen = goal.memory.home(choice.nodes)
         chosen = goal.memory.widened(choice.nodes)[: max(limit.memory_nodes, len(chosen))]
@@ -81,7 +82,7 @@ def _against_limit(
         homes.pop(costs.UNKNOWN_NODE, None)
         facts = [f"{name} is on node {node}" for node, name in sorted(homes.items())[:_SHOWN]]
         if request.picks:
-            pools = listed((pick.pool for pick in request.picks), "and")
+            pools = listed((wanted.pool for wanted in request.picks), "and")
             facts.append(f"what is left of {pools} is on {named('node', devices.pooled)}")
         relevant = (kept_nodes | devices.nearby) if limit.within == -1 else limit.within
         facts.append(_free_by_node(machine, usable, relevant))
