@@ -79,9 +79,11 @@ class Environment:
 
     def with_pod_huge_pages(self, container: Container) -> Container:
         pod = container.pod
-        if pod.guaranteed and (pages := sizes.huge_page_limits(self.tree, pod.cgroup, self.page_sizes)):
-            return container._replace(pod=pod._replace(total=pod.total.updated(Size(0, pages))))
-        return container
+        pages = sizes.huge_page_limits(self.tree, pod.cgroup, self.page_sizes) if pod.guaranteed else {}
+        if not pages:
+            return container
+        pod = pod._replace(total=pod.total.updated(Size(0, pages)))
+        return container._replace(pod=pod)
 
     def request(self, container: Container, runtime: Runtime) -> Request:
         runtime = container.runtime or runtime

@@ -1,1 +1,1 @@
-"""What the cluster is told about this node. Only `herald` and `inventory` run in the agent."""
+"""What the cluster is told about this node. Only `trigger` and `inventory` run in the agent."""

@@ -59,9 +59,8 @@ class HostTuner:
         self._steer_interrupts(pools, ledger)
         self._set_power(pools, tuned)
         if self._tree.version:
-            self._keep_for_systemd(
-                _TIMER, systemd.TIMER_FILE, "on" if ledger.grants.pinned or self._failing else ""
-            )
+            needs_checks = ledger.grants.pinned or self._failing
+            self._keep_for_systemd(_TIMER, systemd.TIMER_FILE, "on" if needs_checks else "")
         for key, why in self._failing.items() - self.failures.items():
             log.error("%s", failure_as_problem(ledger, key, why).sentence)
         self.failures = self._failing
@@ -112,7 +111,8 @@ class HostTuner:
 
     def _lift_quotas(self, ledger: Ledger) -> None:
         pinned, file = ledger.grants.pinned.values(), self._tree.file
-        quota, lifted = self._tree.quota_file, "max" if self._tree.version == 2 else "-1"
+        quota = self._tree.quota_file
+        lifted = "max" if self._tree.version == 2 else "-1"
         pods = {file(grant.pod_cgroup, quota): lifted for grant in pinned if grant.pod_cgroup}
         # Neither a hook nor, under crun, an update can have the runtime lift a container's own.
         layers = (
@@ -174,15 +174,14 @@ class HostTuner:
     def _clear_flags(
         self, online: Mask, shielded: Mask, own_domains: list[Mask], affected: Mapping[str, Affected]
     ) -> None:
-        """The cover must be there whenever the root's flag is clear, or nothing would be balanced."""
-        tree, writer = self._tree, self._writer
-        if (
-            self._attempt(lambda: shield.keep_host_cpuset(tree, writer, online, shielded), affected.values())
-            or not shielded
-        ):
-            flags = self._keep(v1.FLAGS, v1.flags(tree, shielded, own_domains))
-            if self._attempt(flags, affected.values()) and not shielded:
-                self._attempt(lambda: shield.remove_host_cpuset(tree, writer), ())
+        """The host's cpuset must be there while the root's flag is clear, or nothing would be balanced."""
+        tree, writer, containers = self._tree, self._writer, affected.values()
+        kept = self._attempt(lambda: shield.keep_host_cpuset(tree, writer, online, shielded), containers)
+        if shielded and not kept:
+            return
+        flags_set = self._attempt(self._keep(v1.FLAGS, v1.flags(tree, shielded, own_domains)), containers)
+        if flags_set and not shielded:
+            self._attempt(lambda: shield.remove_host_cpuset(tree, writer), ())
 
     def _set_realtime_budgets(self, grants: list[Grant]) -> None:
         shares = {grant.cgroup: grant.request.tuning.realtime_budget for grant in grants}
@@ -209,10 +208,9 @@ class HostTuner:
     def _set_power(self, pools: Pools, grants: list[Grant]) -> None:
         wanted, affected = {}, {}
         for grant in grants:
-            cpus = own_cpus.running(pools, grant), grant.cpus & pools.machine.online
-            for path, (name, value) in power.wanted(
-                self._tree.host_root, grant.request.tuning, *cpus
-            ).items():
+            running, online = own_cpus.running(pools, grant), grant.cpus & pools.machine.online
+            values = power.wanted(self._tree.host_root, grant.request.tuning, running, online)
+            for path, (name, value) in values.items():
                 wanted[path], affected[path] = value, (grant, name)
         self._attempt(self._keep(power.KIND, wanted), (), affected)
 

@@ -3,8 +3,8 @@
 An update can only ride on a reply, and a runtime may throw a reply away. So three things are stored, and only
 this module decides on them:
 
-NodeState.sent          The pools' cpusets as last sent. While the plan has others, their members are due.
-Grant.needs_update      This container is due by itself: its group has moved, or its cpuset has drifted.
+NodeState.sent          The pools' cpusets as last sent. If the plan has others, their members need them.
+Grant.needs_update      This container needs one by itself: its group has moved, or its cpuset has drifted.
 NodeState.unconfirmed   Containers whose own update went with a reply that may have been thrown away. They
                         get it again with each pinned creation, until one has gone through.
 """

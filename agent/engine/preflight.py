@@ -43,7 +43,7 @@ def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple
         return "interrupts", f"this node has no {path}; drop the setting"
     if asked.interrupts == tuning.HOUSEKEEPING and not own_cpus.free_of_interrupts(pools, grant):
         return "interrupts", "housekeeping takes one core, and it has no other; request more CPUs"
+    if found := power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online):
+        return found
     others = sum(g.request.tuned.realtime_budget for g in ledger.grants.pinned.values() if g.id != grant.id)
-    return power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online) or (
-        rt_runtime.obstacle(tree, environment.undo, asked, others) if tree.version else None
-    )
+    return rt_runtime.obstacle(tree, environment.undo, asked, others) if tree.version else None

@@ -5,7 +5,7 @@ import fcntl
 import shutil
 from pathlib import Path
 
-from agent.engine import restore
+from agent.engine import host_restore
 from agent.errors import SetupError
 from agent.install import systemctl
 from agent.policy.config import Paths
@@ -22,7 +22,7 @@ def clear(paths: Paths) -> None:
     run_dir = Path(paths.run_dir)
     _check_no_agent(run_dir / "agent.lock")
     if (run_dir / undo.FILE).exists():
-        failures = restore.restore_host(paths, systemd_runs=systemctl.is_running)
+        failures = host_restore.restore_host(paths, systemd_runs=systemctl.is_running)
         if failures:
             raise SetupError(f"{'; '.join(failures)}; run `bayplan uninstall` again, or reboot")
     for folder in run_dir, Path(paths.state_dir):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agent import config_files, files
 from agent.doors import installed_doors
 from agent.doors.installed_doors import HOOKS, NRI, WRAPPER, Doors
-from agent.engine import restore
+from agent.engine import host_restore
 from agent.errors import SetupError, counted
 from agent.hooks import bypass, relay_control
 from agent.hooks.oci import bundles
@@ -61,7 +61,7 @@ def install(
         raise SetupError("--required is about the NRI plugin; add nri to --door, or leave --required out")
     loaded = config_files.load(config)
     old = loaded.paths._replace(run_dir=manifest.load().run_dir or loaded.paths.run_dir)
-    if old != loaded.paths and restore.pending(old):
+    if old != loaded.paths and host_restore.pending(old):
         raise SetupError(
             f"{old.run_dir} has the only record of the host's own settings; put paths.run_dir back, "
             "or run `bayplan uninstall` first"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from agent import config_files
 from agent.doors import installed_doors
-from agent.engine import restore
+from agent.engine import host_restore
 from agent.errors import SetupError
 from agent.hooks.oci import bundles
 from agent.install import (
@@ -189,7 +189,7 @@ def _summary(plan: Plan, paths: Paths, *, diffs: bool) -> Iterator[str]:
             yield from edits.described(edit, diff=diffs or edit.operator_file)
         if unit in plan.restarts:
             yield f"  restart {unit}, which leaves containers running"
-    if records := restore.pending(paths):
+    if records := host_restore.pending(paths):
         yield f"The host's settings to put back: {', '.join(sorted({it.kind for it in records.values()}))}"
     if diffs:
         for path, record in records.items():

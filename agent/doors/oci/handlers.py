@@ -148,7 +148,7 @@ class Handlers:
         if grant and not self._tree.threads(grant.cgroup):
             self._discovery.release(grant)
 
-    def _is_others(self, found: Container) -> bool:
+    def _is_not_ours(self, found: Container) -> bool:
         """Whether NRI has handled it, or it has no cgroup that bayplan could find."""
         if not found.cgroup and found.pod.standalone:
             if annotations.read(found.pod.annotations, found.name, translate.OTHER):
@@ -169,7 +169,7 @@ class Handlers:
     def _create(self, found: Container, bundle: str, spec: Table) -> Answer | None:
         known = self._grants.rows.get(found.id)
         # The runtime will refuse an id that is in use, which must not cost its container anything.
-        if self._is_others(found) or (known and self._tree.threads(known.cgroup)):
+        if self._is_not_ours(found) or (known and self._tree.threads(known.cgroup)):
             return None
         granted = self._admit(found, bundle, check=_check_for_wrapper).adjustment
         with spec_json.well_formed("its config.json"):
@@ -184,19 +184,18 @@ class Handlers:
         with spec_json.well_formed("the update's resources"):
             if grant.oci and resources.get("devices"):
                 adjustment.allow_devices(resources, grant.devices)
-        due = engine.update(current, translate.wanted(resources, current))
-        for own in (update for update in due if grant.id in update.ids):
+        updates = engine.update(current, translate.wanted(resources, current))
+        for own in (update for update in updates if grant.id in update.ids):
             adjustment.resources_to_spec(adjustment.of_update(own), resources)
-        engine.write_updates(
-            [update for update in due if grant.id not in update.ids], also_by_nri=self._discovery.nri_is_up
-        )
+        others = [update for update in updates if grant.id not in update.ids]
+        engine.write_updates(others, also_by_nri=self._discovery.nri_is_up)
         return {"resources": spec_json.dump(resources), "follow": True}
 
     def _hook(self, state: translate.State) -> Answer | None:
         spec = spec_json.read(os.path.join(state.bundle, "config.json"))
         found, known = translate.container(state.id, spec)._replace(oci=True), self._grants.rows.get(state.id)
         by_wrapper = known and known.phase != STARTED and translate.is_marked(state.id, spec)
-        if translate.is_sandbox(spec, found) or self._is_others(found) or by_wrapper:
+        if translate.is_sandbox(spec, found) or self._is_not_ours(found) or by_wrapper:
             return None
         with spec_json.well_formed("its config.json"):
             listed = {each["type"] for each in spec_json.get_table(spec, "process").get("rlimits") or ()}

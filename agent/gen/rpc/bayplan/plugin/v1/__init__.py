@@ -112,7 +112,7 @@ default_message_pool.register_message("bayplan.plugin.v1", "Candidate", Candidat
 @dataclass(eq=False, repr=False)
 class Changes(betterproto2.Message):
     """
-    Each needs leave in the table plugins.NAME.
+    Each needs a permission in the table plugins.NAME.
     """
 
     refusal: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
