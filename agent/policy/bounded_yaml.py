@@ -19,6 +19,7 @@ class Shape(NamedTuple):
     # Better messages than `remedy` for these two mistakes.
     too_deep: str = ""
     has_alias: str = ""
+    most_entries: int | None = None  # of an outermost list, so that a long one is refused before it is read
 
 
 def documents(text: str, shape: Shape) -> list[Node]:
@@ -35,7 +36,9 @@ def _events(text: str, shape: Shape) -> Iterator[yaml.Event]:
         raise ValueError(f"it is not YAML{where}; {shape.remedy}") from None
 
 
-def _nodes(events: Iterator[yaml.Event], depth: int, shape: Shape) -> list[Node]:
+def _nodes(
+    events: Iterator[yaml.Event], depth: int, shape: Shape, most_nodes: int | None = None
+) -> list[Node]:
     """Up to the end of the collection that is open."""
     nodes: list[Node] = []
     for event in events:
@@ -48,8 +51,12 @@ def _nodes(events: Iterator[yaml.Event], depth: int, shape: Shape) -> list[Node]
         elif isinstance(event, yaml.CollectionStartEvent):
             if depth == shape.depth:
                 raise ValueError(shape.too_deep or shape.remedy)
-            inner = _nodes(events, depth + 1, shape)
-            nodes.append(_map(inner, shape) if isinstance(event, yaml.MappingStartEvent) else inner)
+            is_map = isinstance(event, yaml.MappingStartEvent)
+            most = shape.most_entries if depth == 0 and not is_map else None
+            inner = _nodes(events, depth + 1, shape, most)
+            nodes.append(_map(inner, shape) if is_map else inner)
+        if most_nodes is not None and len(nodes) > most_nodes:
+            raise ValueError(f"list at most {most_nodes} entries")
     return nodes
 
 

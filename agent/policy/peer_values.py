@@ -45,7 +45,7 @@ def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> li
     if text.count("[") > devices.MOST:
         raise ValueError(remedy)
     entries: list[bounded_yaml.Node] = []
-    for document in bounded_yaml.documents(text, bounded_yaml.Shape(2, remedy)):
+    for document in bounded_yaml.documents(text, bounded_yaml.Shape(2, remedy, most_entries=devices.MOST)):
         if single:
             entries.append(document)
         elif isinstance(document, list):

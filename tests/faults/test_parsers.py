@@ -121,7 +121,7 @@ def test_the_wrappers_arguments(campaign):
         given = [mutated(chance, word) if chance.random() < 0.2 else word for word in given]
         with only((), campaign, given):
             call = Command(list(given))
-            assert call.words == given and {call.command, call.id} <= {"", *given}
+            assert call.words == given and {call.name, call.id} <= {"", *given}
             for name in filter(call.value, ("bundle", "resources", "root")):
                 changed = call.with_value(name, "/new")
                 assert Command(changed).value(name) == "/new"
