@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 EVENTS = (protocol.CREATE, protocol.UPDATE, protocol.START)  # all others pass
 SHARES_PER_CPU = 1024
+# How the keys begin that can give a container the setting plus-shared.
+_PLUS_SHARED_KEYS = ("plus-shared.", "profile.", "cpu-shared.", "prefer-shared-cpus.")
 
 
 class Rules:
@@ -126,7 +128,7 @@ def _may_be_pinned_by_update(rules: Rules, facts: Facts) -> bool:
         return rules.pins_unasked or bool(_source_of_settings(rules, facts))
     # With the setting plus-shared, a fraction is pinned too, once it is above one CPU.
     grows_past_one_cpu = facts.shares < SHARES_PER_CPU < shares
-    return grows_past_one_cpu and bool(_source_of_settings(rules, facts))
+    return grows_past_one_cpu and bool(_source_of_settings(rules, facts, _PLUS_SHARED_KEYS))
 
 
 def _is_guaranteed(pod: PodFacts) -> bool:
@@ -138,11 +140,12 @@ def _is_whole_cpus(shares: int) -> bool:
     return shares > 0 and shares % SHARES_PER_CPU == 0
 
 
-def _source_of_settings(rules: Rules, facts: Facts) -> str:
+def _source_of_settings(rules: Rules, facts: Facts, prefixes: tuple[str, ...] = ("",)) -> str:
     """Names the annotation or the profile that gives the container settings. Empty if none does."""
     name = facts.name.lower()
     for key in facts.pod.annotations:
-        if _key_applies(rules, key.strip().lower(), name):
+        plain = key.strip().lower()
+        if plain.startswith(prefixes) and _key_applies(rules, plain, name):
             return f"has the annotation {key[:120]!r}"
     if any(profile.may_apply_to(facts.pod) for profile in rules.profiles):
         return "falls under a profile"

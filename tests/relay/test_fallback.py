@@ -118,6 +118,14 @@ def test_an_update_that_touches_pinning_is_refused(answer, now, wanted, rules, s
     assert answer(protocol.UPDATE, *parts, **rules)[0] == status
 
 
+@pytest.mark.parametrize(
+    ("key", "status"), [("plus-shared.bayplan", protocol.REFUSED), ("rlimits.bayplan", protocol.OK)]
+)
+def test_growing_to_a_fraction_is_refused_only_where_that_can_pin(answer, key, status):
+    parts = pod("guaranteed", annotations={key: "on"}), container(cpus=0.5), resources(1.5)
+    assert answer(protocol.UPDATE, *parts)[0] == status
+
+
 def test_a_foreign_cpuset_is_overridden(answer):
     assert answer(protocol.UPDATE, pod(), container(), resources(3)) == UNCHANGED
     _, body = answer(protocol.UPDATE, pod(), container(), resources(cpuset="0-63"))
