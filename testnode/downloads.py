@@ -37,6 +37,8 @@ DPKG_OPTIONS = [
 ]
 CONDA_PACKAGES = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "etcd>=3.4"]
 CONDA_PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "kubelet"]
+# Pure Python, but published only as source. pip downloads nothing but wheels for another Python version.
+WITHOUT_WHEEL = ("argparse-manpage",)
 RATTLER_SCRIPT = """
 import asyncio, os, sys
 import rattler
@@ -118,6 +120,10 @@ def wheels(system: System, tree: Path = host.CHECKOUT) -> Path:
     ]
 
     def fill(folder: Path) -> None:
-        host.run(sys.executable, "-m", "pip", "download", "--dest", folder, *arguments)
+        pip = [sys.executable, "-m", "pip"]
+        for requirement in requirements(tree):
+            if requirement.startswith(WITHOUT_WHEEL):
+                host.run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, requirement)
+        host.run(*pip, "download", "--dest", folder, "--find-links", folder, *arguments)
 
     return cached(f"wheels-{system.suite}", arguments, fill)
