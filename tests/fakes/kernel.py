@@ -1,8 +1,10 @@
 """Plain files in place of the kernel's, with the few of its rules that the agent has to work around."""
 
+import contextlib
 import errno
 import os
 import shutil
+import tempfile
 import types
 
 from agent import files
@@ -76,6 +78,12 @@ class Kernel:
             for name, value in content.items():
                 if not (self.folder(step) / name).exists():
                     self.put(self.folder(step), name, value)
+
+    def remove(self, cgroup):
+        """In one step, as the kernel does it. An agent in another process may be writing to it."""
+        trash = tempfile.mkdtemp(dir=self.root.parent)
+        os.rename(self.folder(cgroup), f"{trash}/cgroup")
+        shutil.rmtree(trash, ignore_errors=True)
 
     def read(self, cgroup, name="cpuset.cpus"):
         return files.read(self.folder(cgroup, name.partition(".")[0]) / name)
@@ -160,13 +168,14 @@ class CgroupCluster(Cluster):
         return super().start(container)
 
     def stop(self, container):
-        shutil.rmtree(self.kernel.folder(cgroup_of(container)), ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):  # it has not started
+            self.kernel.remove(cgroup_of(container))
         super().stop(container)
 
     def delete(self, container):
         cgroup = paths.expand(self.pods[container.pod_id].linux.cgroup_parent)
         super().delete(container)
-        shutil.rmtree(self.kernel.folder(cgroup))
+        self.kernel.remove(cgroup)
 
     def _apply(self, updates):
         super()._apply(updates)
