@@ -18,6 +18,8 @@ def test_kills_of_the_agent(host, campaign, shared_by):
         churn, controls = Churn(node, campaign, f'[cpu]\nshared_by = "{shared_by}"'), node.controls
         while sum(controls.kills) < campaign.size(15, 500):
             if not controls.kill_countdown:
+                # The last victim may still be dying. A request sent to it would meet two deaths.
+                churn.wait_for_agent()
                 # Some strike again while the successor recovers, or repeats the request.
                 controls.anywhere = chance.random() < 0.2
                 churn.may_refuse = chance.random() < 0.25
