@@ -6,6 +6,7 @@ from pathlib import Path
 from agent.install import systemctl
 
 RELAY = "bayplan-relay.service"
+_EVENT_SOCKET = "bayplan.socket"
 _TRIGGERS = (".socket", ".timer", ".path")
 
 
@@ -42,9 +43,18 @@ def start_relay(*, wait: bool) -> None:
 def stop_and_disable(names: Collection[str]) -> None:
     """Call it before their files are removed."""
     if names and systemctl.is_running():
-        systemctl.run("stop", *map(_with_instances, names))
+        systemctl.run("stop", *map(_with_instances, sorted(names, key=_stop_order)))
     if names:
         systemctl.run("disable", "--no-reload", *names)
+
+
+def _stop_order(name: str) -> tuple[bool, bool, bool]:
+    """Timers and paths, the socket for events, the other sockets, and last the services.
+
+    systemctl queues one stop after the other, and stopping either of the agent's sockets stops the agent. If
+    the relay could still connect then, the agent would start again, which cancels the stop of that socket.
+    """
+    return name.endswith(".service"), name.endswith(".socket"), name != _EVENT_SOCKET
 
 
 def _with_instances(name: str) -> str:

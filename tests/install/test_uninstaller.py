@@ -6,7 +6,7 @@ import pytest
 from agent import files
 from agent.daemon import main
 from agent.errors import SetupError
-from agent.install import containerd_files, installer, manifest
+from agent.install import containerd_files, installer, manifest, units
 from agent.install.containerd_text import CRI, NRI, SHIM
 from tests.fakes.host import DirectRuntime
 from tests.fakes.kernel import CgroupCluster, Kernel, cgroup_of
@@ -188,3 +188,11 @@ def test_a_cluster_that_cannot_be_told_is_reported_and_stops_nothing(node, folde
     said = node.uninstall()
     assert "may still have this node's taint" in said
     assert "bayplan is uninstalled" in said
+
+
+def test_what_could_start_the_agent_again_is_stopped_before_the_agent(node):
+    names = ["bayplan-control.socket", "bayplan-reconcile.timer", "bayplan.service", "bayplan.socket"]
+    units.stop_and_disable(names)
+    assert (
+        node.calls[0] == "stop bayplan-reconcile.timer bayplan.socket bayplan-control.socket bayplan.service"
+    )
