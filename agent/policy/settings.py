@@ -163,6 +163,10 @@ TABLE: dict[str, Row] = {
     "load_balancing": Row(switch, default=tuning.NONE.load_balancing, needs_pinning=True),
     "host_processes": Row(switch, default=tuning.NONE.host_processes, needs_pinning=True),
     "interrupts": Row(tuning.interrupts, default=tuning.NONE.interrupts, needs_pinning=True),
+    "kernel_work": Row(switch, default=tuning.NONE.kernel_work, needs_pinning=True),
+    "exec_cpus": Row(
+        choice(tuning.ANY, tuning.HOUSEKEEPING), default=tuning.NONE.exec_cpus, needs_pinning=True
+    ),
     "wake_latency": Row(
         tuning.wake_latency, default=tuning.NONE.wake_latency, needs_pinning=True, show=tuning.show_latency
     ),

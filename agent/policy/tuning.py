@@ -9,7 +9,8 @@ from agent.policy import values
 from agent.policy.values import switch
 
 ON, OFF = "on", "off"
-HOUSEKEEPING = "housekeeping"  # interrupts stay on the container's first core only
+ANY = "any"
+HOUSEKEEPING = "housekeeping"  # the container's first core takes its interrupts, or its probes and `exec`
 ANY_LATENCY = -1
 
 _KILOHERTZ = {"khz": 1, "mhz": 1000, "ghz": 1_000_000}
@@ -47,6 +48,8 @@ class Tuning(NamedTuple):
     frequency: Frequency = Frequency()
     realtime: Realtime = Realtime()
     realtime_budget: int = 0  # percent
+    kernel_work: bool = True
+    exec_cpus: str = ANY
 
     @property
     def private(self) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from agent import workload
 from agent.placement import records
 from agent.policy.request import PodLevel, Request
+from agent.policy.tuning import Tuning
 from agent.problem import Unmet
 from agent.workload import Size
 
@@ -24,6 +25,8 @@ _UNMET_STORED = (
 )
 
 ADDED = [
+    Added(Tuning, "kernel_work", True, False, "false"),
+    Added(Tuning, "exec_cpus", "any", "housekeeping", '"housekeeping"'),
     Added(Request, "gpu_nodes", 0, 12, "12"),
     Added(Request, "strict", False, True, "true"),
     Added(Request, "pod_level", None, PodLevel(3000, 64, 2), '{"millicpus":3000,"memory":64,"cpus":2}'),
