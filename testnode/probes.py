@@ -116,6 +116,39 @@ def workqueue_cpus(node: Node) -> set[int]:
     return {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
 
 
+# Linux names the flags PF_KTHREAD and PF_NO_SETAFFINITY.
+_MOVABLE_THREADS = """
+    for folder in /proc/[0-9]*; do
+        read -r stat <$folder/stat || continue
+        set -- ${stat##*) }
+        (( ($7 & 0x4200000) == 0x200000 )) || continue
+        status=; read -rd '' status <$folder/status || true
+        [[ $status =~ Cpus_allowed_list:.([0-9,-]+) ]] && echo "${BASH_REMATCH[1]} ${stat%) *})"
+    done 2>/dev/null; true
+"""
+
+
+def movable_kernel_threads(node: Node) -> dict[str, set[int]]:
+    """The affinity of each, by "PID (NAME)"."""
+    lines = (line.partition(" ") for line in node.sh(_MOVABLE_THREADS).splitlines())
+    return {thread: numbers(cpus) for cpus, _, thread in lines}
+
+
+def kernel_work_masks(node: Node) -> dict[str, set[int]]:
+    """The CPUs of the unbound workqueues, of the watchdog and of each RPS mask of the host, by file."""
+    text = node.sh("""
+        cd /; grep -s . proc/sys/{kernel/watchdog_cpumask,net/core/rps_default_mask} \
+            sys/devices/virtual/workqueue/cpumask sys/class/net/{lo,eth*}/queues/rx-*/rps_cpus || true
+    """)
+    found = {}
+    for path, _, value in (line.partition(":") for line in text.splitlines()):
+        if "watchdog" in path:
+            found[path] = numbers(value)
+        else:
+            found[path] = {cpu for cpu in range(64) if int(value.replace(",", ""), 16) >> cpu & 1}
+    return found
+
+
 def host_settings(node: Node) -> list[str]:
     """Every file and unit that outlasts a pod and that tuning could change."""
     return node.sh("""

@@ -45,14 +45,16 @@ def converge(
     wanted: Mapping[str, Partition],
     fallback: Mask,
     crios: Mapping[str, Mask] = {},
+    free_of_work: Mask = 0,
 ) -> Outcome:
     """Makes `wanted` the only partitions of bayplan's. The failures are by cgroup.
 
     `fallback` is for a sibling cgroup that has no CPUs but a partition's. `crios` are the partitions that
-    CRI-O makes, which a list that bayplan has filled must not block.
+    CRI-O makes, which a list that bayplan has filled must not block. The workqueues stay off
+    `free_of_work` whatever happens to the partitions.
     """
     isolated = cpulist.union(partition.cpus for partition in wanted.values() if partition.state == ISOLATED)
-    workqueues.keep_off(writer, tree.host_root, isolated)
+    workqueues.keep_off(writer, tree.host_root, isolated | free_of_work, fallback)
     made = writer.undo.of(_KIND)
     broken = {}
     for cgroup, partition in wanted.items():
@@ -71,7 +73,7 @@ def converge(
         # An invalid partition whose cgroup is removed takes its CPUs with it until the next reboot.
         valid = {cgroup: partition for cgroup, partition in wanted.items() if cgroup not in failures}
         _arrange(tree, writer, valid, fallback, crios, older_rules=older_rules)
-    workqueues.keep_off(writer, tree.host_root, 0)
+    workqueues.keep_off(writer, tree.host_root, free_of_work, fallback)
     return outcome._replace(repaired=[path for cgroup, path in broken.items() if cgroup not in failures])
 
 

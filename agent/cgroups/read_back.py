@@ -3,13 +3,14 @@
 import re
 
 from agent import files
-from agent.cgroups import partitions, rt_runtime, v1
+from agent.cgroups import partitions, rt_runtime, shield, v1
 from agent.cgroups.tree import CPUS, Tree
-from agent.host import interrupts, kernel, power, threads
+from agent.host import interrupts, kernel, kernel_work, power, threads
 from agent.placement import own_cpus
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
 from agent.policy import settings, tuning
+from agent.policy.values import listed
 from agent.topology.cpulist import Mask, parse_hex, render, union
 
 # A driver rounds a frequency, a budget may be the machine's, and a workload may choose another policy.
@@ -34,9 +35,13 @@ def actual(tree: Tree, pools: Pools, grant: Grant, name: str) -> str:
             match = re.search(r"^Cpus_allowed:\s*(\S+)", status, re.MULTILINE)
             return _off_unless(parse_hex(match[1]) & cpus) if match else ""
         case "interrupts":
-            left = interrupts.reaching(root, own_cpus.free_of_interrupts(pools, grant))
-            state = tuning.HOUSEKEEPING if own_cpus.housekeeping(pools, grant) else tuning.OFF
-            return f"{len(left)} left" if left else state
+            free = own_cpus.free_of_interrupts(pools, grant)
+            if left := interrupts.reaching(root, free):
+                return f"{len(left)} left"
+            return tuning.OFF if free == grant.cpus else tuning.HOUSEKEEPING
+        case "kernel_work":
+            work = kernel_work.reaching(root, shield.root_threads(tree), grant.cpus)
+            return f"on for {listed(work, 'and')}" if work else tuning.OFF
         case "plus_shared":
             return tuning.ON if tree.mask(grant.cgroup, CPUS) & ~grant.cpus else tuning.OFF
         case "realtime":

@@ -50,6 +50,16 @@ def narrow(
         return attributes.converge(writer, kind, wanted, verify=True)
 
 
+def root_threads(tree: Tree) -> list[int]:
+    """Those of the root cgroup, where the kernel's own are, and those that were moved out of it here."""
+    return tree.threads("/", below=False) + tree.threads(HOST_CPUSET, below=False)
+
+
+def kept_from_root_threads(tree: Tree, online: Mask) -> Mask:
+    """By partitions, or by the host's cpuset."""
+    return online & ~(tree.mask(HOST_CPUSET, CPUS) or tree.effective("/", CPUS) or online)
+
+
 def keep_host_cpuset(tree: Tree, writer: HostWriter, online: Mask, private: Mask) -> None:
     """On cgroup v1: keeps a cpuset of all other CPUs, with the root's threads in it. Raises OSError.
 

@@ -39,9 +39,11 @@ class Tree:
 
     def effective(self, cgroup: str, name: str) -> Mask:
         """What is left of CPUS or MEMS after ancestors, partitions and hotplug."""
-        return self.mask(
-            cgroup, name.replace(".", ".effective_") if self.version == 1 else f"{name}.effective"
-        )
+        return read_mask(self.effective_file(cgroup, name)) if self.version and cgroup else 0
+
+    def effective_file(self, cgroup: str, name: str) -> str:
+        effective = name.replace(".", ".effective_") if self.version == 1 else f"{name}.effective"
+        return self.file(cgroup, effective)
 
     def as_listed(self, container: Container) -> Container:
         """The container with what its cgroup lists. A runtime's word for that can be out of date."""

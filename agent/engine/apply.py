@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agent.cgroups import device_rules, paths, v1
 from agent.cgroups.tree import CPUS, MEMS
-from agent.engine import kernel_cpusets
+from agent.engine import exec_cpus, kernel_cpusets
 from agent.engine.event_log import EventLog
 from agent.engine.host_tuning import HostTuner
 from agent.engine.pending_updates import ContainerUpdate
@@ -99,6 +99,7 @@ def applier_for(environment: Environment, ledger: Ledger, event_log: EventLog) -
 class _HostApplier(Applier):
     def __init__(self, environment: Environment, ledger: Ledger, event_log: EventLog) -> None:
         self._ledger, self._tree, self._event_log = ledger, environment.tree, event_log
+        self._environment = environment
         self._writer = HostWriter(environment.undo, environment.root)
         self._tuner = HostTuner(self._tree, self._writer, environment.run_dir, event_log.add_repair)
 
@@ -168,13 +169,16 @@ class _HostApplier(Applier):
         needs_cgroup = (asked.private or asked.realtime.policy) and tree.exists(grant.pod_cgroup)
         if needs_cgroup and not tree.exists(grant.cgroup):
             return f"it has no cgroup at {grant.cgroup} to tune; use a runtime class that makes one"
+        is_crio = self._ledger.node_state.runtime.is_crio
         if failure := self.failures.get(grant.id):
             why = f"{failure}; look for another program that tunes its CPUs"
         elif problem := kernel_cpusets.missing_cpus(tree, plan.pools, grant):
             why = f"{problem.message}; {problem.remedy}"
+        elif obstacle := exec_cpus.obstacle(self._environment, grant, under_crio=is_crio):
+            why = f"exec-cpus is not possible: {obstacle}"
         else:
             why = self.set_realtime(grant)
-        if why and self._ledger.node_state.runtime.is_crio:  # which only logs the refusal of a start
+        if why and is_crio:  # which only logs the refusal of a start
             error = self._writer.kill(tree.process_lists(grant.cgroup))
             if error:
                 log.error("%s: cannot keep it from running: %s", grant.label, error)

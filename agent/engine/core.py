@@ -120,7 +120,7 @@ class Engine:
         steps.apply(changes)
         others = self._updates_for_reply(updates, grant.id)
         tell = can_edit_spec and environment.config.agent.tell_containers
-        notice = steps.placement_files.open(steps.plan, grant) if tell else Notice()
+        notice = steps.placement_files.open(steps.plan, self._ledger, grant) if tell else Notice()
         own = update_for(steps.plan, grant)
         return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
 

@@ -3,13 +3,24 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from agent import files
 from agent.cgroups import partitions, paths, quotas, rt_runtime, shield, slices, v1
 from agent.cgroups.partitions import Partition
 from agent.cgroups.tree import CPUS, MEMS, Tree
-from agent.engine import quota_files, virtual_pods
-from agent.host import attributes, interrupts, irqbalance, kernel, power, systemd
+from agent.engine import exec_cpus, quota_files, virtual_pods
+from agent.host import (
+    attributes,
+    interrupts,
+    irqbalance,
+    kernel,
+    kernel_threads,
+    kernel_work,
+    power,
+    systemd,
+    workqueues,
+)
 from agent.host.attributes import Kind, Outcome
 from agent.host.writer import HostWriter
 from agent.placement import own_cpus
@@ -45,6 +56,7 @@ class HostTuner:
         self.slices_failed = False
         self.unmoved_interrupts: dict[int, int] = {}  # the errno, by the interrupt's number
         self._steered: tuple[Mask, Mask] | None = None
+        self._free_of_work: Mask | None = None
         self._every_cpu: tuple[Machine | None, str] = None, ""
         self._failing: dict[str, str] = {}
         self._failing_settings: set[tuple[str, str]] = set()  # each with its container's id
@@ -69,11 +81,13 @@ class HostTuner:
     def _tune(self, pools: Pools, ledger: Ledger, tuned: list[Grant]) -> None:
         """Sets what these containers' settings ask of the host, and puts back what none of them needs."""
         started = [grant for grant in tuned if grant.phase == STARTED and self._tree.exists(grant.cgroup)]
+        self._move_kernel_work(pools, ledger, [it for it in tuned if not it.request.tuning.kernel_work])
         if self._tree.version:
             self._isolate(pools, ledger, [grant for grant in started if grant.request.tuning.private])
             self._set_realtime_budgets([grant for grant in started if grant.request.tuning.realtime_budget])
         self._steer_interrupts(pools, ledger)
         self._set_power(pools, tuned)
+        self._tell_wrapper(pools, ledger)
         self._attempt(lambda: self._undo.write(dict.fromkeys(self._undo.of(_TIMER))), ())
 
     def _attempt(
@@ -170,8 +184,9 @@ class HostTuner:
         spared |= {paths.kubepods(g.cgroup) or paths.lineage(g.cgroup)[0] for g in pinned if g.cgroup}
         self._attempt(lambda: shield.narrow(tree, writer, kind, online, shielded, spared), affected.values())
         if tree.version == 2:
-            shared = pools.shared(ledger.grants.held)
-            self._attempt(lambda: partitions.converge(tree, writer, wanted, shared, crios), (), affected)
+            shared, free = pools.shared(ledger.grants.held), self._free_of_work or 0
+            change = partial(partitions.converge, tree, writer, wanted, shared, crios, free)
+            self._attempt(change, (), affected)
 
     def _wanted_isolation(
         self, pools: Pools, grants: list[Grant]
@@ -221,7 +236,7 @@ class HostTuner:
         root, grants = self._tree.host_root, ledger.grants.pinned.values()
         steering = [grant for grant in grants if grant.request.tuned.interrupts != tuning.ON]
         banned = cpulist.union(own_cpus.free_of_interrupts(pools, grant) for grant in steering)
-        target = own_cpus.for_interrupts(pools, ledger) if banned else 0
+        target = own_cpus.for_host_work(pools, ledger) if banned else 0
         # bayplan's list overrides the one that CRI-O keeps, so it has to cover CRI-O's containers too.
         spared = cpulist.union(own_cpus.free_of_interrupts(pools, grant) for grant in grants) if banned else 0
         affected = [(grant, "interrupts") for grant in steering]
@@ -236,6 +251,34 @@ class HostTuner:
         if self._verify or self._steered != (banned, target):  # there may be thousands of files
             self._steered = banned, target
             self._attempt(steer, affected)
+
+    def _move_kernel_work(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
+        banned = cpulist.union(grant.cpus for grant in grants)
+        if banned == self._free_of_work and not self._verify:  # there are hundreds of threads and queues
+            return
+        self._free_of_work = banned
+        tree, writer, root, online = self._tree, self._writer, self._tree.host_root, pools.machine.online
+        shared, fallback = pools.shared(ledger.grants.held), own_cpus.for_host_work(pools, ledger)
+
+        def move_threads() -> Outcome:
+            hidden = kernel.possible_cpus(root) & ~online | shield.kept_from_root_threads(tree, online)
+            nodes = tuple(node.cpus for node in pools.machine.nodes.values())
+            cpus = kernel_threads.Cpus(banned, fallback, shared, hidden, nodes)
+            moved_back = kernel_threads.keep_off(writer, root, partial(shield.root_threads, tree), cpus)
+            return Outcome({}, moved_back)
+
+        affected = [(grant, "kernel_work") for grant in grants]
+        self._attempt(lambda: Outcome({}, workqueues.keep_off(writer, root, banned, shared)), affected)
+        self._attempt(lambda: kernel_work.narrow_masks(writer, root, banned, fallback, online), affected)
+        if banned or kernel_threads.KIND in self._undo.kinds:
+            self._attempt(move_threads, affected)
+
+    def _tell_wrapper(self, pools: Pools, ledger: Ledger) -> None:
+        grants = list(filter(exec_cpus.asks, ledger.grants.on_exclusive_cpus()))
+        for grant in grants:
+            write = partial(exec_cpus.write_file, self._run_dir, self._tree, pools, ledger, grant)
+            self._attempt(write, [(grant, "exec_cpus")])
+        self._attempt(lambda: exec_cpus.remove_files(self._run_dir, {grant.id for grant in grants}), ())
 
     def _set_power(self, pools: Pools, grants: list[Grant]) -> None:
         wanted, affected = {}, {}

@@ -84,7 +84,8 @@ class Maintenance:
 
     def write_placement_file(self, grant: Grant) -> bool:
         """Whether the container's file, if it has one, is up to date now."""
-        return self._steps.placement_files.write(grant, placement_file.compose(self._steps.plan, grant))
+        steps = self._steps
+        return steps.placement_files.write(grant, placement_file.compose(steps.plan, steps.ledger, grant))
 
     @property
     def has_log_entries(self) -> bool:

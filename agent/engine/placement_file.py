@@ -13,7 +13,7 @@ from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
-from agent.policy.tuning import ON
+from agent.policy.tuning import HOUSEKEEPING
 from agent.topology import cpulist
 from agent.topology.cpulist import render
 from agent.workload import PLACEMENT_MOUNT
@@ -30,26 +30,35 @@ class PlacementInfo(NamedTuple):
     shared_cpus: str
     memory_nodes: str
     devices: list[str]
+    exec_cpus: str | None = None  # only for a container that asks
 
 
-def compose(plan: Plan, grant: Grant) -> PlacementInfo:
+def _entries(info: PlacementInfo) -> list[tuple[str, str | list[str]]]:
+    return [(key, value) for key, value in info._asdict().items() if value is not None]
+
+
+def compose(plan: Plan, ledger: Ledger, grant: Grant) -> PlacementInfo:
     cpus, exclusive = plan.cpuset(grant), grant.exclusive_cpus
     own, shared = cpus & exclusive, cpus & ~exclusive
     if grant.before_resize:  # the cpuset does not allow the new CPUs yet
         own &= cpulist.of(grant.before_resize.placement.cpu_order) | grant.before_resize.placement.pod_cpus
     devices = [device.path for device in grant.devices]
+    avoided = own_cpus.free_of_exec(plan.pools, ledger, grant)
+    for_exec = render((cpus | grant.crio_shared_cpus) & ~avoided) if avoided else None
     return PlacementInfo(
-        grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices
+        grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices, for_exec
     )
 
 
 def _for_tuning(pools: Pools, grant: Grant, info: PlacementInfo) -> dict[str, str]:
     """An application that was written for CRI-O's annotations looks for CRI-O's variables."""
     variables, origins = {}, grant.request.origins
-    if grant.request.tuned.interrupts != ON and (cpus := own_cpus.housekeeping(pools, grant)):
+    if grant.request.tuned.interrupts == HOUSEKEEPING and (cpus := own_cpus.housekeeping_core(pools, grant)):
         variables["BAYPLAN_HOUSEKEEPING_CPUS"] = render(cpus)
         if ".crio.io" in origins["interrupts"]:
             variables["OPENSHIFT_HOUSEKEEPING_CPUS"] = render(cpus)
+    elif info.exec_cpus and not info.shared_cpus:
+        variables["BAYPLAN_HOUSEKEEPING_CPUS"] = info.exec_cpus
     if ".crio.io" in origins.get("plus_shared", ""):
         variables["OPENSHIFT_ISOLATED_CPUS"] = info.exclusive_cpus
         variables["OPENSHIFT_SHARED_CPUS"] = info.shared_cpus
@@ -81,13 +90,13 @@ class PlacementFiles:
         self._written: dict[str, PlacementInfo | None] = dict.fromkeys(files.names(self._root))
         self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
 
-    def open(self, plan: Plan, grant: Grant) -> Notice:
+    def open(self, plan: Plan, ledger: Ledger, grant: Grant) -> Notice:
         if not (grant.placement.holds_any or grant.placement.pod_cpus or grant.request.subscribed):
             return Notice()
-        info, name = compose(plan, grant), _name(grant)
+        info, name = compose(plan, ledger, grant), _name(grant)
         variables = {
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
-            for key, value in info._asdict().items()
+            for key, value in _entries(info)
         }
         variables |= _for_tuning(plan.pools, grant, info)
         self._written[name] = None
@@ -104,7 +113,7 @@ class PlacementFiles:
         for name in list(self._written):
             container_key = "/".join(name.rsplit("_", 1))  # a container's name has no underscore
             if grant := ledger.grants.by_container_key.get(container_key):
-                self._write(name, compose(plan, grant))
+                self._write(name, compose(plan, ledger, grant))
                 if grant.phase == STARTED:
                     self.note_start(grant)
             elif container_key not in ledger.claims.rows and self._awaited.get(name, 0) < time.monotonic():
@@ -121,7 +130,7 @@ class PlacementFiles:
         if self._written[name] == info:
             return True
         # With `indent`, json would use its slow encoder.
-        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in info._asdict().items())
+        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in _entries(info))
         folder, text = f"{self._root}/{name}", f"{{\n{lines}\n}}"
         try:
             # An application that watches the file should hear of changes only.

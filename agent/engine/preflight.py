@@ -4,13 +4,17 @@ import os
 
 from agent.cgroups import partitions, rt_runtime
 from agent.cgroups.tree import Tree
+from agent.engine import exec_cpus
 from agent.environment import Environment
 from agent.errors import Refusal
 from agent.host import device_nodes, interrupts, power
 from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
-from agent.placement.records import Grant
+from agent.placement.records import STARTED, Grant
 from agent.policy import settings, tuning
+
+_VIRTUAL = "its runtime handler is virtual, so its workload is not in its cgroup; drop the setting"
+_ONE_CORE = "housekeeping takes one core, and it has no other; request more CPUs"
 
 
 def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
@@ -19,6 +23,8 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     found = _for_keys(environment.tree, grant) if grant.request.cgroup_keys else None
     if not found and grant.cpus and grant.request.tuned != tuning.NONE:
         found = _for_tuning(environment, ledger, grant)
+    if not found and exec_cpus.asks(grant) and (why := _for_exec(environment, ledger, grant)):
+        found = "exec_cpus", why
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
@@ -49,19 +55,28 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
     return None
 
 
+def _for_exec(environment: Environment, ledger: Ledger, grant: Grant) -> str:
+    if grant.virtual:
+        return _VIRTUAL
+    if not own_cpus.free_of_exec(environment.pools, ledger, grant._replace(before_resize=None)):
+        return f"{_ONE_CORE}, or add plus-shared"
+    if grant.phase == STARTED and environment.applies:  # a resize
+        return exec_cpus.obstacle(environment, grant, under_crio=ledger.node_state.runtime.is_crio)
+    return exec_cpus.obstacle_to_creation(environment, grant)
+
+
 def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
     tree, pools, asked = environment.tree, environment.pools, grant.request.tuning
     if grant.virtual and (asked.private or asked.realtime.policy):
         name = "host_processes" if asked.load_balancing else "load_balancing"
-        why = "its runtime handler is virtual, so its workload is not in its cgroup; drop the setting"
-        return name if asked.private else "realtime", why
+        return name if asked.private else "realtime", _VIRTUAL
     unbalanced = 0 if asked.load_balancing else own_cpus.running(pools, grant) & ~pools.machine.isolated
     if unbalanced and tree.version == 2 and not partitions.available(tree, grant.cgroup):
         return "load_balancing", partitions.UNAVAILABLE
     if asked.interrupts != tuning.ON and not os.path.exists(path := interrupts.default_file(tree.host_root)):
         return "interrupts", f"this node has no {path}; drop the setting"
     if asked.interrupts == tuning.HOUSEKEEPING and not own_cpus.free_of_interrupts(pools, grant):
-        return "interrupts", "housekeeping takes one core, and it has no other; request more CPUs"
+        return "interrupts", _ONE_CORE
     if found := power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online):
         return found
     others = sum(g.request.tuned.realtime_budget for g in ledger.grants.pinned.values() if g.id != grant.id)

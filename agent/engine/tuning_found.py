@@ -3,8 +3,9 @@
 from agent import files
 from agent.cgroups import partitions, rt_runtime, shield, v1
 from agent.cgroups.tree import CPUS, Tree
+from agent.engine import exec_cpus
 from agent.environment import Environment
-from agent.host import interrupts, power, threads
+from agent.host import interrupts, kernel_work, power, threads
 from agent.placement import own_cpus
 from agent.placement.records import Grant
 from agent.policy import settings, tuning
@@ -38,6 +39,10 @@ def _is_set(environment: Environment, grant: Grant, name: str) -> bool:
             return _is_private(tree, grant, cpus)
         case "interrupts":
             return bool(kept_from_interrupts(tree.host_root, cpus))
+        case "kernel_work":  # by the masks, since a new thread may have come back
+            return not kernel_work.reaching(tree.host_root, (), cpus)
+        case "exec_cpus":
+            return not exec_cpus.obstacle(environment, grant, under_crio=False)
         case "realtime":
             return str(asked.realtime) in map(threads.scheduling, tree.threads(grant.cgroup))
         case "realtime_budget":

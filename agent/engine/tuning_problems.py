@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from agent.cgroups import read_back
 from agent.cgroups.tree import Tree
-from agent.engine import restored
+from agent.engine import exec_cpus, restored
 from agent.engine.steps import Steps
 from agent.errors import counted
 from agent.host import interrupts, power
@@ -25,6 +25,7 @@ def problems(steps: Steps) -> Iterator[Problem]:
         if read_back.asked(grant):
             message = "it runs without its tuning, since the runtime has not reported its start"
             yield Problem(Reason.TUNING_DRIFTED, message, "`bayplan reconcile` applies it", grant.label)
+    yield from _exec_on_any_cpu(steps)
     for grant in steps.ledger.grants.pinned.values():
         in_place = grant.phase == STARTED and not (grant.before_resize or grant.needs_update)
         if not in_place:
@@ -70,6 +71,21 @@ def _not_in_effect(tree: Tree, pools: Pools, grant: Grant, *, has_failed: bool) 
         else:
             message = f"it asked for {setting}={value}, but the kernel has it as {found}"
             remedy = "`bayplan reconcile` repairs that; look for another program that tunes its CPUs"
+            yield Problem(Reason.TUNING_DRIFTED, message, remedy, grant.label)
+
+
+def _exec_on_any_cpu(steps: Steps) -> Iterator[Problem]:
+    """Its runtime may have been replaced, or the wrapper taken out."""
+    environment, under_crio = steps.environment, steps.ledger.node_state.runtime.is_crio
+    for grant in filter(exec_cpus.asks, steps.ledger.grants.on_exclusive_cpus()):
+        if grant.phase != STARTED or grant.id in steps.applier.failures:
+            continue
+        why = exec_cpus.obstacle(environment, grant, under_crio=under_crio)
+        if not (why or exec_cpus.avoided(environment.run_dir, grant.id)):
+            why = "the wrapper has not been told its CPUs; `bayplan reconcile` repairs that"
+        if why:
+            cause, _, remedy = why.rpartition("; ")
+            message = f"its probes and exec can run on all its CPUs: {cause}"
             yield Problem(Reason.TUNING_DRIFTED, message, remedy, grant.label)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from agent import files
 from agent.cgroups import sizes
-from agent.engine import tuning_found
+from agent.engine import exec_cpus, tuning_found
 from agent.environment import Environment
 from agent.errors import Refusal
 from agent.host import kernel
@@ -114,10 +114,13 @@ def missed_reply(grant: Grant) -> Grant:
 
 
 def _housekeeping_first(environment: Environment, grant: Grant) -> Grant:
-    """Its oldest core is the one that takes interrupts, and after a resize that need not be the lowest."""
-    if grant.request.tuned.interrupts != tuning.HOUSEKEEPING:
+    """Its oldest core is the housekeeping core, and after a resize that need not be the lowest."""
+    if grant.request.tuned.interrupts == tuning.HOUSEKEEPING:
+        quiet = tuning_found.kept_from_interrupts(environment.root, grant.cpus)
+    elif exec_cpus.asks(grant):
+        quiet = exec_cpus.avoided(environment.run_dir, grant.id)
+    else:
         return grant
-    quiet = tuning_found.kept_from_interrupts(environment.root, grant.cpus)
     order = sorted(grant.placement.cpu_order, key=lambda cpu: quiet >> cpu & 1)
     placement = grant.placement._replace(cpu_order=tuple(order))
     return grant._replace(placement=placement)

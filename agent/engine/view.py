@@ -75,7 +75,7 @@ class View:
 
     def placement_info(self, grant: Grant) -> PlacementInfo:
         """What the container's placement file should say."""
-        return placement_file.compose(self.plan, grant)
+        return placement_file.compose(self.plan, self.ledger, grant)
 
     def about_managed_interrupts(self, grant: Grant) -> str:
         """A sentence, if the kernel keeps any on CPUs that were to be free of interrupts."""

@@ -66,21 +66,13 @@ def _wanted(root: str, undo: Undo, banned: Mask, fallback: Mask, online: Mask) -
     fallback = (usual & fallback) or fallback
 
     def narrowed(cpus: Mask) -> Mask:
-        left = cpus & ~banned
-        return left if left & online else fallback
+        return cpulist.without(cpus, banned, fallback, online)
 
-    values = {path: _padded_like(text, narrowed(usual))} if usual & banned else {}
+    values = {path: cpulist.hex_like(text, narrowed(usual))} if usual & banned else {}
     for path in (_file(root, number) for number in _numbers(root)):
         if (cpus := cpulist.parse(attributes.original(undo, KIND, path) or "")) & banned:
             values[path] = cpulist.render(narrowed(cpus))
     return values
-
-
-def _padded_like(text: str, cpus: Mask) -> str:
-    """The kernel pads a mask to its number of CPUs, and a value must read back as it was written."""
-    words = text.count(",") + 1
-    padding = 1 << (32 * words)  # a bit above all words, which the slice cuts off again
-    return cpulist.render_hex(cpus | padding)[-len(text) :]
 
 
 def _follow_other_writers(undo: Undo, path: str) -> None:
@@ -88,7 +80,7 @@ def _follow_other_writers(undo: Undo, path: str) -> None:
     record, now = undo.records.get(path), files.read(path)
     if record and record.value and now and not attributes.is_ours(path, record, now):
         taken = cpulist.parse_hex(record.before) & ~cpulist.parse_hex(record.value)
-        before = _padded_like(now, cpulist.parse_hex(now) | taken)
+        before = cpulist.hex_like(now, cpulist.parse_hex(now) | taken)
         undo.write({path: record._replace(before=before, value=now, was=now)})
 
 

@@ -18,6 +18,12 @@ def boot_id(root: str) -> str:
     return files.read(os.path.join(root, "proc/sys/kernel/random/boot_id")) or ""
 
 
+def release(root: str) -> tuple[int, ...]:
+    """Its first two numbers. Empty if it is not known."""
+    text = files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or ""
+    return tuple(int(number) for number in re.findall("[0-9]+", text)[:2])
+
+
 def nr_open(root: str) -> int:
     text = files.read(os.path.join(root, "proc/sys/fs/nr_open")) or ""
     return int(text) if text.isdecimal() else 1024 * 1024  # the kernel's default

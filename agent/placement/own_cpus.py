@@ -1,6 +1,6 @@
 """Which of a pinned container's CPUs its tuning is about."""
 
-from agent.placement import groups
+from agent.placement import groups, pod_level
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
@@ -14,27 +14,36 @@ def running(pools: Pools, grant: Grant) -> Mask:
     return groups.running(pools, grant.cpus, grant.placement.idle_siblings)
 
 
-def housekeeping(pools: Pools, grant: Grant) -> Mask:
-    """The core that still takes interrupts. bayplan's is the oldest, which no resize takes away."""
+def housekeeping_core(pools: Pools, grant: Grant) -> Mask:
+    """bayplan's is the oldest core, which no resize takes away. CRI-O's is the lowest."""
     if not grant.placement.cpu_order:
         return 0
-    if grant.request.left_to_runtime.get("interrupts") == tuning.HOUSEKEEPING:
-        first = cpulist.lowest(grant.cpus)
-    elif grant.request.tuned.interrupts == tuning.HOUSEKEEPING:
-        first = grant.placement.cpu_order[0]
-    else:
-        return 0
+    is_crios = grant.request.left_to_runtime.get("interrupts") == tuning.HOUSEKEEPING
+    first = cpulist.lowest(grant.cpus) if is_crios else grant.placement.cpu_order[0]
     return pools.machine.with_siblings(1 << first) & grant.cpus
 
 
 def free_of_interrupts(pools: Pools, grant: Grant) -> Mask:
     request = grant.request
-    if request.left_to_runtime.get("interrupts", request.tuned.interrupts) == tuning.ON:
+    asked = request.left_to_runtime.get("interrupts", request.tuned.interrupts)
+    if asked == tuning.HOUSEKEEPING:
+        return grant.cpus & ~housekeeping_core(pools, grant)
+    return 0 if asked == tuning.ON else grant.cpus
+
+
+def free_of_exec(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
+    """Those that probes and `exec` must avoid. A follower goes by the holder of its pod CPUs."""
+    request = grant.request
+    if request.tuned.exec_cpus == tuning.ANY:
         return 0
-    return grant.cpus & ~housekeeping(pools, grant)
+    holder = (grant.placement.pod_cpus and pod_level.holder(ledger.grants.in_pod(grant.uid))) or grant
+    # In a resize it stays on its former CPUs until the runtime has moved it.
+    cpus = holder.cpus | cpulist.of(holder.before_resize.placement.cpu_order if holder.before_resize else ())
+    has_shared = request.plus_shared or "plus_shared" in request.left_to_runtime
+    return cpus if has_shared else cpus & ~housekeeping_core(pools, holder)
 
 
-def for_interrupts(pools: Pools, ledger: Ledger) -> Mask:
-    """Where interrupts go that have no other CPU left. The host's own CPUs come first."""
+def for_host_work(pools: Pools, ledger: Ledger) -> Mask:
+    """Where interrupts and the kernel's work go if they have no other CPU left. Reserved ones come first."""
     held = ledger.grants.held
     return pools.reserved & ~held or pools.shared(held)

@@ -49,6 +49,19 @@ def render_hex(mask: Mask) -> str:
     return ",".join(f"{mask >> shift & 0xFFFFFFFF:08x}" for shift in reversed(shifts))
 
 
+def hex_like(text: str, mask: Mask) -> str:
+    """The kernel pads a mask to its number of CPUs, and a value must read back as it was written."""
+    words = text.count(",") + 1
+    padding = 1 << (32 * words)  # a bit above all words, which the slice cuts off again
+    return render_hex(mask | padding)[-len(text) :]
+
+
+def without(mask: Mask, banned: Mask, fallback: Mask, usable: Mask) -> Mask:
+    """The `fallback`, if nothing `usable` would be left."""
+    left = mask & ~banned
+    return left if left & usable else fallback
+
+
 def named(noun: str, mask: Mask) -> str:
     """For messages: "CPU 3", or "nodes 0-1"."""
     return f"{noun if mask.bit_count() == 1 else noun + 's'} {render(mask) or 'unknown'}"

@@ -3,7 +3,7 @@
 CONFIG = """
 [tuning]
 allow = ["load-balancing", "host-processes", "interrupts", "wake-latency", "governor", "frequency",
-         "realtime", "realtime-budget"]
+         "realtime", "realtime-budget", "kernel-work", "exec-cpus"]
 cgroup_keys = ["memory.*"]
 [profiles.quiet]
 load_balancing = false

@@ -171,3 +171,14 @@ def test_an_exec_inherits_the_rlimits_that_the_wrapper_kept_for_its_container(it
     assert run(it.wrapper, "exec", "--process", "p", "mine").stdout == "77 exec --process p mine\n"
     assert not run(it.wrapper, "exec", "other").stdout.startswith("77 ")
     assert not (folder / "started").exists()
+
+
+def test_an_exec_goes_through_the_client_only_if_its_container_has_cpus_for_it(it, folder):
+    script(folder / "run/exec/mine", "")
+    assert it.passes("exec", "--process", "p", "other")
+    assert it.passes("exec", "")
+    (folder / "run/limits.mine").write_text("--nofile=77:77\n")
+    script(folder / "python", 'echo "$(ulimit -n) $*"')
+    said = run(it.wrapper, "--root", "/r", "exec", "--process", "p", "mine").stdout
+    assert said.startswith("77 -I -S ")
+    assert said.endswith(f"{it.runc} --root /r exec --process p mine\n")

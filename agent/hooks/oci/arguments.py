@@ -2,8 +2,17 @@
 
 # The options that take a value: before the command's name, and after it.
 _GLOBAL_OPTIONS = ("root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager")
-_OPTIONS = ("bundle", "config", "console-socket", "pid-file", "pidfd-socket", "preserve-fds", "resources")
-_SHORT_OPTIONS = {"b": "bundle", "f": "config", "r": "resources"}
+_OPTIONS = (
+    "bundle",
+    "config",
+    "console-socket",
+    "pid-file",
+    "pidfd-socket",
+    "preserve-fds",
+    "process",
+    "resources",
+)
+_SHORT_OPTIONS = {"b": "bundle", "f": "config", "p": "process", "r": "resources"}
 
 
 class Command:

@@ -1,10 +1,10 @@
-"""`bayplan-runtime`, for the three commands that its script passes on. It imports only modules in C."""
+"""`bayplan-runtime`, for the commands that its script passes on. It imports only modules in C."""
 
 import posix
 
 from agent.errors import Refusal
 from agent.hooks import bypass
-from agent.hooks.oci import client, runtime
+from agent.hooks.oci import client, exec_affinity, runtime
 from agent.hooks.oci.arguments import Command
 from agent.hooks.protocol import OciStep
 
@@ -22,6 +22,8 @@ def main(arguments: list[str]) -> "NoReturn":
     run_dir, state_dir, runtime_path, *words = arguments
     command = Command(words)
     wrapper = _Wrapper(run_dir, state_dir, runtime_path, command)
+    if command.name == "exec":  # it needs no agent, so it is the same under the bypass
+        runtime.exec_runtime(runtime_path, _with_exec_affinity(run_dir, command))
     handlers = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}
     handler = handlers.get(command.name)
     if not (handler and command.id):
@@ -35,6 +37,16 @@ def main(arguments: list[str]) -> "NoReturn":
         posix._exit(1)
 
 
+def _with_exec_affinity(run_dir: str, command: Command) -> list[str]:
+    """The runtime's arguments. A probe on the wrong CPU does less harm than one that fails."""
+    try:
+        with open(command.value("process"), "rb") as file:
+            process = exec_affinity.prepare(run_dir, command.id, file.read())
+        return command.with_value("process", f"/proc/self/fd/{_in_memory(process)}")
+    except (OSError, ValueError):
+        return command.words
+
+
 class _Wrapper:
     """Each handler returns the runtime's wait status, or execs the runtime if nothing is left to do."""
 
@@ -44,11 +56,13 @@ class _Wrapper:
 
     def let_through(self) -> int:
         command, line = self._command, ""
+        if command.name == "create":
+            self._link_runtime()
         status = runtime.run(self._runtime_path, command.words)
         if command.name == "create" and not status:
             line = f"{command.id} {self._bundle()}"
         if command.name == "delete" and not status:
-            self._save_exec_limits({})
+            self._remove_files()
         client.record_missed(self._run_dir, line)
         if not bypass.is_on(self._run_dir, self._state_dir):  # it was turned off meanwhile
             self._notify(OciStep.MISSED)
@@ -70,6 +84,7 @@ class _Wrapper:
             except Refusal:
                 self._notify(OciStep.CREATE_FAILED)
                 raise
+        self._link_runtime()
         if not answer.get("follow"):  # the agent does not need to hear how it went
             runtime.exec_runtime(self._runtime_path, command.words)
         if status := runtime.run(self._runtime_path, command.words):
@@ -107,6 +122,20 @@ class _Wrapper:
         except OSError:
             return
 
+    def _link_runtime(self) -> None:
+        """For every container, since a resize can give it a housekeeping core."""
+        try:
+            posix.symlink(self._runtime_path, exec_affinity.runtime_link(self._run_dir, self._command.id))
+        except OSError:
+            return
+
+    def _remove_files(self) -> None:
+        self._save_exec_limits({})
+        try:
+            posix.unlink(exec_affinity.runtime_link(self._run_dir, self._command.id))
+        except OSError:
+            return
+
     def update(self) -> int:
         command, words = self._command, self._command.words
         if source := command.value("resources"):
@@ -116,8 +145,7 @@ class _Wrapper:
             except client.Unreachable as why:
                 answer = self._offline(why).update(wanted)
             # The standard input has been read, so it has to be replaced even if nothing changes.
-            memory = posix.memfd_create("resources", 0)
-            posix.pwrite(memory, answer.get("resources", wanted), 0)
+            memory = _in_memory(answer.get("resources", wanted))
             if source == "-":
                 posix.dup2(memory, 0)
                 posix.close(memory)
@@ -132,7 +160,7 @@ class _Wrapper:
     def delete(self) -> int:
         status = runtime.run(self._runtime_path, self._command.words)
         if not status:
-            self._save_exec_limits({})
+            self._remove_files()
         self._notify(OciStep.DELETED)
         return status
 
@@ -157,6 +185,13 @@ class _Wrapper:
 
 def _absolute(path: str, folder: str = "") -> str:
     return path if path.startswith("/") else f"{folder or posix.getcwd()}/{path}"
+
+
+def _in_memory(content: bytes) -> int:
+    """A file for the runtime to inherit."""
+    descriptor = posix.memfd_create("bayplan", 0)
+    posix.pwrite(descriptor, content, 0)
+    return descriptor
 
 
 def _read(source: str | int, remedy: str) -> bytes:

@@ -17,7 +17,11 @@ concerns_bayplan() {
     done
     case ${1-} in
     create | update | delete) return 0 ;;
-    exec) shift $(($# - 1)); [ ! -r @RUN_DIR@/limits."$1" ] || read -r bayplan_limits <@RUN_DIR@/limits."$1" ;;
+    exec)
+        shift $(($# - 1))
+        [ ! -r @RUN_DIR@/limits."$1" ] || read -r bayplan_limits <@RUN_DIR@/limits."$1"
+        [ ! -f @RUN_DIR@/exec/"$1" ] || return 0 # the container has CPUs for its commands
+        ;;
     esac
     return 1
 }
@@ -25,10 +29,12 @@ unset bayplan_limits
 
 # A rootless runtime cannot enter the agent's folder, and its containers are not bayplan's.
 if concerns_bayplan "$@" && [ -x @PYTHON@ ] && [ -r @MODULE@ ] && { [ -x @RUN_DIR@ ] || [ ! -e @RUN_DIR@ ]; }; then
-    exec @CLIENT@ @RUNTIME@ "$@"
+    set -- @CLIENT@ @RUNTIME@ "$@"
+else
+    set -- @RUNTIME@ "$@"
 fi
 # A command in a container inherits the rlimits that bayplan gave the container.
 if [ -n "${bayplan_limits-}" ] && command -v prlimit >/dev/null; then
-    exec prlimit $bayplan_limits @RUNTIME@ "$@"
+    exec prlimit $bayplan_limits "$@"
 fi
-exec @RUNTIME@ "$@"
+exec "$@"
