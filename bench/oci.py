@@ -22,10 +22,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from agent import config_files
+from agent import config_files, files
 from agent.api import client
 from agent.gen.rpc.bayplan import v1
 from agent.hooks import protocol
+from agent.hooks.oci import exec_affinity
 from agent.install import edits, programs
 from agent.topology import cpulist
 from tests.fakes.host import Host
@@ -134,6 +135,7 @@ class Bench:
         edited = json.loads((bundle / "config.json").read_bytes())["linux"]["resources"]["cpu"]
         if edited.get("cpus") != self._expect(name, 2):
             sys.exit(f"create left {edited} in the spec, which is not what the agent granted")
+        self._time_exec(name, bundle, options)
         self._time("update", self._wrapper, *options, "update", "--resources", "-", name, given=resources(4))
         self._expect(name, 4)
         self._time("delete", self._wrapper, *options, "delete", name)
@@ -146,6 +148,17 @@ class Bench:
         self._expect(name, 2)
         self._time("poststop hook", self._hook, "poststop", given=state)
         self._expect(name, 0)
+
+    def _time_exec(self, name: str, bundle: Path, options: tuple[str, ...]) -> None:
+        """The made-up machine has no cgroups, so the file for exec-cpus is written here."""
+        (bundle / "process.json").write_text(json.dumps(spec(name, sandbox=False)["process"]))
+        (bundle / "cpuset").write_text(cpulist.render(cpulist.of(os.sched_getaffinity(0))))
+        command = (self._wrapper, *options, "exec", "--process", f"{bundle}/process.json", "--detach", name)
+        self._time("exec", *command)
+        path = exec_affinity.cpus_file(str(self._host.run), name)
+        files.replace(path, f"{cpulist.HIGHEST}\n\n{bundle}/cpuset")
+        self._time("exec with exec-cpus", *command)
+        os.unlink(path)
 
     def _bundle(self, name: str, *, sandbox: bool = False) -> Path:
         folder = self._host.folder / "bundles" / name

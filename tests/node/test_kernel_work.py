@@ -21,9 +21,9 @@ host_processes = false
 RPS = "sys/class/net/eth1/queues/rx-0/rps_cpus"
 RPS_DEFAULT = "proc/sys/net/core/rps_default_mask"  # since Linux 6.3
 WORKQUEUES = "sys/devices/virtual/workqueue/cpumask"
-# A mounted ext4 has a thread for its journal.
-START_THREAD = "truncate -s 8M /run/later.img; mkfs.ext4 -qF /run/later.img; mount /run/later.img /mnt"
-END_THREAD = "umount -q /mnt || true; rm -f /run/later.img"
+# A threaded network device has kernel threads for as long as it exists.
+START_THREAD = "ip link add later type vxlan id 9 dstport 4789; echo 1 >/sys/class/net/later/threaded"
+END_THREAD = "test ! -e /sys/class/net/later || ip link del later"
 
 
 def asking(profile):
@@ -56,11 +56,13 @@ def check_off(node, first, *names):
     return cpus
 
 
-def check_back(node, first):
+def check_back(node, first, partitions=False):
+    """At each change of a partition, Linux 6.12 itself gives a NUMA node's threads all CPUs."""
     masks, threads = first
     assert probes.kernel_work_masks(node) == masks
+    every = threads["2 (kthreadd)"]
     for thread, mask in probes.movable_kernel_threads(node).items():
-        assert mask == threads.get(thread, threads["2 (kthreadd)"]), thread
+        assert mask == threads.get(thread, every) or (partitions and mask == every), thread
 
 
 def test_the_work_leaves_its_cpus_and_follows_a_resize(node, first):
@@ -77,39 +79,22 @@ def test_the_work_leaves_its_cpus_and_follows_a_resize(node, first):
     assert len(check_off(node, first, "alone")) == 2
 
 
-def test_what_another_program_puts_back_is_reported_and_repaired(node, first):
+def test_what_another_program_puts_back_is_repaired_and_all_is_back_after_the_exit(node, first):
     common.ensure(node, asking("alone"))
     node.sh(f"""
-        systemctl stop bayplan-reconcile.timer; bayplan status >/dev/null  # a new agent would repair it first
+        journalctl -q -n 1 --cursor-file /run/before-drift
         echo ffff >/{WORKQUEUES}; echo 0-15 >/proc/sys/kernel/watchdog_cpumask; echo fffe >/{RPS}
-        taskset -pc 0-15 2
+        taskset -pc 0-15 2; bayplan reconcile
     """)
-    try:
-        said = node.sh("bayplan status --json; bayplan reconcile")
-    finally:
-        node.sh("systemctl start bayplan-reconcile.timer")
-    journal = node.sh("journalctl --sync; journalctl -q -o cat -u bayplan")
-    for part in WORKQUEUES, "watchdog_cpumask", RPS, "kthreadd":
-        assert part in said + journal
     check_off(node, first, "alone")
 
+    def reported():
+        journal = node.sh("journalctl -q -o cat -u bayplan --after-cursor $(</run/before-drift)")
+        assert all(part in journal for part in (WORKQUEUES, "watchdog_cpumask", RPS, "kthreadd")), journal
 
-def test_a_later_thread_stays_away_and_all_is_back_after_the_exit_beside_partitions(node, first):
-    common.ensure(node, asking("private"), asking("alone"))
-    node.sh(START_THREAD)
-    if node.flavour == "bookworm":  # before Linux 6.2, a new thread has all CPUs until the next check
-        node.sh("bayplan reconcile")
-    assert any("jbd2/loop" in thread for thread in probes.movable_kernel_threads(node))
-    check_off(node, first, "alone")
-
-    common.ensure(node, asking("isolated"))
-    check_off(node, first, "alone", "isolated")
+    common.eventually(reported, "the repairs in the journal")
     node.delete("alone")
-    check_off(node, first, "isolated")
-    node.delete("isolated")
-    node.delete("private")
-    common.eventually(lambda: check_back(node, first), "the work to be back")
-    node.sh(END_THREAD)
+    check_back(node, first)
 
 
 def test_all_is_back_when_it_ends_after_a_crash_of_the_agent(node, first):
@@ -129,12 +114,30 @@ def test_all_is_back_when_it_ends_after_a_crash_of_the_agent(node, first):
     node.delete("alone")
 
 
+def test_a_later_thread_stays_away_and_comes_back_beside_partitions(node, first):
+    common.ensure(node, asking("private"), asking("alone"))
+    node.sh(START_THREAD)
+    if node.flavour == "bookworm":  # before Linux 6.2, a new thread has all CPUs until the next check
+        node.sh("bayplan reconcile")
+    assert any("napi/later" in thread for thread in probes.movable_kernel_threads(node))
+    check_off(node, first, "alone")
+
+    common.ensure(node, asking("isolated"))
+    check_off(node, first, "alone", "isolated")
+    node.delete("alone")
+    check_off(node, first, "isolated")
+    node.delete("isolated")
+    node.delete("private")
+    common.eventually(lambda: check_back(node, first, partitions=True), "the work to be back")
+    node.sh(END_THREAD)
+
+
 def test_all_is_back_after_uninstall(node, first):
     common.ensure(node, asking("isolated"))
     check_off(node, first, "isolated")
     command = node.sh("realpath $(command -v bayplan)").strip()
     try:
         node.sh("bayplan uninstall", timeout=product.TIMEOUT)
-        check_back(node, first)
+        check_back(node, first, partitions=True)
     finally:
         node.sh(f"{command} install --door nri", timeout=product.TIMEOUT)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testnode import probes
+from testnode import probes, product
 from testnode.wait import until
 from tests import manual
 from tests.node import common
@@ -28,6 +28,7 @@ def test_each_recipe_gives_what_it_says(node):
     with_the_nodes_programs(given[2])
     names = du, ranks, build, collector = ["{namespace}/{name}".format(**each["metadata"]) for each in given]
     try:
+        node.sh("bayplan install --door nri,wrapper", timeout=product.TIMEOUT)
         for each in given:
             node.apply(each)
         for name in du, ranks, collector:
@@ -37,6 +38,12 @@ def test_each_recipe_gives_what_it_says(node):
         assert (len(main.cpus), main.mems, main.memlock) == (4, {1}, "unlimited"), "node 1 has the huge pages"
         assert probes.unbalanced(node) == main.cpus
         assert not probes.movable_interrupts(node) & main.cpus
+        assert not any(mask & main.cpus for mask in probes.kernel_work_masks(node).values())
+        told = node.exec(
+            du, "main", "echo $BAYPLAN_HOUSEKEEPING_CPUS; grep Cpus_allowed_list /proc/$$/status"
+        )
+        core, _, affinity = told.split()
+        assert probes.numbers(affinity) == probes.numbers(core) < main.cpus
         assert not probes.container(node, du, "exporter").cpus & main.cpus
         assert node.exec(du, "main", "exec 3<>/dev/vfio/vfio && echo opens").strip() == "opens"
 
@@ -60,4 +67,4 @@ def test_each_recipe_gives_what_it_says(node):
         assert "hello\nfuse-overlayfs /tmp/merged fuse" in output
     finally:
         node.delete(*names)
-        node.sh("rm /etc/bayplan/conf.d/recipe-*")
+        node.sh("rm /etc/bayplan/conf.d/recipe-*; bayplan install --door nri", timeout=product.TIMEOUT)
