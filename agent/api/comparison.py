@@ -29,6 +29,7 @@ def compare(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[
     if grant.placement.mems:
         mems = grant.placement.mems | gpu_nodes.of_grant(pools.machine, grant)
         yield Setting("memory-nodes", request.numa, render(mems), render(tree.effective(inner, MEMS)))
+    own, by_operator = settings.shown(request.tuning), grant.set_by_operator
     for name, value in read_back.asked(grant).items():
         if name in request.left_to_runtime:
             in_effect = read_back.difference(tree, pools, grant, name) == ""
@@ -37,7 +38,9 @@ def compare(tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[
             granted = value
         else:
             granted = "skipped"
-        yield Setting(settings.public_name(name), value, granted, read_back.actual(tree, pools, grant, name))
+        requested = own.get(name, "") if name in by_operator else value
+        actual = read_back.actual(tree, pools, grant, name)
+        yield Setting(settings.public_name(name), requested, granted, actual, name in by_operator)
     for key, value in request.cgroup_keys.items():
         in_file = files.read(tree.file(inner, key)) if inner else None
         yield Setting(key, value, value, in_file or "")

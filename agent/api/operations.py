@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 
 from grpclib import GRPCError, Status
 
+from agent.api import report
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
 from agent.errors import Refusal
 from agent.gen.rpc.bayplan import v1
-from agent.placement import kubelet_state
+from agent.placement import kubelet_state, operator_tuning
 
 
 class Operations(v1.OperationsBase):
@@ -24,6 +25,14 @@ class Operations(v1.OperationsBase):
     async def repin(self, message: v1.RepinRequest) -> v1.Changes:
         with self._call():
             return v1.Changes(self._engine.operations.repin(message.container))
+
+    async def tune(self, message: v1.TuneRequest) -> v1.Tuned:
+        with self._call():
+            if message.reset == bool(message.governor or message.frequency):
+                raise Refusal("give a governor, a frequency or both, or else only reset")
+            change = None if message.reset else operator_tuning.parse(message.governor, message.frequency)
+            grant, outcome = self._engine.operations.tune(message.container, change)
+            return v1.Tuned(f"{grant.label}: {outcome}", report.container(self._engine.view, grant))
 
     async def get_kubelet_state(self, message: v1.GetKubeletStateRequest) -> v1.KubeletState:
         engine, strict = self._engine, message.strict_cpu_reservation

@@ -31,7 +31,7 @@ def status(view: View) -> v1.Status:
             exclusive=render(held),
         ),
         nodes=[_node(view, node) for node in machine.nodes.values()],
-        containers=[_container(view, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)],
+        containers=[container(view, g) for g in sorted(ledger.grants.rows.values(), key=lambda g: g.label)],
         problems=[problem.sentence for problem in problems],
         problem_list=[_problem(view, problem) for problem in problems],
         mode=str(view.mode),
@@ -59,7 +59,7 @@ def accounts(view: View, namespace: str, pod: str) -> list[v1.Account]:
     for grant in grants:
         key = grant.namespace, grant.pod, grant.name
         reasons = _reasons(view, grant, problems)
-        found[key] = v1.Account(*key, _container(view, grant), reasons)
+        found[key] = v1.Account(*key, container(view, grant), reasons)
         since[key] = grant.since
     for row in sorted(filter(asked, ledger.refusals.rows.values()), key=lambda row: row.last):
         key = row.namespace, row.pod, row.name
@@ -102,7 +102,7 @@ def _problem(view: View, problem: Problem) -> v1.Problem:
     return v1.Problem(str(problem.reason), *problem.names, since, problem.message, problem.remedy)
 
 
-def _container(view: View, grant: Grant) -> v1.Container:
+def container(view: View, grant: Grant) -> v1.Container:
     request = grant.request
     return v1.Container(
         id=grant.id,

@@ -17,8 +17,8 @@ _NOT_COMPARABLE = ("frequency", "realtime", "realtime_budget")
 
 
 def asked(grant: Grant) -> dict[str, str]:
-    """Each tuning setting that it has asked for, as an annotation would spell the value."""
-    return settings.shown(grant.request.tuning) | dict(grant.request.left_to_runtime)
+    """Each tuning setting that it or an operator has asked for, as an annotation would spell the value."""
+    return settings.shown(grant.request.tuning) | grant.set_by_operator | dict(grant.request.left_to_runtime)
 
 
 def actual(tree: Tree, pools: Pools, grant: Grant, name: str) -> str:

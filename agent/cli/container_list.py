@@ -59,7 +59,7 @@ def table(
     """Every setting of every container, whole, however wide that is."""
     rows = []
     for each in sorted(containers, key=lambda each: each.pool not in settings.PINNED):
-        body = [(it.name, it.requested, it.granted, it.actual or "-") for it in each.settings]
+        body = [(it.name, it.requested, _granted(it), it.actual or "-") for it in each.settings]
         body += [(name, value, value, "") for name, value in sorted(each.options.items())]
         body += [("device", "", path, "") for path in each.devices]
         body += [("profile", "", each.profile, "")] if each.profile else []
@@ -70,6 +70,10 @@ def table(
     titles = "", "CONTAINER", "POOL", "SETTING", "REQUESTED", "GRANTED", "ACTUAL"
     for line, style in terminal.aligned(titles, rows):
         yield Text(terminal.shown(console, line), style)
+
+
+def _granted(setting: v1.Setting) -> str:
+    return f"{setting.granted} (by an operator)" if setting.by_operator else setting.granted
 
 
 def _split(members: list[v1.Container], pools: v1.Pools) -> tuple[list[v1.Container], list[v1.Container]]:
@@ -92,7 +96,9 @@ def _settings(container: v1.Container, pools: v1.Pools) -> Iterator[tuple[str, s
             yield "request", each.requested, ""
             if each.granted == getattr(pools, container.pool, "any") and not actual:
                 continue
-        yield "mems" if each.name == "memory-nodes" else each.name, each.granted, actual
+        yield "mems" if each.name == "memory-nodes" else each.name, _granted(each), actual
+        if each.by_operator and each.requested:
+            yield f"requested-{each.name}", each.requested, ""
     if container.profile:
         yield "profile", container.profile, ""
     yield from ((name, value, "") for name, value in sorted(container.options.items()))

@@ -24,6 +24,7 @@ COMMANDS = {
     "notifications": "list the notifiers that have run, and their results",
     "reconcile": "read the machine again, and repair what needs it",
     "repin": "move pinned containers off CPUs that have been reserved since",
+    "tune": "change a running container's governor and frequency range",
     "release": "free the CPUs and devices of one container that is stuck",
     "bypass": "let every container through unchanged, or stop doing so",
     "bundle": "pack the state and the logs for a bug report",

@@ -10,7 +10,7 @@ from agent.cgroups import paths
 from agent.engine import memory_check, pending_updates, pod_totals, preflight, virtual_pods
 from agent.environment import Environment
 from agent.errors import Refusal
-from agent.placement import gpu_nodes, lifecycle, pod_level, shortage, strict
+from agent.placement import gpu_nodes, lifecycle, operator_tuning, pod_level, shortage, strict
 from agent.placement.ledger import Ledger
 from agent.placement.records import Grant, RestartClaim
 from agent.plugins.manager import PluginManager
@@ -96,6 +96,7 @@ def resize(
         check_growth = partial(_check_growth, environment, ledger)
         lifecycle.resize(measured.pools, ledger, grant, size, container.pod.total, named, check_growth)
         memory_check.after_placing(ledger, measured, container.id)
+    operator_tuning.check_growth(environment.config, grant, rows[container.id])
     shortage.check_resize(grant, rows[container.id])
     return rows[container.id]
 
@@ -122,6 +123,7 @@ def pod_resize(environment: Environment, ledger: Ledger, pod: Pod) -> None:
 def _check_growth(environment: Environment, ledger: Ledger, before: Grant, after: Grant) -> None:
     """Pod CPUs can grow without a resize of their holder, and need all that such a resize needs."""
     resizing.check_permissions(after.request, after.namespace, environment.config)
+    operator_tuning.check_growth(environment.config, before, after)
     strict.check_pod_cpus(environment.pools, ledger, before, after)
     preflight.check(environment, ledger, after)
 

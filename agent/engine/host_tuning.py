@@ -59,7 +59,8 @@ class HostTuner:
             self._confine_virtual_pods(plan, ledger)
             self._set_quotas(ledger)
         tuned = [grant for grant in ledger.grants.pinned.values() if grant.request.tuned != tuning.NONE]
-        if tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
+        any_tuned = any(grant.tuning != tuning.NONE for grant in ledger.grants.pinned.values())
+        if any_tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
             self._tune(plan.pools, ledger, tuned)
         self._had_tuned = bool(tuned)
         for key, why in self._failing.items() - self.failures.items():
@@ -73,7 +74,7 @@ class HostTuner:
             self._isolate(pools, ledger, [grant for grant in started if grant.request.tuning.private])
             self._set_realtime_budgets([grant for grant in started if grant.request.tuning.realtime_budget])
         self._steer_interrupts(pools, ledger)
-        self._set_power(pools, tuned)
+        self._set_power(pools, list(ledger.grants.pinned.values()))
         self._attempt(lambda: self._undo.write(dict.fromkeys(self._undo.of(_TIMER))), ())
 
     def _attempt(
@@ -241,7 +242,7 @@ class HostTuner:
         wanted, affected = {}, {}
         for grant in grants:
             running, online = own_cpus.running(pools, grant), grant.cpus & pools.machine.online
-            values = power.wanted(self._tree.host_root, grant.request.tuning, running, online)
+            values = power.wanted(self._tree.host_root, grant.tuning, running, online)
             for path, (name, value) in values.items():
                 wanted[path], affected[path] = value, (grant, name)
         self._attempt(self._keep(power.KIND, wanted), (), affected)

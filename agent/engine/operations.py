@@ -6,9 +6,12 @@ from agent.engine import memory_check, pending_updates, preflight, resizes, virt
 from agent.engine.drift import DriftRepair
 from agent.engine.steps import Steps
 from agent.errors import Refusal, quoted
-from agent.placement import lifecycle, operator_moves, strict
+from agent.host import power
+from agent.placement import lifecycle, operator_moves, operator_tuning, strict
 from agent.placement.records import STARTED, Grant, PluginLease, plugin_device_name
 from agent.plugins.manager import PluginManager
+from agent.policy.request import AS_REQUESTED, OperatorTuning
+from agent.state.transaction import Changes
 from agent.topology.cpulist import named
 
 _SHORTEST_ID = 12  # as runtimes print them; a shorter one could be a pod's name too
@@ -165,6 +168,50 @@ class Operations:
         except Refusal as refusal:
             raise Refusal(f"nothing was moved, since {grant.label} cannot be: {refusal}") from None
         return moved
+
+    def tune(self, name: str, change: OperatorTuning | None) -> tuple[Grant, str]:
+        """None goes back to what the pod asked for. Returns the new grant, and what has changed."""
+        steps, environment = self._steps, self._environment
+        with steps.begin():
+            before = operator_tuning.chosen(name, self._named(name), reset=change is None)
+            if change is None:
+                after = before._replace(by_operator=AS_REQUESTED)
+            else:
+                after = operator_tuning.changed(self._ledger, environment.config, before, change)
+                preflight.check(environment, self._ledger, after)
+            self._ledger.grants.put(after.id, after)
+            changes = steps.commit()
+        self._write_power(changes)
+        if why := self._power_failure(before, after):
+            with steps.store.transaction():
+                row = self._ledger.grants.rows[before.id]
+                self._ledger.grants.put(row.id, row._replace(by_operator=before.by_operator))
+                changes = steps.commit(may_refuse=False)
+            self._write_power(changes)
+            raise Refusal(
+                f"{before.label} keeps the settings that it had, since {why}; see the kernel's log, "
+                "and look for another program that tunes its CPUs"
+            )
+        outcome = operator_tuning.outcome(before, after)
+        if after != before:
+            steps.event_log.add("tuned", outcome, after, level="warning")
+        return after, outcome
+
+    def _write_power(self, changes: Changes) -> None:
+        self._steps.apply(changes)
+        # An older kernel refuses one end of a range until the other is put back, which comes last.
+        # This also writes a value that is on record already, and that another program has changed.
+        self._steps.write_host(verify=True)
+
+    def _power_failure(self, before: Grant, after: Grant) -> str:
+        """Why the host does not have what has changed between these two. Other failures do not count."""
+        failures = self._steps.applier.failures
+        own = failures.get(after.id, "")
+        if any(f"{name} cannot be set" in own for name in before.set_by_operator | after.set_by_operator):
+            return own
+        # A file that cannot be put back is listed by its path.
+        written = power.wanted(self._environment.tree.host_root, before.tuning, 0, before.cpus)
+        return next((failures[path] for path in written if path in failures), "")
 
     def _named(self, name: str) -> list[Grant]:
         return [grant for grant in self._ledger.grants.rows.values() if _fits(name, grant)]

@@ -17,11 +17,12 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     if not environment.has_host:
         return
     found = _for_keys(environment.tree, grant) if grant.request.cgroup_keys else None
-    if not found and grant.cpus and grant.request.tuned != tuning.NONE:
+    if not found and grant.cpus and grant.tuning != tuning.NONE:
         found = _for_tuning(environment, ledger, grant)
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
+        origin = "`bayplan tune`" if name in grant.set_by_operator else origin
         raise Refusal(f"{settings.public_name(name)} ({origin}) is not possible: {why}")
 
 
@@ -50,7 +51,7 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
 
 
 def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
-    tree, pools, asked = environment.tree, environment.pools, grant.request.tuning
+    tree, pools, asked = environment.tree, environment.pools, grant.tuning
     if grant.virtual and (asked.private or asked.realtime.policy):
         name = "host_processes" if asked.load_balancing else "load_balancing"
         why = "its runtime handler is virtual, so its workload is not in its cgroup; drop the setting"

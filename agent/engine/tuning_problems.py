@@ -68,14 +68,15 @@ def _not_in_effect(tree: Tree, pools: Pools, grant: Grant, *, has_failed: bool) 
             remedy = f"see CRI-O's log, or ask with {setting}.bayplan in place of CRI-O's annotation"
             yield Problem(Reason.CRIO_DID_NOT_APPLY, message, remedy, grant.label)
         else:
-            message = f"it asked for {setting}={value}, but the kernel has it as {found}"
+            source = "an operator set" if name in grant.set_by_operator else "it asked for"
+            message = f"{source} {setting}={value}, but the kernel has it as {found}"
             remedy = "`bayplan reconcile` repairs that; look for another program that tunes its CPUs"
             yield Problem(Reason.TUNING_DRIFTED, message, remedy, grant.label)
 
 
 def _shared_clock(tree: Tree, pools: Pools, grant: Grant) -> Iterator[Problem]:
     """A CPU that came online after the grant may share a clock with the container's."""
-    asked = grant.request.tuned
+    asked = grant.tuning
     if not (asked.governor or any(asked.frequency)):
         return
     if found := power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.errors import counted
-from agent.placement import gpu_nodes, memory
+from agent.placement import gpu_nodes, memory, operator_tuning
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
@@ -28,6 +28,7 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
     """Each stands alone, starts in lower case and has no full stop."""
     return [
         *_settings(grant.request),
+        *operator_tuning.reasons(grant),
         *(_pinned(pools.machine, grant) if grant.cpus else _unpinned(pools, ledger, grant)),
         *_pod_set(ledger, grant),
         *_memory(pools.machine, grant),

@@ -90,7 +90,7 @@ def group_of(grant: Grant) -> CpuGroup:
         plus_shared=request.plus_shared,
         millicpus=needs_of_pool(grant),
         since=grant.since,
-        tuning=request.tuned,
+        tuning=grant.tuning,
         size=request.size if request.pod_level else _NO_SIZE,
         pod_millicpus=request.pod_level.millicpus if request.pod_level else 0,
         started=grant.phase == STARTED,

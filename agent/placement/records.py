@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.policy import plugins, skipped
+from agent.policy import plugins, settings, skipped
 from agent.policy.devices import Device
 from agent.policy.plugins import Mount
-from agent.policy.request import PoolDevice, Request
+from agent.policy.request import AS_REQUESTED, OperatorTuning, PoolDevice, Request
+from agent.policy.tuning import Tuning
 from agent.problem import Unmet
 from agent.topology import cpulist
 from agent.topology.costs import Site
@@ -139,6 +140,7 @@ class Grant(NamedTuple):
     crio_shared_cpus: Mask = 0  # those that CRI-O has added to its cpuset for cpu-shared.crio.io
     overhead: int = 0  # its pod's
     unfollowed_resize: str = ""  # why its CPUs could not follow a resize that the runtime has carried out
+    by_operator: OperatorTuning = AS_REQUESTED
 
     @property
     def cpus(self) -> Mask:
@@ -149,6 +151,20 @@ class Grant(NamedTuple):
     def exclusive_cpus(self) -> Mask:
         """Those that it holds, or the pod CPUs that it follows."""
         return self.cpus | self.placement.pod_cpus
+
+    @property
+    def tuning(self) -> Tuning:
+        """What the host is to have for it. An operator's settings count while it holds CPUs."""
+        if self.by_operator == AS_REQUESTED or not self.placement.cpu_order:
+            return self.request.tuned
+        return self.by_operator.over(self.request.tuned)
+
+    @property
+    def set_by_operator(self) -> dict[str, str]:
+        """The part of `tuning` that an operator has changed, as an annotation would spell the values."""
+        if self.by_operator == AS_REQUESTED or not self.placement.cpu_order:
+            return {}
+        return {name: str(getattr(self.tuning, name)) for name in settings.shown(self.by_operator)}
 
     @property
     def keeps_quota(self) -> bool:

@@ -1,12 +1,12 @@
 """What a container asks for and may have. It is decided at creation; a resize changes only its size."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
 from agent.policy.settings import PINNED, SHARED, TABLE
-from agent.policy.tuning import NONE, Tuning
+from agent.policy.tuning import NONE, Frequency, Tuning
 from agent.problem import Unmet
 from agent.topology.costs import Link, Site
 from agent.topology.cpulist import Mask
@@ -41,6 +41,23 @@ class PodLevel(NamedTuple):
     millicpus: int  # its whole request
     memory: int = 0  # its limit in bytes, at its creation
     cpus: int = 0  # how many pod CPUs it has, if this container shares them
+
+
+_Base = TypeVar("_Base", Tuning, "OperatorTuning")
+
+
+class OperatorTuning(NamedTuple):
+    """What `bayplan tune` has set. Each default leaves that setting, or that end of the range, as it is."""
+
+    governor: str = ""
+    frequency: Frequency = Frequency()
+
+    def over(self, base: _Base) -> _Base:
+        ends = (own or other for own, other in zip(self.frequency, base.frequency, strict=True))
+        return base._replace(governor=self.governor or base.governor, frequency=Frequency(*ends))
+
+
+AS_REQUESTED = OperatorTuning()
 
 
 class Request(NamedTuple):

@@ -1,5 +1,7 @@
 """Holds a resize to today's configuration, though its request is from the container's creation."""
 
+from collections.abc import Mapping
+
 from agent.policy import permissions, settings, skipped
 from agent.policy.config import Config, Profile
 from agent.policy.request import Request
@@ -37,14 +39,19 @@ def may_be_pinned(request: Request, pod: Pod, config: Config) -> bool:
 
 
 def check_permissions(request: Request, namespace: str, config: Config) -> None:
-    """For the settings that the added CPUs would get. What the profile still gives needs no permission."""
+    """For the settings that the added CPUs would get."""
     values = skipped.values_for_pinning(request) if request.pinned else {}
     if "cpus" in request.origins and (request.pinned or request.wants not in settings.PINNED):
         values["cpus"] = settings.PREFER_ISOLATED if request.or_exclusive else request.wants
+    asked = {name: Setting(value, _origin(request, name), False) for name, value in values.items()}
+    check_today(asked, request, namespace, config)
+
+
+def check_today(asked: Mapping[str, Setting], request: Request, namespace: str, config: Config) -> None:
+    """For a running container. What its profile still gives needs no permission. Raises NotPermitted."""
     profile = config.profiles.get(request.profile)
     if not (profile and matches(namespace, profile.namespaces)):
         profile = Profile({})
-    asked = {name: Setting(value, _origin(request, name), False) for name, value in values.items()}
     permissions.check(asked, profile, namespace, config)
 
 

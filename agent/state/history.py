@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned")
+EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned", "tuned")
 
 FILE = "history.jsonl"
 OLDER = f"{FILE}.1"

@@ -50,7 +50,7 @@ class Store:
         return Transaction(self.ledger)
 
     def commit(self, *, may_refuse: bool = True) -> Changes:
-        """Raises Refusal if CPUs or devices were given out, and no copy of the checkpoint takes that.
+        """Raises Refusal if CPUs or devices were given out or tuned by hand, and no copy takes that.
 
         `may_refuse` is false for containers that run already, and have their CPUs whatever is stored.
         """
@@ -62,10 +62,10 @@ class Store:
         changes = Changes(pairs, claims=bool(ledger.claims.before))
         stored = self.checkpoint.commit(rows)
         # What is held but not stored could be given out twice after a crash. All else corrects itself.
-        if may_refuse and not stored and any(_gains(old, new) for old, new in pairs):
+        if may_refuse and not stored and (what := _must_be_stored(pairs)):
             ledger.roll_back()
             self.checkpoint.commit([(name, key, ledger.tables[name].rows.get(key)) for name, key, _ in rows])
-            raise Refusal(f"its CPUs cannot be put on record: {self.checkpoint.problems[-1].sentence}")
+            raise Refusal(f"{what} cannot be put on record: {self.checkpoint.problems[-1].sentence}")
         ledger.accept()
         return changes
 
@@ -101,6 +101,15 @@ def open_store(state_dir: str, run_dir: str, *, observing: bool) -> Store:
 
         shutil.rmtree(scratch, ignore_errors=True)
     return Store(state_dir, run_dir)
+
+
+def _must_be_stored(pairs: list[tuple[Grant | None, Grant | None]]) -> str:
+    if any(_gains(old, new) for old, new in pairs):
+        return "its CPUs"
+    # The next agent would undo an operator's change, and nobody would be told.
+    return (
+        "the change" if any(old and new and old.by_operator != new.by_operator for old, new in pairs) else ""
+    )
 
 
 def _gains(old: Grant | None, new: Grant | None) -> bool:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from agent import workload
 from agent.placement import records
-from agent.policy.request import PodLevel, Request
-from agent.policy.tuning import Tuning
+from agent.policy.request import OperatorTuning, PodLevel, Request
+from agent.policy.tuning import Frequency, Tuning
 from agent.problem import Unmet
 from agent.workload import Size
 
@@ -44,4 +44,11 @@ ADDED = [
     Added(Size, "capped", False, True, "true"),
     Added(Request, "unmet", (), _UNMET, _UNMET_STORED),
     Added(records.Why, "unmet", (), _UNMET, _UNMET_STORED),
+    Added(
+        records.Grant,
+        "by_operator",
+        OperatorTuning("", Frequency(0, 0)),
+        OperatorTuning("performance", Frequency(1, 2)),
+        '{"governor":"performance","frequency":{"least":1,"most":2}}',
+    ),
 ]

@@ -36,6 +36,8 @@ __all__ = (
     "Setting",
     "Status",
     "Topology",
+    "TuneRequest",
+    "Tuned",
 )
 
 from dataclasses import dataclass
@@ -544,6 +546,11 @@ class Setting(betterproto2.Message):
     read from the kernel; empty where it does not say, as before the start
     """
 
+    by_operator: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
+    """
+    `bayplan tune` has set `granted`; `requested` is empty if the pod asked for none
+    """
+
 
 default_message_pool.register_message("bayplan.v1", "Setting", Setting)
 
@@ -601,6 +608,49 @@ class Topology(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.v1", "Topology", Topology)
+
+
+@dataclass(eq=False, repr=False)
+class Tuned(betterproto2.Message):
+    change: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    a sentence
+    """
+
+    container: "Container | None" = betterproto2.field(2, betterproto2.TYPE_MESSAGE, optional=True)
+    """
+    as it is now
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "Tuned", Tuned)
+
+
+@dataclass(eq=False, repr=False)
+class TuneRequest(betterproto2.Message):
+    """
+    It has a governor, a frequency or both, or else `reset`. What is left empty stays as it is.
+    """
+
+    container: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    as in ReleaseRequest
+    """
+
+    governor: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    frequency: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    as in the annotation, such as "2.4GHz-3GHz" or "-800MHz"
+    """
+
+    reset: "bool" = betterproto2.field(4, betterproto2.TYPE_BOOL)
+    """
+    back to what its pod asked for
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "TuneRequest", TuneRequest)
 
 
 class ControlStub(betterproto2_grpclib.ServiceStub):
@@ -756,6 +806,27 @@ class OperationsStub(betterproto2_grpclib.ServiceStub):
             metadata=metadata,
         )
 
+    async def tune(
+        self,
+        message: "TuneRequest",
+        *,
+        timeout: "float | None" = None,
+        deadline: "Deadline | None" = None,
+        metadata: "MetadataLike | None" = None,
+    ) -> "Tuned":
+        """
+        Changes the governor and the frequency range of a running container's own CPUs, until it ends.
+        """
+
+        return await self._unary_unary(
+            "/bayplan.v1.Operations/Tune",
+            message,
+            Tuned,
+            timeout=timeout,
+            deadline=deadline,
+            metadata=metadata,
+        )
+
     async def get_kubelet_state(
         self,
         message: "GetKubeletStateRequest",
@@ -894,6 +965,13 @@ class OperationsBase(betterproto2_grpclib.ServiceBase):
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
 
+    async def tune(self, message: "TuneRequest") -> "Tuned":
+        """
+        Changes the governor and the frequency range of a running container's own CPUs, until it ends.
+        """
+
+        raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
+
     async def get_kubelet_state(self, message: "GetKubeletStateRequest") -> "KubeletState":
 
         raise grpclib.GRPCError(grpclib.const.Status.UNIMPLEMENTED)
@@ -908,6 +986,12 @@ class OperationsBase(betterproto2_grpclib.ServiceBase):
         request = await stream.recv_message()
         assert request is not None
         response = await self.repin(request)
+        await stream.send_message(response)
+
+    async def __rpc_tune(self, stream: "grpclib.server.Stream[TuneRequest, Tuned]") -> None:
+        request = await stream.recv_message()
+        assert request is not None
+        response = await self.tune(request)
         await stream.send_message(response)
 
     async def __rpc_get_kubelet_state(
@@ -931,6 +1015,12 @@ class OperationsBase(betterproto2_grpclib.ServiceBase):
                 grpclib.const.Cardinality.UNARY_UNARY,
                 RepinRequest,
                 Changes,
+            ),
+            "/bayplan.v1.Operations/Tune": grpclib.const.Handler(
+                self.__rpc_tune,
+                grpclib.const.Cardinality.UNARY_UNARY,
+                TuneRequest,
+                Tuned,
             ),
             "/bayplan.v1.Operations/GetKubeletState": grpclib.const.Handler(
                 self.__rpc_get_kubelet_state,
