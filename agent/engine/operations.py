@@ -183,7 +183,7 @@ class Operations:
             changes = steps.commit()
         self._write_power(changes)
         if why := self._power_failure(before, after):
-            with steps.store.transaction():
+            with steps.begin():
                 row = self._ledger.grants.rows[before.id]
                 self._ledger.grants.put(row.id, row._replace(by_operator=before.by_operator))
                 changes = steps.commit(may_refuse=False)
