@@ -9,10 +9,10 @@ from agent import config_files
 from agent.api import client
 from agent.cli import terminal
 from agent.doctor import report
-from agent.doctor.findings import OK, PROBLEM, WARNING
+from agent.doctor.findings import ADVICE, OK, PROBLEM, WARNING
 from agent.errors import SetupError
 
-_STYLES = {OK: "", WARNING: "yellow", PROBLEM: "red"}
+_STYLES = {OK: "", ADVICE: "cyan", WARNING: "yellow", PROBLEM: "red"}
 
 
 def declare(parser: ArgumentParser) -> None:

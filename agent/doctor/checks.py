@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from agent import cri
 from agent.api import client
-from agent.doctor import facts
+from agent.doctor import boot_advice, facts
 from agent.doctor.facts import NodeFacts
 from agent.doctor.findings import OK, PROBLEM, WARNING, Finding, from_message, short_list
 from agent.doctor.snapshot import Snapshot
@@ -15,6 +15,7 @@ from agent.engine.dry_run import Outcome
 from agent.errors import counted
 from agent.install.units import AGENT, RELAY
 from agent.placement import operator_moves
+from agent.placement.pools import Pools
 from agent.policy.config import Config
 from agent.policy.values import listed
 from agent.problem import Reason
@@ -48,6 +49,11 @@ def kernel(node: NodeFacts, machine: Machine, config: Config) -> Iterator[Findin
     if node.cgroups == 2 and wanted and not has_partitions:
         message = "the configuration lets pods turn load balancing off, but this kernel cannot, on cgroup v2"
         yield Finding("kernel", WARNING, message, "use Linux 6.7 or later, cgroup v1, or isolcpus=")
+
+
+def boot(node: NodeFacts, snapshot: Snapshot, pools: Pools) -> Iterator[Finding]:
+    if node.boot and boot_advice.is_wanted(snapshot.config, snapshot.ledger.grants.pinned.values()):
+        yield from boot_advice.findings(node.boot, _numbers(node.release), pools)
 
 
 def cgroups(node: NodeFacts) -> Iterator[Finding]:

@@ -10,14 +10,17 @@ from agent import files
 from agent.api import client
 from agent.cgroups import partitions
 from agent.cgroups.tree import CPUS, Tree
+from agent.doctor.boot_advice import Boot
 from agent.doors import installed_doors
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan import v1
 from agent.hooks import bypass, relay_control
 from agent.hooks.protocol import CONTROL_SOCKET
+from agent.host import kernel
 from agent.install import systemctl
 from agent.install.units import AGENT, RELAY
 from agent.policy.config import Paths
+from agent.topology import sysfs
 
 SOCKETS = ("bayplan.socket", "bayplan-control.socket")
 PLUGINS = "opt/nri/plugins"
@@ -45,6 +48,7 @@ class NodeFacts(NamedTuple):
     agent_failure: str = ""
     observing: bool = False
     bypassed: bool = False
+    boot: Boot | None = None  # None where the kernel's command line cannot be read
 
     def lists(self, reason: str) -> bool:
         """Whether the agent has such a problem, so that `doctor` need not say it again."""
@@ -73,6 +77,17 @@ def gather(main: str, paths: Paths) -> NodeFacts:
         agent_problems=problems,
         agent_failure=failure,
         bypassed=bypass.is_on(paths.run_dir, paths.state_dir),
+        boot=_boot(root),
+    )
+
+
+def _boot(root: str) -> Boot | None:
+    if (command_line := files.read(os.path.join(root, "proc/cmdline"))) is None:
+        return None
+    return Boot(
+        command_line,
+        last_cpu=kernel.possible_cpus(root).bit_length() - 1,
+        can_stop_tick=os.path.exists(os.path.join(root, sysfs.CPU, "nohz_full")),
     )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agent.policy.values import listed
 
-OK, WARNING, PROBLEM = "ok", "warning", "problem"
+OK, ADVICE, WARNING, PROBLEM = "ok", "advice", "warning", "problem"
 
 
 class Finding(NamedTuple):

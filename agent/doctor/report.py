@@ -75,6 +75,7 @@ def make(main: str, *, try_partition: bool = False) -> Report:
         *_about_gpus(now.config.paths.host_root),
         *conflicts.kubevirt([*programs, *pod_names]),
         *checks.kernel(node, dry_run.machine, now.config),
+        *checks.boot(node, now, outcome.pools),
         *([_tried_partition(node, now, outcome.pools)] if try_partition else []),
         *checks.cgroups(node),
         *checks.runtime(node, now),

@@ -1,7 +1,9 @@
 import pytest
 
+from agent.policy.request import OperatorTuning
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus
+from tests.fakes.kernel import Kernel
 
 
 @pytest.fixture
@@ -103,3 +105,16 @@ def test_a_change_of_mode_is_pointed_out(cri, cluster, bayplan, candidate):
     cluster.run("pinned", 2)
     (warning,) = bayplan("config", "check", "--json", candidate(more='agent.mode = "observe"'))[1]["warnings"]
     assert "without their settings" in warning
+
+
+def test_an_operators_change_is_no_effect_of_the_configuration(host, cri, cluster, bayplan, monkeypatch):
+    Kernel(host, monkeypatch)
+    host.configure('tuning.allow = ["governor"]')
+    cluster.run("pinned", 2)
+    grant, _ = cluster.runtime.engine.operations.tune("pinned", OperatorTuning("performance"))
+    assert grant.tuning.governor == "performance"
+    host.configure()
+    status, verdict = bayplan("config", "check", "--json")
+    assert (status, verdict["containers"], verdict["effects"]) == (0, 1, [])
+    status, report = bayplan("doctor", "--json")
+    assert (status, report["refused"]) == (0, [])
