@@ -21,13 +21,14 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     if not environment.has_host:
         return
     found = _for_keys(environment.tree, grant) if grant.request.cgroup_keys else None
-    if not found and grant.cpus and grant.request.tuned != tuning.NONE:
+    if not found and grant.cpus and grant.tuning != tuning.NONE:
         found = _for_tuning(environment, ledger, grant)
     if not found and exec_cpus.asks(grant) and (why := _for_exec(environment, ledger, grant)):
         found = "exec_cpus", why
     if found:
         name, why = found
         origin = grant.request.origins.get(name, "its request")
+        origin = "`bayplan tune`" if name in grant.set_by_operator else origin
         raise Refusal(f"{settings.public_name(name)} ({origin}) is not possible: {why}")
 
 
@@ -66,7 +67,7 @@ def _for_exec(environment: Environment, ledger: Ledger, grant: Grant) -> str:
 
 
 def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:
-    tree, pools, asked = environment.tree, environment.pools, grant.request.tuning
+    tree, pools, asked = environment.tree, environment.pools, grant.tuning
     if grant.virtual and (asked.private or asked.realtime.policy):
         name = "host_processes" if asked.load_balancing else "load_balancing"
         return name if asked.private else "realtime", _VIRTUAL
