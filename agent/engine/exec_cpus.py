@@ -19,8 +19,9 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 _WRAPPER = "wrapper"
-# The first release that resets the affinity which it has inherited, and the first that takes one in the JSON.
-_RUNTIMES = {"runc": ((1, 2, 7), (1, 3)), "crun": ((1, 9, 2), (1, 19))}
+_TAKES_AFFINITY = {"runc": (1, 3), "crun": (1, 19)}  # in the process's JSON
+# Older releases pass on the affinity that they have inherited. crun's attempt to reset it has no effect.
+_RUNC_RESETS_AFFINITY = (1, 2, 7)
 _KERNEL_KEEPS_AFFINITY = (6, 2)  # when a process joins a cpuset
 
 
@@ -83,11 +84,11 @@ def runtime_obstacle(version_text: str, kernel_release: tuple[int, ...]) -> str:
     if not found:
         return "its runtime is neither runc nor crun; use one of those"
     name, release = found[1], tuple(map(int, found[2].split(".")))
-    resets_since, takes_since = _RUNTIMES[name]
+    takes_since = _TAKES_AFFINITY[name]
     remedy = f"use {name} {'.'.join(map(str, takes_since))} or later"
     if release >= takes_since:
         return ""
-    if release >= resets_since:
+    if name == "runc" and release >= _RUNC_RESETS_AFFINITY:
         return f"{name} {found[2]} starts each command on all CPUs of the container; {remedy}"
     if kernel_release < _KERNEL_KEEPS_AFFINITY:
         return f"{name} {found[2]} cannot choose a command's CPUs on Linux before 6.2; {remedy}"
@@ -108,6 +109,7 @@ def _version_text(path: str, _changed: int) -> str:
     import subprocess
 
     try:
-        return subprocess.check_output([path, "--version"], timeout=5, errors="replace")
+        # crun would make its folder for containers first, which the agent's sandbox does not allow.
+        return subprocess.check_output([path, "--root", "/", "--version"], timeout=5, errors="replace")
     except subprocess.SubprocessError as error:
         raise OSError(str(error)) from None

@@ -70,9 +70,8 @@ class HostTuner:
             self._narrow_slices(plan)
             self._confine_virtual_pods(plan, ledger)
             self._set_quotas(ledger)
-        tuned = [grant for grant in ledger.grants.pinned.values() if grant.request.tuned != tuning.NONE]
-        any_tuned = any(grant.tuning != tuning.NONE for grant in ledger.grants.pinned.values())
-        if any_tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
+        tuned = [grant for grant in ledger.grants.pinned.values() if grant.tuning != tuning.NONE]
+        if tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
             self._tune(plan.pools, ledger, tuned)
         self._had_tuned = bool(tuned)
         for key, why in self._failing.items() - self.failures.items():
@@ -82,12 +81,12 @@ class HostTuner:
     def _tune(self, pools: Pools, ledger: Ledger, tuned: list[Grant]) -> None:
         """Sets what these containers' settings ask of the host, and puts back what none of them needs."""
         started = [grant for grant in tuned if grant.phase == STARTED and self._tree.exists(grant.cgroup)]
-        self._move_kernel_work(pools, ledger, [it for it in tuned if not it.request.tuning.kernel_work])
+        self._move_kernel_work(pools, ledger, [it for it in tuned if not it.tuning.kernel_work])
         if self._tree.version:
-            self._isolate(pools, ledger, [grant for grant in started if grant.request.tuning.private])
-            self._set_realtime_budgets([grant for grant in started if grant.request.tuning.realtime_budget])
+            self._isolate(pools, ledger, [grant for grant in started if grant.tuning.private])
+            self._set_realtime_budgets([grant for grant in started if grant.tuning.realtime_budget])
         self._steer_interrupts(pools, ledger)
-        self._set_power(pools, list(ledger.grants.pinned.values()))
+        self._set_power(pools, tuned)
         self._tell_wrapper(pools, ledger)
         self._attempt(lambda: self._undo.write(dict.fromkeys(self._undo.of(_TIMER))), ())
 
@@ -195,7 +194,7 @@ class HostTuner:
         """The partitions by cgroup, the CPUs to take from the host by other means, and who each is for."""
         tree, wanted, shielded, affected = self._tree, {}, 0, {}
         for grant in grants:
-            running, balanced = own_cpus.running(pools, grant), grant.request.tuning.load_balancing
+            running, balanced = own_cpus.running(pools, grant), grant.tuning.load_balancing
             if not running:
                 continue
             # In a resize the runtime moves the container and its sidecars after the reply. A partition must
@@ -229,7 +228,7 @@ class HostTuner:
             self._attempt(lambda: shield.remove_host_cpuset(tree, writer), ())
 
     def _set_realtime_budgets(self, grants: list[Grant]) -> None:
-        shares = {grant.cgroup: grant.request.tuning.realtime_budget for grant in grants}
+        shares = {grant.cgroup: grant.tuning.realtime_budget for grant in grants}
         wanted = rt_runtime.wanted(self._tree, self._undo, shares)
         self._attempt(self._keep(rt_runtime.KIND, wanted), [(grant, "realtime_budget") for grant in grants])
 

@@ -51,7 +51,7 @@ def about_managed_interrupts(steps: Steps, grant: Grant) -> str:
         return ""
     return (
         f"the kernel alone places {_named(tree, managed)}, which can still come to its CPUs; "
-        "the boot parameter isolcpus=managed_irq lessens that"
+        "the boot parameter isolcpus=managed_irq,CPUS lessens that"
     )
 
 

@@ -21,7 +21,7 @@ exec_cpus = "housekeeping"
 plus_shared = true
 """
 RUNTIMES = {"runc": None, "crun": "crun"}
-REPORT = "grep Cpus_allowed_list /proc/$$/status"
+REPORT = "grep Cpus_allowed_list /proc/self/status"
 EACH = 25  # probes, and as many commands
 
 

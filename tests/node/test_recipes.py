@@ -39,10 +39,8 @@ def test_each_recipe_gives_what_it_says(node):
         assert probes.unbalanced(node) == main.cpus
         assert not probes.movable_interrupts(node) & main.cpus
         assert not any(mask & main.cpus for mask in probes.kernel_work_masks(node).values())
-        told = node.exec(
-            du, "main", "echo $BAYPLAN_HOUSEKEEPING_CPUS; grep Cpus_allowed_list /proc/$$/status"
-        )
-        core, _, affinity = told.split()
+        script = "echo $BAYPLAN_HOUSEKEEPING_CPUS; grep Cpus_allowed_list /proc/$$/status"
+        core, _, affinity = node.exec(du, "main", script).split()
         assert probes.numbers(affinity) == probes.numbers(core) < main.cpus
         assert not probes.container(node, du, "exporter").cpus & main.cpus
         assert node.exec(du, "main", "exec 3<>/dev/vfio/vfio && echo opens").strip() == "opens"

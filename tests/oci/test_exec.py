@@ -12,7 +12,7 @@ from tests.oci.helpers import in_pod
 
 PROCESS = '{"args":["sh","\\"execCPUAffinity\\":{"],"cwd":"/","oomScoreAdj":1e2}'
 RUNTIME = """#!/bin/sh
-test "$1" != --version || exec echo runc version 1.3.6
+test "$3" != --version || exec echo runc version 1.3.6
 cd "${0%/*}"
 test "$1" != exec || cat "$3" >process
 """
