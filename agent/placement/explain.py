@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.errors import counted
-from agent.placement import gpu_nodes, memory, operator_tuning
+from agent.placement import gpu_nodes, memory, operator_tuning, own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
@@ -30,6 +30,7 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
         *_settings(grant.request),
         *operator_tuning.reasons(grant),
         *(_pinned(pools.machine, grant) if grant.cpus else _unpinned(pools, ledger, grant)),
+        *_exec_cpus(pools, ledger, grant),
         *_pod_set(ledger, grant),
         *_memory(pools.machine, grant),
         *_devices(pools.machine, grant),
@@ -101,6 +102,11 @@ def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:
         yield "they are its pod's, and the pod's containers without CPUs of their own share them"
     if grant.request.plus_shared:
         yield "it may run on the shared CPUs too"
+
+
+def _exec_cpus(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
+    if avoided := own_cpus.free_of_exec(pools, ledger, grant):
+        yield f"exec-cpus keeps its probes and exec off {named('CPU', avoided)}"
 
 
 def _pod_set(ledger: Ledger, grant: Grant) -> Iterator[str]:

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from agent import files
+from agent.api import report
 from agent.engine import exec_cpus
 from agent.hooks.oci import exec_affinity
 from agent.topology import cpulist
@@ -71,6 +72,8 @@ def test_they_get_the_oldest_core_through_resizes_a_lost_checkpoint_and_until_it
     cluster.delete(other)
     cluster.update(main, cpu=6)
     assert (avoided(host, main), told(host, main)) == ({2, 3, 6, 7}, "4-5")
+    (account,) = report.accounts(cluster.runtime.engine.view, "", "ran")
+    assert "exec-cpus keeps its probes and exec off CPUs 2-3,6-7" in account.reasons
     cluster.runtime.lose_checkpoint()
     cluster.synchronize()
     assert (avoided(host, main), cluster.runtime.problems()) == ({2, 3, 6, 7}, [])
