@@ -89,7 +89,7 @@ def test_what_another_program_puts_back_is_repaired_and_all_is_back_after_the_ex
     check_off(node, first, "alone")
 
     def reported():
-        journal = node.sh("journalctl -q -o cat -u bayplan --after-cursor $(</run/before-drift)")
+        journal = node.sh("journalctl -q -o cat -u bayplan --cursor $(</run/before-drift)")
         assert all(part in journal for part in (WORKQUEUES, "watchdog_cpumask", RPS, "kthreadd")), journal
 
     common.eventually(reported, "the repairs in the journal")
