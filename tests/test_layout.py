@@ -22,13 +22,14 @@ LAYERS = """
     topology workload policy placement adjustment state host cgroups config_files
     hooks utf8 cri listing environment plugins engine
     doors notify cluster api daemon
-    simulate install doctor bundle cli manual __main__
+    simulate install doctor noise bundle cli manual __main__
 """.split()  # noqa: SIM905
 
 # These decide, and leave the I/O to their callers and to the readers among them.
 PURE = (
     *("agent.topology", "agent.workload", "agent.policy", "agent.placement", "agent.adjustment"),
     *("agent.engine.pending_updates", "agent.hooks.fallback_rule"),
+    *(f"agent.noise.{name}" for name in ("target", "ring", "tally", "remedies", "ranking")),
 )
 READERS = (
     "agent.topology.sysfs",
@@ -58,8 +59,8 @@ ENGINE_PRIVATE = {
 
 # Each thing that is dangerous in the wrong place, and the only modules that may use it.
 RESTRICTED = {
-    "files.set_attribute": ("agent.host.writer", "agent.hooks.oci.offline"),
-    "threads.set_affinity": ("agent.host.writer",),
+    "files.set_attribute": ("agent.host.writer", "agent.hooks.oci.offline", "agent.noise.tracefs"),
+    "threads.set_affinity": ("agent.host.writer", "agent.noise.watch"),  # which moves only itself
     "threads.schedule": ("agent.host.writer",),
     "os.sched_setaffinity": ("agent.host.threads",),
     "os.sched_setscheduler": ("agent.host.threads",),

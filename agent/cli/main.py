@@ -16,6 +16,7 @@ from agent.errors import SetupError
 COMMANDS = {
     "status": "draw the machine, and show what each container has",
     "explain": "say why a pod's containers got what they got, or were refused",
+    "noise": "watch a pinned pod's CPUs, and rank what else runs there",
     "history": "list the recent decisions and refusals",
     "simulate": "show what the pods in some manifests would get, changing nothing",
     "doctor": "check the node, and list the pods that would be refused",

@@ -1,0 +1,1 @@
+"""`bayplan noise`: what else runs on a pinned pod's CPUs."""
