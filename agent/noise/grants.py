@@ -45,7 +45,6 @@ class Grants:
         copy = os.path.join(self._scratch, checkpoint.FILE)
         os.mkdir(self._scratch, 0o700)
         try:
-            # The log comes first: if the agent merges it meanwhile, no commit is in neither copy.
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(f"{self._path}-wal", f"{copy}-wal")
             shutil.copyfile(self._path, copy)

@@ -100,6 +100,14 @@ class Lineage:
             process.read = self._look_up(number).read
         return Thread(number, process)
 
+    def sampled(self, number: int, is_new: bool) -> Thread:
+        """As `thread`, where no event tells that an id has been used again, or that a process has moved."""
+        if is_new:
+            self._processes.pop(number, None)
+        thread = self.thread(number)
+        thread.process.read = self._look_up(number).read or thread.process.read
+        return thread
+
     def preview(self, events: Iterable[Event]) -> None:
         """For events as they arrive, in any order: no event names the cgroup that clone3 was given."""
         for event in events:
@@ -225,11 +233,12 @@ def add_samples(
         if not cpus >> now.cpu & 1:
             continue
         old = before.get(number)
-        if old and (old.started, old.cpu) != (now.started, now.cpu):
+        is_new = old is None or old.started != now.started
+        if is_new or (old and old.cpu != now.cpu):
             old = None  # it has come to this CPU since, and some of its time was spent elsewhere
         if old and (old.runs, old.nanoseconds) == (now.runs, now.nanoseconds):
             continue
-        usage = usages.setdefault((lineage.thread(number), now.cpu), Usage())
+        usage = usages.setdefault((lineage.sampled(number, is_new), now.cpu), Usage())
         usage.name = now.name
         usage.runs = max(usage.runs + (now.runs - old.runs if old else 1), 1)
         if old:

@@ -1,0 +1,3 @@
+from tests.engine.conftest import agent, cluster, host, tunable
+
+__all__ = ["agent", "cluster", "host", "tunable"]
