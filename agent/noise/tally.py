@@ -1,9 +1,9 @@
 """Adds up who ran on the CPUs and for how long, from events or from samples. No I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.noise import ring
 from agent.noise.procfs import Cgroups, Stat
@@ -158,12 +158,14 @@ class Runs:
         self.switched: Mask = 0  # the CPUs that have had an event
         self._lineage, self._start = lineage, start
         self._current: dict[int, tuple[Usage, int]] = {}  # by CPU, with the time at which it began
+        self._at_start: dict[int, Sequence[Any]] = {}  # by CPU, the id and name of the thread that had it
 
     def add(self, events: Iterable[Event]) -> None:
         for time, cpu, name, values in events:
             if time < self._start:
-                continue
-            if name == SWITCH:
+                if name == SWITCH:
+                    self._at_start[cpu] = values[2:]
+            elif name == SWITCH:
                 self._switch(time, cpu, *values)
             elif name == WORK and cpu in self._current:
                 self._current[cpu][0].functions[values[0]] += 1
@@ -171,7 +173,14 @@ class Runs:
                 self._current.pop(cpu, None)
                 self.switched |= 1 << cpu
 
-    def finish(self, end: int) -> None:
+    def finish(self, end: int, later: Iterable[Event] = ()) -> None:
+        """A thread that has had a CPU all the time shows only in a switch before or after the watch."""
+        for _, cpu, name, values in later:
+            if name != WORK:
+                self._at_start.setdefault(cpu, values[:2] if name == SWITCH else (_IDLE, b""))
+        for cpu, (thread, thread_name) in self._at_start.items():
+            if not self.switched >> cpu & 1:
+                self._switch(self._start, cpu, _IDLE, b"", thread, thread_name)
         for usage, since in self._current.values():
             usage.add_time(end - since)
         self._current.clear()

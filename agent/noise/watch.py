@@ -124,7 +124,7 @@ def _start_trace(stack: contextlib.ExitStack, prefix: str, tree: Tree, pod: _Pod
         trace.runs.ignore([0, *tree.threads(pod.target.cgroup)])  # 0 is the idle thread
         trace.runs.start(tally.RUN_EVENTS)
         trace.interrupts.start(tally.INTERRUPT_EVENTS, optional=("irq_vectors/",))
-        trace.lineage.start(tally.LINEAGE_EVENTS)
+        trace.lineage.start(tally.LINEAGE_EVENTS, optional=(tally.POPULATED,))
         stack.enter_context(opened.pop_all())
     return trace
 
@@ -197,7 +197,7 @@ class _Watch:
         )
 
     def _finish_trace(self, trace: _Trace) -> None:
-        # A thread that has had a CPU all the time is in no switch.
+        # Where there has been no switch at all, only samples show who has the CPU.
         silent = self._cpus & ~self._runs.switched
         stayed = {
             number: now
@@ -208,12 +208,9 @@ class _Watch:
             instance.stop()
         while self._read_trace(lineage_too=False):
             pass
-        self._runs.finish(self.end)
-        # One that has had a switch since the first sample may have run only before or after the watch.
-        stayed = {number: now for number, now in stayed.items() if now.runs == self._samples[number].runs}
-        tally.add_samples(
-            self._runs.usages, self._samples, stayed, silent & ~self._runs.switched, self._lineage
-        )
+        self._runs.finish(self.end, trace.runs.take(time.monotonic_ns()))
+        silent &= ~self._runs.switched
+        tally.add_samples(self._runs.usages, self._samples, stayed, silent, self._lineage)
         # A process that ran at the very end may have joined the pod since.
         trace.lineage.stop()
         while trace.lineage.read():

@@ -104,7 +104,8 @@ def cpu(node, configured):
 def in_guest(node, script, **values):
     """Runs it as the unit `planter`, and returns the JSON that it prints."""
     text = HELPERS + "".join(f"{name} = {value!r}\n" for name, value in values.items()) + script
-    return json.loads(node.sh("systemd-run -q --pipe --wait --collect -u planter python3 -", input=text))
+    command = "systemd-run -q --pipe --wait --collect -u planter -p RuntimeMaxSec=400 python3 -"
+    return json.loads(node.sh(command, timeout=450, input=text))
 
 
 def named(report, name):

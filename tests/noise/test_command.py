@@ -13,8 +13,11 @@ import pytest
 from agent import config_files
 from agent.cli import noise
 from agent.errors import SetupError
-from agent.noise import cleanup, tracefs, watch
-from agent.topology import cpulist
+from agent.noise import cleanup, target, tracefs, watch
+from agent.placement.pools import Pools
+from agent.placement.records import Grant, Placement
+from agent.policy.request import Request
+from agent.topology import cpulist, sysfs
 from testnode.wait import until
 from tests.cli.helpers import BAYPLAN, ENVIRONMENT, bayplan
 from tests.fakes.cluster import cpus
@@ -97,6 +100,15 @@ def test_pod_cpus_are_watched_once_for_all_that_share_them(host, tunable):
     found = watched(host, "db").target
     assert [set(cpulist.members(each.cpus)) for each in found.pinned] == [cpus(containers[1])]
     assert [name for name, _ in found.containers] == ["a", "b"]
+
+
+def test_a_standalone_container_is_its_own_pod(host):
+    cgroup = "/machine.slice/libpod-1.scope"
+    grant = Grant("1", "1", "1", "_host", "box", "box", cgroup, "", Request(), Placement((2, 3)))
+    pools = Pools.of(sysfs.read(str(host.root)), 0)
+    found = target.choose([grant], pools, cgroup.__eq__, "", "box")
+    assert (found.cgroup, found.cpus) == (cgroup, cpulist.parse("2-3"))
+    assert str(target.owner([f"{cgroup}/container"], target.owners([grant]))) == "container _host/box/box"
 
 
 def test_a_virtual_pod_needs_no_cgroup_for_its_container(host, tunable):

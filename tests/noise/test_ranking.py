@@ -139,6 +139,16 @@ def test_time_counts_from_the_start_to_the_end_and_not_across_lost_events(watch)
     assert [(each.threads, each.nanoseconds) for each in watch.rank()] == [((CRON,), 107)]
 
 
+def test_a_thread_that_never_leaves_the_cpu_is_found_by_a_switch_outside_the_watch(watch):
+    watch.runs.add([Event(5, 2, tally.SWITCH, (0, b"swapper", CRON, b"before"))])
+    later = [Event(9000, cpu, tally.SWITCH, (RUNTIME, b"after", CRON, b"too late")) for cpu in (3, 3)]
+    watch.runs.finish(START + 50, later)
+    assert [(each.name, each.cpus, each.times, each.nanoseconds) for each in watch.rank()] == [
+        ("after", parse("3"), 1, 50),
+        ("before", parse("2"), 1, 50),
+    ]
+
+
 def test_a_sample_accuses_only_threads_that_have_run_since_the_last(watch):
     before = {
         1: Stat("asleep", 2, nanoseconds=5, runs=1),
