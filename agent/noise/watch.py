@@ -181,7 +181,7 @@ class _Watch:
 
     def finish(self) -> ranking.Seen:
         proc, usages, machine = self._proc, self._runs.usages, self._pod.machine
-        if self._trace:
+        if self._trace and self.end > self.start:
             self._finish_trace(self._trace)
         return ranking.Seen(
             self._pod.target,

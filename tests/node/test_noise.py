@@ -1,6 +1,7 @@
 """`bayplan noise`, against intruders that are planted in the guest. The tests share their pods."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -239,3 +240,14 @@ print(json.dumps(finish(run)))
     assert ("python3", "unit planter.service") in [
         (each["name"], each["owner"]) for each in report["sources"]
     ]
+
+
+def test_a_resize_stops_the_watch(node):
+    before = probes.container(node, "open", "main").cpus
+    with ThreadPoolExecutor() as pool:
+        watch = pool.submit(node.sh, "bayplan noise open --seconds 150 --json || test $? = 3", timeout=400)
+        until(lambda: INSTANCES in node.sh(LEFT), "the command to have found the pod", common.PATIENCE)
+        node.resize("open", "main", 4)
+        report = json.loads(watch.result())
+    node.resize("open", "main", 2)
+    assert (report["stopped"], probes.numbers(report["cpus"])) == ("pod-changed", before)
