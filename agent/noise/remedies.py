@@ -44,8 +44,8 @@ def _has_no_partition(container: Pinned) -> bool:
 
 
 def _boot(parameter: str, effect: str) -> Remedy:
-    text = f"only the boot parameter {parameter} {effect}; `bayplan doctor` prints the command line"
-    return Remedy(text, boot_parameter=parameter)
+    doctor = "`bayplan doctor` prints it if kernel-work is used"
+    return Remedy(f"only the boot parameter {parameter} {effect}; {doctor}", boot_parameter=parameter)
 
 
 def foreign_thread(container: Pinned, owner: Owner) -> Remedy:

@@ -19,7 +19,7 @@ class Pinned(NamedTuple):
     name: str
     cpus: Mask  # the online ones, with its idle siblings
     settings: frozenset[str] = frozenset()  # the names of those that are not at their defaults
-    housekeeping: Mask = 0
+    housekeeping: Mask = 0  # the core that its interrupts are kept to
     virtual: bool = False
 
 
@@ -80,7 +80,8 @@ def _pinned(pools: Pools, grant: Grant) -> Pinned:
         cpus &= cpulist.of(grant.before_resize.placement.cpu_order)
     names = [*settings.shown(request), *settings.shown(request.tuning), *request.left_to_runtime]
     has = frozenset(map(settings.public_name, names))
-    return Pinned(grant.name, cpus, has, own_cpus.housekeeping(pools, grant), grant.virtual is not None)
+    free = own_cpus.free_of_interrupts(pools, grant)
+    return Pinned(grant.name, cpus, has, grant.cpus & ~free if free else 0, grant.virtual is not None)
 
 
 def is_within(cgroups: Iterable[str], ancestor: str) -> bool:
