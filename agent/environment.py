@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 from functools import cached_property, lru_cache
 
@@ -39,8 +40,12 @@ class Mode(StrEnum):
 class Environment:
     has_host = True  # false where the machine is only described, so that no setting can be checked against it
 
-    def __init__(self, source: Source, mode: Mode | None = None) -> None:
-        """The mode is the configuration's unless one is given, and stays for as long as this object does."""
+    def __init__(self, source: Source, mode: Mode | None = None, doors: Sequence[str] = ()) -> None:
+        """The mode is the configuration's unless one is given, and stays for as long as this object does.
+
+        `doors` are for the preview of an installation.
+        """
+        self._doors = doors
         self.source, self.paths, self.root = source, source.paths, source.paths.host_root
         self.config: Config = source.current()
         self.mode = mode or Mode(self.config.agent.mode)
@@ -58,6 +63,10 @@ class Environment:
     @property
     def applies(self) -> bool:
         return self.mode is Mode.APPLY
+
+    def doors(self) -> Sequence[str]:
+        """The installed ones. `bayplan serve` needs no installation, and has NRI."""
+        return self._doors or (files.read(self.root.rstrip("/") + files.INSTALLED_DOORS) or "nri").split()
 
     def now(self) -> float:
         """For all that is stored or waited for. `clock.wall_time` makes it fit to show."""

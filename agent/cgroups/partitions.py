@@ -54,6 +54,8 @@ def converge(
     `free_of_work` whatever happens to the partitions.
     """
     isolated = cpulist.union(partition.cpus for partition in wanted.values() if partition.state == ISOLATED)
+    if isolated and not workqueues.follow_partitions(tree.host_root):
+        isolated = 0
     workqueues.keep_off(writer, tree.host_root, isolated | free_of_work, fallback)
     made = writer.undo.of(_KIND)
     broken = {}

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from agent.doctor import command_line
-from agent.doctor.command_line import DOMAIN, ISOLCPUS, MANAGED_IRQ, NOHZ, NOHZ_FULL, RCU_NOCBS, Parameter
 from agent.doctor.findings import ADVICE, Finding
+from agent.host import command_line
+from agent.host.command_line import DOMAIN, ISOLCPUS, MANAGED_IRQ, NOHZ, NOHZ_FULL, RCU_NOCBS, Parameter
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
 from agent.policy.config import Config

@@ -5,7 +5,7 @@ a store nor a `HostWriter`, so it can change nothing. Resource plugins are not a
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agent import config_files
@@ -39,13 +39,19 @@ class Outcome(NamedTuple):
 
 class DryRun:
     def __init__(
-        self, config: Config, ledger: Ledger, containers: Iterable[Container], runtime: Runtime
+        self,
+        config: Config,
+        ledger: Ledger,
+        containers: Iterable[Container],
+        runtime: Runtime,
+        doors: Sequence[str] = (),
     ) -> None:
         """Adopts the running containers that the ledger lacks, as the agent would on its first start.
 
-        `runtime` is for the containers that name none. Raises SetupError if the machine cannot be read.
+        `runtime` is for the containers that name none, and `doors` replace the installed ones.
+        Raises SetupError if the machine cannot be read.
         """
-        self._paths, self._runtime = config.paths, runtime
+        self._paths, self._runtime, self._doors = config.paths, runtime, doors
         self._environment = self._environment_for(config)
         self._ledger = copy.deepcopy(ledger)
         self.machine = self._environment.pools.machine
@@ -85,4 +91,5 @@ class DryRun:
         return Outcome(pools, pools.shared(self._ledger.grants.held), predictions)
 
     def _environment_for(self, config: Config) -> Environment:
-        return Environment(config_files.Fixed(config_files.complete(config, self._paths)), Mode.SIMULATE)
+        source = config_files.Fixed(config_files.complete(config, self._paths))
+        return Environment(source, Mode.SIMULATE, self._doors)

@@ -9,7 +9,7 @@ from agent import files
 from agent.cgroups.tree import CPUS, Tree
 from agent.environment import Environment
 from agent.hooks.oci import exec_affinity
-from agent.host import kernel
+from agent.host import kernel, runtime_marks
 from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
@@ -19,6 +19,10 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 _WRAPPER = "wrapper"
+_NOT_WRAPPED = (
+    "its pod is older than the wrapper, or its runtime handler lacks the wrapper; "
+    "run `bayplan install` if the handler is new, and create the pod again"
+)
 _TAKES_AFFINITY = {"runc": (1, 3), "crun": (1, 19)}  # in the process's JSON
 # Older releases pass on the affinity that they have inherited. crun's attempt to reset it has no effect.
 _RUNC_RESETS_AFFINITY = (1, 2, 7)
@@ -31,8 +35,8 @@ def asks(grant: Grant) -> bool:
 
 def write_file(run_dir: str, tree: Tree, pools: Pools, ledger: Ledger, grant: Grant) -> None:
     """Raises OSError."""
-    lists = map(cpulist.render, (own_cpus.free_of_exec(pools, ledger, grant), pools.reserved))
-    text = "\n".join([*lists, tree.effective_file(grant.cgroup, CPUS)])
+    masks = own_cpus.free_of_exec(pools, ledger, grant), own_cpus.for_host_work(pools, ledger)
+    text = "\n".join([*map(cpulist.render, masks), tree.effective_file(grant.cgroup, CPUS)])
     if files.read(path := exec_affinity.cpus_file(run_dir, grant.id)) != text:
         files.replace(path, text)
 
@@ -54,7 +58,12 @@ def avoided(run_dir: str, container_id: str) -> Mask:
 
 def obstacle_to_creation(environment: Environment, grant: Grant) -> str:
     """The cause and its remedy. The OCI door may be the wrapper, which shows once the container exists."""
-    return "" if grant.oci else _missing_wrapper(environment)
+    if grant.oci:
+        return ""
+    # containerd gives a container the runtime of its sandbox.
+    binary = files.read(f"{environment.root.rstrip('/')}{files.CONTAINERD_BUNDLES}/{grant.sandbox}/runtime")
+    is_unwrapped = binary is not None and runtime_marks.WRAPPER not in binary
+    return _missing_wrapper(environment) or (_NOT_WRAPPED if is_unwrapped else "")
 
 
 def obstacle(environment: Environment, grant: Grant, *, under_crio: bool) -> str:
@@ -63,10 +72,7 @@ def obstacle(environment: Environment, grant: Grant, *, under_crio: bool) -> str
         return ""
     link = exec_affinity.runtime_link(environment.run_dir, grant.id)
     if not os.path.islink(link):
-        return _missing_wrapper(environment) or (
-            "the wrapper has not created this container, as its pod is older than the wrapper or its runtime "
-            "handler lacks it; run `bayplan install`, and create the pod again"
-        )
+        return _missing_wrapper(environment) or _NOT_WRAPPED
     # containerd keeps a container's runtime, but CRI-O looks it up for each command.
     if under_crio and not grant.oci and (why := _missing_wrapper(environment)):
         return why
@@ -75,10 +81,11 @@ def obstacle(environment: Environment, grant: Grant, *, under_crio: bool) -> str
         text = _version_text(path, os.stat(path).st_ctime_ns)
     except OSError as error:
         return f"`{path} --version` has failed ({error}); see whether that runtime works"
-    return runtime_obstacle(text, kernel.release(environment.root))
+    chosen = environment.tree.effective(grant.cgroup, CPUS) & ~avoided(environment.run_dir, grant.id)
+    return runtime_obstacle(text, kernel.release(environment.root), chosen)
 
 
-def runtime_obstacle(version_text: str, kernel_release: tuple[int, ...]) -> str:
+def runtime_obstacle(version_text: str, kernel_release: tuple[int, ...], chosen: Mask) -> str:
     """By what its `--version` prints, since no runtime lists this among its features."""
     found = re.search(r"^(runc|crun) version ([0-9]+(?:\.[0-9]+)*)", version_text, re.MULTILINE)
     if not found:
@@ -87,7 +94,9 @@ def runtime_obstacle(version_text: str, kernel_release: tuple[int, ...]) -> str:
     takes_since = _TAKES_AFFINITY[name]
     remedy = f"use {name} {'.'.join(map(str, takes_since))} or later"
     if release >= takes_since:
-        return ""
+        is_too_high = name == "crun" and cpulist.lowest(chosen) >= exec_affinity.CRUN_CPUS
+        why = f"crun takes only CPUs below {exec_affinity.CRUN_CPUS} for a command; use runc"
+        return why if is_too_high else ""
     if name == "runc" and release >= _RUNC_RESETS_AFFINITY:
         return f"{name} {found[2]} starts each command on all CPUs of the container; {remedy}"
     if kernel_release < _KERNEL_KEEPS_AFFINITY:
@@ -96,7 +105,7 @@ def runtime_obstacle(version_text: str, kernel_release: tuple[int, ...]) -> str:
 
 
 def _missing_wrapper(environment: Environment) -> str:
-    doors = (files.read(environment.root.rstrip("/") + files.INSTALLED_DOORS) or "nri").split()
+    doors = environment.doors()
     if _WRAPPER in doors:
         return ""
     command = f"bayplan install --door {','.join([*doors, _WRAPPER])}"

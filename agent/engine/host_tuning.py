@@ -259,6 +259,7 @@ class HostTuner:
         self._free_of_work = banned
         tree, writer, root, online = self._tree, self._writer, self._tree.host_root, pools.machine.online
         shared, fallback = pools.shared(ledger.grants.held), own_cpus.for_host_work(pools, ledger)
+        fallback = fallback & ~pools.machine.tickless or fallback  # which the kernel drops from an RPS mask
 
         def move_threads() -> Outcome:
             hidden = kernel.possible_cpus(root) & ~online | shield.kept_from_root_threads(tree, online)

@@ -61,9 +61,12 @@ def _for_exec(environment: Environment, ledger: Ledger, grant: Grant) -> str:
         return _VIRTUAL
     if not own_cpus.free_of_exec(environment.pools, ledger, grant._replace(before_resize=None)):
         return f"{_ONE_CORE}, or add plus-shared"
-    if grant.phase == STARTED and environment.applies:  # a resize
+    if grant.phase != STARTED:
+        return exec_cpus.obstacle_to_creation(environment, grant)
+    # For one that is pinned already, a refusal would mend nothing.
+    if environment.applies and grant.before_resize and not grant.before_resize.placement.is_exclusive:
         return exec_cpus.obstacle(environment, grant, under_crio=ledger.node_state.runtime.is_crio)
-    return exec_cpus.obstacle_to_creation(environment, grant)
+    return ""
 
 
 def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple[str, str] | None:

@@ -96,22 +96,19 @@ def _decide(
 ) -> tuple[Record, Mask]:
     """Its undo record, and the affinity to set, if any.
 
-    A thread that stays as it is has a record without a value, so that only a new thread has none.
+    A thread that is elsewhere already gets its affinity set too, so that the kernel remembers it. At each
+    change of a partition, Linux 6.12 would give it all CPUs.
     """
-    if record and record.value and _is_ours(thread, record, cpus):
-        before, last = cpulist.parse(record.before), cpulist.parse(record.value)
-    else:
-        was_left_alone = record and not record.value
-        before = last = _whole(thread.cpus, cpus.hidden | (0 if was_left_alone else taken), usual, cpus)
+    ours = record if record and _is_ours(thread, record, cpus) else None
+    missing = cpus.hidden if record else cpus.hidden | taken  # a new thread lacks what kthreadd does
+    before = cpulist.parse(ours.before) if ours else _whole(thread.cpus, missing, usual, cpus)
     wanted = before
     if before & cpus.banned:
         wanted = cpulist.without(before, cpus.banned, cpus.fallback, ~cpus.hidden)
-    if wanted != last or (wanted ^ thread.cpus) & ~cpus.hidden:
-        original, value, was = map(cpulist.render, (before, wanted, thread.cpus))
-        return Record(KIND, original, value, was), wanted
-    if record and wanted != before:
-        return record, 0
-    return Record(KIND, cpulist.render(before), None), 0
+    original, value, was = map(cpulist.render, (before, wanted, thread.cpus))
+    if ours and ours.value == value and not (wanted ^ thread.cpus) & ~cpus.hidden:
+        return ours, 0
+    return Record(KIND, original, value, was), wanted
 
 
 def _is_ours(thread: Thread, record: Record, cpus: Cpus) -> bool:

@@ -16,6 +16,11 @@ MASK = "sys/devices/virtual/workqueue/cpumask"
 _KIND = "workqueues"
 
 
+def follow_partitions(root: str) -> bool:
+    """Whether the kernel moves them for an isolated partition."""
+    return bool(_read(f"{root.rstrip('/')}/{MASK}_requested"))
+
+
 def keep_off(writer: HostWriter, root: str, banned: Mask, fallback: Mask) -> list[str]:
     """Off the CPUs that are `banned` or isolated, and back on all others. Raises OSError.
 

@@ -20,7 +20,7 @@ from agent.install.edits import Edit
 from agent.install.programs import Programs
 from agent.install.runtimes import Setup, Table, below
 
-BUNDLES = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io")
+BUNDLES = Path(files.CONTAINERD_BUNDLES)
 SPEC = "bayplan-spec-{}.json"  # beside the configuration, since CRI does not start without it
 _KEYS = validator.CONTAINERD
 

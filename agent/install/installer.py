@@ -83,7 +83,7 @@ def install(
         say(line)
     if loaded.agent.mode == "observe":
         say("bayplan only observes, and changes no container. Without agent.mode it would be so:")
-    for line in preview.lines(loaded, podman=bool(chosen - {NRI}), exemption=setup.exemption):
+    for line in preview.lines(loaded, chosen, exemption=setup.exemption):
         say(line)
     for line in _warnings(plan):
         say(line)

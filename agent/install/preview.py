@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from agent.cgroups.tree import CPUS, MEMS, Tree
+from agent.doors.installed_doors import NRI, Doors
 from agent.errors import SetupError, counted
 from agent.hooks.oci import bundles
 from agent.host import kubelet, kubelet_watch
@@ -35,15 +36,15 @@ def static_managers(paths: Paths) -> list[str]:
     return [name for name, key in _MANAGERS.items() if key in static]
 
 
-def lines(config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
+def lines(config: Config, doors: Doors, *, exemption: str) -> Iterator[str]:
     tree = Tree(config.paths.host_root)
-    found = sorted(_running(tree, podman=podman), key=lambda each: each.label)
+    found = sorted(_running(tree, podman=bool(doors - {NRI})), key=lambda each: each.label)
     if not found:
         yield "No running container is affected."
         return
     found, cri_error = _with_annotations(found, config.paths)
     yield f"{counted(len(found), 'running container')}, of which none is restarted:"
-    for title, entries in _effects(config, tree, found).items():
+    for title, entries in _effects(config, doors, tree, found).items():
         if entries:
             yield f"  {title}:"
             yield from (f"    {printable(entry)}" for entry in entries)
@@ -56,13 +57,15 @@ def lines(config: Config, *, podman: bool, exemption: str) -> Iterator[str]:
         yield from (f"    {printable(each.label)}" for each in not_exempt)
 
 
-def _effects(config: Config, tree: Tree, containers: Sequence[Container]) -> dict[str, list[str]]:
+def _effects(
+    config: Config, doors: Doors, tree: Tree, containers: Sequence[Container]
+) -> dict[str, list[str]]:
     """The lines for each heading."""
     from agent.engine.dry_run import DryRun  # not for an upgrade or for uninstalling, which load this module
     from agent.placement.ledger import Ledger
 
     with _without_log():
-        outcome = DryRun(config, Ledger(), containers, Runtime()).restart_all(config)
+        outcome = DryRun(config, Ledger(), containers, Runtime(), sorted(doors)).restart_all(config)
     effects: dict[str, list[str]] = {title: [] for title in (KEEP, MOVE, STAY, PIN, LACK, REFUSE)}
     for container, grant, planned, request, refusal in outcome.predictions:
         label, actual = container.label, tree.effective(container.cgroup, CPUS)

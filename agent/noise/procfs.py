@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from agent import files
 from agent.cgroups.tree import Tree
+from agent.host import command_line
 from agent.noise import ring
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -108,18 +109,11 @@ def parse_cgroups(text: str) -> dict[int, str]:
     return {int(number): path.removesuffix(" (deleted)") for number, path in rows}
 
 
-def parse_boot(command_line: str, nohz_full: Mask, online: Mask) -> Boot:
-    def listed(words: Iterable[str]) -> Mask:
-        try:
-            return cpulist.parse(",".join(words).replace("N", str(online.bit_length() - 1)))
-        except ValueError:  # "all", or a form with strides
-            return online
-
-    options = (word.partition("=") for word in command_line.partition(" -- ")[0].split())
-    values = {key.replace("-", "_"): value.split(",") for key, _, value in options}
-    isolated = values.get("isolcpus", [])
-    managed = listed(word for word in isolated if word[:1].isdecimal()) if "managed_irq" in isolated else 0
-    return Boot(nohz_full, listed(values.get("rcu_nocbs", [])) | nohz_full, managed)  # one implies the other
+def parse_boot(text: str, nohz_full: Mask, online: Mask) -> Boot:
+    found = command_line.parse(text, online.bit_length() - 1)
+    rcu = cpulist.union(each.cpus for each in found if each.name == command_line.RCU_NOCBS)
+    managed = cpulist.union(each.cpus for each in found if command_line.MANAGED_IRQ in each.flags)
+    return Boot(nohz_full, rcu | nohz_full, managed)  # one implies the other
 
 
 def parse_symbols(kallsyms: bytes, addresses: Collection[int]) -> dict[int, str]:

@@ -91,7 +91,7 @@ def _judge(seen: Seen, process: Process, name: str, cpu: int) -> tuple[str, str,
     if target.is_within(cgroups, pod.cgroup):
         came_from_outside = origin and not target.is_within(origin, pod.cgroup)
         if came_from_outside and any(target.is_within(cgroups, cgroup) for _, cgroup in pod.containers):
-            return EXEC, str(target.owner(cgroups, seen.owners)), remedies.probe(container), ""
+            return EXEC, str(target.owner(cgroups, seen.owners)), remedies.probe(container, cpu), ""
         return None
     if process.is_kernel:
         return KERNEL, "kernel", remedies.kernel_thread(container, name, cpu, seen.boot), ""

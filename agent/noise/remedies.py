@@ -59,8 +59,15 @@ def foreign_thread(container: Pinned, owner: Owner) -> Remedy:
     return _add(container, "host-processes") or Remedy(f"it should have been kept away; {_RECONCILE}")
 
 
-def probe(container: Pinned) -> Remedy:
-    return _add(container, "exec-cpus") or Remedy("it has to run on one of the container's CPUs; run it less")
+def probe(container: Pinned, cpu: int) -> Remedy:
+    has_shared = "plus-shared" in container.settings
+    if not (has_shared or container.beyond_first_core):
+        return Remedy(f"container {container.name} has one core; with a second, `exec-cpus` can keep it away")
+    if remedy := _add(container, "exec-cpus"):
+        return remedy
+    if has_shared or container.beyond_first_core >> cpu & 1:
+        return Remedy(f"unless it has set its own affinity, it should have been kept away; {_RECONCILE}")
+    return Remedy("this is the housekeeping core, which runs probes; keep busy threads off it")
 
 
 def kernel_thread(container: Pinned, name: str, cpu: int, boot: Boot) -> Remedy:

@@ -21,6 +21,7 @@ class Pinned(NamedTuple):
     settings: frozenset[str] = frozenset()  # the names of those that are not at their defaults
     housekeeping: Mask = 0  # the core that its interrupts are kept to
     virtual: bool = False
+    beyond_first_core: Mask = 0
 
 
 class Target(NamedTuple):
@@ -81,7 +82,8 @@ def _pinned(pools: Pools, grant: Grant) -> Pinned:
     names = [*settings.shown(request), *settings.shown(request.tuning), *request.left_to_runtime]
     has = frozenset(map(settings.public_name, names))
     free = own_cpus.free_of_interrupts(pools, grant)
-    return Pinned(grant.name, cpus, has, grant.cpus & ~free if free else 0, grant.virtual is not None)
+    housekeeping, others = grant.cpus & ~free if free else 0, cpus & ~own_cpus.housekeeping_core(pools, grant)
+    return Pinned(grant.name, cpus, has, housekeeping, grant.virtual is not None, others)
 
 
 def is_within(cgroups: Iterable[str], ancestor: str) -> bool:

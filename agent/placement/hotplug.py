@@ -4,7 +4,7 @@ An offline CPU that cannot be replaced stays in the grant.
 """
 
 from agent.errors import Refusal
-from agent.placement import lifecycle, shortfalls
+from agent.placement import lifecycle, own_cpus, shortfalls
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, REPAIRED, Grant
@@ -76,7 +76,7 @@ def _repaired(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
         why = grant.why._replace(hotplug_problem="", notes=(note,))
         return grant._replace(placement=placement, why=why)
     try:
-        placed = lifecycle.placed_again(pools, ledger, grant)
+        placed = own_cpus.with_housekeeping_first(pools, grant, lifecycle.placed_again(pools, ledger, grant))
     except Refusal as refusal:
         problem = f"{cpulist.named('CPU', lost)} went offline and cannot be replaced: {refusal}"
         why = grant.why._replace(hotplug_problem=problem)

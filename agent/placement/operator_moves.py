@@ -4,7 +4,7 @@ import copy
 import math
 
 from agent.errors import Refusal
-from agent.placement import lifecycle, pod_level
+from agent.placement import lifecycle, own_cpus, pod_level
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant, Placement, Why
@@ -38,7 +38,7 @@ def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
     kept = grant.cpus & ~pools.machine.with_siblings(cpus)
     if _nodes_if_moved(pools, ledger, grant, 0) < _nodes_if_moved(pools, ledger, grant, kept):
         kept = 0
-    moved = _placed_keeping(pools, ledger, grant, kept)
+    moved = own_cpus.with_housekeeping_first(pools, grant, _placed_keeping(pools, ledger, grant, kept))
     note = f"an operator moved it off reserved {cpulist.named('CPU', cpus)}"
     why = moved.why._replace(notes=(*moved.why.notes, note))
     return lifecycle.record(ledger, moved._replace(before_resize=None, why=why))

@@ -16,11 +16,28 @@ def running(pools: Pools, grant: Grant) -> Mask:
 
 def housekeeping_core(pools: Pools, grant: Grant) -> Mask:
     """bayplan's is the oldest core, which no resize takes away. CRI-O's is the lowest."""
-    if not grant.placement.cpu_order:
+    machine, order = pools.machine, grant.placement.cpu_order
+    if not order:
         return 0
-    is_crios = grant.request.left_to_runtime.get("interrupts") == tuning.HOUSEKEEPING
-    first = cpulist.lowest(grant.cpus) if is_crios else grant.placement.cpu_order[0]
-    return pools.machine.with_siblings(1 << first) & grant.cpus
+    if grant.request.left_to_runtime.get("interrupts") == tuning.HOUSEKEEPING:
+        return machine.with_siblings(1 << cpulist.lowest(grant.cpus)) & grant.cpus
+    core = machine.with_siblings(1 << order[0]) & grant.cpus
+    if core & machine.online or len(order) == 1:
+        return core
+    # The kernel does not name an offline CPU's sibling. It is the next CPU, if that core lacks a thread.
+    following = machine.with_siblings(1 << order[1])
+    is_sibling = following.bit_count() < max(each.bit_count() for each in machine.cores)
+    return core | following & grant.cpus if is_sibling else core
+
+
+def with_housekeeping_first(pools: Pools, before: Grant, moved: Grant) -> Grant:
+    """If a move has taken its housekeeping core, a new core takes its place. The older ones may be busy."""
+    asked = moved.request.tuned
+    has_core = tuning.HOUSEKEEPING in (asked.interrupts, asked.exec_cpus)
+    if not has_core or housekeeping_core(pools, before) & moved.cpus:
+        return moved
+    order = sorted(moved.placement.cpu_order, key=lambda cpu: before.cpus >> cpu & 1)
+    return moved._replace(placement=moved.placement._replace(cpu_order=tuple(order)))
 
 
 def free_of_interrupts(pools: Pools, grant: Grant) -> Mask:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
-from agent.doctor import boot_advice, command_line
+from agent.doctor import boot_advice
 from agent.doctor.boot_advice import Boot
+from agent.host import command_line
 from agent.placement.pools import Pools
 from agent.policy.config import Config, Cpu
 from agent.topology import cpulist, sysfs

@@ -8,11 +8,14 @@ import pytest
 from agent import files
 from agent.api import report
 from agent.engine import exec_cpus
+from agent.engine.dry_run import DryRun
 from agent.hooks.oci import exec_affinity
+from agent.placement.ledger import Ledger
 from agent.topology import cpulist
+from agent.workload import Runtime
 from tests.engine.test_pod_level import PodLevel
 from tests.fakes.cluster import cpus
-from tests.fakes.machines import put
+from tests.fakes.machines import put, set_online
 from tests.fakes.pure_node import asking
 from tests.fakes.runtime import Refused
 from tests.fakes.tuning import CONFIG, CRIO
@@ -91,6 +94,26 @@ def test_in_a_resize_they_avoid_the_cpus_that_it_is_about_to_lose(cluster, host,
     assert (seen, avoided(host, main)) == ([{4, 5, 6, 7}], {4, 5})
 
 
+@pytest.mark.parametrize(
+    ("online", "others", "core"), [("0-1,4-15", 0, "6-7"), ("0-1,3-15", 0, "3"), ("0-1,3-15", 8, "3")]
+)
+def test_cpus_that_go_offline_do_not_send_them_to_a_busy_core(cluster, host, online, others, core):
+    main = cluster.run("ran", 4, annotations=ASKS)
+    if others:  # so that nothing can replace an offline CPU
+        cluster.run("big", others, name="big")
+        cluster.run("shared", 1.9, name="shared")
+    set_online(host.root, online)
+    cluster.runtime.engine.operations.reconcile()
+    assert (told(host, main), avoided(host, main) >= {4, 5}) == (core, True)
+
+
+def test_nor_does_a_move_off_reserved_cpus(cluster, host):
+    main = cluster.run("ran", 4, annotations=ASKS)
+    host.config.write_text(host.config.read_text().replace('"0-1"', '"0-3"'))
+    cluster.runtime.engine.operations.repin("")
+    assert (told(host, main), avoided(host, main)) == ("6-7", {4, 5})
+
+
 def test_a_container_that_a_resize_pins_gets_them_and_loses_them_again(cluster, host):
     main = cluster.run("ran", 1.5, annotations=ASKS)
     assert avoided(host, main) == set()
@@ -139,6 +162,10 @@ def test_it_is_refused_without_permission_without_a_second_core_and_without_the_
     created = cluster.create(cluster.describe(cluster.run_pod("older", annotations=ASKS), cpu=4))
     with pytest.raises(Refused, match="its pod is older than the wrapper"):
         cluster.unwrapped_start(created)
+    older = cluster.run_pod("sandbox", annotations=ASKS)
+    put(host.root, f"{files.CONTAINERD_BUNDLES[1:]}/{older.id}/runtime", "")
+    with pytest.raises(Refused, match="its pod is older than the wrapper"):
+        cluster.create(cluster.describe(older, cpu=4))
     set_doors(host, "nri hooks")
     assert "`bayplan install --door nri,hooks,wrapper`" in cluster.refusal("bare", 4, annotations=ASKS)
     host.configure()
@@ -146,8 +173,12 @@ def test_it_is_refused_without_permission_without_a_second_core_and_without_the_
 
 
 def test_a_runtime_that_cannot_do_it_is_a_problem_and_starts_no_more(cluster, host):
-    cluster.run("first", 4, annotations=ASKS)
+    first, shared = (cluster.run(f"ran{size}", size, annotations=ASKS) for size in (4, 1.5))
     set_runtime(host, "runc version 1.2.7")
+    cluster.update(first, cpu=4, memory=128 << 20)
+    with pytest.raises(Refused, match="starts each command on all CPUs"):
+        cluster.update(shared, cpu=4)
+    cluster.delete(shared)
     (problem,) = cluster.runtime.problems()
     assert "can run on all its CPUs: runc 1.2.7 starts each command" in problem
     assert "use runc 1.3 or later" in cluster.refusal("second", 4, annotations=ASKS)
@@ -180,5 +211,24 @@ def test_a_lost_file_and_under_crio_a_lost_wrapper_are_problems(cluster, host):
     ],
 )
 def test_which_runtimes_can_do_it(text, kernel, why):
-    found = exec_cpus.runtime_obstacle(text, kernel)
+    found = exec_cpus.runtime_obstacle(text, kernel, 1 << 191)
     assert (why in found, bool(found)) == (True, bool(why))
+
+
+def test_crun_cannot_do_it_on_high_cpus_alone():
+    assert "use runc" in exec_cpus.runtime_obstacle("crun version 1.28", (7, 2), 1 << 192)
+    assert not exec_cpus.runtime_obstacle("crun version 1.28", (7, 2), 1 << 192 | 1 << 64)
+    assert not exec_cpus.runtime_obstacle("runc version 1.3.6", (7, 2), 1 << 192)
+
+
+def test_the_preview_of_an_installation_goes_by_the_doors_that_are_to_come(cluster, host):
+    main = cluster.run("ran", 4, annotations=ASKS)
+    found = cluster.runtime.engine.view.ledger.grants.rows[main.id].container
+    found = found._replace(running=True, cpus=0b111100, pod=found.pod._replace(annotations=ASKS))
+    set_doors(host, "nri")
+
+    def refusal(*doors):
+        config = cluster.runtime.environment.config
+        return DryRun(config, Ledger(), [found], Runtime(), doors).restart_all(config).predictions[0].refusal
+
+    assert ("only the wrapper" in refusal(), refusal("nri", "wrapper")) == (True, "")

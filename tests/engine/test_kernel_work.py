@@ -12,7 +12,7 @@ from agent.host import kernel_work, threads, workqueues
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import Killed
-from tests.fakes.machines import put
+from tests.fakes.machines import CPU, put
 from tests.fakes.pure_node import asking
 from tests.fakes.tuning import CONFIG
 
@@ -42,6 +42,7 @@ class Threads:
 
     def __init__(self, kernel, monkeypatch):
         self._kernel, self.ids, self.masks, self.hidden = kernel, {}, {}, 0
+        self.remembered = set()
         self._next = itertools.count(2)
         monkeypatch.setattr(threads, "affinity", lambda thread: self.masks.get(thread, 0) & ~self.hidden)
         monkeypatch.setattr(threads, "set_affinity", self._set)
@@ -70,6 +71,7 @@ class Threads:
                 raise Killed
             self._kernel.writes_left -= 1
         self.masks[thread] = mask
+        self.remembered.add(thread)
 
     def state(self):
         masks = {path: files.read(self._kernel.root / path) for path in MASKS}
@@ -181,6 +183,31 @@ def test_cpus_that_a_partition_hides_meanwhile_are_not_lost(cluster, work):
     work.hide("6-7")
     cluster.stop(quiet)
     assert work.state() == FIRST
+
+
+def test_the_kernel_remembers_the_affinity_of_threads_that_were_elsewhere_already(cluster, work):
+    cluster.run("quiet", 2, annotations=OFF)
+    assert work.remembered == {work.ids[name] for name in THREADS}
+
+
+def test_a_thread_that_tuned_confines_meanwhile_stays_so(cluster, work):
+    quiet = cluster.run("quiet", 6, annotations=OFF)
+    work.masks[work.ids["rcu) preempt"]] = 0b11
+    cluster.stop(quiet)
+    assert work.state() == FIRST | {"rcu) preempt": "0-1"}
+
+
+def test_rps_does_not_fall_back_to_cpus_without_a_tick_which_the_kernel_would_drop(tunable, host):
+    put(host.root, f"{CPU}/nohz_full", "1-15")
+    cluster = tunable(CONFIG)
+    put(host.root, RPS.format(0), "000c")
+    cluster.run("quiet", 2, annotations=OFF)
+    assert files.read(host.root / RPS.format(0)) == "0001"
+
+
+def test_a_partition_alone_leaves_the_workqueues_of_an_older_kernel(cluster):
+    cluster.run("ran", 2, annotations=asking(load_balancing="off"))
+    assert not [path for path, _ in cluster.kernel.writes if "workqueue" in path]
 
 
 def test_what_tuned_sets_meanwhile_is_reported_narrowed_and_put_back(cluster, work):

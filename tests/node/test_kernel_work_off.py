@@ -115,7 +115,8 @@ def test_all_is_back_when_it_ends_after_a_crash_of_the_agent(node, first):
 
 
 def test_a_later_thread_stays_away_and_comes_back_beside_partitions(node, first):
-    common.ensure(node, asking("private"), asking("alone"))
+    common.ensure(node, asking("alone"))
+    common.ensure(node, asking("private"))
     node.sh(START_THREAD)
     if node.flavour == "bookworm":  # before Linux 6.2, a new thread has all CPUs until the next check
         node.sh("bayplan reconcile")
@@ -124,9 +125,9 @@ def test_a_later_thread_stays_away_and_comes_back_beside_partitions(node, first)
 
     common.ensure(node, asking("isolated"))
     check_off(node, first, "alone", "isolated")
-    node.delete("alone")
-    check_off(node, first, "isolated")
     node.delete("isolated")
+    check_off(node, first, "alone")
+    node.delete("alone")
     node.delete("private")
     common.eventually(lambda: check_back(node, first, partitions=True), "the work to be back")
     node.sh(END_THREAD)

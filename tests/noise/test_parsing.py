@@ -108,6 +108,7 @@ def test_cgroups_are_read_by_hierarchy():
     [
         ("quiet isolcpus=2-3 -- rcu_nocbs=1", Boot()),
         ("isolcpus=managed_irq,domain,2-3,6 rcu_nocbs=4-N", Boot(0, parse("4-7"), parse("2-3,6"))),
+        ("isolcpus=managed_irq,2-7 isolcpus=domain,6 rcu_nocbs=0-7:2/4", Boot(0, 0b110011, parse("2-7"))),
         ("rcu_nocbs=all", Boot(rcu_nocbs=parse("0-7"))),
     ],
 )

@@ -10,7 +10,7 @@ from agent.noise.target import Owner, Pinned, Target
 from agent.topology.cpulist import parse
 
 POD = "/kubepods/pod1a"
-MAIN = Pinned("main", parse("2-3"))
+MAIN = Pinned("main", parse("2-3"), beyond_first_core=parse("3"))
 TARGET = Target("default", "db", "1a", POD, (MAIN,), (("main", f"{POD}/main"),))
 OWNERS = {f"{POD}/main": Owner("container", "default/db/main")}
 CRON, RUNTIME, WORKLOAD, KTHREADD = 10, 20, 30, 2
@@ -222,9 +222,16 @@ def test_a_cgroup_names_its_owner(cgroups, expected):
     assert str(target.owner(cgroups, OWNERS)) == expected
 
 
+def test_the_remedy_for_a_probe_goes_by_the_containers_cores():
+    asking = MAIN._replace(settings=frozenset({"exec-cpus"}))
+    assert not remedies.probe(MAIN._replace(beyond_first_core=0), 2).setting, "it would be refused"
+    assert "the housekeeping core" in remedies.probe(asking, 2).text
+    assert "should have been kept away" in remedies.probe(asking, 3).text
+
+
 def every_remedy(container, boot):
     yield remedies.foreign_thread(container, Owner("unit", "a.service"))
-    yield remedies.probe(container)
+    yield remedies.probe(container, 2)
     yield remedies.tick(2, boot)
     yield remedies.cpu_interrupt(container, "NMI")
     for is_fixed in False, True:

@@ -22,13 +22,13 @@ test "$1" != exec || cat "$3" >process
 def prepare(tmp_path, monkeypatch):
     """Returns the affinity that the runtime inherits, and the one in the process's JSON."""
 
-    def prepare(avoided, reserved, allowed, own=range(16), process=PROCESS):
+    def prepare(avoided, reserved, allowed, own=range(16), process=PROCESS, is_crun=False):
         put(tmp_path, "cpuset", allowed)
         put(tmp_path, "exec/id", f"{avoided}\n{reserved}\n{tmp_path}/cpuset")
         affinities = [set(own)]
         monkeypatch.setattr(exec_affinity.posix, "sched_getaffinity", lambda _: affinities[-1])
         monkeypatch.setattr(exec_affinity.posix, "sched_setaffinity", lambda _, new: affinities.append(new))
-        edited = json.loads(exec_affinity.prepare(str(tmp_path), "id", process.encode()))
+        edited = json.loads(exec_affinity.prepare(str(tmp_path), "id", process.encode(), is_crun=is_crun))
         affinity = edited.pop("execCPUAffinity", None)
         assert edited.items() <= json.loads(process).items()
         return affinities[-1], affinity
@@ -37,12 +37,25 @@ def prepare(tmp_path, monkeypatch):
 
 
 def test_the_runtime_stays_on_the_reserved_cpus_and_the_command_on_the_chosen(prepare):
-    assert prepare("4-5", "0-1", "2-5") == ({0, 1, 2, 3}, {"initial": "0,1,2,3", "final": "2,3"})
+    assert prepare("4-5", "0-1", "2-5") == ({0, 1, 2, 3}, {"final": "2,3"})
 
 
 @pytest.mark.parametrize("reserved", ["", "0-1"])
 def test_where_it_may_not_run_on_reserved_cpus_it_stays_on_its_own(prepare, reserved):
-    assert prepare("4-5", reserved, "2-5", own=[4, 5, 9]) == ({2, 3, 9}, {"initial": "2,3,9", "final": "2,3"})
+    assert prepare("4-5", reserved, "2-5", own=[4, 5, 9]) == ({2, 3, 9}, {"final": "2,3"})
+
+
+@pytest.mark.parametrize(
+    ("core", "is_crun", "affinity"),
+    [
+        ("100,228", True, {"final": "100"}),
+        ("100,228", False, {"final": "100"}),
+        ("200,456", True, None),
+        ("200,456", False, {"final": "200,456"}),
+    ],
+)
+def test_crun_gets_no_cpu_that_would_make_it_crash(prepare, core, is_crun, affinity):
+    assert prepare("4", "0", f"4,{core}", is_crun=is_crun) == ({0, *map(int, core.split(","))}, affinity)
 
 
 def test_a_container_with_none_of_the_chosen_cpus_is_left_alone(prepare):

@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> "NoReturn":
     command = Command(words)
     wrapper = _Wrapper(run_dir, state_dir, runtime_path, command)
     if command.name == "exec":  # it needs no agent, so it is the same under the bypass
-        runtime.exec_runtime(runtime_path, _with_exec_affinity(run_dir, command))
+        runtime.exec_runtime(runtime_path, _with_exec_affinity(run_dir, runtime_path, command))
     handlers = {"create": wrapper.create, "update": wrapper.update, "delete": wrapper.delete}
     handler = handlers.get(command.name)
     if not (handler and command.id):
@@ -37,11 +37,12 @@ def main(arguments: list[str]) -> "NoReturn":
         posix._exit(1)
 
 
-def _with_exec_affinity(run_dir: str, command: Command) -> list[str]:
+def _with_exec_affinity(run_dir: str, runtime_path: str, command: Command) -> list[str]:
     """The runtime's arguments. A probe on the wrong CPU does less harm than one that fails."""
+    is_crun = "crun" in runtime_path.rpartition("/")[2]
     try:
         with open(command.value("process"), "rb") as file:
-            process = exec_affinity.prepare(run_dir, command.id, file.read())
+            process = exec_affinity.prepare(run_dir, command.id, file.read(), is_crun=is_crun)
         return command.with_value("process", f"/proc/self/fd/{_in_memory(process)}")
     except (OSError, ValueError):
         return command.words
