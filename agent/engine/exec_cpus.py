@@ -70,7 +70,7 @@ def obstacle(environment: Environment, grant: Grant, *, under_crio: bool) -> str
     """The same for a container that the runtime has created. Empty too if it does not ask."""
     if not asks(grant):
         return ""
-    link = exec_affinity.runtime_link(environment.run_dir, grant.id)
+    link = exec_affinity.runtime_link(environment.paths.run_dir, grant.id)
     if not os.path.islink(link):
         return _missing_wrapper(environment) or _NOT_WRAPPED
     # containerd keeps a container's runtime, but CRI-O looks it up for each command.

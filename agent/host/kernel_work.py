@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from agent import files
 from agent.errors import counted
-from agent.host import attributes, kernel_threads, workqueues
+from agent.host import attributes, kernel_threads, threads, workqueues
 from agent.host.writer import HostWriter
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -38,9 +38,9 @@ def reaching(root: str, thread_ids: Iterable[int], cpus: Mask) -> list[str]:
     """The names of all the movable work that may run on these CPUs now."""
     masks = [(os.path.join(root, workqueues.MASK), "workqueues"), *_masks(root)]
     names = {name: None for path, name in masks if _parse(path, files.attribute(path) or "") & cpus}
+    there = kernel_threads.movable(root, (each for each in thread_ids if threads.affinity(each) & cpus))
     # The kernel takes an interrupt's thread along whenever the interrupt moves.
-    found = [it for it in kernel_threads.movable(root, thread_ids) if not it.name.startswith("irq/")]
-    count = sum(1 for thread in found if thread.cpus & cpus)
+    count = sum(1 for thread in there if not thread.name.startswith("irq/"))
     return [*names, *([counted(count, "kernel thread")] if count else [])]
 
 
