@@ -95,7 +95,7 @@ def configured(node):
 @pytest.fixture(autouse=True)
 def cpu(node, configured):
     """One of the pod `open`, which has no setting that keeps anything away."""
-    main = container("main", 2, command=FORKS)
+    main = container("main", 4, command=FORKS)
     main["readinessProbe"] = {"exec": {"command": ["/bin/true"]}, "periodSeconds": 2, "timeoutSeconds": 60}
     alone = pod("alone", main, annotations={"profile.bayplan": "alone"}, runtime_class="crun")
     common.ensure(node, alone, pod("open", container("main", 2)))

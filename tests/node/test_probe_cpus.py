@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -84,12 +85,16 @@ def test_without_the_wrapper_it_is_refused_with_the_command_that_adds_it(node):
 def test_every_probe_and_command_runs_on_the_housekeeping_core_before_and_after_a_resize(node, wrapper):
     common.ensure(node, *(probed(name, runtime_class=kind) for name, kind in RUNTIMES.items()))
     cores = {name: told(node, name) for name in RUNTIMES}
+
+    def has_size(name, size):
+        main, core = probes.container(node, name, "main"), cores[name]
+        assert (len(main.cpus), core) == (size, {min(core), min(core) + 1})
+        assert core < main.cpus <= probes.unbalanced(node)
+
     for size in 4, 6:
-        for name, core in cores.items():
+        for name in RUNTIMES:
             node.resize(name, "main", size)
-            main = probes.container(node, name, "main")
-            assert (len(main.cpus), core) == (size, {min(core), min(core) + 1})
-            assert core < main.cpus <= probes.unbalanced(node)
+            common.eventually(partial(has_size, name, size), "its partition to follow")
         for name, core in cores.items():
             assert affinities(node, name, EACH) == [core] * 2 * EACH, name
     for name, core in cores.items():
