@@ -56,7 +56,7 @@ def converge(
     isolated = cpulist.union(partition.cpus for partition in wanted.values() if partition.state == ISOLATED)
     if isolated and not workqueues.follow_partitions(tree.host_root):
         isolated = 0
-    workqueues.keep_off(writer, tree.host_root, isolated | free_of_work, fallback)
+    repaired = workqueues.keep_off(writer, tree.host_root, isolated | free_of_work, fallback)
     made = writer.undo.of(_KIND)
     broken = {}
     for cgroup, partition in wanted.items():
@@ -75,8 +75,9 @@ def converge(
         # An invalid partition whose cgroup is removed takes its CPUs with it until the next reboot.
         valid = {cgroup: partition for cgroup, partition in wanted.items() if cgroup not in failures}
         _arrange(tree, writer, valid, fallback, crios, older_rules=older_rules)
-    workqueues.keep_off(writer, tree.host_root, free_of_work, fallback)
-    return outcome._replace(repaired=[path for cgroup, path in broken.items() if cgroup not in failures])
+    repaired += workqueues.keep_off(writer, tree.host_root, free_of_work, fallback)
+    repaired += [path for cgroup, path in broken.items() if cgroup not in failures]
+    return outcome._replace(repaired=repaired)
 
 
 def _arrange(

@@ -57,6 +57,7 @@ class HostTuner:
         self.unmoved_interrupts: dict[int, int] = {}  # the errno, by the interrupt's number
         self._steered: tuple[Mask, Mask] | None = None
         self._free_of_work: Mask | None = None
+        self._threads_moved: Mask | None = None  # the CPUs that were withheld from them at that time
         self._every_cpu: tuple[Machine | None, str] = None, ""
         self._failing: dict[str, str] = {}
         self._failing_settings: set[tuple[str, str]] = set()  # each with its container's id
@@ -81,10 +82,12 @@ class HostTuner:
     def _tune(self, pools: Pools, ledger: Ledger, tuned: list[Grant]) -> None:
         """Sets what these containers' settings ask of the host, and puts back what none of them needs."""
         started = [grant for grant in tuned if grant.phase == STARTED and self._tree.exists(grant.cgroup)]
-        self._move_kernel_work(pools, ledger, [it for it in tuned if not it.tuning.kernel_work])
+        without_work = [it for it in tuned if not it.tuning.kernel_work]
+        self._move_kernel_work(pools, ledger, without_work)
         if self._tree.version:
             self._isolate(pools, ledger, [grant for grant in started if grant.tuning.private])
             self._set_realtime_budgets([grant for grant in started if grant.tuning.realtime_budget])
+        self._move_kernel_threads(pools, ledger, without_work)  # again, if partitions have changed
         self._steer_interrupts(pools, ledger)
         self._set_power(pools, tuned)
         self._tell_wrapper(pools, ledger)
@@ -254,25 +257,36 @@ class HostTuner:
 
     def _move_kernel_work(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
         banned = cpulist.union(grant.cpus for grant in grants)
-        if banned == self._free_of_work and not self._verify:  # there are hundreds of threads and queues
+        if banned == self._free_of_work and not self._verify:  # there may be hundreds of queues
             return
-        self._free_of_work = banned
-        tree, writer, root, online = self._tree, self._writer, self._tree.host_root, pools.machine.online
+        self._free_of_work, self._threads_moved = banned, None
+        writer, root, online = self._writer, self._tree.host_root, pools.machine.online
         shared, fallback = pools.shared(ledger.grants.held), own_cpus.for_host_work(pools, ledger)
         fallback = fallback & ~pools.machine.tickless or fallback  # which the kernel drops from an RPS mask
-
-        def move_threads() -> Outcome:
-            hidden = kernel.possible_cpus(root) & ~online | shield.kept_from_root_threads(tree, online)
-            nodes = tuple(node.cpus for node in pools.machine.nodes.values())
-            cpus = kernel_threads.Cpus(banned, fallback, shared, hidden, nodes)
-            moved_back = kernel_threads.keep_off(writer, root, partial(shield.root_threads, tree), cpus)
-            return Outcome({}, moved_back)
-
         affected = [(grant, "kernel_work") for grant in grants]
         self._attempt(lambda: Outcome({}, workqueues.keep_off(writer, root, banned, shared)), affected)
         self._attempt(lambda: kernel_work.narrow_masks(writer, root, banned, fallback, online), affected)
-        if banned or kernel_threads.KIND in self._undo.kinds:
-            self._attempt(move_threads, affected)
+        self._move_kernel_threads(pools, ledger, grants)
+
+    def _move_kernel_threads(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
+        """There may be thousands, so only if something has changed for them."""
+        if not (grants or kernel_threads.KIND in self._undo.kinds):
+            return
+        tree, root, machine = self._tree, self._tree.host_root, pools.machine
+        withheld = shield.kept_from_root_threads(tree, machine.online)
+        if self._threads_moved == withheld:
+            return
+        self._threads_moved = withheld
+        cpus = kernel_threads.Cpus(
+            banned=cpulist.union(grant.cpus for grant in grants),
+            fallback=own_cpus.for_host_work(pools, ledger),
+            shared=pools.shared(ledger.grants.held),
+            offline=kernel.possible_cpus(root) & ~machine.online,
+            withheld=withheld,
+            nodes=tuple(node.cpus for node in machine.nodes.values()),
+        )
+        move = partial(kernel_threads.keep_off, self._writer, root, partial(shield.root_threads, tree), cpus)
+        self._attempt(lambda: Outcome({}, move()), [(grant, "kernel_work") for grant in grants])
 
     def _tell_wrapper(self, pools: Pools, ledger: Ledger) -> None:
         grants = list(filter(exec_cpus.asks, ledger.grants.on_exclusive_cpus()))

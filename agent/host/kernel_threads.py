@@ -36,8 +36,14 @@ class Cpus(NamedTuple):
     banned: Mask
     fallback: Mask  # for a thread that has no other CPU
     shared: Mask  # the shared pool
-    hidden: Mask  # no affinity shows these now, since they are offline or a cpuset withholds them
+    offline: Mask
+    withheld: Mask  # by partitions, or by the cpuset that the threads are in
     nodes: tuple[Mask, ...]  # by NUMA node
+
+    @property
+    def hidden(self) -> Mask:
+        """The kernel leaves these out of an affinity that is set now."""
+        return self.offline | self.withheld
 
 
 def movable(root: str, thread_ids: Iterable[int]) -> Iterator[Thread]:
@@ -74,8 +80,9 @@ def keep_off(writer: HostWriter, root: str, list_threads: Callable[[], list[int]
             if affinity:
                 writer.set_affinity(thread_id, affinity)
         living.update(records)
-    ended = writer.undo.of(KIND).keys() - (living if cpus.banned else set())
-    writer.undo.write(dict.fromkeys(ended))
+    # When a partition ends, Linux 7.2 does not add its CPUs to an affinity that was set meanwhile.
+    kept = living if cpus.banned or cpus.withheld & usual else set()
+    writer.undo.write(dict.fromkeys(writer.undo.of(KIND).keys() - kept))
     return repaired
 
 
@@ -93,7 +100,7 @@ def _of_kthreadd(kthreadd: Thread, record: Record | None, cpus: Cpus) -> tuple[M
 
 def _decide(
     thread: Thread, record: Record | None, usual: Mask, taken: Mask, cpus: Cpus
-) -> tuple[Record, Mask]:
+) -> tuple[Record | None, Mask]:
     """Its undo record, and the affinity to set, if any.
 
     A thread that is elsewhere already gets its affinity set too, so that the kernel remembers it. At each
@@ -105,16 +112,20 @@ def _decide(
     wanted = before
     if before & cpus.banned:
         wanted = cpulist.without(before, cpus.banned, cpus.fallback, ~cpus.hidden)
-    original, value, was = map(cpulist.render, (before, wanted, thread.cpus))
-    if ours and ours.value == value and not (wanted ^ thread.cpus) & ~cpus.hidden:
+    original, value, was = map(cpulist.render, (before, wanted & ~cpus.withheld, thread.cpus))
+    is_there = not (thread.cpus & cpus.banned or (wanted ^ thread.cpus) & ~cpus.hidden)
+    if is_there and (ours.value == value if ours else not cpus.banned):
         return ours, 0
     return Record(KIND, original, value, was), wanted
 
 
 def _is_ours(thread: Thread, record: Record, cpus: Cpus) -> bool:
     """If not, tuned or the kernel has chosen anew, and that is the affinity to put back."""
-    known = (cpulist.parse(text or "") for text in (record.value, record.was))
-    return any(not (thread.cpus ^ each) & ~cpus.hidden for each in known)
+    before, value, was = (cpulist.parse(text or "") for text in (record.before, record.value, record.was))
+    if not (thread.cpus ^ was) & ~cpus.hidden:  # an agent has died between the record and the change
+        return True
+    # The kernel may have added CPUs that were hidden then.
+    return not (value & ~thread.cpus & ~cpus.hidden or thread.cpus & ~(value | before))
 
 
 def _whole(now: Mask, missing: Mask, usual: Mask, cpus: Cpus) -> Mask:

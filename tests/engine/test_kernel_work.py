@@ -42,7 +42,7 @@ class Threads:
 
     def __init__(self, kernel, monkeypatch):
         self._kernel, self.ids, self.masks, self.hidden = kernel, {}, {}, 0
-        self.remembered = set()
+        self.remembered, self.forgets_hidden = set(), False
         self._next = itertools.count(2)
         monkeypatch.setattr(threads, "affinity", lambda thread: self.masks.get(thread, 0) & ~self.hidden)
         monkeypatch.setattr(threads, "set_affinity", self._set)
@@ -70,7 +70,7 @@ class Threads:
             if not self._kernel.writes_left:
                 raise Killed
             self._kernel.writes_left -= 1
-        self.masks[thread] = mask
+        self.masks[thread] = mask & ~self.hidden if self.forgets_hidden else mask
         self.remembered.add(thread)
 
     def state(self):
@@ -177,12 +177,17 @@ def test_a_thread_with_the_id_of_one_that_has_ended_keeps_its_own_cpus(cluster, 
     assert work.state()["other"] == "0-1"
 
 
-def test_cpus_that_a_partition_hides_meanwhile_are_not_lost(cluster, work):
+@pytest.mark.parametrize("forgets_hidden", [False, True], ids=["Linux 6.12", "Linux 7.2"])
+def test_cpus_that_a_partition_hides_meanwhile_are_not_lost(cluster, work, forgets_hidden):
+    work.forgets_hidden = forgets_hidden
     work.hide("6-7,14-15")
     quiet = cluster.run("quiet", 2, annotations=OFF)
     work.hide("6-7")
     cluster.stop(quiet)
+    work.hide("")
+    cluster.run("next", 2)
     assert work.state() == FIRST
+    assert "kernel threads" not in {it.kind for it in cluster.runtime.undo_records().values()}
 
 
 def test_the_kernel_remembers_the_affinity_of_threads_that_were_elsewhere_already(cluster, work):
