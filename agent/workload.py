@@ -110,6 +110,11 @@ def has_gpus_by_hook(visible: Sequence[str], device_paths: Iterable[str]) -> boo
     return not any(path.startswith(NVIDIA_DEVICES) for path in device_paths)
 
 
+def version_numbers(version: str) -> tuple[int, ...]:
+    """The first three, of a runtime's version or the kernel's."""
+    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
+
+
 class Runtime(NamedTuple):
     name: str = ""
     version: str = ""
@@ -132,4 +137,4 @@ class Runtime(NamedTuple):
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(int(number) for number in re.findall(r"\d+", self.version)[:3])
+        return version_numbers(self.version)

@@ -3,19 +3,18 @@
 from argparse import ArgumentParser, Namespace
 
 from agent.api import client
-from agent.cli import terminal
+from agent.cli import pod_argument, terminal
 from agent.gen.rpc.bayplan import v1
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("pod", metavar="POD", help="NAME, NAMESPACE/NAME or a uid")
-    parser.add_argument("-n", "--namespace", default="", help="default: any")
+    pod_argument.declare(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of sentences")
 
 
 def run(arguments: Namespace) -> None:
-    namespace, _, pod = arguments.pod.rpartition("/")
-    request = v1.ExplainRequest(namespace=namespace or arguments.namespace, pod=pod)
+    namespace, pod = pod_argument.read(arguments)
+    request = v1.ExplainRequest(namespace=namespace, pod=pod)
     explanation = client.call(arguments.config, lambda stub: stub.explain(request))
     if arguments.json:
         terminal.print_json(client.as_json(explanation))

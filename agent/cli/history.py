@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from agent import config_files
-from agent.cli import terminal
+from agent.cli import pod_argument, terminal
 from agent.errors import SetupError, quoted
 from agent.state import history
 
@@ -11,8 +11,7 @@ _STYLES = {"warning": "yellow", "error": "red"}
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("pod", nargs="?", default="", metavar="POD", help="NAME, NAMESPACE/NAME or a uid")
-    parser.add_argument("-n", "--namespace", default="", help="default: any")
+    pod_argument.declare(parser, optional=True)
     parser.add_argument(
         "--limit",
         type=_count,
@@ -24,8 +23,7 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    namespace, _, pod = arguments.pod.rpartition("/")
-    namespace = namespace or arguments.namespace
+    namespace, pod = pod_argument.read(arguments)
     folder = config_files.find_paths(arguments.config).state_dir
     try:
         found = [

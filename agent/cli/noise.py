@@ -10,6 +10,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator
 
 from agent import config_files
+from agent.cli import pod_argument
 from agent.errors import SetupError, counted, quoted
 from agent.noise import ranking, watch
 from agent.policy import config
@@ -25,8 +26,7 @@ _STOPPED = {
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument("pod", metavar="POD", help="NAME, NAMESPACE/NAME or a uid")
-    parser.add_argument("-n", "--namespace", default="", help="default: any")
+    pod_argument.declare(parser)
     parser.add_argument(
         "--seconds",
         type=_seconds,
@@ -43,9 +43,9 @@ def run(arguments: Namespace) -> int:
         raise SetupError("only root can see what runs on a pod's CPUs; use sudo")
     if _is_observing(arguments.config):
         raise SetupError('bayplan pins no pod while agent.mode is "observe"; set it to "apply" first')
-    namespace, _, pod = arguments.pod.rpartition("/")
+    namespace, pod = pod_argument.read(arguments)
     with _progress(arguments.seconds) as progress:
-        report = watch.run(paths, namespace or arguments.namespace, pod, arguments.seconds, progress)
+        report = watch.run(paths, namespace, pod, arguments.seconds, progress)
     if arguments.json:
         from agent.cli import terminal
 

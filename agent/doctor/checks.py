@@ -1,7 +1,6 @@
 """Findings about the kernel, the runtime and bayplan itself. No I/O."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from agent import cri
@@ -21,14 +20,11 @@ from agent.policy.values import listed
 from agent.problem import Reason
 from agent.topology import cpulist
 from agent.topology.machine import Machine
+from agent.workload import version_numbers
 
 _JOURNAL = "see `journalctl -u 'bayplan*'`"
 _LONGEST_PLUGIN_TIMEOUT = 1.6  # 80 % of the runtime's default NRI timeout
 _NRI_SINCE = {"containerd": (1, 7), "cri-o": (1, 26, 2)}
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", version)[:3]))
 
 
 def _is_installed(node: NodeFacts) -> bool:
@@ -45,7 +41,7 @@ def kernel(node: NodeFacts, machine: Machine, config: Config) -> Iterator[Findin
     wanted = "load-balancing" in config.tuning.allow or any(
         profile.settings.get("load_balancing") is False for profile in config.profiles.values()
     )
-    has_partitions = _numbers(node.release) >= (6, 7) if node.partitions is None else node.partitions
+    has_partitions = version_numbers(node.release) >= (6, 7) if node.partitions is None else node.partitions
     if node.cgroups == 2 and wanted and not has_partitions:
         message = "the configuration lets pods turn load balancing off, but this kernel cannot, on cgroup v2"
         yield Finding("kernel", WARNING, message, "use Linux 6.7 or later, cgroup v1, or isolcpus=")
@@ -53,7 +49,7 @@ def kernel(node: NodeFacts, machine: Machine, config: Config) -> Iterator[Findin
 
 def boot(node: NodeFacts, snapshot: Snapshot, pools: Pools) -> Iterator[Finding]:
     if node.boot and boot_advice.is_wanted(snapshot.config, snapshot.ledger.grants.pinned.values()):
-        yield from boot_advice.findings(node.boot, _numbers(node.release), pools)
+        yield from boot_advice.findings(node.boot, version_numbers(node.release), pools)
 
 
 def cgroups(node: NodeFacts) -> Iterator[Finding]:
@@ -91,7 +87,7 @@ def runtime(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
 
 def _nri(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
     found, socket = snapshot.listing.runtime, snapshot.config.paths.nri_socket
-    version = _numbers(found.version)
+    version = version_numbers(found.version)
     if version and version < _NRI_SINCE.get(found.name, ()):
         remedy = "use containerd 1.7 or CRI-O 1.26.2 or later, or run `bayplan install --door wrapper`"
         yield Finding("door", PROBLEM, f"{found.name} {found.version} has no usable NRI", remedy)

@@ -6,6 +6,7 @@ import re
 from agent import files
 from agent.topology import cpulist, sysfs
 from agent.topology.cpulist import Mask
+from agent.workload import version_numbers
 
 # In the kernel's order.
 _RLIMITS = (
@@ -19,9 +20,8 @@ def boot_id(root: str) -> str:
 
 
 def release(root: str) -> tuple[int, ...]:
-    """Its first two numbers. Empty if it is not known."""
-    text = files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or ""
-    return tuple(int(number) for number in re.findall("[0-9]+", text)[:2])
+    """Empty if it is not known."""
+    return version_numbers(files.read(os.path.join(root, "proc/sys/kernel/osrelease")) or "")
 
 
 def nr_open(root: str) -> int:
