@@ -97,7 +97,7 @@ def _rules(config: Config) -> dict[str, object]:
         "pin": config.cpu.pin,
         "essential": config.agent.essential_namespaces,
         "keys": sorted(annotations.KEYS),
-        "suffix": annotations.SUFFIX,
+        "suffix": settings.SUFFIX,
         "file_suffix": peer_keys.CGROUP_FILE,
         "matches": [
             {

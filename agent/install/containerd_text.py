@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from agent.install import toml_text, validator
 from agent.install.runtimes import Table, below
-from agent.policy.annotations import KEYS, PATTERNS, SUFFIX
+from agent.policy.annotations import KEYS, PATTERNS
+from agent.policy.settings import SUFFIX
 
 NRI = "io.containerd.nri.v1.nri"
 NRI_NAMES = {1: "nri", 2: NRI, 3: NRI}

@@ -5,7 +5,7 @@ Keys are read in any letter case. That is done here, before any permission is lo
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agent.errors import Refusal, quoted
@@ -13,13 +13,13 @@ from agent.policy import peer_keys, settings, values
 from agent.policy.config import Config
 from agent.policy.peer_keys import Spelling
 from agent.policy.peer_values import Partly
-from agent.policy.settings import Setting
+from agent.policy.settings import SUFFIX, Setting
+from agent.policy.values import as_configured
 from agent.workload import Container
 
 if TYPE_CHECKING:
     from agent.policy.notifiers import Notifier
 
-SUFFIX = ".bayplan"
 LONGEST = 16384
 # The budget of one pod, for our keys and the peers' in all scopes.
 MOST_KEYS, MOST_CHARACTERS, MOST_SEPARATORS = 512, 65536, 4096
@@ -47,6 +47,13 @@ _MARKERS = (*_ENDINGS, *peer_keys.BEGINNINGS)
 
 # Every key that can ask for something, without its scope, but for memory-qos's.
 KEYS = frozenset(key for spelling in _SPELLINGS for key in spelling.keys)
+# Those of them for which no container needs to wait for the agent.
+CAN_WAIT = frozenset(
+    key
+    for spelling in _SPELLINGS
+    if spelling.setting in settings.TABLE and settings.TABLE[spelling.setting].can_wait
+    for key in spelling.keys
+)
 # With KEYS, shell patterns for all that is read or warned of, for a runtime that has to be told.
 PATTERNS = (
     "*." + "".join(f"[{letter.upper()}{letter}]" for letter in SUFFIX[1:]),
@@ -90,12 +97,26 @@ def fitted(asked: dict[str, Setting], container: Container, config: Config) -> d
     if pools := asked.get("device_pools"):
         counts = {as_configured(pool, config.device_pools): count for pool, count in pools.value.items()}
         asked["device_pools"] = pools._replace(value=counts)
+    if (balloon := asked.pop(peer_keys.BALLOON, None)) and config.cpu_pools:
+        _add_balloon(asked, balloon, config)
+    if pool := asked.get("cpu_pool"):
+        asked["cpu_pool"] = pool._replace(value=as_configured(pool.value, config.cpu_pools))
     whole, fraction = divmod(container.size.millicpus, 1000)
     unshared = asked.pop(peer_keys.NOT_SHARED, None)
     if unshared and whole and container.pod.guaranteed and "cpus" not in asked:
         meaning = "plus_shared" if fraction else settings.OPT_IN
         asked.setdefault(meaning, unshared._replace(container_scoped=False))
     return asked
+
+
+def _add_balloon(asked: dict[str, Setting], balloon: Setting, config: Config) -> None:
+    """Balloons has two types that need no definition. A pool of such a name replaces that type, as there."""
+    name, setting = "cpu_pool", balloon
+    built_in = peer_keys.BUILT_IN_BALLOONS.get(balloon.value.lower())
+    if built_in and as_configured(balloon.value, config.cpu_pools) not in config.cpu_pools:
+        name, setting = "cpus", balloon._replace(value=built_in)
+    if all(setting.overrides(asked[own]) for own in {name, "cpu_pool"} & asked.keys()):
+        asked[name] = setting
 
 
 def relevant(annotations: Collection[str]) -> Keys:
@@ -151,11 +172,6 @@ def parse(spelling: Spelling, key: str, text: str) -> object:
         return spelling.parser(text)
     except ValueError as error:
         raise Refusal(f"annotation {key} cannot be {quoted(text)}: {error}") from None
-
-
-def as_configured(name: str, known: Iterable[str]) -> str:
-    """The name of a profile or a pool, in the letter case that the configuration gives it."""
-    return next((each for each in known if each.lower() == name.lower()), name)
 
 
 def _folded(annotations: Mapping[str, str], keys: Keys, container: str) -> Typed:

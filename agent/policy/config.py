@@ -6,8 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agent.errors import SetupError, quoted
-from agent.policy import cluster, devices, plugins, rlimits, settings, toml_spelling, tuning, values
+from agent.policy import (
+    cluster,
+    cpu_pools,
+    devices,
+    plugins,
+    rlimits,
+    settings,
+    toml_spelling,
+    tuning,
+    values,
+)
 from agent.policy.cluster import Cluster
+from agent.policy.cpu_pools import CpuPool
 from agent.policy.plugins import Plugin
 from agent.policy.rlimits import Limit
 from agent.policy.values import Parser, choice, each
@@ -107,6 +118,7 @@ class Config(NamedTuple):
     device_links: Mapping[str, Link] = {}
     cluster: Cluster = Cluster()
     plugins: Mapping[str, Plugin] = {}
+    cpu_pools: Mapping[str, CpuPool] = {}
 
 
 class Limits(NamedTuple):
@@ -114,6 +126,8 @@ class Limits(NamedTuple):
 
     present: Mask
     nr_open: int
+    isolated: Mask = 0
+    reserved: Mask = 0  # by the kubelet, which counts where cpu.reserved is not set
 
 
 def _run_dir(value: object) -> str:
@@ -163,6 +177,7 @@ _SCHEMA: dict[str, Any] = {
         "namespaces": _NAMES,
         "shared_by": choice("slices", "updates"),
     },
+    cpu_pools.TABLE: {_ANY_NAME: cpu_pools.SCHEMA},
     "rlimits": {
         "default": {kind: partial(rlimits.parse_limit, kind) for kind in rlimits.TYPES},
         "max": {kind: partial(rlimits.parse_amount, kind) for kind in rlimits.TYPES},
@@ -254,8 +269,10 @@ def _suggestion(name: str, schema: dict[str, Any]) -> str:
 
 
 def _build(tree: dict[str, Any]) -> Config:
-    profiles = {}
+    profiles, pools = {}, tree.get(cpu_pools.TABLE, {})
     for name, table in tree.get("profiles", {}).items():
+        if "cpu_pool" in table:
+            table["cpu_pool"] = values.as_configured(table["cpu_pool"], pools)
         match = Match(**table.pop("match")) if "match" in table else None
         # Otherwise any pod could name a profile that is meant for a few namespaces.
         namespaces = table.pop("namespaces", match.namespaces if match else ALL)
@@ -274,10 +291,14 @@ def _build(tree: dict[str, Any]) -> Config:
         device_pools={name: DevicePool(**table) for name, table in tree.get("device_pools", {}).items()},
         device_links={name: Link(**table) for name, table in tree.get("device_links", {}).items()},
         plugins={name: Plugin(**table) for name, table in tree.get("plugins", {}).items()},
+        cpu_pools=cpu_pools.build(pools, tree.get("profiles", {})),
     )
 
 
 def _incomplete(config: Config) -> Iterator[tuple[Key, str]]:
+    yield from cpu_pools.incomplete(
+        config.cpu_pools, {name: it.settings for name, it in config.profiles.items()}
+    )
     for name, pool in config.device_pools.items():
         if not pool.devices:
             yield ("device_pools", name), 'it is empty; list its devices, as in devices = ["/dev/vfio/4?"]'
@@ -297,6 +318,10 @@ def _impossible(config: Config, limits: Limits) -> Iterator[tuple[Key, str]]:
         yield ("cpu", "reserved"), f"there is no CPU {cpulist.render(absent)}, as {has}; choose among those"
     if config.cpu.min_shared > limits.present.bit_count():
         yield ("cpu", "min_shared"), f"{has}; lower it"
+    reserved = limits.reserved if config.cpu.reserved is None else config.cpu.reserved
+    yield from cpu_pools.impossible(
+        config.cpu_pools, limits.present, reserved, limits.isolated, config.cpu.min_shared
+    )
     if reason := rlimits.beyond_kernel(dict(config.rlimits.default), limits.nr_open):
         yield ("rlimits", "default", "nofile"), reason
     for name, profile in config.profiles.items():

@@ -12,9 +12,14 @@ BREADTH = {"/container.{}": 0, "/{}": 0, "/pod": 1, "": 2}
 # What an explicit "false" says. Its effect depends on the container's request, or on its profile.
 NOT_SHARED, NOT_RESERVED = "not_shared", "not_reserved"
 
+# The name of a balloon type. It is a named pool, or one of these values of `cpus`.
+BALLOON = "balloon"
+BUILT_IN_BALLOONS = {"default": settings.SHARED, "reserved": settings.RESERVED}
+
 # memory-qos has a key for each cgroup file, which ends so.
 CGROUP_FILE = ".memory-qos.nri.io"
 POLICY = ".resource-policy.nri.io"
+BALLOON_KEY = f"balloon.balloons{POLICY}"
 # How the part before the slash ends, or begins, in the keys of these projects.
 ENDINGS = (
     ".nri.io",
@@ -96,6 +101,8 @@ SPELLINGS = (
     _nri_plugins("topologyhints", "numa", peer_values.hints, final=True),
     _nri_plugins("strict.topologyhints", "numa", flag(settings.RESTRICTED)),
     _nri_plugins("pick-resources-by-hints", "prefer", flag("devices")),
+    _nri_plugins("unlimited-burstable", "locality", peer_values.topology_level),
+    Spelling(BALLOON, (BALLOON_KEY,), lambda name: name or None),
     Spelling(
         "memory_policy",
         ("policy.memory-policy.nri.io",),

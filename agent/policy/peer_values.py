@@ -17,6 +17,13 @@ _MODES = {
     "preferred": "preferred",
     "preferred_many": "preferred",
 }
+_LEVELS = {
+    "system": settings.MACHINE,
+    "package": settings.SOCKET,
+    "numa": settings.NUMA_NODE,
+    "l3cache": settings.CACHE,
+}
+_WIDER_LEVELS = {"die": settings.SOCKET, "l2cache": settings.CACHE, "core": settings.CACHE}
 
 
 class Partly(NamedTuple):
@@ -34,6 +41,15 @@ def flag(true: object, false: object = None) -> Parser:
         return true if word in _TRUE else false
 
     return parse
+
+
+def topology_level(value: object) -> object:
+    word = str(value).lower()
+    if word in _LEVELS:
+        return _LEVELS[word]
+    if wider := _WIDER_LEVELS.get(word):
+        return Partly(wider, f"it has no locality of that size, and uses {wider}")
+    return Partly(None, f"use {listed(_LEVELS)}")
 
 
 def _maps(value: object, fields: tuple[str, ...], *, single: bool = False) -> list[dict[str, str]]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from agent.errors import Refusal, counted, quoted
-from agent.policy import annotations, crio, peer_keys
+from agent.policy import annotations, crio, peer_keys, settings
 from agent.policy.config import Config
 from agent.policy.peer_keys import Spelling
 from agent.policy.peer_values import Partly
@@ -14,9 +14,10 @@ MOST = 5  # for one container
 
 _NO_FEATURE = "it has no such feature; remove the key, or keep the plugin that reads it"
 _CLASS = "it has no classes; put the settings in a profile, and name that in profile.bayplan"
+_NO_POOLS = "this node has no named pools; add one of that name to [cpu_pools]"
 _PATHS = "all of a container's devices count, and none of its mounts"
 _WHY = {
-    **{f"{name}{peer_keys.POLICY}": _CLASS for name in ("cpu-class", "scheduling-class", "balloon.balloons")},
+    **{f"{name}{peer_keys.POLICY}": _CLASS for name in ("cpu-class", "scheduling-class")},
     f"class{peer_keys.CGROUP_FILE}": _CLASS,
     "class.memory-policy.nri.io": _CLASS,
     f"allow.topologyhints{peer_keys.POLICY}": _PATHS,
@@ -56,7 +57,7 @@ def ignored(container: Container, runtime: Runtime, config: Config, profile: str
     for key, folded in sorted(keys):
         if match and key in match.annotations:
             continue
-        why = _why(key, folded, given[key], container.name.lower(), runtime)
+        why = _why(key, folded, given[key], container.name.lower(), runtime, config)
         if isinstance(why, Partly):
             part = "" if why.value is None else " part of"
             text = f"bayplan ignores{part} annotation {_shown(key)}: {why.why}"
@@ -85,10 +86,10 @@ def _shown(key: str) -> str:
     return key if key.isprintable() and len(key) <= 120 else quoted(key)
 
 
-def _why(key: str, folded: str, text: str, container: str, runtime: Runtime) -> str | Partly:
+def _why(key: str, folded: str, text: str, container: str, runtime: Runtime, config: Config) -> str | Partly:
     base = folded.partition("/")[0]
     spelling, scope = annotations.spelling_of(folded)
-    if base.endswith(annotations.SUFFIX):  # a mistake in one of ours is a refusal
+    if base.endswith(settings.SUFFIX):  # a mistake in one of ours is a refusal
         return ""
     if scope.startswith("/container.") and scope != f"/container.{container}":
         return ""
@@ -97,6 +98,8 @@ def _why(key: str, folded: str, text: str, container: str, runtime: Runtime) -> 
     by_name |= base == "resources.workload.openshift.io"
     if by_name and scope not in ("", "/pod", f"/{container}", f"/container.{container}"):
         return ""
+    if base == peer_keys.BALLOON_KEY and not config.cpu_pools:
+        return _NO_POOLS
     if spelling:
         return _about_known(spelling, key, scope, text, container)
     if key.startswith("io.kubernetes.cri-o.UnifiedCgroup.") and crio.reads_name_after_dot(runtime):

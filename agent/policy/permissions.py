@@ -44,6 +44,9 @@ def _check_one(name: str, setting: Setting, profile: Profile, namespace: str, co
         case Permission.CPU_POOL:
             if value not in (settings.EXCLUSIVE, settings.SHARED):
                 require("cpu", "allow", settings.ISOLATED if value == settings.PREFER_ISOLATED else value)
+        case Permission.NAMED_POOL:  # `resolve` refuses one that the node lacks
+            if named := config.cpu_pools.get(value):
+                profiles.check_namespace(f"pool {value}", namespace, named.namespaces, f"cpu_pools.{value}")
         case Permission.CGROUP_KEYS:
             from_profile = profile.settings.get(name, {})
             for file, text in value.items():

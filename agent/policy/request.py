@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
-from agent.policy.settings import PINNED, SHARED, TABLE
+from agent.policy.settings import MACHINE, PINNED, SHARED, TABLE
 from agent.policy.tuning import NONE, Frequency, Tuning
 from agent.problem import Unmet
 from agent.topology.costs import Link, Site
@@ -101,6 +101,8 @@ class Request(NamedTuple):
     strict: bool = TABLE["strict"].default
     kept_shared: str = ""  # why it has no exclusive CPUs until it restarts, whatever it asks for
     pod_level: PodLevel | None = None
+    cpu_pool: str = TABLE["cpu_pool"].default  # as asked for; `named_pool` is what applies
+    locality: str = TABLE["locality"].default
 
     @property
     def whole_cpus(self) -> int:
@@ -138,12 +140,23 @@ class Request(NamedTuple):
         return SHARED if self.wants in PINNED and not self.pinned else self.wants
 
     @property
+    def named_pool(self) -> str:
+        """The pool of which it is a member. One that is pinned is a member of none."""
+        return self.cpu_pool if self.cpu_pool and self.pool == SHARED else ""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is to stay on a part of the shared pool."""
+        return self.locality != MACHINE and self.pool == SHARED and not self.pod_scoped
+
+    @property
     def tuned(self) -> Tuning:
         return self.tuning if self.pinned and not self.is_sidecar else NONE
 
     @property
     def pod_scoped(self) -> bool:
-        return self.numa_scope == "pod" and self.guaranteed and self.wants in (*PINNED, SHARED)
+        is_placed = self.numa_scope == "pod" and self.guaranteed and self.wants in (*PINNED, SHARED)
+        return is_placed and not self.named_pool
 
     @property
     def binds_memory(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Protocol
 from agent.errors import NotPermitted, Refusal, counted, quoted
 from agent.policy import (
     annotations,
+    cpu_pools,
     crio,
     device_pools,
     devices,
@@ -24,7 +25,7 @@ from agent.policy.plugins import PluginRequests
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.policy.settings import Setting
-from agent.policy.values import listed, matches
+from agent.policy.values import as_configured, listed, matches
 from agent.problem import Reason, Unmet
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Pod, Runtime, Size
@@ -67,7 +68,7 @@ def possible_plugins(pod: Pod, config: Config) -> set[str]:
     if any("plugins" in profile.settings for profile in config.profiles.values()):
         named = annotations.in_any_scope(pod.annotations, "profile")
         for name in (*named, profiles.matching(pod, config)):
-            profile = config.profiles.get(annotations.as_configured(name, config.profiles))
+            profile = config.profiles.get(as_configured(name, config.profiles))
             if profile and matches(pod.namespace, profile.namespaces):
                 names.update(profile.settings.get("plugins", ()))
     for requests in annotations.in_any_scope(pod.annotations, "plugins"):
@@ -112,6 +113,8 @@ def with_named(request: Request, cpus: Mask, mems: Mask) -> Request:
     if not cpus:
         return request
     if request.wants not in settings.PINNED:
+        if request.cpu_pool:
+            raise Refusal(f"it has --cpuset-cpus, and is to run in pool {request.cpu_pool} too; drop one")
         return request._replace(named_cpus=cpus, wants=settings.UNTOUCHED)
     if request.size.millicpus != 1000 * cpus.bit_count():
         raise Refusal(
@@ -158,6 +161,8 @@ def _choose(
     if not_reserved and "cpus" not in asked and profile.settings.get("cpus") == settings.RESERVED:
         del chosen["cpus"]
     unmet = _drop_unsupported(chosen, config, runtime, matched=not named and "cpus" not in asked)
+    if "cpu_pool" in chosen:
+        unmet += cpu_pools.join(chosen, config.cpu_pools)
     if "cgroup" in asked:
         keys = {**profile.settings.get("cgroup", {}), **asked["cgroup"].value}
         chosen["cgroup"] = asked["cgroup"]._replace(value=keys)

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from agent.policy import devices, plugins, rlimits, tuning
 from agent.policy.values import Parser, choice, switch, words
+from agent.policy.values import name as any_name
 from agent.topology.machine import MEMORY_TYPES
+
+SUFFIX = ".bayplan"  # of a setting's annotation
 
 EXCLUSIVE = "exclusive"
 ISOLATED = "isolated"
@@ -23,6 +26,8 @@ PREFER_ISOLATED = "prefer-isolated"
 RESTRICTED = "restricted"
 SINGLE_NODE = "single-numa-node"
 STRICT = (RESTRICTED, SINGLE_NODE)
+
+MACHINE, SOCKET, NUMA_NODE, CACHE, DEVICES = LOCALITIES = "machine", "socket", "numa-node", "cache", "devices"
 
 PACKED = "packed"
 WHOLE = "whole"
@@ -43,6 +48,7 @@ class Permission(enum.Enum):
     OWN_REQUEST = enum.auto()  # nothing, as the setting only lays out what the pod has requested
     CPU_ALLOW = enum.auto()  # cpu.allow lists the setting's name
     CPU_POOL = enum.auto()  # cpu.allow lists the value, unless that is exclusive or shared
+    NAMED_POOL = enum.auto()  # the pool is open to the namespace
     CGROUP_KEYS = enum.auto()  # tuning.cgroup_keys lists each file
     OWN_TABLE = enum.auto()  # the table of the same name is open to the namespace, and allows each entry
     DEVICE_POOLS = enum.auto()  # each pool is open to the namespace
@@ -75,6 +81,7 @@ class Row(NamedTuple):
     clashes: tuple[Clash, ...] = ()
     show: Callable[[Any], str] = _plain_text
     copied: bool = True  # to the field of the same name in Tuning or Request; if not, `resolve` works on it
+    can_wait: bool = False  # a running container can still be given it, so the fallback lets one start
 
 
 def memory_types(value: object) -> tuple[str, ...]:
@@ -92,6 +99,16 @@ TABLE: dict[str, Row] = {
         unpinned_values=(SHARED, RESERVED, UNTOUCHED, PREFER_ISOLATED),
         copied=False,
     ),
+    "cpu_pool": Row(
+        any_name,
+        default="",
+        permission=Permission.NAMED_POOL,
+        clashes=(
+            Clash("locality", "each chooses the container's CPUs"),
+            Clash("cpus", "each chooses the container's CPUs", other_values=(RESERVED, UNTOUCHED)),
+        ),
+    ),
+    "locality": Row(choice(*LOCALITIES), default=MACHINE, permission=_OWN_REQUEST, can_wait=True),
     "numa": Row(
         choice("none", "best-effort", RESTRICTED, SINGLE_NODE),
         default="best-effort",
@@ -110,7 +127,11 @@ TABLE: dict[str, Row] = {
             Clash("align", "one scatters CPUs and the other gathers them", ("all",)),
         ),
     ),
-    "prefer": Row(choice("caches", "close-nodes", "devices"), default="caches", permission=_OWN_REQUEST),
+    "prefer": Row(
+        choice("caches", "close-nodes", "devices", "empty-nodes", "far-devices"),
+        default="caches",
+        permission=_OWN_REQUEST,
+    ),
     "align": Row(
         choice("none", "cache", "socket"), default="none", permission=_OWN_REQUEST, needs_pinning=True
     ),
@@ -191,6 +212,18 @@ class Setting(NamedTuple):
     value: Any
     origin: str  # for messages: "annotation KEY" or "profile NAME"
     container_scoped: bool  # it names this one container, which makes it an error if it cannot apply
+
+    @property
+    def is_own_key(self) -> bool:
+        """Whether it comes from an annotation of bayplan's, and not from a profile or a peer's key."""
+        return self.origin.startswith("annotation ") and SUFFIX in self.origin.lower()
+
+    def overrides(self, other: "Setting") -> bool:
+        """An annotation overrides a profile, and a key for one container overrides one for its pod."""
+        own, theirs = (
+            (each.origin.startswith("annotation "), each.container_scoped) for each in (self, other)
+        )
+        return own > theirs
 
 
 def public_name(name: str) -> str:

@@ -47,6 +47,11 @@ def name(value: object) -> str:
     raise ValueError("give a name")
 
 
+def as_configured(name: str, known: Iterable[str]) -> str:
+    """The name of a profile or a pool, in the letter case that the configuration gives it."""
+    return next((each for each in known if each.lower() == name.lower()), name)
+
+
 def lower_name(value: object) -> str:
     """A pattern for namespaces or runtime handlers. Those have no capitals, so it needs none."""
     word = name(value).lower()

@@ -6,7 +6,7 @@ import functools
 import re
 
 from agent.errors import Refusal
-from agent.policy import annotations
+from agent.policy import annotations, settings
 from tests.faults.mutations import mutated
 
 SCOPES = ["", "/pod", "/container.main", "/main"]
@@ -15,6 +15,7 @@ DEVICES = [
     *("/dev/shared/link", "/dev/shared/hop", "/dev/shared/out", "/dev/shared/up/mem", "dev/mem"),
     *("/dev/shared/deep/card", "/dev/shared/../mem", "/dev/shared/./card", "/dev//mem", "/dev/../dev/mem"),
 ]
+_NAMING = "profile.", "device-pools.", "cpu-pool.", "balloon."
 _FORMS = "{}", "{}:/dev/fuse:rwm", "/dev/fuse:{}", "- path: {}"
 _VALUES = [
     *("true", "false", "0", "10us", "performance", "2GHz-3GHz", "fifo:10", "fifo:99", "50%", "max_latency:5"),
@@ -28,7 +29,7 @@ _VALUES = [
     *("{mode: MPOL_INTERLEAVE}", "{mode: MPOL_INTERLEAVE, nodes: allowed-mems}"),
     *("{policy: SCHED_FIFO, priority: 10}", "{policy: SCHED_RR, priority: 99}"),
     *('{"numaTopologyPolicy": "Restricted"}', '{"requiredCPUBindPolicy": "FullPCPUs"}'),
-    *("{reload: {signal: HUP}}", "counted/seats=1"),
+    *("{reload: {signal: HUP}}", "counted/seats=1", "numa"),
 ]
 
 
@@ -63,10 +64,10 @@ def taken():
 def every_ask(spellings):
     """Each key with each value and scope, but only so many `spellings` of one meaning."""
     seen = collections.Counter()
-    for key in sorted(taken(), key=lambda key: not key.endswith(annotations.SUFFIX)):
+    for key in sorted(taken(), key=lambda key: not key.endswith(settings.SUFFIX)):
         for number, (scope, value) in enumerate(taken()[key]):
             # Any text is a name, and one unknown name is as good as another.
-            if key.startswith(("profile.", "device-pools.")) and not value.startswith(("trusted", "gpu")):
+            if key.startswith(_NAMING) and not value.startswith(("trusted", "gpu")):
                 continue
             meaning = repr({name: it.value for name, it in _reading(key + scope, value).items()})
             seen[meaning] += 1

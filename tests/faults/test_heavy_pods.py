@@ -12,7 +12,7 @@ from agent.hooks import protocol
 from agent.hooks.relay import trimming
 from agent.hooks.relay.fallback_reply import Fallback
 from agent.hooks.relay.session import Session
-from agent.policy import annotations, bounded_yaml, peer_keys, resolve
+from agent.policy import annotations, bounded_yaml, peer_keys, resolve, settings
 from agent.workload import Pod
 from tests.engine.conftest import agent, cluster, tunable  # noqa: F401
 from tests.fakes.cluster import Cluster, cpus
@@ -98,7 +98,7 @@ def test_the_fallback_decodes_only_the_annotations_that_it_needs(tmp_path, given
 
 
 def test_the_relay_keeps_every_key_that_the_agent_reads():
-    for marker in (annotations.SUFFIX, *peer_keys.ENDINGS, *peer_keys.BEGINNINGS):
+    for marker in (settings.SUFFIX, *peer_keys.ENDINGS, *peer_keys.BEGINNINGS):
         assert any(word in marker for word in trimming.WORDS), marker
 
 

@@ -41,6 +41,8 @@ ADDED = [
     Added(records.Grant, "unfollowed_resize", "", "why", '"why"'),
     Added(records.NodeState, "open_replies", {}, {"c1": records.PoolCpusets("f/3", "ff")}, '{"c1":"f/3 ff"}'),
     Added(Request, "kept_shared", "", "why", '"why"'),
+    Added(Request, "cpu_pool", "", "batch", '"batch"'),
+    Added(Request, "locality", "machine", "cache", '"cache"'),
     Added(Size, "capped", False, True, "true"),
     Added(Request, "unmet", (), _UNMET, _UNMET_STORED),
     Added(records.Why, "unmet", (), _UNMET, _UNMET_STORED),

@@ -124,7 +124,7 @@ def test_a_workload_of_crios_is_a_profile_that_matches_its_annotation():
 
 UNKNOWN = [
     *(f"{name}.noderesource.dev" for name in ("cdi-devices", "mounts", "io-priority", "network-devices")),
-    *(f"{name}{NRI}/pod" for name in ("cold-start", "unlimited-burstable", "irq-affinity", "cpu-class")),
+    *(f"{name}{NRI}/pod" for name in ("cold-start", "irq-affinity", "cpu-class")),
     *(f"{name}{NRI}" for name in ("scheduling-class", "rdtclass", "blockioclass", "balloon.balloons")),
     f"deny.topologyhints{NRI}/container.app",
     "resource-policy.nri.io/anti-affinity",
