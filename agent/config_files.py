@@ -55,6 +55,16 @@ def check(texts: dict[str, str]) -> Config:
     return config.parse(texts, config.Limits(sysfs.present(root), kernel.nr_open(root)))
 
 
+def check_on_node(texts: dict[str, str]) -> Config:
+    """Also against what can change without an edit. The agent lists that as a problem, and goes on."""
+    loaded = check(texts)
+    if not loaded.cpu_pools:
+        return loaded
+    root, reserved = loaded.paths.host_root, complete(loaded, loaded.paths).cpu.reserved or 0
+    limits = config.Limits(sysfs.present(root), kernel.nr_open(root), sysfs.read(root).isolated, reserved)
+    return config.parse(texts, limits)
+
+
 def load(main: str) -> Config:
     """The configuration as it is on disk now. Raises SetupError if it is wrong."""
     return check(read(main))

@@ -37,6 +37,7 @@ class Reason(StrEnum):
     NO_SHARED_CPUS = auto()
     REQUESTS_DO_NOT_FIT = auto()
     GROUP_WIDENED = auto()
+    POOL_SIZE_WRONG = auto()
     POD_CPUS_MISSING = auto()
     POD_QUOTA_KEPT = auto()
     RESIZE_NOT_FOLLOWED = auto()

@@ -40,6 +40,7 @@ class _Control(v1.ControlBase):
         return report.status(self._engine.view)
 
     async def explain(self, message: v1.ExplainRequest) -> v1.Explanation:
+        self._doors.catch_up()
         self._on_call()
         self._engine.view.refresh()
         await self._restarts.wait()

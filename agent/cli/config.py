@@ -61,7 +61,7 @@ def _check(main: str, candidate: str) -> Result:
         raise SetupError(f"there is no {candidate}; name a TOML file, or none to check the node's own")
     try:
         texts = config_files.read(main, candidate)
-        loaded = config_files.check(texts)
+        loaded = config_files.check_on_node(texts)
     except SetupError as error:
         return Result(False, str(error))
     now = snapshot.take(main)

@@ -92,7 +92,7 @@ def make(main: str, *, try_partition: bool = False) -> Report:
 def _tried_partition(node: facts.NodeFacts, now: snapshot.Snapshot, pools: Pools) -> Finding:
     if node.cgroups != 2:
         return Finding("partition", OK, "not tried, as only cgroup v2 needs one")
-    shared = pools.shared(now.ledger.grants.held)
+    shared = pools.shared(now.ledger.taken)
     if shared.bit_count() < 2:
         return Finding(
             "partition", WARNING, "not tried, as it would take the only shared CPU", "stop a pinned pod"

@@ -55,6 +55,7 @@ class Dispatcher:
     def catch_up(self) -> None:
         if not self.bypassed:
             self._discovery.catch_up()
+            self._engine.maintenance.follow_configuration()
             self.refresh_fallback_file()
 
     def reconcile(self) -> None:

@@ -13,7 +13,7 @@ from agent.hooks import protocol
 from agent.placement import pod_level
 from agent.placement.groups import Plan
 from agent.policy import annotations, peer_keys, settings, tuning
-from agent.policy.config import Config
+from agent.policy.config import Config, Profile
 from agent.problem import Problem, Reason
 from agent.topology import cpulist
 
@@ -50,7 +50,7 @@ class FallbackWriter:
         if view.config is not self._config:
             self._config, self._rules = view.config, json.dumps(_rules(view.config))[1:-1]
             # This copy is for the next boot, when nothing is pinned.
-            after_reboot = {"shared": cpulist.render(view.pools.shared(0)), "pinned": []}
+            after_reboot = {"shared": cpulist.render(view.pools.shared(view.pools.fixed)), "pinned": []}
             self._write(paths.state_dir, after_reboot)
         if not state.synchronized:  # the checkpoint may have been lost, and then the file knows better
             return
@@ -88,12 +88,20 @@ class FallbackWriter:
         self._maintenance.set_door_problem(path, problem)
 
 
+def _can_wait(profile: Profile) -> bool:
+    """Whether a container that starts without the agent can still be given all of it."""
+    return bool(profile.settings) and all(settings.TABLE[name].can_wait for name in profile.settings)
+
+
 def _rules(config: Config) -> dict[str, object]:
     adjust = nri.Adjustment()
     adjustment.to_nri(adjustment.Adjustment(rlimits=config.rlimits.default), adjust)
     strict = [name.lower() for name, profile in config.profiles.items() if profile.settings.get("strict")]
+    waiting_keys = annotations.CAN_WAIT | (set() if config.cpu_pools else {peer_keys.BALLOON_KEY})
     return {
         **({"strict": strict} if strict else {}),
+        "waiting_keys": sorted(waiting_keys),
+        "waiting_profiles": [name.lower() for name, it in config.profiles.items() if _can_wait(it)],
         "pin": config.cpu.pin,
         "essential": config.agent.essential_namespaces,
         "keys": sorted(annotations.KEYS),
@@ -107,6 +115,7 @@ def _rules(config: Config) -> dict[str, object]:
                 "handlers": profile.match.runtime_handlers,
                 "open_to": profile.namespaces,
                 **({"strict": True} if profile.settings.get("strict") else {}),
+                **({"can_wait": True} if _can_wait(profile) else {}),
             }
             for profile in config.profiles.values()
             if profile.match

@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from agent import adjustment
 from agent.adjustment import Adjustment, Notice
-from agent.engine import decide, pending_updates, preflight, refusal_problems, sync, virtual_pods
+from agent.engine import (
+    decide,
+    pending_updates,
+    placement_file,
+    preflight,
+    refusal_problems,
+    sync,
+    virtual_pods,
+)
 from agent.engine.drift import DriftRepair
 from agent.engine.maintenance import Maintenance
 from agent.engine.operations import Operations
@@ -113,13 +121,14 @@ class Engine:
                 check(grant, adjustment.of_grant(grant, update_for(steps.plan, grant), Notice()))
             steps.use_slices_of([grant.pod_cgroup])
             self._drift.find_lost_updates()
-            # A pinned container must not start beside one that has missed an earlier update.
-            updates = self._updates.take(steps.plan, grant.id, repeat=grant.request.pinned)
+            # It must not start beside a container that has missed an earlier update.
+            has_cpus_apart = grant.request.pinned or bool(grant.request.named_pool)
+            updates = self._updates.take(steps.plan, grant.id, repeat=has_cpus_apart)
             changes = steps.commit()
         steps.applier.widen_pod_cpusets(steps.plan, [grant])
         steps.apply(changes)
         others = self._updates_for_reply(updates, grant.id)
-        tell = can_edit_spec and environment.config.agent.tell_containers
+        tell = can_edit_spec and placement_file.is_told(grant, environment.config)
         notice = steps.placement_files.open(steps.plan, self._ledger, grant) if tell else Notice()
         own = update_for(steps.plan, grant)
         return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
@@ -184,7 +193,8 @@ class Engine:
             before = sync.known(steps, container, now)
             self._drift.find_lost_updates()
             resized = before and self._resize(before, container, wanted, has_passed=has_passed)
-            grant = resized or before
+            steps.settle()
+            grant = before and self._ledger.grants.rows[before.id]
             is_retry = bool(before and before.before_resize)
             own = self._own_update(grant, wanted, is_retry=is_retry) if grant else []
             grew = bool(before and resized and resized.cpus & ~before.cpus)
@@ -254,6 +264,7 @@ class Engine:
         with steps.begin() as now:
             was_short = not cpu_requests.fit(self._environment.pools, self._ledger)
             lifecycle.stop(self._ledger, container_id, now)
+            steps.settle()
             self._drift.find_lost_updates()
             # The CPUs that it frees may replace another container's offline ones, which changes the updates.
             postponed = steps.has_cpus_to_replace

@@ -10,7 +10,16 @@ from agent.cgroups import paths
 from agent.engine import memory_check, pending_updates, pod_totals, preflight, virtual_pods
 from agent.environment import Environment
 from agent.errors import Refusal
-from agent.placement import gpu_nodes, lifecycle, operator_tuning, pod_level, shortage, strict
+from agent.placement import (
+    gpu_nodes,
+    lifecycle,
+    operator_tuning,
+    placing,
+    pod_cpus,
+    pod_level,
+    shortage,
+    strict,
+)
 from agent.placement.ledger import Ledger
 from agent.placement.records import Grant, RestartClaim
 from agent.plugins.manager import PluginManager
@@ -115,9 +124,7 @@ def pod_resize(environment: Environment, ledger: Ledger, pod: Pod) -> None:
     _unpin_unasked(environment, ledger, pod)
     measured = memory_check.for_moves(environment, ledger, members)
     with pending_updates.marking_moves(ledger):
-        lifecycle.resize_pod(
-            measured, ledger, pod.uid, pod.total, partial(_check_growth, environment, ledger)
-        )
+        pod_cpus.resize(measured, ledger, pod.uid, pod.total, partial(_check_growth, environment, ledger))
 
 
 def _check_growth(environment: Environment, ledger: Ledger, before: Grant, after: Grant) -> None:
@@ -155,7 +162,7 @@ def past_resize(environment: Environment, ledger: Ledger, container: Container, 
         cause = f"it was resized unseen, and stays shared: {refusal}"
         resized = grant._replace(request=request.demoted(cause) if request.pinned else request)
         resized = shortage.charged_for(resized, size)
-    lifecycle.record(ledger, resized._replace(before_resize=None, unfollowed_resize=""))
+    placing.record(ledger, resized._replace(before_resize=None, unfollowed_resize=""))
 
 
 def unseen_resize(environment: Environment, ledger: Ledger, container: Container, size: Size) -> None:

@@ -5,7 +5,7 @@ a store nor a `HostWriter`, so it can change nothing. Resource plugins are not a
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agent import config_files
@@ -19,6 +19,7 @@ from agent.placement.records import STARTED, Grant
 from agent.policy import resolve
 from agent.policy.config import Config
 from agent.policy.request import Request
+from agent.policy.settings import SHARED
 from agent.topology.cpulist import Mask
 from agent.workload import Container, Runtime
 
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     pools: Pools
     shared: Mask  # before any restart
     predictions: list[Prediction]
+    named_pools: Mapping[str, Mask]  # before any restart
 
 
 class DryRun:
@@ -74,10 +76,12 @@ class DryRun:
         """Each call starts from the containers as they run now."""
         environment, ledger = self._environment_for(config), copy.deepcopy(self._ledger)
         pools, predictions = environment.pools, []
-        plan = self._ledger.plan(pools)
+        lifecycle.settle(pools, ledger)
+        ledger.accept()
+        plan, grants = ledger.plan(pools), dict(ledger.grants.rows)
         for container in self.containers:
             grant = self._ledger.grants.rows.get(container.id) if container.running else None
-            cpuset = plan.cpuset(grant) if grant else 0
+            cpuset = plan.cpuset(grants[grant.id]) if grant else 0
             try:
                 request = decide.request_of(environment, ledger, container)
                 if grant:  # one that has ended may be an init container, whose CPUs have gone to the next
@@ -88,7 +92,7 @@ class DryRun:
             except Refusal as refusal:
                 ledger.roll_back()
                 predictions.append(Prediction(container, grant, cpuset, None, str(refusal)))
-        return Outcome(pools, pools.shared(self._ledger.grants.held), predictions)
+        return Outcome(pools, plan.cpusets[SHARED], predictions, plan.named)
 
     def _environment_for(self, config: Config) -> Environment:
         source = config_files.Fixed(config_files.complete(config, self._paths))

@@ -24,7 +24,7 @@ from agent.host import (
 from agent.host.attributes import Kind, Outcome
 from agent.host.writer import HostWriter
 from agent.placement import own_cpus
-from agent.placement.groups import Plan
+from agent.placement.groups import Plan, TunedPool
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
@@ -62,6 +62,7 @@ class HostTuner:
         self._failing: dict[str, str] = {}
         self._failing_settings: set[tuple[str, str]] = set()  # each with its container's id
         self._verify = self._had_tuned = False
+        self._tuned_pools: list[TunedPool] = []
 
     def apply(self, plan: Plan, ledger: Ledger, *, verify: bool = False) -> None:
         """`verify` also looks at what should be right already."""
@@ -72,9 +73,11 @@ class HostTuner:
             self._confine_virtual_pods(plan, ledger)
             self._set_quotas(ledger)
         tuned = [grant for grant in ledger.grants.pinned.values() if grant.tuning != tuning.NONE]
-        if tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
+        self._tuned_pools = plan.tuned_pools()
+        any_tuned = bool(tuned or self._tuned_pools)
+        if any_tuned or self._had_tuned or self._verify or self._undo.kinds - _KINDS_WITHOUT_TUNING:
             self._tune(plan.pools, ledger, tuned)
-        self._had_tuned = bool(tuned)
+        self._had_tuned = any_tuned
         for key, why in self._failing.items() - self.failures.items():
             log.error("%s", failure_as_problem(ledger, key, why).sentence)
         self.failures = self._failing
@@ -187,7 +190,7 @@ class HostTuner:
         spared |= {paths.kubepods(g.cgroup) or paths.lineage(g.cgroup)[0] for g in pinned if g.cgroup}
         self._attempt(lambda: shield.narrow(tree, writer, kind, online, shielded, spared), affected.values())
         if tree.version == 2:
-            shared, free = pools.shared(ledger.grants.held), self._free_of_work or 0
+            shared, free = pools.shared(ledger.taken), self._free_of_work or 0
             change = partial(partitions.converge, tree, writer, wanted, shared, crios, free)
             self._attempt(change, (), affected)
 
@@ -239,11 +242,12 @@ class HostTuner:
         root, grants = self._tree.host_root, ledger.grants.pinned.values()
         steering = [grant for grant in grants if grant.request.tuned.interrupts != tuning.ON]
         banned = cpulist.union(own_cpus.free_of_interrupts(pools, grant) for grant in steering)
+        banned |= cpulist.union(it.cpus for it in self._tuned_pools if it.tuning.interrupts != tuning.ON)
         target = own_cpus.for_host_work(pools, ledger) if banned else 0
         # bayplan's list overrides the one that CRI-O keeps, so it has to cover CRI-O's containers too.
         spared = cpulist.union(own_cpus.free_of_interrupts(pools, grant) for grant in grants) if banned else 0
         affected = [(grant, "interrupts") for grant in steering]
-        text = irqbalance.environment(root, spared) if spared else ""
+        text = irqbalance.environment(root, spared | banned) if banned else ""
         self._keep_for_systemd(_IRQBALANCE, systemd.IRQBALANCE_FILE, text, affected)
 
         def steer() -> Outcome:
@@ -257,11 +261,12 @@ class HostTuner:
 
     def _move_kernel_work(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
         banned = cpulist.union(grant.cpus for grant in grants)
+        banned |= cpulist.union(it.cpus for it in self._tuned_pools if not it.tuning.kernel_work)
         if banned == self._free_of_work and not self._verify:  # there may be hundreds of queues
             return
         self._free_of_work, self._threads_moved = banned, None
         writer, root, online = self._writer, self._tree.host_root, pools.machine.online
-        shared, fallback = pools.shared(ledger.grants.held), own_cpus.for_host_work(pools, ledger)
+        shared, fallback = pools.shared(ledger.taken), own_cpus.for_host_work(pools, ledger)
         fallback = fallback & ~pools.machine.tickless or fallback  # which the kernel drops from an RPS mask
         affected = [(grant, "kernel_work") for grant in grants]
         self._attempt(lambda: Outcome({}, workqueues.keep_off(writer, root, banned, shared)), affected)
@@ -270,7 +275,7 @@ class HostTuner:
 
     def _move_kernel_threads(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
         """There may be thousands, so only if something has changed for them."""
-        if not (grants or kernel_threads.KIND in self._undo.kinds):
+        if not (self._free_of_work or kernel_threads.KIND in self._undo.kinds):
             return
         tree, root, machine = self._tree, self._tree.host_root, pools.machine
         withheld = shield.kept_from_root_threads(tree, machine.online)
@@ -278,9 +283,9 @@ class HostTuner:
             return
         self._threads_moved = withheld
         cpus = kernel_threads.Cpus(
-            banned=cpulist.union(grant.cpus for grant in grants),
+            banned=self._free_of_work or 0,
             fallback=own_cpus.for_host_work(pools, ledger),
-            shared=pools.shared(ledger.grants.held),
+            shared=pools.shared(ledger.taken),
             offline=kernel.possible_cpus(root) & ~machine.online,
             withheld=withheld,
             nodes=tuple(node.cpus for node in machine.nodes.values()),
@@ -302,6 +307,14 @@ class HostTuner:
             values = power.wanted(self._tree.host_root, grant.tuning, running, online)
             for path, (name, value) in values.items():
                 wanted[path], affected[path] = value, (grant, name)
+        for pool in self._tuned_pools:
+            # A pool may have grown onto a CPU that shares its clock with one outside.
+            if found := power.obstacle(self._tree.host_root, pool.tuning, pool.cpus):
+                name = settings.public_name(found[0])
+                self._failing[f"pool {pool.name}"] = f"{name} cannot be set for pool {pool.name}: {found[1]}"
+            else:
+                values = power.wanted(self._tree.host_root, pool.tuning, pool.cpus, pool.cpus)
+                wanted |= {path: value for path, (_, value) in values.items()}
         self._attempt(self._keep(power.KIND, wanted), (), affected)
 
     def _keep_for_systemd(self, kind: Kind, name: str, text: str, affected: Iterable[Affected] = ()) -> None:

@@ -32,6 +32,11 @@ class Maintenance:
         """Within the block, the configuration's files are not looked at again."""
         return self._environment.source.unchanged()
 
+    def follow_configuration(self) -> None:
+        """Has named pools and local containers follow an edit now, and not only at the next event."""
+        self._environment.refresh()
+        self._steps.follow_configuration()
+
     def check_host(self) -> None:
         """Reads back all that bayplan has set on the host, and sets again what differs.
 

@@ -21,6 +21,7 @@ from agent.placement import gpu_nodes, groups
 from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.records import PROVISIONAL, Grant, PoolCpusets
+from agent.policy.settings import SHARED
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 from agent.workload import Container
@@ -95,13 +96,18 @@ def _note_change(ledger: Ledger, old: Grant, new: Grant, *, is_own: bool) -> Non
     if is_own:  # if its resize fails, it must not stay on CPUs that it has given up, a pool's included
         leaves_pool = new.placement.is_exclusive and not old.placement.is_exclusive
         moved = new.before_resize is not None and (
-            leaves_pool or bool(old.exclusive_cpus & ~new.exclusive_cpus)
+            leaves_pool or bool(old.exclusive_cpus & ~new.exclusive_cpus) or _has_other_part(old, new)
         )
     else:
         moved = groups.group_of(old).location != groups.group_of(new).location
-        moved |= old.unthrottled != new.unthrottled
+        moved |= old.unthrottled != new.unthrottled or _has_other_part(old, new)
     if moved:
         mark(ledger, [new.id])
+
+
+def _has_other_part(old: Grant, new: Grant) -> bool:
+    """Of the CPUs that containers share: another pool, or another unit."""
+    return groups.requests_on(old) != groups.requests_on(new)
 
 
 class UpdateTracker:
@@ -163,7 +169,7 @@ class UpdateTracker:
 
     def mark_widened(self, earlier: Plan, plan: Plan) -> None:
         """Any event may make a group leave its NUMA nodes or return to them, while its pool stays."""
-        if plan.widened != earlier.widened and plan.pool_cpusets == earlier.pool_cpusets:
+        if plan.widened != earlier.widened and plan.cpusets[SHARED] == earlier.cpusets[SHARED]:
             changed = (plan.widened ^ earlier.widened) & earlier.groups.keys()
             own_groups = self._grants.container_groups
             mark(self._ledger, [key for key, group in own_groups.items() if group.key in changed])
@@ -225,35 +231,39 @@ class UpdateTracker:
     def _keeping_cpusets(self) -> list[str]:
         return [key for pod in self._grants.virtual.values() for key, g in pod.items() if g.keeps_cpuset]
 
-    def _moved(self, plan: Plan, had: PoolCpusets, below_slice: bool) -> list[str]:
-        """The keys of the groups that follow a pool, and list other CPUs now than with `had`."""
-        pools = groups.changed_pools(had, plan.pool_cpusets, below_slices=below_slice)
-        if not pools:
-            return []
-        moved = [key for key, group in plan.groups.items() if group.follows_pool and group.pool in pools]
-        earlier = self.earlier
-        if below_slice or not earlier or earlier.pool_cpusets != had or earlier.slices != plan.slices:
-            return moved
-        # A group that stays on some NUMA nodes is not moved by a change on the others.
-        return [key for key in moved if earlier.cpusets.get(key) != plan.cpusets[key]]
+    def _has_moved(self, plan: Plan, member: Grant, had: PoolCpusets, pools: set[str]) -> bool:
+        """Whether its group lists other CPUs now than with `had`, since when these `pools` have changed."""
+        group, earlier = plan.group(member), self.earlier
+        has_lost_pool = group.pool not in plan.cpusets
+        if not (group.follows_pool and (group.pool in pools or (has_lost_pool and SHARED in pools))):
+            return False
+        if not earlier or earlier.pool_cpusets != had or earlier.slices != plan.slices:
+            return True
+        # A group that stays on some NUMA nodes or on a unit is not moved by a change elsewhere.
+        return earlier.group(member).key != group.key or earlier.listed(member) != plan.listed(member)
 
     def _for_members(
         self, plan: Plan, skip: Collection[str], *, repeat: bool = False
     ) -> list[ContainerUpdate]:
         """One update for each set of containers that follow a pool and get the same new cpuset."""
-        skip = {*skip, *self._keeping_cpusets()}
-        state = self._ledger.node_state
+        state, rows = self._ledger.node_state, self._grants.rows
         # While a reply may have been thrown away, containers may have what was sent before it.
         doubted = state.open_replies.values() if repeat else ()
-        moved: dict[bool, set[str]] = {False: set(), True: set()}  # by whether they are below a slice
-        for had in state.sent, *doubted:
+        # By whether they are below a slice, what containers may have, and the pools that differ from that.
+        changed: dict[bool, list[tuple[PoolCpusets, set[str]]]] = {False: [], True: []}
+        for had in {state.sent, *doubted}:
             for below_slice in (False, True) if plan.slices else (False,):
-                moved[below_slice].update(self._moved(plan, had, below_slice))
+                if pools := groups.changed_pools(had, plan.pool_cpusets, below_slices=below_slice):
+                    changed[below_slice].append((had, pools))
+        if not any(changed.values()):
+            return []
+        skip = {*skip, *self._keeping_cpusets()}
         alike: defaultdict[object, list[str]] = defaultdict(list)
         for (slice_name, group_key, moves_directly), ids in self._grants.members.items():
-            below_slice = slice_name in plan.slices
-            if group_key in moved[below_slice]:
+            below_slice, first = slice_name in plan.slices, next(iter(ids))
+            if group_key in plan.groups and not plan.groups[group_key].follows_pool:
+                continue
+            if any(self._has_moved(plan, rows[first], *each) for each in changed[below_slice]):
                 wanted = ids if ids.keys().isdisjoint(skip) else itertools.filterfalse(skip.__contains__, ids)
                 alike[group_key, below_slice, moves_directly] += wanted
-        rows = self._grants.rows
         return [ContainerUpdate(ids, listed_cpus(plan, rows[ids[0]])) for ids in alike.values() if ids]

@@ -13,13 +13,17 @@ from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
+from agent.policy.config import Config
+from agent.policy.settings import SHARED
 from agent.policy.tuning import HOUSEKEEPING
+from agent.state.transaction import Changes
 from agent.topology import cpulist
 from agent.topology.cpulist import render
 from agent.workload import PLACEMENT_MOUNT
 
 _MOUNT_OPTIONS = ("bind", "ro", "nosuid", "nodev", "noexec")
 FILE = "placement.json"
+_OF_POOL = "pool="  # how the name of a named pool's folder begins
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,23 @@ class PlacementInfo(NamedTuple):
     shared_cpus: str
     memory_nodes: str
     devices: list[str]
-    exec_cpus: str | None = None  # only for a container that asks
+    # Only for a container that has the setting:
+    exec_cpus: str | None = None
+    cpu_pool: str | None = None
+    locality: str | None = None
+
+
+def is_told(grant: Grant, config: Config) -> bool:
+    """Where `locality` is a node's default, each pin would have a file to write for each container."""
+    request = grant.request
+    profile = config.profiles.get(request.profile)
+    is_default = profile and profile.match and request.origins.get("locality", "").startswith("profile ")
+    shares_a_part = request.named_pool or (request.is_local and not is_default)
+    return config.agent.tell_containers and bool(_has_own(grant) or shares_a_part)
+
+
+def _has_own(grant: Grant) -> bool:
+    return bool(grant.placement.holds_any or grant.placement.pod_cpus or grant.request.subscribed)
 
 
 def _entries(info: PlacementInfo) -> list[tuple[str, str | list[str]]]:
@@ -45,9 +65,10 @@ def compose(plan: Plan, ledger: Ledger, grant: Grant) -> PlacementInfo:
     devices = [device.path for device in grant.devices]
     avoided = own_cpus.free_of_exec(plan.pools, ledger, grant)
     for_exec = render((cpus | grant.crio_shared_cpus) & ~avoided) if avoided else None
-    return PlacementInfo(
-        grant.request.pool, render(own), render(shared), render(grant.placement.mems), devices, for_exec
-    )
+    request = grant.request
+    info = PlacementInfo(request.pool, render(own), render(shared), render(grant.placement.mems), devices)
+    locality = request.locality if request.is_local else None
+    return info._replace(exec_cpus=for_exec, cpu_pool=request.named_pool or None, locality=locality)
 
 
 def _for_tuning(pools: Pools, grant: Grant, info: PlacementInfo) -> dict[str, str]:
@@ -65,8 +86,20 @@ def _for_tuning(pools: Pools, grant: Grant, info: PlacementInfo) -> dict[str, st
     return variables
 
 
+def _is_plain_member(grant: Grant) -> bool:
+    """Whether its file would be like those of its pool's other members, for as long as it runs."""
+    request = grant.request
+    return bool(request.cpu_pool) and request.wants == SHARED and not (_has_own(grant) or grant.devices)
+
+
 def _name(grant: Grant) -> str:
-    return grant.container_key.replace("/", "_")
+    if _is_plain_member(grant):
+        return _OF_POOL + grant.request.cpu_pool
+    return _folder_of(grant.container_key)
+
+
+def _folder_of(container_key: str) -> str:
+    return container_key.replace("/", "_")
 
 
 def _make_folder(path: str) -> bool:
@@ -82,7 +115,8 @@ class PlacementFiles:
     """A folder is mounted rather than the file, so that the file can be replaced in one step.
 
     It belongs to the container's key, and stays while that has a claim: a container that was presumed gone
-    may yet start, and needs the source of its mount.
+    may yet start, and needs the source of its mount. The plain members of a named pool have one folder
+    together, so that a pool grows at the same cost however many it has.
     """
 
     def __init__(self, run_dir: str) -> None:
@@ -91,16 +125,14 @@ class PlacementFiles:
         self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
 
     def open(self, plan: Plan, ledger: Ledger, grant: Grant) -> Notice:
-        if not (grant.placement.holds_any or grant.placement.pod_cpus or grant.request.subscribed):
-            return Notice()
         info, name = compose(plan, ledger, grant), _name(grant)
         variables = {
             f"BAYPLAN_{key.upper()}": value if isinstance(value, str) else ",".join(value)
             for key, value in _entries(info)
         }
         variables |= _for_tuning(plan.pools, grant, info)
-        self._written[name] = None
-        if not grant.placement.holds_any:
+        self._written[name] = self._written.get(name) if _is_plain_member(grant) else None
+        if not (grant.placement.holds_any or grant.request.named_pool):
             self._awaited[name] = time.monotonic() + lifecycle.PROVISIONAL_SECONDS
         if not self._write(name, info):
             return Notice(variables)
@@ -108,16 +140,37 @@ class PlacementFiles:
         return Notice(variables, BindMount(f"{self._root}/{name}", PLACEMENT_MOUNT, _MOUNT_OPTIONS))
 
     def refresh(self, plan: Plan, ledger: Ledger) -> None:
-        if not self._written or not ledger.node_state.synchronized:
+        for name in list(self._written) if ledger.node_state.synchronized else ():
+            if name.startswith(_OF_POOL):
+                self._refresh_pool(plan, ledger, name)
+            else:  # a container's name has no underscore
+                self._refresh_container(plan, ledger, "/".join(name.rsplit("_", 1)))
+
+    def refresh_changed(self, plan: Plan, ledger: Ledger, changes: Changes) -> None:
+        """For a commit that has left the plan as it was."""
+        if not (self._written and ledger.node_state.synchronized):
             return
-        for name in list(self._written):
-            container_key = "/".join(name.rsplit("_", 1))  # a container's name has no underscore
-            if grant := ledger.grants.by_container_key.get(container_key):
-                self._write(name, compose(plan, ledger, grant))
-                if grant.phase == STARTED:
-                    self.note_start(grant)
-            elif container_key not in ledger.claims.rows and self._awaited.get(name, 0) < time.monotonic():
-                self._remove(name)
+        keys = {grant.container_key for pair in changes.grants for grant in pair if grant}
+        for key in keys.union(changes.claims):
+            if _folder_of(key) in self._written:
+                self._refresh_container(plan, ledger, key)
+
+    def _refresh_container(self, plan: Plan, ledger: Ledger, container_key: str) -> None:
+        name = _folder_of(container_key)
+        if grant := ledger.grants.by_container_key.get(container_key):
+            self._write(name, compose(plan, ledger, grant))
+            if grant.phase == STARTED:
+                self.note_start(grant)
+        elif container_key not in ledger.claims.rows and self._awaited.get(name, 0) < time.monotonic():
+            self._remove(name)
+
+    def _refresh_pool(self, plan: Plan, ledger: Ledger, name: str) -> None:
+        pool = name.removeprefix(_OF_POOL)
+        members = ledger.grants.by_named_pool.get(pool, {})
+        if member := next(filter(_is_plain_member, members.values()), None):
+            self._write(name, compose(plan, ledger, member))
+        elif not members and pool not in plan.pools.named:
+            self._remove(name)
 
     def note_start(self, grant: Grant) -> None:
         self._awaited.pop(_name(grant), None)

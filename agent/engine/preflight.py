@@ -12,6 +12,7 @@ from agent.placement import own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.records import STARTED, Grant
 from agent.policy import settings, tuning
+from agent.policy.tuning import Tuning
 
 _VIRTUAL = "its runtime handler is virtual, so its workload is not in its cgroup; drop the setting"
 _ONE_CORE = "housekeeping takes one core, and it has no other; request more CPUs"
@@ -23,11 +24,14 @@ def check(environment: Environment, ledger: Ledger, grant: Grant) -> None:
     found = _for_keys(environment.tree, grant) if grant.request.cgroup_keys else None
     if not found and grant.cpus and grant.tuning != tuning.NONE:
         found = _for_tuning(environment, ledger, grant)
+    if not found and grant.request.named_pool:
+        found = _for_pool(environment, ledger, grant.request.named_pool)
     if not found and exec_cpus.asks(grant) and (why := _for_exec(environment, ledger, grant)):
         found = "exec_cpus", why
     if found:
         name, why = found
-        origin = grant.request.origins.get(name, "its request")
+        pool = grant.request.named_pool
+        origin = grant.request.origins.get(name, f"pool {pool}" if pool else "its request")
         origin = "`bayplan tune`" if name in grant.set_by_operator else origin
         raise Refusal(f"{settings.public_name(name)} ({origin}) is not possible: {why}")
 
@@ -56,6 +60,21 @@ def _for_keys(tree: Tree, grant: Grant) -> tuple[str, str] | None:
     return None
 
 
+def _for_pool(environment: Environment, ledger: Ledger, name: str) -> tuple[str, str] | None:
+    """Only where the member changes its pool: as the first, or since the pool grows for it."""
+    row = ledger.named_pools.rows.get(name)
+    if row is None or name not in ledger.named_pools.before:
+        return None
+    root, cpus = environment.tree.host_root, ledger.named_pools.cpus(name)
+    return _for_interrupts(root, row.tuning) or power.obstacle(root, row.tuning, cpus)
+
+
+def _for_interrupts(root: str, asked: Tuning) -> tuple[str, str] | None:
+    if asked.interrupts != tuning.ON and not os.path.exists(path := interrupts.default_file(root)):
+        return "interrupts", f"this node has no {path}; drop the setting"
+    return None
+
+
 def _for_exec(environment: Environment, ledger: Ledger, grant: Grant) -> str:
     if grant.virtual:
         return _VIRTUAL
@@ -77,8 +96,8 @@ def _for_tuning(environment: Environment, ledger: Ledger, grant: Grant) -> tuple
     unbalanced = 0 if asked.load_balancing else own_cpus.running(pools, grant) & ~pools.machine.isolated
     if unbalanced and tree.version == 2 and not partitions.available(tree, grant.cgroup):
         return "load_balancing", partitions.UNAVAILABLE
-    if asked.interrupts != tuning.ON and not os.path.exists(path := interrupts.default_file(tree.host_root)):
-        return "interrupts", f"this node has no {path}; drop the setting"
+    if found := _for_interrupts(tree.host_root, asked):
+        return found
     if asked.interrupts == tuning.HOUSEKEEPING and not own_cpus.free_of_interrupts(pools, grant):
         return "interrupts", _ONE_CORE
     if found := power.obstacle(tree.host_root, asked, grant.cpus & pools.machine.online):

@@ -17,7 +17,7 @@ from agent.engine.host_tuning import failure_as_problem
 from agent.engine.steps import Steps
 from agent.hooks import bypass
 from agent.host import conflicts, runtime_marks
-from agent.placement import cpu_requests, hotplug, operator_moves, pod_level
+from agent.placement import cpu_requests, hotplug, local_containers, named_pools, operator_moves, pod_level
 from agent.placement.records import STARTED
 from agent.plugins import health
 from agent.plugins.manager import PluginManager
@@ -52,6 +52,8 @@ def problems(steps: Steps, plugins: PluginManager) -> list[Problem]:
         *_unmet(steps),
         *hotplug.problems(pools, ledger),
         *cpu_requests.problems(pools, ledger),
+        *named_pools.problems(pools, ledger),
+        *local_containers.problems(pools, ledger),
         *pod_level.problems(pools, ledger),
         *(resizes.problems(environment.tree, ledger) if environment.applies else ()),
         *operator_moves.problems(pools, ledger),

@@ -70,6 +70,7 @@ class Steps:
             self._follow_hotplug()
             grants = self.ledger.grants
             self._note_restored((*grants.provisional.values(), *grants.pinned.values()))
+            self.follow_configuration()
         with self.store.transaction():
             if self.ledger.node_state.boot == self.environment.boot:  # each boot has a clock of its own
                 lifecycle.expire(self.ledger, now)
@@ -77,8 +78,14 @@ class Steps:
                 self.ledger.note(slices=())
             yield now
 
+    def settle(self) -> None:
+        """In a transaction. A commit does this too, but an event that sends updates needs it before those."""
+        pending_updates.mark(self.ledger, lifecycle.settle(self.environment.pools, self.ledger))
+
     def commit(self, *, may_refuse: bool = True) -> Changes:
         if self.ledger.has_changes:
+            if self._is_current:
+                self.settle()
             self.updates.note_failed_replies()
             self.updates.mark_widened(self._applied, self.plan)
         changes = self.store.commit(may_refuse=may_refuse)
@@ -94,9 +101,10 @@ class Steps:
         other_writes = plan is not earlier and plan.asks_other_host_writes(earlier)
         if other_writes or self._moves_virtual_pod(changes, plan_changed=plan is not earlier):
             self.write_host()
-        subscriber_ended = any(old and not new and old.request.subscribed for old, new in changes.grants)
-        if plan is not earlier or changes.claims or subscriber_ended:
+        if plan is not earlier:
             self.placement_files.refresh(self.plan, self.ledger)
+        else:
+            self.placement_files.refresh_changed(self.plan, self.ledger, changes)
 
     def _moves_virtual_pod(self, changes: Changes, *, plan_changed: bool) -> bool:
         """Its cpuset depends on which containers it has, and the plan has no row for a shared one."""
@@ -217,6 +225,15 @@ class Steps:
             self.applier.widen_pod_cpusets(self.plan, self.ledger.grants.rows.values())
         if pools.machine.online != self._online_of_host:
             self.check_host()
+
+    def follow_configuration(self) -> None:
+        """In a transaction of its own, since the pools have changed whether or not the event is refused."""
+        if self.ledger.is_settled(self.environment.pools) or not self._is_current:
+            return
+        with self.store.transaction():
+            self.settle()
+            changes = self.commit()
+        self.apply(changes)
 
     def _repair_grants(self) -> None:
         """In a transaction of its own, so that neither it nor the event that follows can undo the other."""

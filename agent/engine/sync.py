@@ -47,6 +47,7 @@ def synchronize_all(
     listed = _adopt_unknown(steps, pods, containers, now)
     virtual_pods.note_by_kernel(steps.environment.tree, ledger, ledger.grants.pinned.values())
     _replace_offline_cpus(steps)
+    steps.settle()
     plan, updates = steps.plan, []
     for container in listed:
         grant = rows[container.id]
@@ -71,6 +72,7 @@ def adopt_some(steps: Steps, containers: Sequence[Container], now: float) -> lis
             lifecycle.advance(ledger, grant, STARTED)
     listed = _adopt_unknown(steps, [container.pod for container in containers], containers, now)
     _replace_offline_cpus(steps)
+    steps.settle()
     plan, updates = steps.plan, []
     for container in listed:
         grant = rows[container.id]
@@ -115,7 +117,7 @@ def adopt(
         request = _with_hidden_pages(environment, ledger, container, request, requests)
         own = crio_shared.with_own_cpus(environment, container, request)
         requests.append((own, request._replace(picks=picks)))
-    needs_pool = any(request.plus_shared or not request.smt for request in asked)
+    needs_pool = environment.pools.named or any(request.plus_shared or not request.smt for request in asked)
     adoption.adopt(
         environment.pools, ledger, requests, sharing, now, _last_pool(environment) if needs_pool else 0
     )
@@ -131,6 +133,8 @@ def adopt(
     pending_updates.mark(ledger, [each.id for each in found if _is_left_bound(environment, ledger, each)])
     for grant in memory_check.recharged(environment, [ledger.grants.rows[each.id] for each in found]):
         ledger.grants.put(grant.id, grant)
+    moved = lifecycle.settle(environment.pools, ledger)
+    pending_updates.mark(ledger, set(moved).difference(each.id for each in found))
 
 
 def _is_left_bound(environment: Environment, ledger: Ledger, found: Container) -> bool:

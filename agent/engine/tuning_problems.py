@@ -15,6 +15,7 @@ from agent.placement.records import STARTED, Grant
 from agent.policy import settings, tuning
 from agent.policy.values import listed
 from agent.problem import Problem, Reason
+from agent.topology.cpulist import Mask
 
 _MOST_NAMED = 8
 
@@ -32,21 +33,35 @@ def problems(steps: Steps) -> Iterator[Problem]:
             continue
         yield from _not_in_effect(tree, pools, grant, has_failed=grant.id in applier.failures)
         yield from _shared_clock(tree, pools, grant)
-        refused = _staying(tree, pools, grant, applier.unmoved_interrupts, by_kernel=False)
-        if refused:
-            causes = listed(sorted({os.strerror(applier.unmoved_interrupts[it]) for it in refused}), "and")
-            yield Problem(
-                Reason.INTERRUPT_NOT_MOVED,
-                f"the kernel does not move {_named(tree, refused)} off its CPUs: {causes}",
-                "give the host more CPUs or the device fewer queues, or see the device's driver",
-                grant.label,
-            )
+        yield from _unmoved_interrupts(steps, _free_of_interrupts(pools, grant), "its CPUs", grant.label)
+    for pool in steps.plan.tuned_pools():
+        if pool.tuning.interrupts != tuning.ON:
+            yield from _unmoved_interrupts(steps, pool.cpus, f"the CPUs of pool {pool.name}")
+
+
+def _free_of_interrupts(pools: Pools, grant: Grant) -> Mask:
+    """Without those that CRI-O keeps free."""
+    return 0 if grant.request.tuned.interrupts == tuning.ON else own_cpus.free_of_interrupts(pools, grant)
+
+
+def _unmoved_interrupts(steps: Steps, cpus: Mask, whose: str, container: str = "") -> Iterator[Problem]:
+    tree, unmoved = steps.environment.tree, steps.applier.unmoved_interrupts
+    if refused := _staying(tree, cpus, unmoved, by_kernel=False):
+        causes = listed(sorted({os.strerror(unmoved[it]) for it in refused}), "and")
+        yield Problem(
+            Reason.INTERRUPT_NOT_MOVED,
+            f"the kernel does not move {_named(tree, refused)} off {whose}: {causes}",
+            "give the host more CPUs or the device fewer queues, or see the device's driver",
+            container,
+        )
 
 
 def about_managed_interrupts(steps: Steps, grant: Grant) -> str:
     """A sentence on those that nobody may move. Most nodes have some, so they are not a problem."""
     tree, pools = steps.environment.tree, steps.environment.pools
-    managed = _staying(tree, pools, grant, steps.applier.unmoved_interrupts, by_kernel=True)
+    managed = _staying(
+        tree, _free_of_interrupts(pools, grant), steps.applier.unmoved_interrupts, by_kernel=True
+    )
     if not managed:
         return ""
     return (
@@ -101,12 +116,9 @@ def _shared_clock(tree: Tree, pools: Pools, grant: Grant) -> Iterator[Problem]:
         yield Problem(Reason.LAYOUT_BROKEN, message, container=grant.label)
 
 
-def _staying(
-    tree: Tree, pools: Pools, grant: Grant, unmoved: Mapping[int, int], *, by_kernel: bool
-) -> list[int]:
-    if grant.request.tuned.interrupts == tuning.ON:
+def _staying(tree: Tree, cpus: Mask, unmoved: Mapping[int, int], *, by_kernel: bool) -> list[int]:
+    if not cpus:
         return []
-    cpus = own_cpus.free_of_interrupts(pools, grant)
     return [
         number
         for number, code in sorted(unmoved.items())

@@ -81,7 +81,7 @@ def wanted(tree: Tree, plan: Plan, ledger: Ledger, name: str, in_force: Mapping[
             if each == cgroup or path in in_force or tree.mask(each, name):
                 values[path] = mask
     # Cgroup v1 does not take the original list back once one of its CPUs has been offline.
-    if name == CPUS and (plan.off_slices or tree.version == 1):
+    if name == CPUS and (plan.off_slices or plan.named or tree.version == 1):
         idle = _without_containers(tree, ledger, [path for path in in_force if path not in values])
         for path in sorted(idle, key=len):
             values[path] = _within_parent(tree, path, plan.cpusets[SHARED], values)
@@ -148,7 +148,11 @@ def problems(tree: Tree, plan: Plan, ledger: Ledger) -> Iterator[Problem]:
             has = cpulist.named("CPU", listed) if listed else "any CPU"
             message = f"its pod's cpuset has {has} in place of {cpulist.render(planned)}"
             yield Problem(Reason.CPUSET_DRIFTED, message, "`bayplan reconcile` repairs that", pod)
-        if plan.off_slices and all(g.keeps_cpuset for g in grants) and not tree.threads(cgroup):
+        if (
+            (plan.off_slices or any(plan.named.values()))
+            and all(g.keeps_cpuset for g in grants)
+            and not tree.threads(cgroup)
+        ):
             yield Problem(
                 Reason.SANDBOX_NOT_CONFINED,
                 "its sandbox runs outside its pod's cgroup, so nothing keeps it off pinned CPUs",
@@ -158,6 +162,14 @@ def problems(tree: Tree, plan: Plan, ledger: Ledger) -> Iterator[Problem]:
         for grant in started:
             if grant.cpus:
                 yield from _of_pinned(plan, grant, grants, planned)
+            elif grant.request.named_pool and planned != plan.listed(grant):
+                yield Problem(
+                    Reason.SANDBOX_NOT_CONFINED,
+                    f"it is a member of pool {grant.request.named_pool}, but it runs with its whole sandbox "
+                    f"on {cpulist.render(planned)}",
+                    "put all of its pod's containers in the pool",
+                    grant.label,
+                )
 
 
 def _of_pinned(plan: Plan, grant: Grant, of_pod: list[Grant], pod_cpus: Mask) -> Iterator[Problem]:

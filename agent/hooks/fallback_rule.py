@@ -47,6 +47,9 @@ class Rules:
             key for profile in self.profiles for key in (*profile.labels, *profile.annotations)
         ]
         self.strict_profiles = _strings(content, "strict")  # their names, in lower case
+        # The keys and the profiles whose settings the agent can still give to a container that runs.
+        self.waiting_keys = _strings(content, "waiting_keys")
+        self.waiting_profiles = _strings(content, "waiting_profiles")
         self.host_root: str = _get(content, "host_root", "/")
         self.rlimits: dict[str, tuple[int, int]] = _get(content, "rlimits", {})
 
@@ -171,12 +174,23 @@ def _is_whole_cpus(shares: int) -> bool:
 def _source_of_settings(rules: Rules, facts: Facts, prefixes: tuple[str, ...] = ("",)) -> str:
     """Names the annotation or the profile that gives the container settings. Empty if none does."""
     name = facts.name.lower()
+    has_waiting_profile = (
+        _own_annotations(rules, facts, ("profile",)).get("profile") in rules.waiting_profiles
+    )
+    waiting = [*rules.waiting_keys, *(["profile" + rules.own_suffix] if has_waiting_profile else [])]
     for key in facts.pod.annotations:
         plain = key.strip().lower()
-        if plain.startswith(prefixes) and _key_applies(rules, plain, name):
+        base = plain.partition("/")[0]
+        can_wait = base in waiting and plain in (base, f"{base}/pod", f"{base}/container.{name}")
+        if plain.startswith(prefixes) and not can_wait and _key_applies(rules, plain, name):
             return f"has the annotation {key[:120]!r}"
-    if any(profile.may_apply_to(facts.pod) for profile in rules.profiles):
-        return "falls under a profile"
+    for profile in () if has_waiting_profile else rules.profiles:
+        if not profile.may_apply_to(facts.pod):
+            continue
+        if not profile.can_wait:
+            return "falls under a profile"
+        if profile.surely_applies_to(facts.pod):  # the first that matches is used
+            break
     return ""
 
 
@@ -227,6 +241,7 @@ class _ProfileMatch:
         self._open_to = _strings(table, "open_to", "*")
         self._handlers = _strings(table, "handlers", "*")
         self.strict: bool = _get(table, "strict", False)
+        self.can_wait: bool = _get(table, "can_wait", False)
         self.labels: dict[str, object] = _get(table, "labels", {})
         self.annotations: dict[str, object] = _get(table, "annotations", {})
 
@@ -240,6 +255,13 @@ class _ProfileMatch:
             and _has_all(pod.labels, self.labels)
             and _has_all(pod.annotations, self.annotations)
         )
+
+    def surely_applies_to(self, pod: PodFacts) -> bool:
+        """For one that may apply. That is a guess with partial facts, and with a very long value."""
+        if pod.partial:
+            return not (self.labels or self.annotations) and "*" in self._handlers
+        values = [pod.labels[key] for key in self.labels] + [pod.annotations[key] for key in self.annotations]
+        return all(len(value) <= _LONGEST_COMPARED for value in values)
 
 
 def _has_all(values: "Mapping[str, str]", patterns: dict[str, object]) -> bool:

@@ -2,7 +2,18 @@
 
 from collections.abc import Sequence
 
-from agent.placement import cores, device_selection, held_cpus, lifecycle, pod_level, records, shortfalls
+from agent.placement import (
+    cores,
+    device_selection,
+    held_cpus,
+    lifecycle,
+    local_containers,
+    named_pools,
+    placing,
+    pod_level,
+    records,
+    shortfalls,
+)
 from agent.placement.held_cpus import Found
 from agent.placement.ledger import Ledger
 from agent.placement.memory import FreeMemory
@@ -50,7 +61,11 @@ def adopt(
 
     `last_pool` is the shared pool as an earlier agent left it, if that is known.
     """
-    pool = cpulist.union([*shared_cpusets, *(c.cpus for c, request in found if not request.guaranteed)])
+    of_known = {*shared_cpusets, last_pool} - {0}
+    never_pinned = (
+        c for c, it in found if not it.guaranteed or (it.cpu_pool and it.wants == settings.SHARED)
+    )
+    pool = cpulist.union([*shared_cpusets, *(container.cpus for container in never_pinned)])
     on_pod_cpus = held_cpus.on_pod_cpus(pools, found, pool)
     found = _at_pod_level(ledger, _pinned_earlier(found, pool, on_pod_cpus), on_pod_cpus)
     shared_cpusets = shared_cpusets | {
@@ -59,6 +74,7 @@ def adopt(
     cpusets = {container.id: container.cpus for container, _ in found}
     held = held_cpus.of(pools, found, {*shared_cpusets, last_pool}, ledger.grants.held)
     found = [(c._replace(cpus=held.get(c.id, c.cpus)), request) for c, request in found]
+    has_quotas = any(container.throttled and not container.pod.standalone for container, _ in found)
     for container, request in sorted(found, key=_surest_first):
         grant = lifecycle.new_grant(container, request, now)
         grant = grant._replace(
@@ -66,7 +82,8 @@ def adopt(
             had_quota=container.throttled,
             missed_create=not container.running,
         )
-        if _looks_pinned(pools, ledger, container, request, shared_cpusets):
+        shares = _may_share_few_cpus(pools, container, request, last_pool, has_quotas=has_quotas)
+        if not shares and _looks_pinned(pools, ledger, container, request, shared_cpusets):
             grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.shares_pod_cpus and pod_level.holder(ledger.grants.in_pod(grant.uid)):
             pass  # it follows that container
@@ -80,7 +97,11 @@ def adopt(
             grant = _with_pod_nodes(pools, ledger, grant, container)
         _restore_pod_set(pools, ledger, grant)
         grant = _with_devices(ledger, shortfalls.recorded(pools, grant), container)
-        lifecycle.record(ledger, _with_allocations(ledger, grant, container))
+        grant = local_containers.adopted(pools, _with_allocations(ledger, grant, container), container.cpus)
+        placing.record(ledger, grant)
+    if pools.named:
+        placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}
+        named_pools.adopt(pools, ledger, placed, of_known)
 
 
 def _pinned_earlier(found: Sequence[Found], pool: Mask, on_pod_cpus: set[str]) -> Sequence[Found]:
@@ -146,6 +167,21 @@ def _surest_first(found: Found) -> tuple[bool, bool, bool, bool, int, str]:
 
 def _has_requested_count(container: Container, request: Request) -> bool:
     return container.cpus.bit_count() == request.whole_cpus
+
+
+def _may_share_few_cpus(
+    pools: Pools, found: Container, request: Request, last_pool: Mask, *, has_quotas: bool
+) -> bool:
+    """A named pool, a unit, or what named pools leave shared, can look like CPUs of its own.
+
+    `has_quotas` says that the kubelet sets them, so that a container without one has been pinned.
+    """
+    if is_bound(pools, found) or (has_quotas and not found.throttled):
+        return False
+    if pools.named and found.cpus == last_pool:
+        return True
+    has_few = request.cpu_pool or request.locality != settings.MACHINE
+    return bool(has_few) and not (request.pinned and _has_requested_count(found, request))
 
 
 def _looks_pinned(

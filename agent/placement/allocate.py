@@ -92,7 +92,8 @@ class Allocator:
             self.pod_cpus |= other.cpus
             if scope.whole_pod or other.id == grant.id:
                 self.released.append(other.placement.charges)
-        self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus)
+        self.pooled = (ledger.named_pools.taken | pools.fixed) & ~pools.surplus
+        self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus) | self.pooled
         claim = None if scope.whole_pod else ledger.claims.rows.get(grant.container_key)
         self.claimed = claim.cpu_order if claim else ()
         self.count = self.request.whole_cpus
@@ -303,7 +304,7 @@ class Allocator:
         # A pod's total includes its shared containers, so each container is held to the minimum instead.
         kept_shared = 0 if self.scope.whole_pod else self.pools.kept_shared(pool)
         requested = self._requests_left_behind(pinnable) if pinnable & self.pools.shared(0) else 0
-        kept = max(kept_shared, -(-requested // 1000))
+        kept = max(kept_shared, cpu_requests.whole_cpus(requested))
         most = max(free - kept, 0) + self.keep.bit_count()
         if self.count <= most:
             return
@@ -314,6 +315,8 @@ class Allocator:
         why = f" ({free} free, less cpu.min_shared = {kept_shared})" if kept_shared else ""
         if kept > kept_shared:
             why = f" ({free} free, and the shared containers request {cpu_requests.in_cpus(requested)})"
+        if pooled := pinnable & self.pooled:
+            why += f", and named pools need {cpulist.named('CPU', pooled)}"
         verb = "is" if most == 1 else "are"
         raise Refusal(
             f"{asks}, but only {most} {verb} available{why}; request fewer or move pinned pods off this node"
@@ -334,7 +337,7 @@ class Allocator:
             rest = groups.needs_of_pod(others, settings.SHARED, taking=self.count)
             return cpu_requests.of_shared_pool(pools, self.ledger, without_pod=uid) + rest
         earlier = self.ledger.grants.rows.get(self.grant.id)
-        no_longer = groups.needs_of_pool(earlier) if earlier else 0
+        no_longer = groups.needs_of_pool(earlier) if earlier and not earlier.request.named_pool else 0
         fraction = request.size.millicpus % 1000 if request.plus_shared else 0
         return cpu_requests.of_shared_pool(pools, self.ledger) - no_longer + fraction
 

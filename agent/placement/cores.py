@@ -90,3 +90,48 @@ def _largest_first(groups: dict[Mask, int]) -> Iterable[tuple[Mask, int]]:
     return (
         groups.items() if len(groups) < 2 else sorted(groups.items(), key=lambda each: -each[0].bit_count())
     )
+
+
+def first_cores(machine: Machine, order: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """The first `count` of these online CPUs, and those that follow on the same core."""
+    while 0 < count < len(order) and machine.core_of[order[count]] == machine.core_of[order[count - 1]]:
+        count += 1
+    return order[:count]
+
+
+def without_last_cores(machine: Machine, order: tuple[int, ...], count: int) -> tuple[int, ...]:
+    """Without the last `count` of these online CPUs, and without those before them on the same core."""
+    return order[: len(order) - len(first_cores(machine, order[::-1], count))]
+
+
+def nearest(machine: Machine, *, own: Mask, free: Mask, count: int, room: int, last: Mask) -> tuple[int, ...]:
+    """Free CPUs to add to `own`, core by core until there are `count`. Whole cores go before split ones.
+
+    With none of its own it begins where it could grow to `room` CPUs. Those in `last` are taken last.
+    """
+    order = cpulist.members(machine.with_siblings(own) & free) if count > 0 else []
+    free &= ~cpulist.of(order)
+    whole, regions = FreeCores(machine, free).whole, _nearest_caches(machine, own, free, room)
+    for part in whole & ~machine.with_siblings(last), whole, free:
+        for core in (core for region in regions for core in machine.cores_of(part & region & free)):
+            if len(order) >= count:
+                return tuple(order)
+            order += cpulist.members(core)
+            free &= ~core
+    return tuple(order)
+
+
+def _nearest_caches(machine: Machine, own: Mask, free: Mask, room: int) -> list[Mask]:
+    """The CPUs of each cache of each node, in the order in which to take from them."""
+
+    def tightest(cpus: Mask) -> tuple[bool, bool, int]:
+        """A sort key. If nothing says how much room it needs, the most is best."""
+        size = (cpus & free).bit_count()
+        fits = 0 < room <= size
+        return not cpus & own, not fits, size if fits else -size
+
+    nodes = sorted(machine.nodes.values(), key=lambda node: tightest(node.cpus))
+    distances = nodes[0].distances
+    nodes.sort(key=lambda node: (not node.cpus & own, distances.get(node.id, 0)))
+    caches = ([cache & node.cpus for cache in machine.caches_on[node.id]] for node in nodes)
+    return [cache for of_node in caches for cache in sorted(of_node, key=tightest)]

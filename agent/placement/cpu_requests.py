@@ -15,15 +15,28 @@ from agent.problem import Problem, Reason
 from agent.topology import cpulist
 
 
-def of_shared_pool(pools: Pools, ledger: Ledger, without_pod: str = "") -> int:
-    """In millicpus, with what does not fit on the reserved CPUs. `without_pod` has pod-level resources."""
+def of_shared_pool(pools: Pools, ledger: Ledger, without_pod: str = "", without_pool: str = "") -> int:
+    """In millicpus, with what does not fit on the reserved CPUs or in a named pool.
+
+    `without_pod` has pod-level resources.
+    """
     grants = ledger.grants
     free_reserved = (pools.reserved & ~grants.held).bit_count() * 1000
-    return grants.requested(SHARED, without_pod) + max(grants.requested(RESERVED) - free_reserved, 0)
+    requested = grants.requested(SHARED, without_pod) + max(grants.requested(RESERVED) - free_reserved, 0)
+    for name in grants.by_named_pool:
+        if name != without_pool:
+            size = ledger.named_pools.cpus(name).bit_count() * 1000
+            requested += max(grants.requested(groups.named_key(name)) - size, 0)
+    return requested
 
 
 def fit(pools: Pools, ledger: Ledger) -> bool:
     return of_shared_pool(pools, ledger) <= ledger.plan(pools).cpusets[SHARED].bit_count() * 1000
+
+
+def whole_cpus(millicpus: int) -> int:
+    """How many CPUs it takes to meet a request."""
+    return -(-millicpus // 1000)
 
 
 def in_cpus(millicpus: int) -> str:
@@ -38,7 +51,8 @@ def problems(pools: Pools, ledger: Ledger) -> Iterator[Problem]:
             Reason.REQUESTS_DO_NOT_FIT,
             f"the shared containers request {in_cpus(requested)}, but the shared pool has "
             f"{shared.bit_count()} ({cpulist.render(shared)})",
-            "move pods off this node, and have the kubelet reserve every CPU that is isolated or reserved",
+            "move pods off this node, and have the kubelet reserve every CPU that is isolated or reserved"
+            + (", or make the named pools smaller" if plan.named else ""),
         )
     if pools.reserved and groups.is_reserved_pool_widened(pools, grants.held, grants.requested(RESERVED)):
         yield Problem(

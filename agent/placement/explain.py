@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.errors import counted
-from agent.placement import gpu_nodes, memory, operator_tuning, own_cpus
+from agent.placement import gpu_nodes, local_containers, memory, named_pools, operator_tuning, own_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED, Grant, container_key
@@ -61,6 +61,10 @@ def _unpinned(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
         yield "its cpuset is left as the runtime made it"
     elif request.pool == settings.RESERVED:
         yield f"it runs on the reserved CPUs, now {cpus}"
+    elif request.named_pool:
+        yield from named_pools.reasons(pools, ledger, grant)
+    elif request.is_local:
+        yield from local_containers.reasons(pools, ledger, grant)
     elif request.wants in settings.PINNED and not request.pinnable:
         cause, remedy = request.why_not_pinned()
         yield f"it runs on shared CPUs, now {cpus}, because {cause}; {remedy}"

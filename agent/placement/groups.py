@@ -3,15 +3,18 @@
 Each container is a member of one group, and the members of a group run on the same CPUs:
 
 shared, reserved   the containers of that pool
+pool:NAME          the members of a named pool
+unit:CPUS          the local containers that run on the shared CPUs of one socket, cache or set of nodes
 untouched          those whose CPUs are not bayplan's to choose
 container:ID       one container that has CPUs or NUMA nodes of its own, or that goes by its pod's resources
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from agent.placement.pools import Pools
-from agent.placement.records import STARTED, Grant, PoolCpusets
+from agent.placement.records import STARTED, Grant, NamedPool, PoolCpusets
 from agent.policy import tuning
 from agent.policy.settings import PINNED, RESERVED, SHARED, UNTOUCHED
 from agent.policy.tuning import Tuning
@@ -20,6 +23,9 @@ from agent.topology.cpulist import Mask
 from agent.workload import Size
 
 _NO_SIZE = Size()
+_NAMED, _UNIT = "pool:", "unit:"
+# What a container without a CPU request counts for where requests are balanced, as in the scheduler.
+_UNREQUESTED_MILLICPUS = 100
 
 
 class Location(NamedTuple):
@@ -31,11 +37,12 @@ class Location(NamedTuple):
     within: Mask = 0  # the NUMA nodes that it stays on, while they have enough CPUs of its pool
     mems: Mask = 0
     pod_cpus: Mask = 0  # the CPUs that it runs on, and that another group of its pod owns
+    unit: Mask = 0  # of its pool, it runs only on these CPUs
 
 
 class CpuGroup(NamedTuple):
     key: str
-    pool: str  # where it runs unless it owns an online CPU: shared, reserved or untouched
+    pool: str  # where it runs unless it owns an online CPU: shared, reserved, untouched or pool:NAME
     location: Location = Location()
     plus_shared: bool = False  # it runs on the shared pool besides its own CPUs
     millicpus: int = 0  # what it needs of its pool
@@ -63,18 +70,38 @@ def own_key(container_id: str) -> str:
     return f"container:{container_id}"
 
 
+def named_key(name: str) -> str:
+    return _NAMED + name
+
+
+def unit_key(unit: Mask) -> str:
+    return f"{_UNIT}{unit:x}"
+
+
+def is_own(key: str) -> bool:
+    """Whether such a group has only one container."""
+    return key.startswith("container:")
+
+
 def key_of(grant: Grant) -> str:
     placement = grant.placement
     goes_by_pod = grant.request.pod_level and grant.request.guaranteed
     if placement.cpu_order or placement.nodes or placement.mems or goes_by_pod:
         return own_key(grant.id)
-    return pool_of(grant)
+    return unit_key(unit) if (unit := unit_of(grant)) else pool_of(grant)
+
+
+@lru_cache(maxsize=1024)
+def _of_several(key: str, pool: str, unit: Mask) -> CpuGroup:
+    return CpuGroup(key, pool, Location(unit=unit))
 
 
 def group_of(grant: Grant) -> CpuGroup:
     key = key_of(grant)
     if key in POOL_GROUPS:
         return POOL_GROUPS[key]
+    if not is_own(key):
+        return _of_several(key, pool_of(grant), unit_of(grant))
     placement, request = grant.placement, grant.request
     return CpuGroup(
         key,
@@ -86,6 +113,7 @@ def group_of(grant: Grant) -> CpuGroup:
             placement.nodes,
             placement.mems,
             placement.pod_cpus,
+            unit_of(grant),
         ),
         plus_shared=request.plus_shared,
         millicpus=needs_of_pool(grant),
@@ -109,6 +137,11 @@ def needs_of_pool(grant: Grant) -> int:
     return request.size.millicpus % 1000 if request.plus_shared else 0
 
 
+def weight(grant: Grant) -> int:
+    """In millicpus, for the balance between units."""
+    return needs_of_pool(grant) or _UNREQUESTED_MILLICPUS
+
+
 def needs_of_pod(members: Sequence[Grant], pool: str, taking: int = 0) -> int:
     """The same for a pod with pod-level resources, each of whose containers may seem to request it all.
 
@@ -118,7 +151,7 @@ def needs_of_pod(members: Sequence[Grant], pool: str, taking: int = 0) -> int:
         (grant.request.pod_level.millicpus for grant in members if grant.request.pod_level), default=0
     )
     held = taking + sum((grant.cpus & ~grant.placement.lost).bit_count() for grant in members)
-    in_pool = [grant for grant in members if pool_of(grant) == pool]
+    in_pool = [grant for grant in members if pool in requests_on(grant)]
     seeming = sum(needs_of_pool(grant) for grant in in_pool)
     # The pod CPUs do not provide for one that has opted out. Only a bare one seems to request the total.
     opted_out = (grant.request.size.millicpus for grant in in_pool if grant.request.wants not in PINNED)
@@ -127,11 +160,33 @@ def needs_of_pod(members: Sequence[Grant], pool: str, taking: int = 0) -> int:
 
 
 def pool_of(grant: Grant) -> str:
-    wants = grant.request.wants
-    return wants if wants in (RESERVED, UNTOUCHED) else SHARED
+    request = grant.request
+    if request.cpu_pool and request.named_pool:
+        return named_key(request.cpu_pool)
+    return request.wants if request.wants in (RESERVED, UNTOUCHED) else SHARED
+
+
+def unit_of(grant: Grant) -> Mask:
+    """Empty unless it is kept on its unit now."""
+    return grant.unit if grant.unit and not grant.widened and grant.request.is_local else 0
+
+
+def requests_on(grant: Grant) -> tuple[str, ...]:
+    """The keys of the pool and the unit that have to meet its request."""
+    return (SHARED, unit_key(unit)) if (unit := unit_of(grant)) else (pool_of(grant),)
+
+
+class TunedPool(NamedTuple):
+    """A named pool that has host settings, and members."""
+
+    name: str
+    cpus: Mask
+    tuning: Tuning
 
 
 class Plan(NamedTuple):
+    """It lists no group for a unit, since the shared pool and the unit say where that runs."""
+
     pools: Pools
     groups: Mapping[str, CpuGroup]
     cpusets: Mapping[str, Mask]  # where each group runs; empty for the untouched
@@ -141,57 +196,100 @@ class Plan(NamedTuple):
     off_slices: Mask  # those CPUs
     below_slices: Mapping[str, Mask]  # by pool, what the cgroup of such a container lists
     pool_cpusets: PoolCpusets  # to compare with what was last sent
+    named: Mapping[str, Mask]  # by name, the CPUs that each named pool has to itself
 
     def group(self, grant: Grant) -> CpuGroup:
-        return self.groups.get(key_of(grant)) or POOL_GROUPS[pool_of(grant)]
+        if found := self.groups.get(key_of(grant)):
+            return found
+        pool, unit = pool_of(grant), unit_of(grant)
+        return _of_several(unit_key(unit) if unit else pool, pool, unit)
 
     def cpuset(self, grant: Grant) -> Mask:
         """Where a container should be running. Empty if that is not bayplan's to say."""
-        return self.cpusets[self.group(grant).key]
+        return self._cpuset(self.group(grant))
+
+    def _cpuset(self, group: CpuGroup) -> Mask:
+        return self.cpusets[group.key] if group.key in self.cpusets else _of_pool(self.cpusets, group)
 
     def listed(self, grant: Grant) -> Mask:
         """What a cgroup has to list for that. A slice above it may take the pinned CPUs out."""
         group = self.group(grant)
         if grant.slice in self.slices and group.follows_pool:
-            return self.below_slices[group.pool]
-        return self.cpusets[group.key]
+            return _of_pool(self.below_slices, group)
+        return self._cpuset(group)
+
+    def tuned_pools(self) -> list[TunedPool]:
+        found = (
+            TunedPool(name, cpus, self.groups[named_key(name)].tuning) for name, cpus in self.named.items()
+        )
+        return [pool for pool in found if pool.tuning != tuning.NONE]
 
     def asks_other_host_writes(self, earlier: "Plan") -> bool:
         """A change of the online CPUs needs more than this: the whole host is checked after one."""
         same_reserved = self.pools.reserved == earlier.pools.reserved  # where interrupts are sent
-        return self.groups != earlier.groups or self.slices != earlier.slices or not same_reserved
+        same_groups = self.groups == earlier.groups and self.named == earlier.named
+        return not (same_groups and same_reserved and self.slices == earlier.slices)
 
 
 def plan(
-    pools: Pools, container_groups: Iterable[CpuGroup], slices: tuple[str, ...], reserved_millicpus: int = 0
+    pools: Pools,
+    container_groups: Iterable[CpuGroup],
+    slices: tuple[str, ...],
+    reserved_millicpus: int = 0,
+    named_pools: Mapping[str, NamedPool] = {},
 ) -> Plan:
     """`reserved_millicpus` is what the members of the reserved pool request together."""
     groups = POOL_GROUPS | {group.key: group for group in container_groups}
     owned = cpulist.union(group.location.owned for group in groups.values())
+    named = {
+        name: cpulist.of(row.cpu_order) & pools.ordinary & ~owned for name, row in sorted(named_pools.items())
+    }
+    pooled = cpulist.union(named.values())
     wide = is_reserved_pool_widened(pools, owned, reserved_millicpus)
-    left, whole = _left_of_pools(pools, owned, wide), _left_of_pools(pools, 0, wide)
+    left, whole = _left_of_pools(pools, owned | pooled, wide), _left_of_pools(pools, pooled, wide)
+    below_slices = {pool: _below_slice(whole[pool], left[pool], owned) for pool in left} if slices else {}
+    for name, cpus in named.items():
+        key, row = named_key(name), named_pools[name]
+        groups[key] = CpuGroup(key, key, tuning=row.tuning)
+        for by_pool in filter(None, (left, below_slices)):
+            by_pool[key] = cpus | by_pool[SHARED] if row.widened or not cpus else cpus
     widened = _widened(pools, groups.values(), left[SHARED])
     cpusets = {key: _cpuset(pools, group, left, key in widened) for key, group in groups.items()}
-    below_slices = {pool: _below_slice(whole[pool], left[pool], owned) for pool in left} if slices else {}
-    pool_cpusets = PoolCpusets("/".join(_hex(left)), "/".join([*_hex(below_slices), *slices]))
-    return Plan(pools, groups, cpusets, widened, slices, owned, below_slices, pool_cpusets)
+    pool_cpusets = PoolCpusets(_as_text(left), _as_text(below_slices, slices))
+    return Plan(pools, groups, cpusets, widened, slices, owned, below_slices, pool_cpusets, named)
 
 
-def changed_pools(old: PoolCpusets, new: PoolCpusets, *, below_slices: bool) -> list[str]:
+def _as_text(cpusets: Mapping[str, Mask], slices: tuple[str, ...] = ()) -> str:
+    """SHARED/RESERVED/SLICES, and ;KEY=CPUS for each named pool. It is stored, so the form has to stay."""
+    first = [f"{cpus:x}" for key, cpus in cpusets.items() if key in POOL_GROUPS]
+    named = (f";{key}={cpus:x}" for key, cpus in cpusets.items() if key not in POOL_GROUPS)
+    return "/".join([*first, *slices]) + "".join(named)
+
+
+def _from_text(text: str) -> tuple[dict[str, str], list[str]]:
+    """The cpuset of each pool, and the parts of the slices' names."""
+    head, *named = text.split(";")
+    first = head.split("/")
+    return dict(zip((SHARED, RESERVED), first, strict=False)) | dict(
+        it.partition("=")[::2] for it in named
+    ), first[2:]
+
+
+def changed_pools(old: PoolCpusets, new: PoolCpusets, *, below_slices: bool) -> set[str]:
     """The pools whose containers list other CPUs now: those below the slices, or those elsewhere."""
-    pools = SHARED, RESERVED
-    old_below, new_below = old.below_slices.split("/"), new.below_slices.split("/")
-    if old_below[len(pools) :] != new_below[len(pools) :]:  # the slices themselves are others
-        return list(pools)
-    if below_slices:
-        before, after = old_below, new_below
-    else:
-        before, after = old.direct.split("/"), new.direct.split("/")
-    return [pool for place, pool in enumerate(pools) if before[place : place + 1] != after[place : place + 1]]
+    if old == new:
+        return set()
+    (before, old_slices), (after, new_slices) = _from_text(old.below_slices), _from_text(new.below_slices)
+    if not below_slices:
+        before, after = _from_text(old.direct)[0], _from_text(new.direct)[0]
+    pools = {SHARED, RESERVED, *before, *after}
+    return pools if old_slices != new_slices else {it for it in pools if before.get(it) != after.get(it)}
 
 
-def _hex(cpusets: Mapping[str, Mask]) -> list[str]:
-    return [f"{cpus:x}" for cpus in cpusets.values()]
+def _of_pool(by_pool: Mapping[str, Mask], group: CpuGroup) -> Mask:
+    """The members of a named pool that has been removed run on the shared pool."""
+    cpus = by_pool.get(group.pool) or by_pool[SHARED]
+    return cpus & group.location.unit or cpus
 
 
 def running(pools: Pools, owned: Mask, idle: Mask) -> Mask:
@@ -208,7 +306,7 @@ def _cpuset(pools: Pools, group: CpuGroup, left: Mapping[str, Mask], widened: bo
         return own | left[SHARED] if group.plus_shared else own
     if location.within and not widened:
         return left[group.pool] & pools.machine.cpus_of(location.within)
-    return left[group.pool]
+    return _of_pool(left, group)
 
 
 def _widened(pools: Pools, groups: Iterable[CpuGroup], shared: Mask) -> frozenset[str]:
@@ -240,8 +338,8 @@ def is_reserved_pool_widened(pools: Pools, owned: Mask, millicpus: int) -> bool:
     return millicpus > (pools.reserved & ~owned).bit_count() * 1000
 
 
-def _left_of_pools(pools: Pools, owned: Mask, reserved_is_widened: bool) -> dict[str, Mask]:
-    shared, reserved = pools.shared(owned), pools.reserved & ~owned
+def _left_of_pools(pools: Pools, taken: Mask, reserved_is_widened: bool) -> dict[str, Mask]:
+    shared, reserved = pools.shared(taken), pools.reserved & ~taken
     return {SHARED: shared, RESERVED: reserved | shared if reserved_is_widened or not reserved else reserved}
 
 

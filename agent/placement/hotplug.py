@@ -4,7 +4,7 @@ An offline CPU that cannot be replaced stays in the grant.
 """
 
 from agent.errors import Refusal
-from agent.placement import lifecycle, own_cpus, shortfalls
+from agent.placement import own_cpus, placing, shortfalls
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import ADOPTED, REPAIRED, Grant
@@ -41,7 +41,7 @@ def run(pools: Pools, ledger: Ledger) -> list[Grant]:
         if _may_rejoin(pools, repaired):
             repaired = _on_whole_cores(pools, ledger, repaired)
         if repaired.placement != grant.placement:
-            changed.append(lifecycle.record(ledger, repaired))
+            changed.append(placing.record(ledger, repaired))
         else:
             ledger.grants.put(grant.id, repaired)
     return changed
@@ -60,7 +60,7 @@ def problems(pools: Pools, ledger: Ledger) -> list[Problem]:
             Problem(Reason.LAYOUT_BROKEN, each.message, each.remedy, grant.label)
             for each in _newly_split(pools, grant)
         ]
-    if overlap := pools.shared(ledger.grants.held) & ledger.grants.held:
+    if overlap := pools.shared(ledger.taken) & ledger.grants.held:
         message = f"every online CPU is pinned, so shared containers run on {cpulist.render(overlap)} too"
         found.append(Problem(Reason.NO_SHARED_CPUS, message, remedy))
     return found
@@ -76,7 +76,7 @@ def _repaired(pools: Pools, ledger: Ledger, grant: Grant, lost: Mask) -> Grant:
         why = grant.why._replace(hotplug_problem="", notes=(note,))
         return grant._replace(placement=placement, why=why)
     try:
-        placed = own_cpus.with_housekeeping_first(pools, grant, lifecycle.placed_again(pools, ledger, grant))
+        placed = own_cpus.with_housekeeping_first(pools, grant, placing.placed_again(pools, ledger, grant))
     except Refusal as refusal:
         problem = f"{cpulist.named('CPU', lost)} went offline and cannot be replaced: {refusal}"
         why = grant.why._replace(hotplug_problem=problem)
@@ -102,7 +102,7 @@ def _may_rejoin(pools: Pools, grant: Grant) -> bool:
 def _on_whole_cores(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
     """Siblings have come online. It takes those of its oldest cores, and gives up its newest cores."""
     machine, order = pools.machine, list[int]()
-    usable = grant.cpus | (pools.pinnable(grant.request.pool) & ~ledger.grants.held)
+    usable = grant.cpus | (pools.pinnable(grant.request.pool) & ~ledger.taken & ~pools.fixed)
     for cpu in grant.placement.cpu_order:
         if cpu in order or not machine.online >> cpu & 1:
             continue
@@ -111,7 +111,7 @@ def _on_whole_cores(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
             order += cpulist.members(core)
     placement = grant.placement._replace(cpu_order=tuple(order))
     try:
-        placed = lifecycle.placed_again(pools, ledger, grant._replace(placement=placement))
+        placed = placing.placed_again(pools, ledger, grant._replace(placement=placement))
     except Refusal:
         return grant
     if any(shortfalls.of_cores(machine, placed)):

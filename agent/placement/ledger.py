@@ -1,8 +1,9 @@
 """Everything that has been decided, in memory, with what it takes to commit or roll back one event."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from agent.errors import Refusal
 from agent.placement import groups
@@ -13,6 +14,7 @@ from agent.placement.records import (
     PROVISIONAL,
     Charges,
     Grant,
+    NamedPool,
     NodeState,
     PluginHealth,
     PluginLease,
@@ -34,6 +36,8 @@ class Access:
     writable = True
     has_changes = False
     plan: Plan | None = None  # a table drops it when it changes what the plan is made from
+    # The pools for which named pools and local containers are as they should be. A table drops that too.
+    settled_for: Pools | None = None
 
 
 class Table(Generic[Row]):
@@ -65,6 +69,20 @@ class Table(Generic[Row]):
             self.rows[key] = row
 
 
+class _Share(NamedTuple):
+    """What one grant adds to the indexes."""
+
+    alike: tuple[str, str, bool]  # its key in `members`
+    requests_on: tuple[str, ...]
+    millicpus: int
+
+
+def _remove(index: dict[Any, dict[str, Any]], place: object, key: str) -> None:
+    del index[place][key]
+    if not index[place]:
+        del index[place]
+
+
 class Grants(Table[Grant]):
     """Indexed, so that the cost of an event does not grow with the number of shared containers."""
 
@@ -86,33 +104,43 @@ class Grants(Table[Grant]):
         self.members: dict[tuple[str, str, bool], dict[str, None]] = {}
         self.container_groups: dict[str, CpuGroup] = {}  # by the container's id
         self.held: Mask = 0
-        self._requested = dict.fromkeys(groups.POOL_GROUPS, 0)  # the sum of its members' `needs_of_pool`
+        self.by_named_pool: dict[str, dict[str, Grant]] = {}
+        self.by_unit: dict[tuple[str, Mask], dict[str, Grant]] = {}  # the local ones, by locality and unit
+        self.widened: dict[str, Grant] = {}  # of the local ones
+        self.unit_weights: Counter[Mask] = Counter()  # of those that are kept on their unit
+        self._requested: Counter[str] = Counter()  # by pool or unit, the sum of `needs_of_pool`
         self.charged: dict[str, dict[int, int]] = {}
         self.charged_to: dict[str, dict[str, dict[int, int]]] = {}  # by uid
         self._cpus: dict[str, Mask] = {}
-        self._shares: dict[str, tuple[tuple[str, str, bool], str, int]] = {}  # in `members` and `_requested`
+        self._shares: dict[str, _Share] = {}
 
     def _replace(self, key: str, old: Grant | None, row: Grant | None) -> None:
         super()._replace(key, old, row)
         old_group, reserved_millicpus = self.container_groups.pop(key, None), self.requested(RESERVED)
+        old_share = self._shares.get(key)
         if old:
             self._unindex(key, old)
         if row:
             self._index(key, row)
         if self.container_groups.get(key) != old_group or self.requested(RESERVED) != reserved_millicpus:
-            self._access.plan = None
+            self._access.plan = self._access.settled_for = None
+        elif self._shares.get(key) != old_share or (old and row and old.request is not row.request):
+            self._access.settled_for = None
 
     def _unindex(self, key: str, old: Grant) -> None:
         if self.by_container_key.get(old.container_key) is old:
             del self.by_container_key[old.container_key]
-        alike, pool, millicpus = self._shares.pop(key)
-        del self.members[alike][key]
-        if not self.members[alike]:
-            del self.members[alike]
-        self._requested[pool] -= millicpus
-        del self._by_pod[old.uid][key]
-        if not self._by_pod[old.uid]:
-            del self._by_pod[old.uid]
+        share = self._shares.pop(key)
+        _remove(self.members, share.alike, key)
+        for pool in share.requests_on:
+            self._requested[pool] -= share.millicpus
+        _remove(self._by_pod, old.uid, key)
+        if name := old.request.named_pool:
+            _remove(self.by_named_pool, name, key)
+        elif old.request.is_local:
+            _remove(self.by_unit, (old.request.locality, old.unit), key)
+            self.widened.pop(key, None)
+            self._weigh(old, -1)
         if old.request.pod_level and not any(other.request.pod_level for other in self.in_pod(old.uid)):
             self.pod_level.discard(old.uid)
         self.needing_quota.discard(key)
@@ -122,9 +150,7 @@ class Grants(Table[Grant]):
         self.with_lost_cpus.discard(key)
         self.needing_update.discard(key)
         if old.virtual:
-            del self.virtual[old.sandbox][key]
-            if not self.virtual[old.sandbox]:
-                del self.virtual[old.sandbox]
+            _remove(self.virtual, old.sandbox, key)
         if self.pinned.pop(key, None):
             del self._cpus[key]
             self.held = cpulist.union(self._cpus.values())
@@ -136,12 +162,20 @@ class Grants(Table[Grant]):
     def _index(self, key: str, row: Grant) -> None:
         self.by_container_key[row.container_key] = row
         group = groups.group_of(row)
-        alike, millicpus = (row.slice, group.key, row.moves_directly), groups.needs_of_pool(row)
+        alike = row.slice, group.key, row.moves_directly
+        share = self._shares[key] = _Share(alike, groups.requests_on(row), groups.needs_of_pool(row))
         self.members.setdefault(alike, {})[key] = None
-        self._requested[group.pool] += millicpus
-        self._shares[key] = alike, group.pool, millicpus
-        if group.key not in groups.POOL_GROUPS:
+        for pool in share.requests_on:
+            self._requested[pool] += share.millicpus
+        if groups.is_own(group.key):
             self.container_groups[key] = group
+        if name := row.request.named_pool:
+            self.by_named_pool.setdefault(name, {})[key] = row
+        elif row.request.is_local:
+            self.by_unit.setdefault((row.request.locality, row.unit), {})[key] = row
+            if row.widened and row.unit:
+                self.widened[key] = row
+            self._weigh(row, 1)
         self._by_pod.setdefault(row.uid, {})[key] = row
         if row.request.pod_level:
             self.pod_level.add(row.uid)
@@ -166,6 +200,12 @@ class Grants(Table[Grant]):
             self.placed.setdefault(row.uid, {})[key] = row
             self._charge(row, 1)
 
+    def _weigh(self, grant: Grant, sign: int) -> None:
+        if unit := groups.unit_of(grant):
+            self.unit_weights[unit] += sign * groups.weight(grant)
+            if not self.unit_weights[unit]:
+                del self.unit_weights[unit]
+
     def _charge(self, grant: Grant, sign: int) -> None:
         for totals in self.charged, self.charged_to.setdefault(grant.uid, {}):
             for kind, amounts in grant.placement.charges.items():
@@ -179,11 +219,13 @@ class Grants(Table[Grant]):
         return self._cpus.get(key, 0)
 
     def requested(self, pool: str, without_pod: str = "") -> int:
-        """The millicpus that a pool has to provide. `without_pod` has pod-level resources."""
+        """The millicpus that a pool or a unit has to provide. `without_pod` has pod-level resources."""
         requested = self._requested[pool]
         for uid in self.pod_level if requested else ():
             members = self.in_pod(uid)
-            requested -= sum(groups.needs_of_pool(each) for each in members if groups.pool_of(each) == pool)
+            requested -= sum(
+                groups.needs_of_pool(each) for each in members if pool in groups.requests_on(each)
+            )
             if uid != without_pod:
                 requested += groups.needs_of_pod(members, pool)
         return requested
@@ -230,6 +272,22 @@ class Claims(Table[RestartClaim]):
                 self.charges[row.uid] = row.charges
 
 
+class NamedPools(Table[NamedPool]):
+    def __init__(self, access: Access) -> None:
+        super().__init__("cpu_pool", access)
+        self._cpus: dict[str, Mask] = {}
+        self.taken: Mask = 0  # by all of them
+
+    def _replace(self, key: str, old: NamedPool | None, row: NamedPool | None) -> None:
+        super()._replace(key, old, row)
+        self._cpus[key] = cpulist.of(row.cpu_order) if row is not None else 0
+        self.taken = cpulist.union(self._cpus.values())
+        self._access.plan = self._access.settled_for = None
+
+    def cpus(self, name: str) -> Mask:
+        return self._cpus.get(name, 0)
+
+
 class _NodeStates(Table[NodeState]):
     """It has one row, which every event reads many times. So the ledger keeps that at hand."""
 
@@ -250,13 +308,27 @@ class Ledger:
         access = self._access = Access()
         self.grants = Grants(access)
         self.claims = Claims(access)
+        self.named_pools = NamedPools(access)
         self.refusals: Table[Refused] = Table("refusal", access)
         self.leases: Table[PluginLease] = Table("loan", access)
         self.plugin_health: Table[PluginHealth] = Table("standing", access)
         self.node_state = _NEW_NODE  # `note` changes it
         self._node_state = _NodeStates(access, self)
         tables = self.grants, self.claims, self.refusals, self._node_state, self.leases, self.plugin_health
-        self.tables: dict[str, Table[Any]] = {table.name: table for table in tables}
+        self.tables: dict[str, Table[Any]] = {table.name: table for table in (*tables, self.named_pools)}
+
+    @property
+    def taken(self) -> Mask:
+        """The CPUs that are not shared: those of pinned containers, and of named pools."""
+        return self.grants.held | self.named_pools.taken
+
+    def is_settled(self, pools: Pools) -> bool:
+        """Whether it is known that no named pool and no local container has to change."""
+        in_use = pools.named or self.named_pools.rows or self.grants.by_unit
+        return not in_use or self._access.settled_for is pools
+
+    def note_settled(self, pools: Pools) -> None:
+        self._access.settled_for = pools
 
     def note(self, **changes: Any) -> None:
         self._node_state.put("", self.node_state._replace(**changes))
@@ -279,7 +351,7 @@ class Ledger:
                 self.grants.requested(RESERVED),
             )
             plan = self._access.plan = groups.plan(
-                pools, own_groups, self.node_state.slices, reserved_millicpus
+                pools, own_groups, self.node_state.slices, reserved_millicpus, self.named_pools.rows
             )
         return plan
 

@@ -4,7 +4,7 @@ import copy
 import math
 
 from agent.errors import Refusal
-from agent.placement import lifecycle, own_cpus, pod_level
+from agent.placement import own_cpus, placing, pod_level
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant, Placement, Why
@@ -41,7 +41,7 @@ def move(pools: Pools, ledger: Ledger, grant: Grant) -> Grant:
     moved = own_cpus.with_housekeeping_first(pools, grant, _placed_keeping(pools, ledger, grant, kept))
     note = f"an operator moved it off reserved {cpulist.named('CPU', cpus)}"
     why = moved.why._replace(notes=(*moved.why.notes, note))
-    return lifecycle.record(ledger, moved._replace(before_resize=None, why=why))
+    return placing.record(ledger, moved._replace(before_resize=None, why=why))
 
 
 def outcome(machine: Machine, old: Grant, new: Grant) -> str:
@@ -66,7 +66,7 @@ def _placed_keeping(pools: Pools, ledger: Ledger, grant: Grant, kept: Mask) -> G
     placement = grant.placement._replace(cpu_order=order)
     remaining = grant._replace(placement=placement)
     ledger.grants.put(grant.id, remaining)  # so that the others of its CPUs can be chosen again
-    return lifecycle.placed_again(pools, ledger, remaining)
+    return placing.placed_again(pools, ledger, remaining)
 
 
 def share(ledger: Ledger, grant: Grant) -> Grant:
@@ -78,7 +78,7 @@ def share(ledger: Ledger, grant: Grant) -> Grant:
     before = grant.before_resize and grant.before_resize._replace(
         placement=placement, why=Why(), request=None
     )
-    return lifecycle.record(
+    return placing.record(
         ledger,
         grant._replace(request=request, placement=placement, before_resize=before, why=Why()),
     )

@@ -62,5 +62,4 @@ def free_of_exec(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
 
 def for_host_work(pools: Pools, ledger: Ledger) -> Mask:
     """Where interrupts and the kernel's work go if they have no other CPU left. Reserved ones come first."""
-    held = ledger.grants.held
-    return pools.reserved & ~held or pools.shared(held)
+    return pools.reserved & ~ledger.taken or pools.shared(ledger.taken)

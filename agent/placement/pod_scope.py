@@ -154,7 +154,7 @@ def _choose_set(pools: Pools, ledger: Ledger, grant: Grant, scope: Scope) -> Res
         # The total may be mostly shared containers', so it is no ground for a refusal.
         ours = cpulist.union(map(ledger.grants.cpus, ledger.grants.placed.get(grant.uid, ())))
         pinnable = pools.pinnable(wants) | (pools.ordinary if request.or_exclusive else 0)
-        count = min(count, (pinnable & (ours | ~ledger.grants.held)).bit_count()) or 1
+        count = min(count, (pinnable & (ours | ~ledger.taken)).bit_count()) or 1
     try:
         pod_set, _ = set_for(count)
     except Refusal:

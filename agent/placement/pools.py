@@ -4,6 +4,8 @@ reserved   kept for the host and for management pods
 isolated   taken out of the scheduler by isolcpus=; pinned only on request
 ordinary   all the rest: pinned by default, and shared while they are not
 shared     where every container runs that has no CPUs of its own; never empty
+
+Named pools take their CPUs from the ordinary ones, as pinned containers do. The ledger has which.
 """
 
 from collections.abc import Mapping
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 from agent.policy import settings
 from agent.policy.config import Config
+from agent.policy.cpu_pools import CpuPool
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import RAM, Machine
@@ -27,6 +30,8 @@ class Pools(NamedTuple):
     # The same as the nodes can really back it, beside what unbound containers and the host use. It is
     # measured for one decision, and has only the kinds that were read.
     usable: Mapping[str, Mapping[int, int]] = {}
+    named: Mapping[str, CpuPool] = {}
+    surplus: Mask = 0  # for one decision: the CPUs of named pools on which it may pin
 
     @classmethod
     def of(cls, machine: Machine, reserved: Mask, min_shared: int = 1) -> "Pools":
@@ -43,7 +48,8 @@ class Pools(NamedTuple):
     def configured(cls, machine: Machine, config: Config) -> "Pools":
         """With all that the configuration keeps for the host, memory included."""
         pools = cls.of(machine, config.cpu.reserved or 0, config.cpu.min_shared)
-        pools = pools._replace(pinned_last=_host_cpus(machine, config.cpu.host_millicpus) & pools.ordinary)
+        pinned_last = _host_cpus(machine, config.cpu.host_millicpus) & pools.ordinary
+        pools = pools._replace(pinned_last=pinned_last, named=config.cpu_pools)
         kept = config.memory
         ram = {
             node: max(size - kept.reserved_on.get(node, kept.reserved), 0)
@@ -61,6 +67,11 @@ class Pools(NamedTuple):
             pinned_last=self.pinned_last & allowed,
         )
 
+    @property
+    def fixed(self) -> Mask:
+        """The CPUs that the configuration names for named pools."""
+        return cpulist.union(pool.cpus for pool in self.named.values()) if self.named else 0
+
     def pinnable(self, pool: str) -> Mask:
         """With no ordinary CPUs, the isolated ones are there to pin."""
         return self.isolated if pool == settings.ISOLATED or not self.ordinary else self.ordinary
@@ -71,12 +82,13 @@ class Pools(NamedTuple):
             return 0 if pool == settings.ISOLATED else self.min_shared
         return 0 if self.reserved else self.min_shared
 
-    def shared(self, held: Mask) -> Mask:
+    def shared(self, taken: Mask) -> Mask:
+        """`taken` are the CPUs of pinned containers and of named pools."""
         # Past the first two, CPUs have gone offline, and anything is better than an empty cpuset.
         return (
-            self.ordinary & ~held
-            or self.reserved & ~held
-            or self.machine.online & ~held
+            self.ordinary & ~taken
+            or self.reserved & ~taken
+            or self.machine.online & ~taken
             or self.machine.online
         )
 

@@ -7,7 +7,7 @@ from agent.policy import plugins, settings, skipped
 from agent.policy.devices import Device
 from agent.policy.plugins import Mount
 from agent.policy.request import AS_REQUESTED, OperatorTuning, PoolDevice, Request
-from agent.policy.tuning import Tuning
+from agent.policy.tuning import NONE, Tuning
 from agent.problem import Unmet
 from agent.topology import cpulist
 from agent.topology.costs import Site
@@ -141,6 +141,9 @@ class Grant(NamedTuple):
     overhead: int = 0  # its pod's
     unfollowed_resize: str = ""  # why its CPUs could not follow a resize that the runtime has carried out
     by_operator: OperatorTuning = AS_REQUESTED
+    # These two count only while its request is local.
+    unit: Mask = 0  # all CPUs of the socket, cache or NUMA nodes whose shared CPUs it runs on
+    widened: bool = False  # it runs on the whole shared pool, until there is room on its unit
 
     @property
     def cpus(self) -> Mask:
@@ -275,6 +278,7 @@ class RestartClaim(NamedTuple):
     since: float
     stopped: str = ""  # the id of the container that held it, if that is known to have stopped
     devices: tuple[str, ...] = ()  # the paths of those from pools
+    pool_cpus: Mask = 0  # what its named pool had, and may take back for it. Other pods do not avoid them
     # Of a whole pod:
     nodes: Mask = 0
     mems: Mask = 0
@@ -283,6 +287,14 @@ class RestartClaim(NamedTuple):
     @property
     def cpus(self) -> Mask:
         return cpulist.of(self.cpu_order)
+
+
+class NamedPool(NamedTuple):
+    """What one of the configuration's `cpu_pools` has now."""
+
+    cpu_order: tuple[int, ...] = ()  # oldest first
+    widened: bool = False  # its members' requests do not fit, so they run on the shared pool too
+    tuning: Tuning = NONE  # while it has members
 
 
 def container_key(uid: str, name: str) -> str:

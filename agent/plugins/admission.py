@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from agent.errors import NoRoom, Refusal, counted
-from agent.placement import lifecycle, records
+from agent.placement import lifecycle, placing, records
 from agent.placement.pools import Pools
 from agent.placement.records import Allocation, Grant, PluginLease, container_key
 from agent.plugins import calls, validate
@@ -67,7 +67,7 @@ def create(
         grant = grant._replace(request=stored_request)
         for admission in admissions:
             grant = admission.allocate(grant, can_edit)
-    return lifecycle.record(ledger, grant)
+    return placing.record(ledger, grant)
 
 
 class _Admission:

@@ -33,7 +33,7 @@ _WHY = {
     "required-plugins.noderesource.dev": "the runtime checks it; list bayplan for what it replaces",
 }
 # Words in the keys that only state a wish. Of Koordinator's, all that a pod can require is honoured.
-_WISHES = ("prefer", "hints", "koordinator")
+_WISHES = ("prefer", "hints", "burstable", "koordinator")
 
 
 class Ignored(NamedTuple):

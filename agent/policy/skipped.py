@@ -17,6 +17,9 @@ _SIZE_CAPPED = Unmet(
 def unmet(request: Request) -> Iterator[Unmet]:
     by_design = _is_shared_by_design(request)
     yield from (each for each in request.unmet if not (each.needs_pinning and by_design))
+    if request.named_pool and request.numa_scope == "pod" and request.guaranteed and not by_design:
+        message = f"{named(request, ['numa_scope'])} was skipped, since it runs in pool {request.cpu_pool}"
+        yield Unmet(Reason.SETTING_SKIPPED, message, "ask for numa-scope.bayplan: container")
     if request.pinned:
         if request.size.capped:
             yield _SIZE_CAPPED

@@ -6,6 +6,7 @@ change a field's default: a row leaves out the fields that have it. `tests/forma
 
 from agent.placement.records import (
     Grant,
+    NamedPool,
     NodeState,
     Placement,
     PluginHealth,
@@ -24,6 +25,7 @@ TABLES = {
     "facts": NodeState,
     "loan": PluginLease,
     "standing": PluginHealth,
+    "cpu_pool": NamedPool,
 }
 
 FIELDS: dict[type, dict[str, str]] = {

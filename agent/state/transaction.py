@@ -14,10 +14,10 @@ class Changes(NamedTuple):
     """What a commit has changed."""
 
     grants: list[tuple[Grant | None, Grant | None]]  # each as it was and as it is
-    claims: bool
+    claims: list[str]  # their keys
 
 
-NO_CHANGES = Changes([], claims=False)
+NO_CHANGES = Changes([], [])
 
 
 class Transaction:
@@ -59,7 +59,7 @@ class Store:
             return NO_CHANGES
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         rows = ledger.changes()
-        changes = Changes(pairs, claims=bool(ledger.claims.before))
+        changes = Changes(pairs, list(ledger.claims.before))
         stored = self.checkpoint.commit(rows)
         # What is held but not stored could be given out twice after a crash. All else corrects itself.
         if may_refuse and not stored and (what := _must_be_stored(pairs)):

@@ -24,6 +24,14 @@ _UNMET_STORED = (
     '{"reason":"other","message":"thing"}]'
 )
 
+# By table, a row with every field set, and its JSON.
+ADDED_ROWS = {
+    "cpu_pool": (
+        records.NamedPool((4, 2), True, Tuning(governor="powersave")),
+        '{"cpu_order":[4,2],"widened":true,"tuning":{"governor":"powersave"}}',
+    ),
+}
+
 ADDED = [
     Added(Tuning, "kernel_work", True, False, "false"),
     Added(Tuning, "exec_cpus", "any", "housekeeping", '"housekeeping"'),
@@ -43,6 +51,9 @@ ADDED = [
     Added(Request, "kept_shared", "", "why", '"why"'),
     Added(Request, "cpu_pool", "", "batch", '"batch"'),
     Added(Request, "locality", "machine", "cache", '"cache"'),
+    Added(records.Grant, "unit", 0, 240, "240"),
+    Added(records.Grant, "widened", False, True, "true"),
+    Added(records.RestartClaim, "pool_cpus", 0, 12, "12"),
     Added(Size, "capped", False, True, "true"),
     Added(Request, "unmet", (), _UNMET, _UNMET_STORED),
     Added(records.Why, "unmet", (), _UNMET, _UNMET_STORED),

@@ -9,7 +9,7 @@ import pytest
 
 from agent.state import codec
 from agent.state.checkpoint import Checkpoint
-from tests.formats.added import ADDED
+from tests.formats.added import ADDED, ADDED_ROWS
 from tests.formats.fixtures import copied, dump
 from tests.formats.records import DEFAULTS, EVERY_FIELD, HISTORY, MANIFEST, UNDO_WRITES
 
@@ -31,7 +31,9 @@ def test_it_opens_whole(name, tables, tmp_path):
         ledger = checkpoint.load()
         assert not checkpoint.problems
     assert list(folder.glob("*.damaged*")) == []
-    assert {name: table.rows for name, table in ledger.tables.items()} == tables
+    assert {name: table.rows for name, table in ledger.tables.items()} == tables | {
+        name: {} for name in ADDED_ROWS
+    }
 
 
 @both
@@ -86,6 +88,18 @@ def test_an_added_field_keeps_its_default_and_its_stored_form(added):
     stored = json.loads(json.dumps(codec.encode(plain))) | {added.field: json.loads(added.stored)}
     assert json.loads(json.dumps(codec.encode(record))) == stored
     assert codec.decoder(added.kind)(stored) == record
+
+
+@pytest.mark.parametrize("table", ADDED_ROWS)
+def test_an_added_table_keeps_its_name_and_its_stored_form(table, tmp_path):
+    row, stored = ADDED_ROWS[table]
+    assert all(getattr(row, field) != default for field, default in row._field_defaults.items())
+    assert (json.loads(json.dumps(codec.encode(row))), codec.encode(type(row)())) == (json.loads(stored), {})
+    with opened(tmp_path) as checkpoint:
+        checkpoint.load()
+        checkpoint.commit([(table, "key", row)])
+    with opened(tmp_path) as checkpoint:
+        assert checkpoint.load().tables[table].rows == {"key": row}
 
 
 def test_every_stored_field_has_a_fixture_off_its_default():

@@ -25,6 +25,9 @@ allow = ["isolated", "reserved", "untouched", "plus-shared"]
 core = 7
 [profiles.named]
 cpus = "exclusive"
+[profiles.local]
+locality = "socket"
+match.labels.tier = "slow"
 [profiles.by-label]
 plus_shared = true
 namespaces = ["shop"]
@@ -56,6 +59,8 @@ VALID = (
     {"cpus.bayplan": "exclusive"},
     {"plus-shared.bayplan": "on"},
     {"profile.bayplan": "named"},
+    {"profile.bayplan": "local"},
+    {"locality.bayplan": "cache"},
     {"prefer-shared-cpus.resource-policy.nri.io": "false"},
 )
 
@@ -103,18 +108,28 @@ def node(request, home):
     return Node(home, CONFIG.format(request.param))
 
 
-def test_a_creation_that_passes_would_be_shared_and_have_no_settings(node):
-    chance, passed = random.Random(1), 0
+def without_locality(request):
+    origins = {name: origin for name, origin in request.origins.items() if name != "locality"}
+    scoped = tuple(name for name in request.container_scoped if name != "locality")
+    profile = "" if request.profile == "local" else request.profile
+    return request._replace(locality="machine", origins=origins, container_scoped=scoped, profile=profile)
+
+
+def test_a_creation_that_passes_would_be_shared_and_have_no_setting_but_locality(node):
+    chance, passed, local = random.Random(1), 0, 0
     for _ in range(1500):
         pod, cpus = random_pod(chance), chance.choice(CPUS)
         if not node.passes(protocol.CREATE, pod, container(cpus=cpus)):
             continue
         passed += 1
         request = node.request(pod, cpus, chance.choice(RUNTIMES))
+        if not request and any("locality" in key.lower() for key in pod.annotations):
+            continue  # its value is wrong, which the agent lists as a problem when it is back
         assert request and request.pool == "shared", (pod, cpus)
         plain = Request(request.size, request.guaranteed, request.wants, rlimits=node.config.rlimits.default)
-        assert request._replace(notes=()) == plain, (pod, cpus)
-    assert passed > 250
+        local += request.is_local
+        assert without_locality(request)._replace(notes=()) == plain, (pod, cpus)
+    assert passed > 250 and local > 50
 
 
 def test_a_resize_that_passes_would_not_pin_a_shared_container(node):

@@ -1,0 +1,276 @@
+"""Which CPUs each named pool has. It grows at once, and shrinks only when it is empty or others need them.
+
+A pool's need is what its members request, and at least its `min`. What it has beyond that is its surplus.
+No pinned container is ever moved for a pool.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from agent.errors import Refusal, counted
+from agent.placement import cores, cpu_requests, groups
+from agent.placement.cpu_requests import in_cpus, whole_cpus
+from agent.placement.ledger import Ledger
+from agent.placement.pools import Pools
+from agent.placement.records import Grant, NamedPool
+from agent.policy import settings, tuning
+from agent.policy.values import listed
+from agent.problem import Problem, Reason
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask
+
+_NO_CPUS = NamedPool()
+
+
+def requested(ledger: Ledger, name: str) -> int:
+    """By its members together, in millicpus."""
+    return ledger.grants.requested(groups.named_key(name))
+
+
+def _need(pools: Pools, ledger: Ledger, name: str) -> int:
+    has_members = name in ledger.grants.by_named_pool
+    return max(pools.named[name].least, whole_cpus(requested(ledger, name)), has_members)
+
+
+def _order(ledger: Ledger, name: str) -> tuple[int, ...]:
+    return ledger.named_pools.rows.get(name, _NO_CPUS).cpu_order
+
+
+def _put(pools: Pools, ledger: Ledger, name: str, order: tuple[int, ...]) -> None:
+    if name not in ledger.grants.by_named_pool:
+        row = NamedPool(order)
+    else:
+        is_too_small = not order or requested(ledger, name) > 1000 * len(order)
+        row = NamedPool(order, is_too_small, pools.named[name].tuning)
+    ledger.named_pools.put(name, row)
+
+
+def _usable(pools: Pools, ledger: Ledger, name: str) -> Mask:
+    """The CPUs that it may have, whether or not another pool has them now."""
+    return pools.ordinary & ~ledger.grants.held & (pools.named[name].cpus or ~pools.fixed)
+
+
+def _surplus(pools: Pools, ledger: Ledger, name: str) -> tuple[int, ...]:
+    return _order(ledger, name)[_need(pools, ledger, name) :]
+
+
+def surplus(pools: Pools, ledger: Ledger) -> Mask:
+    """Of all pools. A container may be pinned there, and `settle` then takes those CPUs from the pool."""
+    return cpulist.of(cpu for name in pools.named for cpu in _surplus(pools, ledger, name))
+
+
+# Following the requests and the configuration
+
+
+def settle(pools: Pools, ledger: Ledger) -> None:
+    """Gives each pool what it needs, as far as the shared containers can spare it."""
+    for name in ledger.named_pools.rows.keys() - pools.named.keys():
+        ledger.named_pools.put(name, None)
+    for name in pools.named:
+        _put(pools, ledger, name, _kept(pools, ledger, name))
+    for name in pools.named:
+        if len(_order(ledger, name)) < _wanted(pools, ledger, name):
+            _grow(pools, ledger, name)
+    if pools.named:
+        _give_to_shared_pool(pools, ledger)
+
+
+def _kept(pools: Pools, ledger: Ledger, name: str) -> tuple[int, ...]:
+    configured, order = pools.named[name], _order(ledger, name)
+    if lost := ledger.named_pools.cpus(name) & ~_usable(pools, ledger, name):
+        order = tuple(cpu for cpu in order if not lost >> cpu & 1)
+    if name not in ledger.grants.by_named_pool:
+        order = cores.first_cores(pools.machine, order, configured.least)
+    # A max that has been lowered takes nothing that running members have requested.
+    return order[: max(configured.max, _need(pools, ledger, name))] if configured.max else order
+
+
+def _wanted(pools: Pools, ledger: Ledger, name: str) -> int:
+    need = _need(pools, ledger, name)
+    return min(need, pools.named[name].most or need)
+
+
+def _spare(pools: Pools, ledger: Ledger, for_pool: str = "") -> int:
+    """How many CPUs the shared pool has beyond what it must keep. Below zero, it has too few."""
+    needed = whole_cpus(cpu_requests.of_shared_pool(pools, ledger, without_pool=for_pool))
+    return (pools.ordinary & ~ledger.taken).bit_count() - max(needed, pools.min_shared)
+
+
+def _grow(pools: Pools, ledger: Ledger, name: str) -> None:
+    """Out of the shared pool. Only if that cannot spare enough do the other pools give up their surplus."""
+    missing = _wanted(pools, ledger, name) - len(_order(ledger, name))
+    if fixed := pools.named[name].cpus:
+        missing = (fixed & pools.ordinary & ~ledger.taken).bit_count()
+    _release(pools, ledger, missing - _spare(pools, ledger, name))
+    _add(pools, ledger, name, ~ledger.taken, _spare(pools, ledger, name))
+
+
+def _add(pools: Pools, ledger: Ledger, name: str, free: Mask, most: int) -> None:
+    """Adds up to `most` of the `free` CPUs, towards what it wants."""
+    configured, order, wanted = pools.named[name], _order(ledger, name), _wanted(pools, ledger, name)
+    chosen_by_users = cpulist.union(grant.request.named_cpus for grant in ledger.grants.named.values())
+    added = cores.nearest(
+        pools.machine,
+        own=cpulist.of(order),
+        free=free & _usable(pools, ledger, name) & ~chosen_by_users,
+        count=wanted - len(order),
+        room=configured.most,
+        last=cpulist.union(ledger.claims.cpus.values()) | pools.pinned_last,
+    )
+    if configured.most:
+        most = min(most, configured.most - len(order))
+    _put(pools, ledger, name, order + added[: max(most, 0)])
+
+
+def _release(pools: Pools, ledger: Ledger, count: int) -> None:
+    """Takes `count` CPUs of the pools' surplus, or all of it. A core is split only if that is needed."""
+    for by_cores in True, False:
+        for name in pools.named if count > 0 else ():
+            order, need = _order(ledger, name), _need(pools, ledger, name)
+            kept = order[: max(len(order) - count, need)]
+            if by_cores:
+                without_last = cores.without_last_cores(pools.machine, order, max(count, 0))
+                kept = max(without_last, cores.first_cores(pools.machine, order, need), key=len)
+            count -= len(order) - len(kept)
+            _put(pools, ledger, name, kept)
+
+
+def _give_to_shared_pool(pools: Pools, ledger: Ledger) -> None:
+    _release(pools, ledger, -_spare(pools, ledger))
+    if ledger.named_pools.taken and not pools.ordinary & ~ledger.taken:  # CPUs have gone offline
+        largest = max(pools.named, key=lambda name: len(_order(ledger, name)))
+        _put(pools, ledger, largest, _order(ledger, largest)[:-1])
+
+
+# Joining
+
+
+def check_member(pools: Pools, ledger: Ledger, grant: Grant, earlier: Grant | None, former: Mask) -> None:
+    """After `settle`. Raises Refusal if the pool has no room for one that has joined it or has grown.
+
+    `earlier` is its grant before a resize, and `former` are the pool's CPUs before its restart.
+    """
+    name, own = grant.request.named_pool, groups.needs_of_pool(grant)
+    had = groups.needs_of_pool(earlier) if earlier and earlier.request.named_pool else 0
+    if name not in pools.named or (own <= had and (earlier or _order(ledger, name))):
+        return
+    configured, total = pools.named[name], requested(ledger, name)
+    asks = f"it requests {in_cpus(own)} of pool {name}"
+    if total > own:
+        asks += f", whose other members request {in_cpus(total - own)}"
+    if 0 < 1000 * configured.most < total:
+        key = f"cpu_pools.{name}.{'cpus' if configured.cpus else 'max'}"
+        limit = counted(configured.most, "CPU")
+        raise Refusal(f"{asks}, but the pool may have only {limit}; request less, or raise {key}")
+    if former and ledger.named_pools.rows[name].widened:  # a restart does not wait for shared containers
+        _add(pools, ledger, name, former & ~ledger.taken, (pools.ordinary & ~ledger.taken).bit_count() - 1)
+    if ledger.named_pools.rows[name].widened:
+        raise Refusal(
+            f"{asks}, but the pool can have only {counted(len(_order(ledger, name)), 'CPU')}, since "
+            f"{_why_short(pools, ledger, name)}; request less, or move pods off this node"
+        )
+
+
+def _why_short(pools: Pools, ledger: Ledger, name: str) -> str:
+    missing = pools.named[name].cpus & ~ledger.named_pools.cpus(name)
+    causes = (
+        (~pools.machine.online, "offline"),
+        (ledger.grants.held, "pinned"),
+        (pools.reserved, "reserved"),
+        (~pools.ordinary, "isolated or not for pods"),
+    )
+    for cpus, state in causes:
+        if found := missing & cpus:
+            return f"{cpulist.named('CPU', found)} {'is' if found.bit_count() == 1 else 'are'} {state}"
+    shared = in_cpus(cpu_requests.of_shared_pool(pools, ledger, without_pool=name))
+    return f"the shared containers request {shared}, and cpu.min_shared = {pools.min_shared}"
+
+
+# Adoption
+
+
+def adopt(pools: Pools, ledger: Ledger, found: Mapping[str, Mask], of_others: Collection[Mask]) -> None:
+    """Gives the pools the CPUs that they are found to have, so that nobody has to move.
+
+    `found` are the cpusets of the containers that have just been adopted, by id. `of_others` are those that
+    the shared pool is known to have. An empty one stands for all CPUs.
+    """
+    members = ledger.grants.by_named_pool
+    is_member = {key for ids in members.values() for key in ids}
+    others = [*of_others, *(cpus for key, cpus in found.items() if key not in is_member)]
+    in_use = cpulist.union(others)
+    for name in pools.named:
+        if name not in members or not members[name].keys() <= found.keys():
+            continue
+        of_other_pools = ledger.named_pools.taken & ~ledger.named_pools.cpus(name)
+        usable = _usable(pools, ledger, name) & ~in_use & ~of_other_pools
+        cpus = cpulist.union(found[key] for key in members[name]) & usable
+        if cpus and pools.ordinary & ~ledger.taken & ~cpus:  # else they have run on the shared pool
+            _put(pools, ledger, name, cores.in_order(pools.machine, cpus))
+    if ledger.node_state.synchronized or not all(others):
+        return
+    for name in pools.named:  # what nobody runs on has been an empty pool's
+        if name not in ledger.named_pools.rows:
+            unpooled = pools.ordinary & ~ledger.taken
+            _add(pools, ledger, name, unpooled & ~in_use, unpooled.bit_count() - 1)
+
+
+# In words
+
+
+def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
+    """For `explain` of a member. `problems` says what it lacks."""
+    name, cpus = grant.request.named_pool, cpulist.render(ledger.plan(pools).cpuset(grant))
+    yield f"it is a member of pool {name}, and runs on CPUs {cpus} now"
+    if not (configured := pools.named.get(name)):
+        return
+    members = counted(len(ledger.grants.by_named_pool[name]), "member")
+    if configured.cpus:
+        size = f"is fixed to {cpulist.named('CPU', configured.cpus)}"
+    else:
+        size = (
+            f"follows the requests, from {counted(configured.min, 'CPU')} to {configured.max or 'any number'}"
+        )
+    yield f"the pool {size}, and has {members} with requests of {in_cpus(requested(ledger, name))}"
+    if configured.tuning != tuning.NONE:
+        words = (
+            f"{settings.public_name(key)}={value}" for key, value in settings.shown(configured.tuning).items()
+        )
+        yield f"the pool's CPUs have {listed(words, 'and')}, from the profiles that name it"
+
+
+def problems(pools: Pools, ledger: Ledger) -> Iterator[Problem]:
+    for name, members in ledger.grants.by_named_pool.items():
+        if found := _of_members(pools, ledger, name):
+            yield from (found._replace(container=grant.label) for grant in members.values())
+    for name in ledger.named_pools.rows:
+        if name in pools.named:
+            yield from _of_size(pools, ledger, name)
+
+
+def _of_members(pools: Pools, ledger: Ledger, name: str) -> Problem | None:
+    if name not in pools.named:
+        return Problem(
+            Reason.SETTING_SKIPPED,
+            f"it runs on the shared pool, since the configuration no longer has pool {name}",
+            f"add [cpu_pools.{name}] again, or create its pod without it",
+        )
+    if not ledger.named_pools.rows.get(name, _NO_CPUS).widened:
+        return None
+    return Problem(
+        Reason.GROUP_WIDENED,
+        f"it runs on the shared pool too, since pool {name} has {counted(len(_order(ledger, name)), 'CPU')} "
+        f"for requests of {in_cpus(requested(ledger, name))}",
+        "it returns when there is room; move pods off this node",
+    )
+
+
+def _of_size(pools: Pools, ledger: Ledger, name: str) -> Iterator[Problem]:
+    configured, count = pools.named[name], len(_order(ledger, name))
+    has = f"pool {name} has {counted(count, 'CPU')}"
+    if count < configured.least:
+        message = f"{has} in place of {configured.least}, since {_why_short(pools, ledger, name)}"
+        remedy = "it gets them when they are free; move pods off this node, or change the pool"
+        yield Problem(Reason.POOL_SIZE_WRONG, message, remedy)
+    elif 0 < configured.max < count:
+        message = f"{has}, which is above its max of {configured.max}, since its members have requested them"
+        yield Problem(Reason.POOL_SIZE_WRONG, message, "it shrinks as they end; delete some, or raise max")
