@@ -151,9 +151,12 @@ def join(chosen: dict[str, Setting], pools: Mapping[str, CpuPool]) -> list[Unmet
     """Brings the other settings into line with `cpu_pool`, and says what that costs. Raises Refusal."""
     pool = chosen["cpu_pool"]
     cpus = chosen.setdefault("cpus", pool._replace(value=settings.SHARED))
-    if cpus.value in (settings.RESERVED, settings.UNTOUCHED) and cpus.overrides(pool):
-        del chosen["cpu_pool"]
-        return []
+    if cpus.value in (settings.RESERVED, settings.UNTOUCHED):  # if neither overrides the other, they clash
+        if cpus.overrides(pool):
+            del chosen["cpu_pool"]
+            return []
+        if pool.overrides(cpus):
+            cpus = chosen["cpus"] = pool._replace(value=settings.SHARED)
     if pool.value not in pools:
         remedy = f"use {values.listed(pools)}" if pools else f"add it to [{TABLE}]"
         raise Refusal(f"{pool.origin} names pool {quoted(pool.value)}, which this node lacks; {remedy}")

@@ -23,7 +23,12 @@ _LEVELS = {
     "numa": settings.NUMA_NODE,
     "l3cache": settings.CACHE,
 }
-_WIDER_LEVELS = {"die": settings.SOCKET, "l2cache": settings.CACHE, "core": settings.CACHE}
+_WIDER_LEVELS = {
+    "die": settings.SOCKET,
+    "l2cache": settings.CACHE,
+    "core": settings.CACHE,
+    "thread": settings.CACHE,
+}
 
 
 class Partly(NamedTuple):

@@ -8,6 +8,7 @@ from testnode import probes, product
 from testnode.busybox import IMAGE
 from testnode.pods import container, pod
 from testnode.wait import until
+from tests import manual
 
 CONFIG = """
 [agent]
@@ -29,7 +30,7 @@ FOOTPRINT = """
     find /etc/{containerd,containers,crio,systemd,udev} /usr/{local/bin,share/containers} | sort
     cat /etc/containerd/config.toml
 """
-ORDINARY = set(range(2, 16))
+ORDINARY, FAR = set(range(2, 16)), set(range(8, 16))
 PATIENCE = 180
 
 
@@ -74,6 +75,13 @@ def from_manual(text):
     given = yaml.safe_load(text)
     containers = [each | {"image": IMAGE, "imagePullPolicy": "Never"} for each in given["spec"]["containers"]]
     return given | {"spec": pod("")["spec"] | given["spec"] | {"containers": containers}}
+
+
+def recipe(node, title):
+    """Installs a recipe's configuration, and returns its pod."""
+    name = "".join(filter(str.isalnum, title))
+    node.put(f"/etc/bayplan/conf.d/recipe-{name}.toml", manual.blocks("recipes.md", "toml")[title])
+    return from_manual(manual.blocks("recipes.md", "yaml")[title])
 
 
 def status(node):

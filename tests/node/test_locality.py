@@ -11,7 +11,6 @@ from tests.node import common
 
 pytestmark = pytest.mark.extended
 
-FAR = set(range(8, 16))
 # An init container that ends when a test tells it to.
 GATE = "until test -e /dev/shm/go; do sleep 1; done"
 
@@ -60,7 +59,7 @@ def test_a_small_init_container_does_not_trap_its_pod_on_a_node_that_is_too_smal
     node.sh(f"touch /proc/{pid}/root/dev/shm/go")
     node.wait_running("whole")
     main, other = (probes.container(node, "whole", name) for name in ("main", "other"))
-    assert [len(each.cpus & FAR) for each in (first, main, other)] == [1, 4, 3]
+    assert [len(each.cpus & common.FAR) for each in (first, main, other)] == [1, 4, 3]
     assert first.mems == main.mems == other.mems == {1}
     assert not main.cpus & other.cpus
     assert "its pod is placed as a whole, on NUMA node 1" in node.sh("bayplan explain whole")
@@ -96,7 +95,7 @@ def test_a_container_goes_where_its_huge_pages_are(node, run):
     manifest["spec"]["volumes"] = [{"name": "pages", "emptyDir": {"medium": "HugePages"}}]
     manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "pages", "mountPath": "/pages"}]
     main = run(manifest)
-    assert (main.cpus <= FAR, main.mems) == (True, {1})
+    assert (main.cpus <= common.FAR, main.mems) == (True, {1})
     free = "cat /sys/devices/system/node/node1/hugepages/hugepages-2048kB/free_hugepages"
     before = int(node.sh(free))
     node.exec("paged", "main", "fallocate -l 33554432 /pages/all")
@@ -106,7 +105,7 @@ def test_a_container_goes_where_its_huge_pages_are(node, run):
 def test_a_container_goes_beside_its_pci_device(node, run):
     assert node.sh("cat /sys/block/vda/device/../numa_node").strip() == "1"
     main = run(pod("near", container("main", 2), annotations={"devices.bayplan": "/dev/vda"}))
-    assert (main.cpus <= FAR, main.mems) == (True, {1})
+    assert (main.cpus <= common.FAR, main.mems) == (True, {1})
     assert node.exec("near", "main", "head -c 512 /dev/vda | wc -c").strip() == "512"
 
 
@@ -115,4 +114,4 @@ def test_a_container_goes_beside_the_nic_in_its_pods_namespace(node, run):
     pid = gate(node, "wired")
     node.sh(f"ip link set eth1 netns {pid}; touch /proc/{pid}/root/dev/shm/go")
     node.wait_running("wired")
-    assert probes.container(node, "wired", "main").cpus <= FAR
+    assert probes.container(node, "wired", "main").cpus <= common.FAR

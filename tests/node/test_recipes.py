@@ -3,18 +3,23 @@
 import pytest
 
 from testnode import probes, product
+from testnode.pods import container, pod
 from testnode.wait import until
 from tests import manual
-from tests.node import common
+from tests.node import common, device_plugin
 
 pytestmark = pytest.mark.extended
 
+APART = GPU, BATCH = "GPU training", "Fencing off batch work"
 
-def with_the_nodes_programs(pod):
+
+def with_the_nodes_programs(manifest):
     """In place of an image that has fuse-overlayfs."""
     folders = {"usr": "/usr", "lib": "/usr/lib", "lib64": "/usr/lib64"}
-    pod["spec"]["volumes"] = [{"name": name, "hostPath": {"path": path}} for name, path in folders.items()]
-    pod["spec"]["containers"][0] |= {
+    manifest["spec"]["volumes"] = [
+        {"name": name, "hostPath": {"path": path}} for name, path in folders.items()
+    ]
+    manifest["spec"]["containers"][0] |= {
         "volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in folders],
         "env": [{"name": "PATH", "value": "/bin:/usr/bin"}],
     }
@@ -22,9 +27,9 @@ def with_the_nodes_programs(pod):
 
 def test_each_recipe_gives_what_it_says(node):
     node.sh("modprobe -a vfio rdma_ucm; rm -f /etc/bayplan/config.toml")
-    for number, text in enumerate(manual.blocks("recipes.md", "toml").values()):
-        node.put(f"/etc/bayplan/conf.d/recipe-{number}.toml", text)
-    given = list(map(common.from_manual, manual.blocks("recipes.md", "yaml").values()))
+    given = [
+        common.recipe(node, title) for title in manual.blocks("recipes.md", "toml") if title not in APART
+    ]
     with_the_nodes_programs(given[2])
     names = du, ranks, build, collector = ["{namespace}/{name}".format(**each["metadata"]) for each in given]
     try:
@@ -66,3 +71,30 @@ def test_each_recipe_gives_what_it_says(node):
     finally:
         node.delete(*names)
         node.sh("rm /etc/bayplan/conf.d/recipe-*; bayplan install --door nri", timeout=product.TIMEOUT)
+
+
+def test_a_trainer_runs_beside_its_gpu_and_batch_work_in_its_pool(node):
+    """The GPU is the far node's disk, which a made-up /proc lists as NVIDIA's driver would."""
+    trainer, transform = (common.recipe(node, title) for title in APART)
+    pinned = pod("pinned-trainer", container("main", 2), namespace="ml-vision")
+    pinned["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = 1
+    names = "ml-vision/trainer", "ml-vision/pinned-trainer", "etl-nightly/transform", "neighbour"
+    try:
+        with device_plugin.gpus(node):
+            for manifest in trainer, pinned:
+                node.apply(manifest)
+                node.wait_running(f"ml-vision/{manifest['metadata']['name']}")
+            shared, own = (probes.container(node, name, "main") for name in names[:2])
+            assert (len(own.cpus & common.FAR), own.mems) == (2, {1})
+            assert (shared.cpus, shared.mems, shared.memlock) == (common.FAR - own.cpus, {0, 1}, "unlimited")
+            assert "NVIDIA_VISIBLE_DEVICES" in node.sh("bayplan explain ml-vision/trainer")
+            node.delete(*names[:2])
+
+        for manifest, name in zip((common.neighbour(), transform), reversed(names), strict=False):
+            node.apply(manifest)
+            node.wait_running(name)
+        batch, other = (probes.container(node, name, "main").cpus for name in names[2:])
+        assert (len(batch), other) == (4, common.ORDINARY - batch)
+    finally:
+        node.delete(*names)
+        node.sh("rm /etc/bayplan/conf.d/recipe-*")
