@@ -160,9 +160,8 @@ def _choose(
     not_reserved = chosen.pop(peer_keys.NOT_RESERVED, None)
     if not_reserved and "cpus" not in asked and profile.settings.get("cpus") == settings.RESERVED:
         del chosen["cpus"]
-    unmet = _drop_unsupported(chosen, config, runtime, matched=not named and "cpus" not in asked)
-    if "cpu_pool" in chosen:
-        unmet += cpu_pools.join(chosen, config.cpu_pools)
+    unmet = cpu_pools.join(chosen, config.cpu_pools) if "cpu_pool" in chosen else []
+    unmet += _drop_unsupported(chosen, config, runtime, matched=not named and "cpus" not in asked)
     if "cgroup" in asked:
         keys = {**profile.settings.get("cgroup", {}), **asked["cgroup"].value}
         chosen["cgroup"] = asked["cgroup"]._replace(value=keys)

@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent.gen import nri_pb2 as nri
@@ -16,6 +17,23 @@ _LABELS, _ANNOTATIONS, _MOUNTS = 5, 6, 9
 class Workload(NamedTuple):
     pod: nri.Pod
     container: nri.Container
+
+
+class Sharing(NamedTuple):
+    """Where the shared containers of a row run, and what a creation must answer."""
+
+    config: str = ""
+    of_new: Mapping[str, str] = {}  # annotations
+    of_running: Mapping[str, str] = {}
+    cpus: tuple[int, ...] = (126,)  # how many a new one may get
+    moves_others: bool = False
+
+
+_JOIN, _NEAR = {"cpu-pool.bayplan": "batch"}, {"locality.bayplan": "numa-node"}
+PLAIN = Sharing()
+MEMBER = Sharing("[cpu_pools.batch]\nmin = 64", _JOIN, _JOIN, (64,))
+GROWING = Sharing("[cpu_pools.batch]", _JOIN, {}, (2,), moves_others=True)
+LOCAL = Sharing("", _NEAR, _NEAR, (62, 64))
 
 
 def _entries(number: int, entries: dict[str, str]) -> bytes:
@@ -40,7 +58,7 @@ def _bulk() -> bytes:
 _BULK = _bulk()
 
 
-def workload(serial: int, *, pinned: bool) -> Workload:
+def workload(serial: int, *, pinned: bool, annotations: Mapping[str, str] = {}) -> Workload:
     """A pod with one container. A shared one is Burstable, and small enough for 2,500 to fit."""
     sandbox, identifier = (hashlib.sha256(f"{kind}{serial}".encode()).hexdigest() for kind in "pc")
     uid = str(uuid.UUID(sandbox[:32]))
@@ -49,6 +67,7 @@ def workload(serial: int, *, pinned: bool) -> Workload:
     pod.annotations.update(
         {"kubernetes.io/config.source": "api", "kubernetes.io/config.seen": "2026-01-01T00:00:00.000000000Z"}
     )
+    pod.annotations.update(annotations)
     pod.linux.cgroup_parent = SLICES["guaranteed" if pinned else "burstable"].format(uid.replace("-", "_"))
     pod.linux.totals.CopyFrom(resources(PINNED_CPUS if pinned else 0.02, 32 << 20))
     container = nri.Container.FromString(_BULK)

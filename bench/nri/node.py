@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from agent.hooks import protocol
 from agent.topology import cpulist
 from bench.nri import load, processes, sysfs
 from bench.nri.connection import Connection
-from bench.nri.load import Workload
+from bench.nri.load import Sharing, Workload
 from testnode.wait import until
 from tests.fakes import machines
 from tests.fakes.cluster import overlay
@@ -48,9 +48,12 @@ class Life(NamedTuple):
 
 
 class BenchNode:
-    def __init__(self, subject: Subject, stack: contextlib.ExitStack, running: int, slices: bool) -> None:
+    def __init__(
+        self, subject: Subject, stack: contextlib.ExitStack, running: int, slices: bool, sharing: Sharing
+    ) -> None:
         """Only prepares the node."""
         self.subject, self.ours, self._slices = subject, subject.name == BAYPLAN, slices
+        self._sharing = sharing
         # A node has its run directory and the kernel's files in memory.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm", prefix="bench-")))
         self.state = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=subject.disk, prefix="bench-")))
@@ -61,7 +64,7 @@ class BenchNode:
                 self._write_cgroup(cgroup)
         self.configure(idle_seconds=3600)
         self._serial = itertools.count()
-        self.running = [self.workload(pinned=False) for _ in range(running)]
+        self.running = [self._workload(False, sharing.of_running) for _ in range(running)]
         self._by_id = {container.id: container for _, container in self.running}
         for container in self._by_id.values():
             container.state = nri.Container.RUNNING
@@ -87,7 +90,7 @@ class BenchNode:
         text = (
             f'[paths]\nhost_root = "{self._root}"\nnri_socket = "{self.folder}/nri.sock"\n'
             f'state_dir = "{self.state}"\nrun_dir = "{self.folder}/run"\n'
-            f'[agent]\nidle_seconds = {idle_seconds}\n[cpu]\nreserved = "0-1"'
+            f'[agent]\nidle_seconds = {idle_seconds}\n[cpu]\nreserved = "0-1"\n{self._sharing.config}'
         )
         machines.put(self.folder, "config.new", text)
         (self.folder / "config.new").replace(self.folder / "config.toml")
@@ -106,7 +109,10 @@ class BenchNode:
         until(lambda: len(self.pids()) == 1, "the agent to exit", 120, 0.02)
 
     def workload(self, *, pinned: bool) -> Workload:
-        made = load.workload(next(self._serial), pinned=pinned)
+        return self._workload(pinned, self._sharing.of_new)
+
+    def _workload(self, pinned: bool, annotations: Mapping[str, str]) -> Workload:
+        made = load.workload(next(self._serial), pinned=pinned, annotations=annotations)
         self._write_cgroup(paths.expand(made.pod.linux.cgroup_parent))
         return made
 
@@ -188,8 +194,9 @@ class BenchNode:
         self._run(container)
         if self.ours:  # a wrong answer would be timed for nothing
             cpus = cpulist.parse(container.linux.resources.cpu.cpus).bit_count()
-            updates = len(self.running) if pinned and not self._slices else 0
-            if (cpus, len(reply.updates)) != (load.PINNED_CPUS if pinned else 126, updates):
+            moves_others = not self._slices if pinned else self._sharing.moves_others
+            expected = (load.PINNED_CPUS,) if pinned else self._sharing.cpus
+            if cpus not in expected or len(reply.updates) != (len(self.running) if moves_others else 0):
                 raise Dropped(f"a creation got {cpus} CPUs and {len(reply.updates)} updates")
 
     def _apply(self, updates: list[nri.Update]) -> None:
@@ -208,10 +215,12 @@ class BenchNode:
 
 
 @contextlib.contextmanager
-def running_node(subject: Subject, running: int, *, slices: bool = False) -> Iterator[BenchNode]:
+def running_node(
+    subject: Subject, running: int, *, slices: bool = False, sharing: Sharing = load.PLAIN
+) -> Iterator[BenchNode]:
     """With `slices` the node has a cgroup v2 tree, and bayplan moves the pool there."""
     with contextlib.ExitStack() as stack:
-        bench_node = BenchNode(subject, stack, running, slices)
+        bench_node = BenchNode(subject, stack, running, slices, sharing)
         try:
             bench_node.connect(stack)
             yield bench_node

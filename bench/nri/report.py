@@ -28,6 +28,12 @@ TARGETS = {
     "Cold start behind a sandbox, ms": 10,
     "Cold start, starved, ms": 1600,  # of the runtime's 2 s, the relay gives the agent this much
 }
+# These may take twice as long as another figure of the same run.
+AT_MOST_TWICE = {
+    "Create, member, ms": "Create, shared, ms",
+    "Create, member, pool grows, ms": "Create, pinned, slices, ms",
+    "Create, local, ms": "Create, shared, ms",
+}
 _BY_WORST = ("Cold start, starved, ms",)
 # With more containers, the power of their number by which a figure may grow.
 _GROWTH = {"Create, shared, ms": 0, "Create, pinned, slices, ms": 0, "Synchronize, ms": 1}
@@ -38,9 +44,13 @@ def p99(samples: list[float]) -> float:
     return sorted(samples)[math.ceil(0.99 * len(samples)) - 1]
 
 
-def verdict(title: str, running: int, by_size: dict[int, dict[str, list[float]]]) -> tuple[str, str]:
+def verdict(title: str, running: int, results: Results) -> tuple[str, str]:
     """The target, and whether it is met."""
-    if title in TARGETS and running == USUAL:
+    by_size = results[title]
+    if running == USUAL and (other := results.get(AT_MOST_TWICE.get(title, ""), {}).get(USUAL)):
+        limit = 2 * statistics.median(other[BAYPLAN])
+        target = f"twice: {limit:.2f}"
+    elif title in TARGETS and running == USUAL:
         limit = TARGETS[title]
         target = f"{limit} at worst" if title in _BY_WORST else str(limit)
     elif title in _GROWTH and running > USUAL and USUAL in by_size:
@@ -66,4 +76,4 @@ def table(results: Results, names: list[str]) -> Iterator[str]:
     for title, by_size in results.items():
         for running, by_name in by_size.items():
             cells = [_cell(name, by_name) for name in names]
-            yield f"| {' | '.join((title, str(running), *cells, *verdict(title, running, by_size)))} |"
+            yield f"| {' | '.join((title, str(running), *cells, *verdict(title, running, results)))} |"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from agent.hooks import protocol
-from bench.nri import processes
+from bench.nri import load, processes
 from bench.nri.node import BAYPLAN, BenchNode, Subject, running_node
 
 USUAL = 250  # running containers, at which the targets are stated
@@ -56,10 +56,14 @@ def _take(bench_node: BenchNode, samples: Iterable[Sample], count: int) -> list[
     return taken
 
 
-def _lives(kind: str, *, pinned: bool, slices: bool) -> Callable[[Subject, Effort], Iterator[Figure]]:
+def _lives(
+    kind: str, *, pinned: bool, slices: bool, sharing: load.Sharing = load.PLAIN
+) -> Callable[[Subject, Effort], Iterator[Figure]]:
     def row(subject: Subject, effort: Effort) -> Iterator[Figure]:
+        if subject.is_peer and sharing is not load.PLAIN:  # it would not read these annotations
+            return
         for running in _sizes(subject, effort):
-            with running_node(subject, running, slices=slices) as bench_node:
+            with running_node(subject, running, slices=slices, sharing=sharing) as bench_node:
                 lives, pids = bench_node.lives(pinned=pinned), bench_node.pids()
                 _take(bench_node, lives, _WARM_UP)
                 with bench_node.profiled(f"{kind.replace(', ', '-')}-{running}"):
@@ -186,6 +190,9 @@ ROWS = {
     "shared": _lives("shared", pinned=False, slices=True),
     "pinned": _lives("pinned, updates", pinned=True, slices=False),
     "slices": _lives("pinned, slices", pinned=True, slices=True),
+    "member": _lives("member", pinned=False, slices=True, sharing=load.MEMBER),
+    "growing": _lives("member, pool grows", pinned=False, slices=True, sharing=load.GROWING),
+    "local": _lives("local", pinned=False, slices=True, sharing=load.LOCAL),
     "lone": lone,
     "synchronize": synchronize,
     "idle": idle,
