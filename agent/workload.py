@@ -16,6 +16,8 @@ NEWEST = "newest"
 NVIDIA_VARIABLE, NVIDIA_DEVICES = "NVIDIA_VISIBLE_DEVICES", "/dev/nvidia"
 # NVIDIA's device plugin can name GPUs by mounts in this folder instead, and then sets the variable to it.
 NVIDIA_MOUNTS = "/var/run/nvidia-container-devices"
+# NRI does not say that a container is privileged. Such a one has every device of the host, this one too.
+_SIGN_OF_PRIVILEGE = "/dev/kmsg"
 # In microseconds. The period is the kubelet's default, and the smallest quota is the kernel's.
 QUOTA_PERIOD, SMALLEST_QUOTA = 100_000, 1000
 
@@ -66,6 +68,14 @@ class DeviceNode(NamedTuple):
     minor: int
 
 
+class DeviceHint(NamedTuple):
+    """A device that a container is said to have. `policy/device_hints.py` has the kinds."""
+
+    kind: str
+    name: str
+    source: str  # what says so, in words for `explain`
+
+
 class Container(NamedTuple):
     id: str
     name: str
@@ -90,10 +100,21 @@ class Container(NamedTuple):
     named_gpus: tuple[str, ...] = ()  # see `named_gpus`
     user_namespace: bool = False  # it has one in which the host's root is nobody
     fixed_rlimits: tuple[str, ...] = ()  # the types that its runtime sets after the door has had its turn
+    hints: tuple[DeviceHint, ...] = ()
+    # The type, major and minor of each device with a cgroup rule of its own. Read only if it is privileged.
+    device_rules: frozenset[tuple[str, int, int]] = frozenset()
 
     @property
     def label(self) -> str:
         return f"{self.pod.namespace}/{self.pod.name}/{self.name}"
+
+    @property
+    def privileged(self) -> bool:
+        return is_privileged(self.devices)
+
+
+def is_privileged(devices: Iterable[DeviceNode]) -> bool:
+    return any(device.path == _SIGN_OF_PRIVILEGE for device in devices)
 
 
 def named_gpus(visible: Sequence[str], mount_points: Iterable[str]) -> tuple[str, ...]:

@@ -114,7 +114,7 @@ class Pod(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., runtime_handler: _Optional[str] = ..., linux: _Optional[_Union[Pod.Linux, _Mapping]] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("id", "pod_id", "name", "state", "variables", "mounts", "linux")
+    __slots__ = ("id", "pod_id", "name", "state", "annotations", "variables", "mounts", "linux", "cdi_devices")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNKNOWN: _ClassVar[Container.State]
@@ -138,24 +138,40 @@ class Container(_message.Message):
         resources: Resources
         cgroups_path: str
         def __init__(self, namespaces: _Optional[_Iterable[_Union[Pod.Namespace, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., resources: _Optional[_Union[Resources, _Mapping]] = ..., cgroups_path: _Optional[str] = ...) -> None: ...
+    class Annotation(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class CdiDevice(_message.Message):
+        __slots__ = ("name",)
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        def __init__(self, name: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     POD_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
     MOUNTS_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
+    CDI_DEVICES_FIELD_NUMBER: _ClassVar[int]
     id: str
     pod_id: str
     name: str
     state: Container.State
+    annotations: _containers.RepeatedScalarFieldContainer[bytes]
     variables: _containers.RepeatedScalarFieldContainer[bytes]
     mounts: _containers.RepeatedScalarFieldContainer[bytes]
     linux: Container.Linux
-    def __init__(self, id: _Optional[str] = ..., pod_id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[Container.State, str]] = ..., variables: _Optional[_Iterable[bytes]] = ..., mounts: _Optional[_Iterable[bytes]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ...) -> None: ...
+    cdi_devices: _containers.RepeatedCompositeFieldContainer[Container.CdiDevice]
+    def __init__(self, id: _Optional[str] = ..., pod_id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[Container.State, str]] = ..., annotations: _Optional[_Iterable[bytes]] = ..., variables: _Optional[_Iterable[bytes]] = ..., mounts: _Optional[_Iterable[bytes]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ..., cdi_devices: _Optional[_Iterable[_Union[Container.CdiDevice, _Mapping]]] = ...) -> None: ...
 
 class Resources(_message.Message):
-    __slots__ = ("memory", "cpu", "huge_pages", "unified")
+    __slots__ = ("memory", "cpu", "huge_pages", "unified", "device_rules")
     class Memory(_message.Message):
         __slots__ = ("limit",)
         LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +197,17 @@ class Resources(_message.Message):
         page_size: str
         limit: int
         def __init__(self, page_size: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+    class DeviceRule(_message.Message):
+        __slots__ = ("allow", "type", "major", "minor")
+        ALLOW_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        MAJOR_FIELD_NUMBER: _ClassVar[int]
+        MINOR_FIELD_NUMBER: _ClassVar[int]
+        allow: bool
+        type: str
+        major: Signed
+        minor: Signed
+        def __init__(self, allow: _Optional[bool] = ..., type: _Optional[str] = ..., major: _Optional[_Union[Signed, _Mapping]] = ..., minor: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
     class UnifiedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -192,11 +219,13 @@ class Resources(_message.Message):
     CPU_FIELD_NUMBER: _ClassVar[int]
     HUGE_PAGES_FIELD_NUMBER: _ClassVar[int]
     UNIFIED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_RULES_FIELD_NUMBER: _ClassVar[int]
     memory: Resources.Memory
     cpu: Resources.Cpu
     huge_pages: _containers.RepeatedCompositeFieldContainer[Resources.HugePages]
     unified: _containers.ScalarMap[str, str]
-    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., huge_pages: _Optional[_Iterable[_Union[Resources.HugePages, _Mapping]]] = ..., unified: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    device_rules: _containers.RepeatedCompositeFieldContainer[Resources.DeviceRule]
+    def __init__(self, memory: _Optional[_Union[Resources.Memory, _Mapping]] = ..., cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ..., huge_pages: _Optional[_Iterable[_Union[Resources.HugePages, _Mapping]]] = ..., unified: _Optional[_Mapping[str, str]] = ..., device_rules: _Optional[_Iterable[_Union[Resources.DeviceRule, _Mapping]]] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("path", "type", "major", "minor", "mode", "uid", "gid")

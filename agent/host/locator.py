@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from agent import files
+from agent.host import cdi
 from agent.topology import locality
 from agent.topology.costs import Site
 from agent.workload import DeviceNode
@@ -17,6 +19,15 @@ class HostLocator:
 
     def site(self, device: DeviceNode) -> Site | None:
         return locality.of_device(self._root, *device)
+
+    def function(self, address: str) -> Site | None:
+        return locality.of_function(self._root, address)
+
+    def gpus(self, names: Collection[str]) -> Mapping[str, Site]:
+        return locality.of_gpus(self._root, names)
+
+    def cdi_nodes(self, names: Collection[str]) -> Mapping[str, Mapping[str, str]]:
+        return cdi.nodes(self._root, names)
 
     def nics(self, netns: str) -> tuple[Site, ...]:
         # Most nodes never move a NIC into a pod, and so never pay for importing pyroute2.

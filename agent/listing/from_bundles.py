@@ -35,14 +35,15 @@ def is_podmans(container: Container) -> bool:
     return "/libpod-" in container.cgroup
 
 
-def with_sandbox_spec(container: Container, bundle: str) -> Container:
-    """Adds the pod's totals and network namespace, which matter only for a Guaranteed pod."""
+def with_sandbox_spec(container: Container, bundle: str, *, needs_netns: bool = False) -> Container:
+    """Adds a Guaranteed pod's totals and network namespace. Another pod gets at most the namespace."""
     pod = container.pod
-    if pod.guaranteed and not pod.standalone:
+    if (pod.guaranteed or needs_netns) and not pod.standalone:
         # Both runtimes keep bundles side by side, under their ids.
         sandbox_bundle = bundle.replace(container.id, pod.sandbox)
         with contextlib.suppress(Refusal):
-            pod = translate.with_sandbox(pod, spec_json.read(os.path.join(sandbox_bundle, "config.json")))
+            whole = translate.with_sandbox(pod, spec_json.read(os.path.join(sandbox_bundle, "config.json")))
+            pod = whole if pod.guaranteed else pod._replace(netns=whole.netns)
     return container._replace(pod=pod)
 
 

@@ -141,6 +141,8 @@ class Allocator:
                 goal = candidate.goal if memory is self.memory else candidate.goal._replace(memory=memory)
                 claimed_by_others = candidate.free & foreign & ~ours & ~siblings
                 free = candidate.free & ~claimed_by_others if avoid_claims else candidate.free
+                if goal.prefer == settings.EMPTY_NODES:
+                    goal = goal._replace(room=free | self.keep)
                 for attempts in self._attempts(candidate, free & region, ours, siblings):
                     if choice := self._best(goal, candidate.layout, attempts):
                         if host := self.pools.pinned_last & ~(self.keep | ours | siblings):

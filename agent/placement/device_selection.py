@@ -3,6 +3,7 @@
 The total is each device's cost to the nodes, plus the cost between each picked device and every other one.
 The second part is the same for any nodes, so it is minimised once for each way to spread over nodes.
 A "fixed" device is one that the container has whatever is selected: one that it names, or holds already.
+Under `prefer: far-devices`, the highest cost among the picked devices comes before the lowest total.
 """
 
 from collections.abc import Collection, Iterable
@@ -13,6 +14,7 @@ from agent.errors import Refusal, counted
 from agent.placement import device_sets
 from agent.placement.ledger import Ledger
 from agent.placement.records import Grant
+from agent.policy import settings
 from agent.policy.request import PoolDevice, Request
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -24,6 +26,8 @@ class Picked(NamedTuple):
 
     cost: int = 0
     devices: tuple[PoolDevice, ...] = ()
+    fixed_cost: int = 0  # the part of the cost that is from its fixed devices to the nodes
+    closeness: int = 0  # see `device_sets.Option`
 
 
 def held(ledger: Ledger) -> set[object]:
@@ -47,7 +51,8 @@ class DeviceSelector:
         self._machine, self._request, self._own = machine, request, own
         self.sites = (*request.sites, *(device.site for device in own))
         self._numa_matters = request.numa != "none"
-        self._costs = device_sets.cost_table(machine, request.picks, self.sites, request.links)
+        far = request.prefer == settings.FAR_DEVICES
+        self._costs = device_sets.cost_table(machine, request.picks, self.sites, request.links, far)
         keys = self._costs.keys
         self._pools = tuple(
             (wanted.number, tuple(i for i in pool if keys[i] not in taken))
@@ -56,7 +61,7 @@ class DeviceSelector:
         self._check_counts()
         self._fixed_on = [site.node for site in self.sites]
         self._free_on = {self._costs.nodes[i] for _, free in self._pools for i in free}
-        self._options = device_sets.cheapest(self._costs, self._pools)
+        self._options = device_sets.best_options(self._costs, self._pools)
         if not self._options:
             pools = " and ".join(wanted.pool for wanted in request.picks)
             raise Refusal(f"pools {pools} share devices, and too few are free for all of them; ask for fewer")
@@ -66,7 +71,12 @@ class DeviceSelector:
 
     @property
     def homes(self) -> Mask:
-        """The NUMA nodes of its fixed devices."""
+        """The NUMA nodes of its fixed devices, to which a strict policy holds it. Hints do not count."""
+        return self._homes(site.node for site in self.sites if not site.hint)
+
+    @cached_property
+    def fixed(self) -> Mask:
+        """The NUMA nodes of all its fixed devices, hints included."""
         return self._homes(self._fixed_on)
 
     @property
@@ -76,7 +86,7 @@ class DeviceSelector:
 
     @property
     def nearby(self) -> Mask:
-        return self.homes | self.pooled
+        return self.fixed | self.pooled
 
     @cached_property
     def narrowest_homes(self) -> list[Mask]:
@@ -91,21 +101,20 @@ class DeviceSelector:
         """`confined` takes only devices on these nodes, and gives None if there are too few."""
         cost_from = self._costs.towards(nodes if self._numa_matters else 0)
         least = self._wanted * min(map(cost_from, self._free_on)) if self._wanted else 0
-        found: tuple[int, tuple[int, ...]] | None = None
-        for (cost, chosen, places), homes in zip(self._options, self._option_homes, strict=True):
-            if found and (cost + least, chosen) > found:
+        found: tuple[int, int, tuple[int, ...]] | None = None
+        for (closeness, cost, chosen, places), homes in zip(self._options, self._option_homes, strict=True):
+            if found and (closeness, cost + least, chosen) > found:
                 break  # the rest cost no less among themselves, and cannot be nearer than the nearest
             if confined and homes & ~nodes:
                 continue
-            option = cost + sum([cost_from(node) * number for node, number in places]), chosen
+            option = closeness, cost + sum([cost_from(node) * number for node, number in places]), chosen
             if not found or option < found:
                 found = option
         if not found:
             return None
-        cost, chosen = found
-        if self._fixed_on:
-            cost += sum(map(cost_from, self._fixed_on))
-        return Picked(cost, self._own + self._costs.devices_at(chosen))
+        closeness, cost, chosen = found
+        fixed_cost = sum(map(cost_from, self._fixed_on))
+        return Picked(cost + fixed_cost, self._own + self._costs.devices_at(chosen), fixed_cost, closeness)
 
     def _homes(self, nodes: Iterable[int]) -> Mask:
         return cpulist.union(map(self._costs.home.__getitem__, nodes)) if self._numa_matters else 0

@@ -29,6 +29,7 @@ Pool = tuple[int, tuple[int, ...]]  # how many devices are wanted, and the free 
 class Option(NamedTuple):
     """A set of devices that a container could take from its pools."""
 
+    closeness: int  # under `far-devices`, the negative of the cost among themselves; otherwise zero
     cost: int  # among themselves and to the fixed devices
     chosen: tuple[int, ...]
     places: tuple[tuple[int, int], ...]  # their nodes, sorted, each with how many are on it
@@ -47,8 +48,10 @@ class CostTable:
         requests: tuple[DevicePoolRequest, ...],
         fixed: tuple[Site, ...],
         links: tuple[Link, ...],
+        far: bool = False,
     ) -> None:
-        self._machine, self._fixed = machine, fixed
+        """`far` is for a container that prefers the highest cost between the devices that it picks."""
+        self._machine, self._fixed, self.far = machine, fixed, far
         by_key = {device.key: device for wanted in requests for device in wanted.members}
         index = {key: i for i, key in enumerate(by_key)}
         self.keys = list(by_key)
@@ -106,20 +109,22 @@ class CostTable:
 
     def _option(self, chosen: tuple[int, ...]) -> Option:
         counts = Counter(map(self.kinds.__getitem__, chosen)).items()
-        cost = 0
+        among = to_fixed = 0
         for kind, number in counts:
-            cost += number * self.to_fixed(kind) + comb(number, 2) * self.between(kind, kind)
+            to_fixed += number * self.to_fixed(kind)
+            among += comb(number, 2) * self.between(kind, kind)
         for (kind, number), (other, others) in combinations(counts, 2):
-            cost += number * others * self.between(kind, other)
-        return Option(cost, chosen, tuple(sorted(Counter(map(self.nodes.__getitem__, chosen)).items())))
+            among += number * others * self.between(kind, other)
+        places = tuple(sorted(Counter(map(self.nodes.__getitem__, chosen)).items()))
+        return Option(-among if self.far else 0, among + to_fixed, chosen, places)
 
 
 cost_table = lru_cache(maxsize=8)(CostTable)
 
 
 @lru_cache(maxsize=8)  # one decision asks several times
-def cheapest(table: CostTable, pools: tuple[Pool, ...]) -> tuple[Option, ...]:
-    """The best set for each way to spread over nodes, the cheapest first."""
+def best_options(table: CostTable, pools: tuple[Pool, ...]) -> tuple[Option, ...]:
+    """The best set for each way to spread over nodes, the best of them first."""
     best: dict[object, Option] = {}
     for option in sorted(map(table.option, _sets(table, pools))):
         best.setdefault(option.places, option)
@@ -147,7 +152,7 @@ def _sets(table: CostTable, pools: tuple[Pool, ...]) -> Iterable[tuple[int, ...]
 def _grown(
     table: CostTable,
     pools: Iterable[Pool],
-    grow: Callable[[CostTable, list[Pool], int, bool], tuple[int, ...]],
+    grow: Callable[[CostTable, list[Pool], int, bool, bool], tuple[int, ...]],
     most: int,
 ) -> Iterator[tuple[int, ...]]:
     # The pool with the least to spare goes first, in case pools overlap.
@@ -158,15 +163,18 @@ def _grown(
     counts = Counter(table.nodes[i] for i in tightest)
     seeds = [by_node[node] for node, _ in counts.most_common()]
     seeds = list(dict.fromkeys([*seeds, *tightest[:: ceil(len(tightest) / _SEEDS)]]))
-    for local, seed in [(local, seed) for local in (True, False) for seed in seeds][:most]:
-        if grown := grow(table, in_order, seed, local):
+    starts = [(seed, local, False) for local in (True, False) for seed in seeds][:most]
+    if table.far:  # the close sets stay, since a strict policy may allow no others
+        starts += [(seed, local, True) for seed in seeds for local in (False, True)][:most]
+    for start in starts:
+        if grown := grow(table, in_order, *start):
             yield grown
 
 
-def _grow(table: CostTable, pools: list[Pool], seed: int, local: bool) -> tuple[int, ...]:
-    """Adds the cheapest device again and again. `local` uses up the seed's node first."""
-    nodes, kinds = table.nodes, table.kinds
-    added = {kinds[i]: table.to_fixed(kinds[i]) for _, members in pools for i in members}
+def _grow(table: CostTable, pools: list[Pool], seed: int, local: bool, far: bool) -> tuple[int, ...]:
+    """Adds the cheapest device again and again, or the farthest. `local` uses up the seed's node first."""
+    nodes, kinds, sign = table.nodes, table.kinds, -1 if far else 1
+    added = {kinds[i]: 0 if far else table.to_fixed(kinds[i]) for _, members in pools for i in members}
     away = {kind: local and nodes[kind] != nodes[seed] for kind in added}
     chosen: list[int] = []
     for number, members in pools:
@@ -181,12 +189,12 @@ def _grow(table: CostTable, pools: list[Pool], seed: int, local: bool) -> tuple[
             chosen.append(device)
             left[kinds[device]].remove(device)
             for kind in added:
-                added[kind] += table.between(kind, kinds[device])
+                added[kind] += sign * table.between(kind, kinds[device])
     return tuple(chosen)
 
 
-def _neighbours(table: CostTable, pools: list[Pool], seed: int, local: bool) -> tuple[int, ...]:
-    """Where even one set is too much to grow: the devices that are listed nearest to the seed."""
+def _neighbours(table: CostTable, pools: list[Pool], seed: int, local: bool, far: bool) -> tuple[int, ...]:
+    """Where even one set is too much to grow: those listed nearest to the seed, or at even intervals."""
     nodes = table.nodes
     chosen: list[int] = []
     for number, members in pools:
@@ -194,5 +202,10 @@ def _neighbours(table: CostTable, pools: list[Pool], seed: int, local: bool) -> 
         if len(left) < number:
             return ()
         ranked = sorted([(local and nodes[i] != nodes[seed], abs(i - seed), i) for i in left])
-        chosen += [i for _, _, i in ranked[:number]]
+        if far:
+            reach = max(sum(not away for away, _, _ in ranked), number)
+            listed = sorted(i for _, _, i in ranked[:reach])
+            chosen += [listed[n * reach // number] for n in range(number)]
+        else:
+            chosen += [i for _, _, i in ranked[:number]]
     return tuple(chosen)

@@ -10,8 +10,8 @@ from agent.placement.records import ADOPTED, CHOSEN, REPAIRED, RESIZED, RETURNED
 from agent.policy import settings
 from agent.policy.request import Request
 from agent.policy.values import listed
-from agent.topology import cpulist
-from agent.topology.cpulist import named, render
+from agent.topology import costs, cpulist
+from agent.topology.cpulist import Mask, named, render
 from agent.topology.machine import Machine
 
 _SHOWN = 8
@@ -33,7 +33,7 @@ def reasons(pools: Pools, ledger: Ledger, grant: Grant) -> list[str]:
         *_exec_cpus(pools, ledger, grant),
         *_pod_set(ledger, grant),
         *_memory(pools.machine, grant),
-        *_devices(pools.machine, grant),
+        *_devices(pools, ledger, grant),
         *_plugins(pools.machine, grant),
         *grant.notes,
         *filter(None, [grant.why.hotplug_problem]),
@@ -148,13 +148,34 @@ def _plugins(machine: Machine, grant: Grant) -> Iterator[str]:
         yield f"plugin {each.plugin} " + (f"gave it {listed(parts, 'and')}" if parts else "admitted it")
 
 
-def _devices(machine: Machine, grant: Grant) -> Iterator[str]:
+def _devices(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
+    machine, picked = pools.machine, [device.site for device in grant.placement.devices]
+    if not (grant.request.sites or picked):
+        return
     own = grant.placement.nodes or machine.nodes_of(grant.cpus)
-    picked = [device.site for device in grant.placement.devices]
+    if not own:
+        own = machine.nodes_of(ledger.plan(pools).cpuset(grant))
+        own = 0 if own == machine.nodes_of(machine.online) else own
     for site in (*grant.request.sites, *picked):
-        place = "no known node" if site.node not in machine.nodes else f"node {site.node}"
-        if own and site.node in machine.nodes:
-            place += ", with its CPUs" if own >> site.node & 1 else ", away from its CPUs"
-        yield f"{site.name} {'was picked from a pool and ' if site in picked else ''}is on {place}"
-    if picked:
+        if site in picked:
+            found = " was picked from a pool and"
+        else:
+            found = f", found through {site.source}," if site.source else ""
+        yield f"{site.name}{found} is on {_place_of_device(machine, site.node, own)}"
+    if picked and grant.request.prefer == settings.FAR_DEVICES:
+        yield "its pool devices were picked for the highest cost between them that was found"
+    elif picked:
         yield f"the total cost of its devices was {grant.why.device_cost}, the lowest that was found"
+
+
+def _place_of_device(machine: Machine, node: int, own: Mask) -> str:
+    """`own` are the nodes of the container's CPUs, or none if it runs on all."""
+    if node not in machine.nodes:
+        return "no known node"
+    if not own:
+        return f"node {node}"
+    if machine.nodes[node].cpus:
+        return f"node {node}, {'with' if own >> node & 1 else 'away from'} its CPUs"
+    distance = costs.to_nodes(machine, node, cpulist.members(own))
+    is_nearest = distance <= costs.to_nodes(machine, node, [costs.home(machine, node)])
+    return f"node {node}, which has no CPUs, {'next to' if is_nearest else 'away from'} its CPUs"

@@ -6,7 +6,6 @@ They are added to a bound container's cpuset, and are neither charged nor part o
 from collections.abc import Iterable
 
 from agent.placement.records import Grant
-from agent.policy import device_pools
 from agent.policy.devices import Device
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -21,7 +20,7 @@ def of_container(machine: Machine, container: Container) -> Mask:
     """For the GPUs that it has without bayplan."""
     if not machine.possible_gpu_nodes:
         return 0
-    if device_pools.is_privileged(container):
+    if container.privileged:
         return machine.possible_gpu_nodes
     return _of_devices(machine, container.devices) | _of_names(machine, container.named_gpus)
 

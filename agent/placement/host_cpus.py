@@ -34,5 +34,6 @@ def _fits_as_well(cost: Cost, best: Cost) -> bool:
     """Only caches and split cores may be worse. Where a setting demands those, the search holds to it."""
     return all(
         getattr(cost, name) <= getattr(best, name)
-        for name in ("nodes", "far_memory", "devices", "distance", "uneven", "crowded")
+        for name in Cost._fields
+        if name not in ("caches", "splits")
     )

@@ -56,15 +56,23 @@ def best(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -
     if layout.most_groups == 1:
         free &= cpulist.union(g for g in layout.groups if (g & (free | keep)).bit_count() >= goal.cpus)
     choice = _over_nodes(machine, goal, layout, free, keep)
-    if not choice or sum(1 for group in layout.groups if group & choice.cpus) <= layout.most_groups:
+    if not choice or _is_aligned(layout, choice):
         return choice
     choices = []
+    if goal.devices or goal.room:  # which may have drawn it to nodes where it cannot be aligned
+        plain = _over_nodes(machine, goal._replace(prefer=search.ONLY_CACHES), layout, free, keep)
+        if plain and _is_aligned(layout, plain):
+            choices.append(plain)
     for looked_at, region in enumerate(_aligned_regions(machine, goal, layout, free, keep), 1):
         if choice := _over_nodes(machine, goal, layout, region, keep):
             choices.append(choice)
         if len(choices) >= goal.work.effort.tried or (goal.work.is_used_up and looked_at >= _FEWEST_REGIONS):
             break
     return min(choices, key=lambda choice: choice.cost.rank(goal.prefer), default=None)
+
+
+def _is_aligned(layout: Layout, choice: Choice) -> bool:
+    return sum(1 for group in layout.groups if group & choice.cpus) <= layout.most_groups
 
 
 def _aligned_regions(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Iterator[Mask]:

@@ -183,7 +183,8 @@ def _has_room_with(grant: Grant, held_by: Grant) -> bool:
     """The holder's nodes were chosen for one limit. Where that is the pod's, it covers the others too."""
     own, theirs = grant.request, held_by.request
     assert theirs.pod_level
-    needs_other_nodes = own.unlisted_pages or own.size.memory.keys() - {RAM} or own.sites or grant.devices
+    has_devices = grant.devices or any(not site.hint for site in own.sites)
+    needs_other_nodes = own.unlisted_pages or own.size.memory.keys() - {RAM} or has_devices
     has_same_type = own.memory_type in ((), theirs.memory_type)
     charged = sum(held_by.placement.charges.get(RAM, {}).values())  # for a former holder, if it took over
     has_pods_limit = 0 < theirs.pod_level.memory <= max(theirs.size.memory.get(RAM, 0), charged)

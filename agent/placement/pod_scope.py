@@ -23,12 +23,22 @@ from agent.workload import Size
 
 def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
     """Puts the pod's NUMA set in the ledger, and the containers that move with it, but not the grant."""
-    grant = _place(pools, ledger, grant, total)
+    has_hints = any(site.hint for site in grant.request.sites)
+    grant = (_place_with_hints if has_hints else _place)(pools, ledger, grant, total)
     pod_set = ledger.claims.rows.get(container_key(grant.uid, ""))
     if pod_set and grant.request.unlisted_pages and grant.placement.mems:
         placement = grant.placement._replace(mems=grant.placement.mems | pod_set.mems)
         return grant._replace(placement=placement)
     return grant
+
+
+def _place_with_hints(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
+    """A hint makes the pod look for a new set. If that fails, the container may still fit in the old one."""
+    request = grant.request
+    with contextlib.suppress(Refusal), ledger.attempt():
+        return _place(pools, ledger, grant, total)
+    without = request._replace(sites=tuple(site for site in request.sites if not site.hint))
+    return _place(pools, ledger, grant._replace(request=without), total)._replace(request=request)
 
 
 def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
@@ -77,7 +87,9 @@ def _is_movable(grant: Grant) -> bool:
     """Whether it can be moved as freely as the shared pool moves it."""
     request, placement = grant.request, grant.placement
     pages = request.unlisted_pages or request.size.memory.keys() - {RAM}
-    return not (placement.holds_any or request.sites or pages)
+    # Under a strict policy, a set that a mere hint holds in place could refuse a later container.
+    has_devices = any(not (site.hint and request.numa in settings.STRICT) for site in request.sites)
+    return not (placement.holds_any or has_devices or pages)
 
 
 def alone(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:

@@ -78,7 +78,7 @@ def _against_limit(
     kept_nodes = machine.nodes_of(keep)
     devices = goal.devices
     if devices and search.best(machine, any_memory._replace(devices=None), candidate.free, keep):
-        homes = {costs.home(machine, site.node): site.name for site in devices.sites}
+        homes = {costs.home(machine, site.node): site.name for site in devices.sites if not site.hint}
         homes.pop(costs.UNKNOWN_NODE, None)
         facts = [f"{name} is on node {node}" for node, name in sorted(homes.items())[:_SHOWN]]
         if request.picks:

@@ -1,4 +1,4 @@
-"""Finds the best CPUs among the free ones: fewest nodes, then caches, then split cores, then device cost.
+"""Finds the best CPUs among the free ones: fewest nodes, nearest to its devices, fewest caches and splits.
 
 The least number of nodes is known at once, by taking the largest first; so is the least number of caches
 within them. What is searched is which ones. Candidates are tried in order of preference, and the first
@@ -13,9 +13,13 @@ from agent.placement import subsets
 from agent.placement.cores import FreeCores
 from agent.placement.device_selection import DeviceSelector, Picked
 from agent.placement.memory import FreeMemory
+from agent.policy import settings
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
+
+# In place of a container's preference: nothing comes ahead of the caches, not even its devices.
+ONLY_CACHES = "only-caches"
 
 
 class NodeLimit(NamedTuple):
@@ -35,6 +39,12 @@ class Goal(NamedTuple):
     whole: bool = False  # no core may be split
     limit: NodeLimit | None = None
     anchors: Mask = 0  # nodes that are part of any choice, and so cost nothing to use
+    # Under `empty-nodes`, the free CPUs by which nodes are compared. One search may be given fewer.
+    room: Mask = 0
+
+    def fullness(self, machine: Machine, nodes: Mask) -> int:
+        """Lower for emptier nodes. Zero unless it prefers those."""
+        return -(machine.cpus_of(nodes) & self.room).bit_count() if self.room else 0
 
 
 class Cost(NamedTuple):
@@ -44,20 +54,35 @@ class Cost(NamedTuple):
     splits: int
     devices: int
     distance: int
+    fixed_devices: int = 0  # the part of `devices` that is from those that it has already to the CPUs
+    # Only for those that prefer far devices or empty nodes:
+    closeness: int = 0
+    fullness: int = 0
     # Only for those that ask to be spread:
     uneven: int = 0
     crowded: int = 0
 
     def rank(self, prefer: str) -> tuple[int, ...]:
         """A sort key: the lowest is the best."""
-        if prefer == "devices":
-            first = self.devices
-        elif prefer == "close-nodes":
-            first = self.distance
-        else:
-            first = 0
+        picked = Picked(self.devices, (), self.fixed_devices, self.closeness)
+        first = _ahead_of_caches(prefer, picked, self.distance, self.fullness)
         # The slice is caches, splits, devices and distance.
-        return self.uneven, self.nodes, self.far_memory, first, self.crowded, *self[2:6]
+        return self.uneven, self.nodes, self.far_memory, *first, self.crowded, *self[2:6]
+
+
+def _ahead_of_caches(prefer: str, picked: Picked, distance: int, fullness: int) -> tuple[int, ...]:
+    """Pool devices can be picked to suit the CPUs. The devices that a container has already cannot."""
+    if prefer == "caches":
+        return (picked.fixed_cost,)
+    if prefer == "devices":
+        return (picked.cost,)
+    if prefer == "close-nodes":
+        return picked.fixed_cost, distance
+    if prefer == settings.EMPTY_NODES:
+        return picked.fixed_cost, picked.cost, fullness
+    if prefer == settings.FAR_DEVICES:
+        return picked.fixed_cost, picked.closeness
+    return ()
 
 
 class Choice(NamedTuple):
@@ -70,7 +95,8 @@ class Choice(NamedTuple):
 class _NodeSet(NamedTuple):
     """A set of nodes to choose CPUs from. They sort best first."""
 
-    first: int  # what the goal prefers
+    first: tuple[int, ...]  # what comes ahead of the caches
+    has_only_small_caches: bool
     devices: int
     distance: int
     size: int
@@ -128,7 +154,14 @@ def _all_of(machine: Machine, goal: Goal, cpus: Mask) -> Choice | None:
     caches = len({cache for node in group for cache in machine.caches_on[node] if cache & cpus})
     distance = goal.memory.distance(nodes) + _spread(machine, group)
     cost = Cost(len(group), goal.memory.far(nodes), caches, splits, picked.cost, distance)
-    return Choice(cost, nodes, cpus, picked)
+    return Choice(_with_preferences(machine, goal, cost, nodes, picked), nodes, cpus, picked)
+
+
+def _with_preferences(machine: Machine, goal: Goal, cost: Cost, nodes: Mask, picked: Picked) -> Cost:
+    if not (goal.devices or goal.room):
+        return cost
+    fullness = goal.fullness(machine, nodes)
+    return cost._replace(fixed_devices=picked.fixed_cost, closeness=picked.closeness, fullness=fullness)
 
 
 def _spread(machine: Machine, group: list[int]) -> int:
@@ -187,7 +220,7 @@ class _Search:
         need = self.need - on_anchors.bit_count()
         # Where one cache would do, only nodes that have such a cache can be the best.
         large_caches = self.free
-        if self.fewest_caches == 1 and goal.prefer == "caches":
+        if self.fewest_caches == 1:
             large_caches = cpulist.union([c for c in self.new_caches if c.bit_count() >= self.beyond_near])
         fewest = subsets.fewest(map(int.bit_count, others.values()), need)
         if goal.limit and goal.devices:
@@ -203,9 +236,11 @@ class _Search:
                     continue
                 free = on_anchors | cpus
                 distance += goal.memory.distance(mask)
-                first = distance if goal.prefer == "close-nodes" else not free & large_caches
+                fullness = goal.fullness(self.machine, mask) if goal.room else 0
+                first = _ahead_of_caches(goal.prefer, picked, distance, fullness)
+                small = not free & large_caches
                 # The tightest of equals, which leaves whole nodes for those who need them.
-                candidates.append((first, picked.cost, distance, free.bit_count(), mask, free, picked))
+                candidates.append((first, small, picked.cost, distance, free.bit_count(), mask, free, picked))
             yield map(_NodeSet._make, sorted(candidates))
 
     def groups(
@@ -222,6 +257,15 @@ class _Search:
             for seed in {*seeds, *(cpulist.members(devices.nearby)[:4] if devices else ())}:
                 row = nodes[seed].distances
                 yield [i for _, _, i in sorted(zip(map(row.__getitem__, ids), sizes, count()))]
+            fixed = devices.fixed if devices else 0
+            if fixed:
+                yield sorted(range(len(ids)), key=lambda i: (not fixed >> ids[i] & 1, -sizes[i]))
+            if self.goal.room:  # the emptiest, after the nodes of its devices
+                emptiest = sorted(
+                    range(len(ids)), key=lambda i: self.goal.fullness(self.machine, 1 << ids[i])
+                )
+                for homes in 0, *(devices.narrowest_homes if devices else ()):
+                    yield sorted(emptiest, key=lambda i: not (fixed | homes) >> ids[i] & 1)
             if devices and self.goal.limit:  # then only the nodes of a whole set of devices will do
                 for homes in devices.narrowest_homes:
                     yield sorted(range(len(ids)), key=lambda i: (not homes >> ids[i] & 1, -sizes[i]))
@@ -267,6 +311,7 @@ class _Search:
             caches, splits, region = inside
             nodes, devices = candidate.nodes.bit_count(), candidate.devices
             cost = Cost(nodes, far, self.kept_caches + caches, splits, devices, candidate.distance)
+            cost = _with_preferences(self.machine, self.goal, cost, candidate.nodes, candidate.picked)
             found.append((cost, candidate, region))
             if (caches, splits) == (self.fewest_caches, self.fewest_splits):
                 break

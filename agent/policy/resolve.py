@@ -19,7 +19,7 @@ from agent.policy import (
     tuning,
 )
 from agent.policy.config import Config, Profile
-from agent.policy.device_pools import Locator
+from agent.policy.device_sites import Locator
 from agent.policy.devices import Device
 from agent.policy.plugins import PluginRequests
 from agent.policy.request import Request

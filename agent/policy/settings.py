@@ -22,6 +22,7 @@ UNTOUCHED = "untouched"
 PINNED = (EXCLUSIVE, ISOLATED)
 # Only another project's annotation can say this: isolated CPUs if enough are free, else exclusive ones.
 PREFER_ISOLATED = "prefer-isolated"
+EMPTY_NODES, FAR_DEVICES = "empty-nodes", "far-devices"
 
 RESTRICTED = "restricted"
 SINGLE_NODE = "single-numa-node"
@@ -128,7 +129,7 @@ TABLE: dict[str, Row] = {
         ),
     ),
     "prefer": Row(
-        choice("caches", "close-nodes", "devices", "empty-nodes", "far-devices"),
+        choice("caches", "close-nodes", "devices", EMPTY_NODES, FAR_DEVICES),
         default="caches",
         permission=_OWN_REQUEST,
     ),

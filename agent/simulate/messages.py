@@ -36,6 +36,7 @@ def container(spec: ContainerSpec, owner: PodSpec, sandbox: nri.Pod) -> nri.Cont
     message = nri.Container(id=f"{sandbox.id}-{spec.name}", pod_id=sandbox.id, name=spec.name)
     message.linux.cgroups_path = f"{sandbox.linux.cgroup_parent}/{message.id}"
     message.linux.resources.CopyFrom(resources)
+    message.variables.extend(each.encode(errors="replace") for each in spec.variables)
     return message
 
 

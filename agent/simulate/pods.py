@@ -20,6 +20,7 @@ class ContainerSpec(NamedTuple):
     name: str
     role: str
     resources: Resources
+    variables: tuple[str, ...] = ()  # as NAME=VALUE, those that name devices
 
 
 class PodSpec(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from agent.policy import annotations, quantities, values
+from agent.policy import annotations, device_hints, quantities, values
 from agent.simulate import pods
 from agent.simulate.fields import Field
 from agent.simulate.pods import CPU, HUGE_PAGES, MEMORY, ContainerSpec, PodSpec, Resources
@@ -61,8 +61,14 @@ def _containers(spec: Field, warn: Warn) -> tuple[ContainerSpec, ...]:
         requests, limits = _resources(field.get("resources"), warn)
         if role == pods.EPHEMERAL and (requests or limits):
             raise field.get("resources").error("is not allowed in an ephemeral container; remove it")
-        found[name] = ContainerSpec(name, role, Resources({**limits, **requests}, limits))
+        found[name] = ContainerSpec(name, role, Resources({**limits, **requests}, limits), _variables(field))
     return tuple(found.values())
+
+
+def _variables(container: Field) -> tuple[str, ...]:
+    """Only those with a literal value, since the others come from objects that are not at hand."""
+    pairs = ((each.get("name").text(), each.get("value")) for each in container.get("env").items())
+    return tuple(f"{name}={value.text()}" for name, value in pairs if name.startswith(device_hints.VARIABLES))
 
 
 def _resources(field: Field, warn: Warn) -> Resources:

@@ -15,6 +15,8 @@ class Site(NamedTuple):
     name: str
     node: int = UNKNOWN_NODE
     path: tuple[str, ...] = ()  # from its PCI root complex down to its own function
+    source: str = ""  # how it was found, in words for `explain`
+    hint: bool = False  # it draws the CPUs, but a strict policy does not refuse a container for it
 
 
 class Link(NamedTuple):

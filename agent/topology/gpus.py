@@ -1,7 +1,8 @@
-"""Finds the GPUs whose memory the kernel shows as NUMA nodes, as on Grace and POWER9."""
+"""Reads what NVIDIA's driver says of its GPUs. On Grace and POWER9, their memory is NUMA nodes."""
 
 import os
 import re
+from collections.abc import Iterator
 
 from agent import files
 from agent.topology.cpulist import Mask
@@ -12,8 +13,15 @@ FOLDER = "proc/driver/nvidia/gpus"
 _MOST_NODES = 8
 
 
+def installed(root: str) -> Iterator[Gpu]:
+    """Without their nodes, in the order of NVIDIA's indexes: by PCI address, which the minors need not be."""
+    folder = os.path.join(root, FOLDER)
+    for address in sorted(files.names(folder), key=len):  # a domain may have more than four digits
+        yield _described(folder, address, 0)
+
+
 def read(root: str, candidates: Mask) -> tuple[Gpu, ...]:
-    """`candidates` are the nodes that have no CPUs and that no other driver provides."""
+    """Those with nodes among the `candidates`, which have no CPUs and which no other driver provides."""
     folder = os.path.join(root, FOLDER)
     firsts = {}
     for address in files.names(folder) if candidates else ():
@@ -27,11 +35,14 @@ def read(root: str, candidates: Mask) -> tuple[Gpu, ...]:
             if node in firsts or not candidates >> node & 1:
                 break
             own |= 1 << node
-        information = files.read(f"{folder}/{address}/information") or ""
-        minor = _field(information, "Device Minor", "[0-9]{1,4}")
-        uuid = _field(information, "GPU UUID", r"\S+")
-        found.append(Gpu(address, own, int(minor) if minor else None, uuid))
+        found.append(_described(folder, address, own))
     return tuple(found)
+
+
+def _described(folder: str, address: str, nodes: Mask) -> Gpu:
+    information = files.read(f"{folder}/{address}/information") or ""
+    minor = _field(information, "Device Minor", "[0-9]{1,4}")
+    return Gpu(address, nodes, int(minor) if minor else None, _field(information, "GPU UUID", r"\S+"))
 
 
 def _field(text: str, name: str, pattern: str) -> str:

@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection
 
 from agent import files
+from agent.topology import gpus
 from agent.topology.costs import UNKNOWN_NODE, Site
-from agent.topology.gpus import FOLDER as GPU_FOLDER
 from agent.topology.machine import NVIDIA_MAJOR
 
 _PCI = "sys/bus/pci/devices"
@@ -26,11 +27,25 @@ def of_device(root: str, path: str, kind: str, major: int, minor: int) -> Site |
         # A group may include the bridge above the function.
         return max(filter(None, found), key=lambda site: len(site.path), default=None)
     if (kind, major) == ("c", NVIDIA_MAJOR):  # this driver keeps its device nodes out of sysfs
-        gpus = os.path.join(root, GPU_FOLDER)
-        for address in files.names(gpus):
-            if re.search(rf"Device Minor:\s*{minor}\b", files.read(f"{gpus}/{address}/information") or ""):
-                return on_bus(root, path, "pci", address)
+        for gpu in gpus.installed(root):
+            if gpu.minor == minor:
+                return on_bus(root, path, "pci", gpu.address)
     return None
+
+
+def of_gpus(root: str, names: Collection[str]) -> dict[str, Site]:
+    """NVIDIA's GPUs with these indexes or UUIDs. Each is named after its node, as `device_links` names it."""
+    found = {}
+    for index, gpu in enumerate(gpus.installed(root) if names else ()):
+        node = gpu.address if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
+        for name in filter(None, (str(index), gpu.uuid)):
+            if name in names and (site := on_bus(root, node, "pci", gpu.address)):
+                found[name] = site
+    return found
+
+
+def of_function(root: str, address: str) -> Site | None:
+    return on_bus(root, f"PCI device {address}", "pci", address) if _FUNCTION.fullmatch(address) else None
 
 
 def on_bus(root: str, name: str, bus: str, address: str) -> Site | None:

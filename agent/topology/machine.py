@@ -38,7 +38,7 @@ class Node(NamedTuple):
 
 
 class Gpu(NamedTuple):
-    """One whose memory the kernel shows as NUMA nodes."""
+    """One of NVIDIA's. A `Machine` lists only those whose memory the kernel shows as NUMA nodes."""
 
     address: str  # on the PCI bus
     nodes: Mask

@@ -98,6 +98,16 @@ class FakeHost:
     def site(self, device):
         return self.sites.get(device[1:])
 
+    def function(self, address):
+        """Its functions are known by the paths of their nodes."""
+        return next((site for site in self.sites.values() if site.name == address), None)
+
+    def gpus(self, names):
+        return {}
+
+    def cdi_nodes(self, names):
+        return {}
+
     def nics(self, netns):
         return self.nics_by_netns.get(netns, ())
 

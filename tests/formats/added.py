@@ -7,6 +7,7 @@ from agent.placement import records
 from agent.policy.request import OperatorTuning, PodLevel, Request
 from agent.policy.tuning import Frequency, Tuning
 from agent.problem import Unmet
+from agent.topology.costs import Site
 from agent.workload import Size
 
 
@@ -53,4 +54,6 @@ ADDED = [
         OperatorTuning("performance", Frequency(1, 2)),
         '{"governor":"performance","frequency":{"least":1,"most":2}}',
     ),
+    Added(Site, "source", "", "its spec", '"its spec"'),
+    Added(Site, "hint", False, True, "true"),
 ]

@@ -91,13 +91,23 @@ class Case:
     def score(self, cpus, chosen):
         machine, link = self.machine, [costs.Link(("/dev/gpu0", "/dev/gpu2"), 1)]
         nodes = cpulist.members(machine.nodes_of(cpus))
-        devices = sum(min(machine.nodes[s.node].distances[n] for n in nodes) for s in (*self.own, *chosen))
-        pairs = (*combinations(chosen, 2), *product(chosen, self.own))
-        devices += sum(costs.between(machine, a, b, link) for a, b in pairs)
+
+        def to_cpus(sites):
+            return sum(min(machine.nodes[site.node].distances[n] for n in nodes) for site in sites)
+
+        own, among = to_cpus(self.own), sum(costs.between(machine, *p, link) for p in combinations(chosen, 2))
+        devices = own + among + to_cpus(chosen)
+        devices += sum(costs.between(machine, *pair, link) for pair in product(chosen, self.own))
         if self.settings.get("numa") == "restricted" and self.pools:
             return (len(self.span(cpus, chosen)),)
         distance = sum(machine.nodes[a].distances[b] for a, b in combinations(nodes, 2))
-        first = {"devices": devices, "close-nodes": distance}.get(self.settings.get("prefer"), 0)
+        first = {
+            "caches": own,
+            "devices": devices,
+            "close-nodes": (own, distance),
+            "empty-nodes": (own, devices, -(machine.cpus_of(cpulist.of(nodes)) & self.free).bit_count()),
+            "far-devices": (own, -among),
+        }[self.settings.get("prefer", "caches")]
         if self.settings.get("cores") == "spread":
             return len(nodes), touched(machine.cores, cpus) < self.count
         return len(nodes), first, touched(machine.caches, cpus), self.splits(cpus), devices, distance
@@ -125,6 +135,17 @@ class Case:
         ({}, True),
         ({"prefer": "devices"}, True),
         ({"prefer": "close-nodes"}, False),
+        ({"prefer": "close-nodes"}, True),
+        ({"prefer": "empty-nodes"}, False),
+        ({"prefer": "empty-nodes"}, True),
+        ({"prefer": "empty-nodes", "numa": "single-numa-node"}, True),
+        ({"prefer": "empty-nodes", "numa": "restricted"}, False),
+        ({"prefer": "empty-nodes", "cores": "whole"}, False),
+        ({"prefer": "empty-nodes", "align": "cache"}, False),
+        ({"prefer": "far-devices"}, True),
+        ({"prefer": "far-devices", "numa": "single-numa-node"}, True),
+        ({"prefer": "far-devices", "numa": "restricted"}, True),
+        ({"align": "cache"}, True),
         ({"numa": "single-numa-node"}, False),
         ({"numa": "single-numa-node"}, True),
         ({"numa": "restricted"}, False),

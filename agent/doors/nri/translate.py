@@ -13,22 +13,26 @@ from agent.engine.core import Created
 from agent.engine.pending_updates import ContainerUpdate
 from agent.gen import nri_pb2 as nri
 from agent.hooks.relay import protobuf
-from agent.policy import plugins
+from agent.policy import device_hints, plugins
 from agent.topology import cpulist, machine
 from agent.topology.cpulist import Mask
 from agent.workload import (
     NVIDIA_MOUNTS,
     NVIDIA_VARIABLE,
     Container,
+    DeviceHint,
     DeviceNode,
     Pod,
     Size,
     has_gpus_by_hook,
+    is_privileged,
     named_gpus,
 )
 
 _RUNNING = nri.Container.RUNNING, nri.Container.PAUSED
-_VARIABLE_WORDS = b"BAYPLAN_", NVIDIA_VARIABLE.encode()
+_HINT_VARIABLES = tuple(map(str.encode, device_hints.VARIABLES))
+_VARIABLE_WORDS = b"BAYPLAN_", *_HINT_VARIABLES
+_CDI_ANNOTATIONS = device_hints.CDI_ANNOTATIONS.encode()
 _NVIDIA_MOUNTS = NVIDIA_MOUNTS.encode()
 
 
@@ -65,6 +69,8 @@ def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Con
     # Few containers have any of the variables or mounts that matter, and one search is far quicker than many.
     has_variables = not brief and _has_any(message.variables, _VARIABLE_WORDS)
     names_gpus = has_variables or (not brief and _NVIDIA_MOUNTS in b"".join(message.mounts[:]))
+    has_hints = names_gpus or (not brief and _names_cdi_devices(message))
+    nodes = tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in devices) if devices else ()
     return Container(
         id=message.id,
         name=message.name or message.id,  # CRI-O has no name for a container that no kubelet made
@@ -75,13 +81,17 @@ def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Con
         mems=_mask(cpu.mems),
         throttled=cpu.quota.value > 0,
         running=message.state in _RUNNING,
-        devices=tuple(DeviceNode(d.path, d.type, d.major, d.minor) for d in devices) if devices else (),
+        devices=nodes,
         listed_devices=_told(message.variables, "BAYPLAN_DEVICES") if has_variables and devices else (),
         hides_huge_pages=not resources.huge_pages,
         listed_plugins=_told(message.variables, plugins.VARIABLE) if has_variables else (),
         gpus_by_hook=has_variables and _gpus_by_hook(message),
-        named_gpus=_named_gpus(message) if names_gpus else (),
+        named_gpus=named_gpus(_told(message.variables, NVIDIA_VARIABLE), _gpu_mounts(message))
+        if names_gpus
+        else (),
         user_namespace=not brief and any(each.type == "user" for each in linux.namespaces),
+        hints=_hints(message) if has_hints else (),
+        device_rules=_device_rules(resources) if nodes and is_privileged(nodes) else frozenset(),
     )
 
 
@@ -94,13 +104,37 @@ def _gpus_by_hook(message: nri.Container) -> bool:
     return has_gpus_by_hook(visible, (device.path for device in message.linux.devices))
 
 
-def _named_gpus(message: nri.Container) -> tuple[str, ...]:
+def _gpu_mounts(message: nri.Container) -> list[str]:
     mount_points = []
     for mount in message.mounts[:]:
         if _NVIDIA_MOUNTS in mount:
             with contextlib.suppress(DecodeError):  # a path that is not UTF-8
                 mount_points.append(nri.Adjustment.Mount.FromString(mount).destination)
-    return named_gpus(_told(message.variables, NVIDIA_VARIABLE), mount_points)
+    return mount_points
+
+
+def _names_cdi_devices(message: nri.Container) -> bool:
+    return bool(message.cdi_devices) or _CDI_ANNOTATIONS in b"".join(message.annotations[:])
+
+
+def _hints(message: nri.Container) -> tuple[DeviceHint, ...]:
+    variables = [each for each in message.variables[:] if each.startswith(_HINT_VARIABLES)]
+    annotations = []
+    for encoded in [each for each in message.annotations[:] if _CDI_ANNOTATIONS in each][: device_hints.MOST]:
+        with contextlib.suppress(DecodeError):  # a text that is not UTF-8
+            annotation = nri.Container.Annotation.FromString(encoded)
+            annotations.append((annotation.key, annotation.value))
+    return device_hints.read(
+        (each.decode(errors="replace") for each in variables),
+        _gpu_mounts(message),
+        annotations,
+        (device.name for device in message.cdi_devices),
+    )
+
+
+def _device_rules(resources: nri.Resources) -> frozenset[tuple[str, int, int]]:
+    rules = (rule for rule in resources.device_rules if rule.allow and rule.HasField("minor"))
+    return frozenset((rule.type, rule.major.value, rule.minor.value) for rule in rules)
 
 
 def _told(variables: Sequence[bytes], name: str) -> tuple[str, ...]:

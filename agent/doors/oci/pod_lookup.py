@@ -2,9 +2,10 @@
 
 from agent.errors import Refusal, SetupError
 from agent.listing import from_bundles
+from agent.policy import annotations, settings
 from agent.policy.config import ALL, Config
 from agent.policy.values import matches
-from agent.workload import Container
+from agent.workload import Container, Pod
 
 # How long an event waits for the runtime. The relay gives up on the agent after 1.6 seconds.
 _SECONDS, _SECONDS_BESIDE_NRI = 4.0, 0.5
@@ -16,7 +17,7 @@ def completed(
     """With `adopting`, the container may have come by NRI, and then its spec has no annotations."""
     if found.pod.standalone or not found.runtime:
         return found
-    pod = from_bundles.with_sandbox_spec(found, bundle).pod
+    pod = from_bundles.with_sandbox_spec(found, bundle, needs_netns=_may_follow_nics(found.pod, config)).pod
     needed = any(
         match
         and (match.labels or match.annotations or match.runtime_handlers != ALL)
@@ -38,3 +39,9 @@ def completed(
                     f"a profile may match its pod's labels, which cannot be read: {error}"
                 ) from None
     return found._replace(pod=pod)
+
+
+def _may_follow_nics(pod: Pod, config: Config) -> bool:
+    """Whether a shared container of it could have `locality: devices`."""
+    by_profile = (profile.settings.get("locality") for profile in config.profiles.values())
+    return settings.DEVICES in (*by_profile, *annotations.in_any_scope(pod.annotations, "locality"))

@@ -8,7 +8,7 @@ from agent.adjustment import ensure_table
 from agent.cgroups import paths, sizes
 from agent.errors import Refusal
 from agent.hooks.oci.spec_json import Table, dump, get_table, load, well_formed
-from agent.policy import plugins
+from agent.policy import device_hints, plugins
 from agent.topology import cpulist, machine
 from agent.workload import (
     NVIDIA_VARIABLE,
@@ -130,6 +130,8 @@ def container(identifier: str, spec: Table) -> Container:
         cgroup, resources = _cgroup(spec), get_table(spec, "linux", "resources")
         cpu, runtime = get_table(resources, "cpu"), _runtime(spec, cgroup)
         devices, mounts = get_table(spec, "linux").get("devices") or (), spec.get("mounts") or ()
+        mount_points = [_text(mount["destination"]) for mount in mounts]
+        variables = get_table(spec, "process").get("env") or ()
         found = Container(
             id=identifier,
             name="main",
@@ -153,11 +155,12 @@ def container(identifier: str, spec: Table) -> Container:
             hides_huge_pages=not resources.get("hugepageLimits"),
             runtime=runtime,
             gpus_by_hook=has_gpus_by_hook(_variable(spec, NVIDIA_VARIABLE), (d["path"] for d in devices)),
-            named_gpus=named_gpus(
-                _variable(spec, NVIDIA_VARIABLE), (_text(m["destination"]) for m in mounts)
-            ),
+            named_gpus=named_gpus(_variable(spec, NVIDIA_VARIABLE), mount_points),
             user_namespace=_has_user_namespace(spec),
+            hints=device_hints.read(variables, mount_points, annotations.items()),
         )
+        if found.privileged:
+            found = found._replace(device_rules=_device_rules(resources))
         if runtime == OTHER:
             as_given = wanted(resources | {"cpu": original_cpu(identifier, spec)}, found)
             return as_given._replace(cpus=_mask(cpu, "cpus"), mems=_mask(cpu, "mems"))
@@ -175,6 +178,11 @@ def _variable(spec: Table, name: str) -> tuple[str, ...]:
     """The comma-separated items of an environment variable."""
     entries = [each for each in get_table(spec, "process").get("env") or () if each.startswith(f"{name}=")]
     return tuple(_text(entries[0]).partition("=")[2].split(",")) if entries else ()
+
+
+def _device_rules(resources: Table) -> frozenset[tuple[str, int, int]]:
+    rules = (rule for rule in resources.get("devices") or () if rule.get("allow") and "minor" in rule)
+    return frozenset((rule.get("type"), rule.get("major"), rule["minor"]) for rule in rules)
 
 
 def wanted(resources: Table, current: Container) -> Container:

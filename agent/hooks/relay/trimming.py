@@ -8,6 +8,9 @@ from agent.hooks.relay.protobuf import Message, bytes_tag, field, spans
 LARGE = 64 << 10  # a smaller pod or container is left as it is
 # Each key that `agent.policy.annotations` reads or warns of has one of these in it.
 WORDS = (".bayplan", ".nri.", "noderesource.dev", "crio.io", "cri-o.", "koordinator.sh", "openshift.io")
+# These name a container's CDI devices. They have room of their own, so that they displace no setting.
+CDI_WORD = "cdi.k8s.io/"
+_MOST_CDI_BYTES = 8 << 10
 
 # Pods and containers have the same numbers for these.
 _MAPS = (bytes_tag(5), bytes_tag(6))
@@ -36,7 +39,9 @@ def trimmed(item: bytes, match_keys: list[str], most_fields: int = -1) -> bytes:
         else:
             kept.append(item[at:end])
         at = end
-    needed = _needed(item, entries, [*WORDS, *map(str.lower, match_keys)])
+    needed = _needed(item, entries, [*WORDS, *map(str.lower, match_keys)], _MOST_NEEDED_BYTES)
+    if CDI_WORD.encode() in item:
+        needed |= _needed(item, entries, [CDI_WORD], _MOST_CDI_BYTES)
     for index, (tag, start, end) in enumerate(entries[:_FIRST_ENTRIES]):
         if index not in needed and end - start <= _SHORT_ENTRY:
             kept.append(field(tag >> 3, item[start:end]))
@@ -49,7 +54,9 @@ def names_only(item: bytes) -> bytes:
     return item[: max((end for tag, _, end in fields if tag >> 3 <= _LAST_NAME), default=0)]
 
 
-def _needed(item: bytes, entries: list[tuple[int, int, int]], words: list[str]) -> dict[int, bytes]:
+def _needed(
+    item: bytes, entries: list[tuple[int, int, int]], words: list[str], most_bytes: int
+) -> dict[int, bytes]:
     """As encoded fields, by their index. Searching is far cheaper than decoding, so it comes first."""
     starts = [item[start:end][:_ENTRY_START].lower() for _, start, end in entries]
     joined = b"".join(starts)
@@ -64,6 +71,6 @@ def _needed(item: bytes, entries: list[tuple[int, int, int]], words: list[str]) 
             value = entry.blob(_VALUE)[:_LONGEST_VALUE]
             found[index] = field(tag >> 3, field(_KEY, key) + field(_VALUE, value))
             size += len(found[index])
-            if size > _MOST_NEEDED_BYTES:
+            if size > most_bytes:
                 break
     return found
