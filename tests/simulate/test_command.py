@@ -161,3 +161,11 @@ def test_the_manuals_whole_cores_refuse_3_cpus_and_let_a_sidecar_run(simulate, p
     found = simulate(odd, config=config)
     assert found.column("state") == {"p/app": "refused", "p/exporter": "running"}
     assert "a multiple of 2 CPUs" in found.column("refusal")["p/app"]
+
+
+def test_a_literal_variable_names_a_device(simulate, tmp_path):
+    root = machines.write_sysfs(tmp_path / "copy")
+    machines.write_pci(root, "pci0000:80/0000:81:00.0", 1)
+    variables = [{"name": "PCIDEVICE_A", "value": "0000:81:00.0"}, {"name": "PCIDEVICE_B", "valueFrom": {}}]
+    result = simulate(pod(container(cpu=2, env=variables)), machine=("--sysfs", root))
+    assert result.column("mems") == {"p/app": "1"}
