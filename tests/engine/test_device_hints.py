@@ -148,7 +148,7 @@ def test_a_hint_does_not_hold_a_strict_pods_set_in_place(cluster):
 def test_a_container_with_a_hint_stays_in_its_pods_set_if_there_is_no_other(cluster):
     of = cluster.run_pod("p", annotations=STRICT | {"numa-scope.bayplan": "pod"}, total=7)
     cluster.stop(cluster.run(of, 1, name="init"))
-    run(cluster, 5, nodes=[6])
+    run(cluster, 5, settings=STRICT, nodes=[6])
     assert mems(cluster.create(passed(cluster.describe(of, cpu=2), **visible(1)))) == "1"
 
 

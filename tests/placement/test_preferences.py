@@ -2,7 +2,6 @@
 
 import pytest
 
-from agent.topology import cpulist
 from tests.fakes.pure_node import PureNode, asking, cpus, mems, picked, pod, shaped, size
 
 POOL = 'device_pools.nic.devices = ["/dev/nic*"]'
@@ -85,11 +84,10 @@ def test_far_devices_are_found_in_a_large_pool(devices, per_switch, wanted, numa
     assert (len({site.node for site in sites}), len({site.path[:2] for site in sites})) == (nodes, wanted)
 
 
-def test_a_device_on_a_node_where_it_cannot_be_aligned_does_not_refuse_a_container():
+def test_a_device_on_a_node_where_it_cannot_be_aligned_adds_no_node():
     node = PureNode(shaped(2, 64, nodes=4, caches=16))
     for cache in range(0, 256, 8):
-        if cache not in (168, 184):
+        if cache not in (120, 128, 136):
             node.occupy(str(cache))
     grant = node.ask(16, align="cache", has=[node.host.plug("/dev/gpu", 0)])
-    assert cpulist.render(grant.cpus) == "168-175,184-191"
-    assert mems(grant) == "5"
+    assert (cpus(grant), mems(grant)) == ("128-143", "4")
