@@ -238,10 +238,17 @@ class _Search:
                 distance += goal.memory.distance(mask)
                 fullness = goal.fullness(self.machine, mask) if goal.room else 0
                 first = _ahead_of_caches(goal.prefer, picked, distance, fullness)
+                if goal.prefer == ONLY_CACHES:  # on a large machine, only the first few are looked into
+                    first = (self.fewest_caches_in(free),)
                 small = not free & large_caches
                 # The tightest of equals, which leaves whole nodes for those who need them.
                 candidates.append((first, small, picked.cost, distance, free.bit_count(), mask, free, picked))
             yield map(_NodeSet._make, sorted(candidates))
+
+    def fewest_caches_in(self, region: Mask) -> int:
+        self.work.spend(len(self.new_caches))
+        sizes = [(cache & region).bit_count() for cache in self.new_caches]
+        return subsets.fewest(sizes, self.need - (self.near & region).bit_count())
 
     def groups(
         self, anchors: Mask, others: dict[int, Mask], need: int, number: int
