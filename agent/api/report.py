@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from agent.api import comparison
+from agent.api import comparison, pool_summary
 from agent.cgroups import read_back
 from agent.engine.view import View
 from agent.gen.rpc.bayplan import v1
@@ -27,7 +27,7 @@ def status(view: View) -> v1.Status:
             online=render(pools.machine.online),
             reserved=render(pools.reserved),
             isolated=render(pools.isolated),
-            shared=render(pools.shared(held)),
+            shared=render(pools.shared(ledger.taken)),
             exclusive=render(held),
         ),
         nodes=[_node(view, node) for node in machine.nodes.values()],
@@ -41,6 +41,7 @@ def status(view: View) -> v1.Status:
             cores=list(map(render, machine.cores)),
             efficient=render(machine.efficient),
         ),
+        cpu_pools=[_cpu_pool(pool) for pool in pool_summary.of(pools, ledger)],
     )
 
 
@@ -121,6 +122,23 @@ def container(view: View, grant: Grant) -> v1.Container:
         exclusive_cpus=render(grant.cpus),
         idle_cpus=render(grant.placement.idle_siblings),
         options=_options(request),
+        cpu_pool=request.named_pool,
+        locality=request.locality if request.is_local else "",
+        unit=render(grant.unit) if request.is_local else "",
+        widened=grant.id in view.ledger.grants.widened,
+    )
+
+
+def _cpu_pool(pool: pool_summary.PoolSummary) -> v1.CpuPool:
+    return v1.CpuPool(
+        name=pool.name,
+        cpus=render(pool.cpus),
+        min=pool.configured.least,
+        max=pool.configured.most,
+        fixed=render(pool.configured.cpus),
+        members=pool.members,
+        requested_millicpus=pool.requested_millicpus,
+        widened=pool.widened,
     )
 
 
@@ -136,4 +154,7 @@ def _node(view: View, node: Node) -> v1.Node:
 
 
 def _options(request: Request) -> dict[str, str]:
-    return {settings.public_name(name): value for name, value in settings.shown(request).items()}
+    """A pinned container has no use for its pod's `cpu-pool` or `locality`, so those are left out."""
+    applies = {"cpu_pool": bool(request.named_pool), "locality": request.is_local}
+    shown = settings.shown(request)
+    return {settings.public_name(name): value for name, value in shown.items() if applies.get(name, True)}

@@ -18,6 +18,7 @@ from agent.topology.machine import DRAM, RAM
 POOL_STYLES = {"shared": "green", "reserved": "blue", "isolated": "magenta"}
 
 _COLOURS = ("yellow", "cyan", "bright_red", "bright_blue", "bright_magenta", "bright_green", "white")
+_NAMED_POOL_COLOURS = ("cyan", "yellow", "bright_magenta", "bright_red", "bright_blue")
 _UNITS = {"Ti": 1 << 40, "Gi": 1 << 30, "Mi": 1 << 20, "Ki": 1 << 10}
 _BORDER_WIDTH = 4  # a line and a space on each side
 _BAR_WIDTH = 10
@@ -41,25 +42,34 @@ ASCII = Symbols(".", "#", "+", "_", "=", ".", "++++", "-", "|")
 
 
 class Owner(NamedTuple):
-    """How a pinned container is drawn."""
+    """How a pinned container or a named pool is drawn."""
 
     key: str
     style: str
 
 
-def owners(containers: Sequence[v1.Container]) -> dict[str, Owner]:
+def owners(containers: Sequence[v1.Container], least_width: int) -> dict[str, Owner]:
     """By id, lettered in the order of their CPUs. Past 52, every key has two letters, and so on."""
     pinned = [each for each in containers if each.exclusive_cpus]
     pinned.sort(key=lambda each: cpulist.lowest(parse(each.exclusive_cpus)))
     alphabets = [string.ascii_uppercase + string.ascii_lowercase]
-    if len(pinned) > 52:
+    if len(pinned) > 52 or least_width > 1:
         alphabets = [string.ascii_uppercase]
-        while 26 ** len(alphabets) < len(pinned):
+        while 26 ** len(alphabets) < len(pinned) or len(alphabets) < least_width:
             alphabets.append(string.ascii_lowercase)
     keys = map("".join, itertools.product(*alphabets))
     return {
         each.id: Owner(key, f"black on {colour}")
         for each, key, colour in zip(pinned, keys, itertools.cycle(_COLOURS), strict=False)
+    }
+
+
+def pool_owners(pools: Sequence[v1.CpuPool], width: int) -> dict[str, Owner]:
+    """By name. They are numbered, since the letters are the containers'."""
+    colours = itertools.cycle(_NAMED_POOL_COLOURS)
+    return {
+        pool.name: Owner(f"{number:0{width}}", f"bold {next(colours)}")
+        for number, pool in enumerate(pools, 1)
     }
 
 
@@ -72,7 +82,8 @@ def size(amount: int) -> str:
 
 class CpuMap:
     def __init__(self, status: v1.Status, symbols: Symbols, width: int) -> None:
-        self.owners = owners(status.containers)
+        digits = len(str(len(status.cpu_pools)))
+        self.owners = owners(status.containers, digits)
         self._status, self._symbols, self._width = status, symbols, width - _BORDER_WIDTH
         topology, pools = status.topology or v1.Topology(), status.pools or v1.Pools()
         online = parse(pools.online)
@@ -81,10 +92,13 @@ class CpuMap:
         self._caches = [*map(parse, topology.caches)] or [online]
         self._cores = [*map(parse, topology.cores)] or [1 << cpu for cpu in cpulist.members(online)]
         self._efficient = parse(topology.efficient)
-        self._cell_width = max((len(owner.key) for owner in self.owners.values()), default=1)
+        self._cell_width = max((len(owner.key) for owner in self.owners.values()), default=digits)
+        self.pool_owners = pool_owners(status.cpu_pools, self._cell_width)
         self._cells: dict[int, tuple[str, str]] = {}
         for pool in "shared", "isolated", "reserved":
             self._assign(getattr(pools, pool), getattr(symbols, pool) * self._cell_width, POOL_STYLES[pool])
+        for named in status.cpu_pools:
+            self._assign(named.cpus, *self.pool_owners[named.name])
         for each in status.containers:
             if owner := self.owners.get(each.id):
                 self._assign(each.exclusive_cpus, *owner)
@@ -120,6 +134,9 @@ class CpuMap:
         for pool, style in POOL_STYLES.items():
             if (symbol := getattr(self._symbols, pool) * self._cell_width) in used:
                 yield Text.assemble((symbol, style), f" {pool}")
+        for name, owner in self.pool_owners.items():
+            if owner.key in used:
+                yield Text.assemble(owner, f" pool {name}")
         if first := next(iter(self.owners.values()), None):
             yield Text.assemble(first, " a container's own")
         if (idle := self._symbols.idle * self._cell_width) in used:

@@ -63,7 +63,7 @@ def lines(status: v1.Status, console: Console, *, everything: bool = False) -> I
         yield Text()
         yield from container_list.table(status.containers, drawing.owners, console)
     else:
-        yield from container_list.lines(status, drawing.owners, console)
+        yield from container_list.lines(status, drawing.owners, drawing.pool_owners, console)
     remarks = [(f"note: {note}", "yellow") for note in _notes(status)]
     remarks += [(terminal.problem_line(client.as_problem(problem)), "red") for problem in status.problem_list]
     if remarks:
@@ -87,9 +87,10 @@ def _notes(status: v1.Status) -> Iterator[str]:
 def _summary(status: v1.Status, console: Console) -> Iterator[Text]:
     pools = status.pools or v1.Pools()
     yield Text(terminal.shown(console, status.runtime or "no runtime yet"), "bold")
-    yield Text(
-        f"{counted(parse(pools.online).bit_count(), 'CPU')}, {parse(pools.exclusive).bit_count()} pinned"
-    )
+    cpus = f"{counted(parse(pools.online).bit_count(), 'CPU')}, {parse(pools.exclusive).bit_count()} pinned"
+    if status.cpu_pools:
+        cpus += f", {sum(parse(pool.cpus).bit_count() for pool in status.cpu_pools)} in named pools"
+    yield Text(cpus)
     yield Text(counted(len(status.containers), "container"))
     if status.problems:
         yield Text(counted(len(status.problems), "problem"), "bold red")

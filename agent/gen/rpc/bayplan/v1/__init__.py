@@ -9,6 +9,7 @@ __all__ = (
     "Container",
     "ControlBase",
     "ControlStub",
+    "CpuPool",
     "ExplainRequest",
     "Explanation",
     "GetKubeletStateRequest",
@@ -153,8 +154,72 @@ class Container(betterproto2.Message):
     its choices of placement that are not the default, such as numa
     """
 
+    cpu_pool: "str" = betterproto2.field(17, betterproto2.TYPE_STRING)
+    """
+    the named pool of which it is a member; its `pool` is then shared
+    """
+
+    locality: "str" = betterproto2.field(18, betterproto2.TYPE_STRING)
+    """
+    empty unless it is a shared container with a locality
+    """
+
+    unit: "str" = betterproto2.field(19, betterproto2.TYPE_STRING)
+    """
+    all CPUs of the socket, cache or NUMA nodes that it has for that
+    """
+
+    widened: "bool" = betterproto2.field(20, betterproto2.TYPE_BOOL)
+    """
+    it runs on the whole shared pool, until there is room on its unit
+    """
+
 
 default_message_pool.register_message("bayplan.v1", "Container", Container)
+
+
+@dataclass(eq=False, repr=False)
+class CpuPool(betterproto2.Message):
+    """
+    A named pool.
+    """
+
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    cpus: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+    """
+    those that it has now
+    """
+
+    min: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+    """
+    for a fixed pool, this and max are the size of `fixed`
+    """
+
+    max: "int" = betterproto2.field(4, betterproto2.TYPE_UINT32)
+    """
+    0 if it has no limit
+    """
+
+    fixed: "str" = betterproto2.field(5, betterproto2.TYPE_STRING)
+    """
+    the configuration's `cpus`; empty if it follows its members' requests
+    """
+
+    members: "int" = betterproto2.field(6, betterproto2.TYPE_UINT32)
+
+    requested_millicpus: "int" = betterproto2.field(7, betterproto2.TYPE_UINT32)
+    """
+    by its members together
+    """
+
+    widened: "bool" = betterproto2.field(8, betterproto2.TYPE_BOOL)
+    """
+    it has too few CPUs, so its members run on the shared pool too
+    """
+
+
+default_message_pool.register_message("bayplan.v1", "CpuPool", CpuPool)
 
 
 @dataclass(eq=False, repr=False)
@@ -425,6 +490,9 @@ class Pools(betterproto2.Message):
     """
 
     shared: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    without the CPUs of named pools
+    """
 
     exclusive: "str" = betterproto2.field(5, betterproto2.TYPE_STRING)
 
@@ -581,6 +649,11 @@ class Status(betterproto2.Message):
     topology: "Topology | None" = betterproto2.field(7, betterproto2.TYPE_MESSAGE, optional=True)
 
     problem_list: "list[Problem]" = betterproto2.field(8, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    cpu_pools: "list[CpuPool]" = betterproto2.field(9, betterproto2.TYPE_MESSAGE, repeated=True)
+    """
+    by name
+    """
 
 
 default_message_pool.register_message("bayplan.v1", "Status", Status)
