@@ -37,6 +37,7 @@ def publish(entry: Entry) -> None:
         "CONTAINER": entry.container,
         "CONTAINER_ID": entry.id,
         "POOL": entry.pool,
+        "CPU_POOL": entry.cpu_pool,
         "CPUS": entry.cpus,
         "MEMS": entry.mems,
         "MODE": entry.mode,

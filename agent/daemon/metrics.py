@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from agent import files
+from agent.api import pool_summary
 from agent.engine.view import View
 from agent.policy import settings
 from agent.problem import Problem, Reason
@@ -19,10 +20,11 @@ COUNTERS = "counters.json"
 
 _STARTS = ""  # among the counts of events
 _POOLS = (*settings.PINNED, settings.SHARED, settings.RESERVED, settings.UNTOUCHED)
+_LOCALITIES = (settings.SOCKET, settings.NUMA_NODE, settings.CACHE, settings.DEVICES)
 _LONGEST_LABEL = 253  # as for a name in Kubernetes
 _MOST_PODS = 20  # with a series of their own, for each reason
 
-Samples = Mapping[tuple[str, ...], int]  # by the labels' values
+Samples = Mapping[tuple[str, ...], float]  # by the labels' values
 
 
 class Metrics:
@@ -74,6 +76,7 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
 
     masks = {
         settings.EXCLUSIVE: grants.held,
+        # With the named pools' CPUs, since their members' pool is `shared` too, and all CPUs are counted.
         settings.SHARED: pools.shared(grants.held),
         settings.RESERVED: pools.reserved,
         settings.ISOLATED: pools.isolated & ~grants.held,
@@ -97,6 +100,8 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
 
     in_pool = Counter(grant.request.pool for grant in grants.rows.values())
     yield _family("containers", "Containers in each pool.", ("pool",), {(p,): in_pool[p] for p in _POOLS})
+    yield from _of_named_pools(view)
+    yield from _of_local_containers(view)
 
     # There are no more of these than CPUs. A pod and its successor may have one name for a while.
     held: Counter[tuple[str, ...]] = Counter()
@@ -108,6 +113,37 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
     events: Samples = {(_label(event),): counts[event] for event in sorted({*EVENTS, *counts} - {_STARTS})}
     yield _family("events_total", "Decisions and refusals since the boot.", ("event",), events)
     yield _family("agent_starts_total", "Starts of the agent since the boot.", (), {(): counts[_STARTS]})
+
+
+def _of_named_pools(view: View) -> Iterator[str]:
+    pools = pool_summary.of(view.pools, view.ledger)
+    nodes = [node for node in view.pools.machine.nodes.values() if node.cpus]
+    cpus: Samples = {
+        (str(node.id), pool.name): (node.cpus & pool.cpus).bit_count() for node in nodes for pool in pools
+    }
+    yield _family("cpu_pool_cpus", "The CPUs that a named pool has.", ("numa_node", "cpu_pool"), cpus)
+
+    labels = ("cpu_pool",)
+    most: Samples = {(pool.name,): pool.configured.most for pool in pools if pool.configured.most}
+    yield _family(
+        "cpu_pool_max_cpus", "The CPUs that a named pool may have, if it has a limit.", labels, most
+    )
+    requested: Samples = {(pool.name,): pool.requested_millicpus / 1000 for pool in pools}
+    yield _family("cpu_pool_requested_cpus", "What a named pool's members request.", labels, requested)
+    members: Samples = {(pool.name,): pool.members for pool in pools}
+    yield _family("cpu_pool_containers", "The members of a named pool.", labels, members)
+
+
+def _of_local_containers(view: View) -> Iterator[str]:
+    grants = view.ledger.grants
+    local: Counter[tuple[str, ...]] = Counter({(locality,): 0 for locality in _LOCALITIES})
+    widened = local.copy()
+    for (locality, _), members in grants.by_unit.items():
+        local[locality,] += len(members)
+    widened.update((grant.request.locality,) for grant in grants.widened.values())
+    yield _family("local_containers", "Shared containers that have a locality.", ("locality",), local)
+    meaning = "Those of them that run on the whole shared pool for want of room."
+    yield _family("widened_containers", meaning, ("locality",), widened)
 
 
 def _of_problems(problems: Sequence[Problem]) -> Iterator[str]:

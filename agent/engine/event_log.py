@@ -9,9 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from agent.placement.records import ADOPTED, PROVISIONAL, Grant, Refused
+from agent.placement import groups
+from agent.placement.records import ADOPTED, PROVISIONAL, Grant, NamedPool, Refused
 from agent.state.history import Entry, Repeat
-from agent.topology.cpulist import named, render
+from agent.topology import cpulist
+from agent.topology.cpulist import Mask, named, render
 
 _MOST_WAITING = 10_000  # where nobody collects them, as in a simulation
 _MOST_REPAIRS = 1000
@@ -38,8 +40,12 @@ class EventLog:
     def add_changes(self, pairs: Iterable[tuple[Grant | None, Grant | None]]) -> None:
         """Each grant as it was and as it is."""
         for old, new in pairs:
-            if not (old and new) or old.placement is not new.placement:
+            has_moved = old and new and (old.widened != new.widened or old.unit != new.unit)
+            if not (old and new) or old.placement is not new.placement or has_moved:
                 self._put(partial(_change, time.time(), old, new))
+
+    def add_pool_change(self, name: str, old: NamedPool | None, cpus: Mask) -> None:
+        self._put(partial(_pool_change, time.time(), name, old, cpus))
 
     def add_refusal(self, row: Refused, earlier: Refused | None, container_id: str) -> None:
         self._put(partial(_refusal, time.time(), row, earlier, container_id))
@@ -73,7 +79,7 @@ def _entry(when: float, event: str, message: str, grant: Grant | None, level: st
         return Entry(when, event, message, level)
     who = grant.namespace, grant.pod, grant.name, grant.uid, grant.id
     what = grant.request.pool, render(grant.cpus), render(grant.placement.mems)
-    return Entry(when, event, message, level, *who, *what)
+    return Entry(when, event, message, level, *who, *what, cpu_pool=grant.request.named_pool)
 
 
 def _refusal(when: float, row: Refused, earlier: Refused | None, container_id: str) -> Entry:
@@ -94,6 +100,8 @@ def _cause(row: Refused) -> tuple[str, str]:
 
 def _change(when: float, old: Grant | None, new: Grant | None) -> Entry | None:
     if old and new:
+        if old.widened != new.widened and old.unit and old.request.is_local and new.request.is_local:
+            return _widened_or_narrowed(when, new)
         before, after = _holdings(old), _holdings(new)
         return _entry(when, "changed", f"from {before} to {after}", new) if before != after else None
     if new:
@@ -105,12 +113,39 @@ def _change(when: float, old: Grant | None, new: Grant | None) -> Entry | None:
     return None
 
 
+def _widened_or_narrowed(when: float, grant: Grant) -> Entry:
+    unit = render(grant.unit)
+    if grant.widened:
+        return _entry(when, "widened", f"runs on all shared CPUs, until there is room within {unit}", grant)
+    return _entry(when, "narrowed", f"runs on the shared CPUs within {unit}", grant)
+
+
+def _pool_change(when: float, name: str, old: NamedPool | None, cpus: Mask) -> Entry | None:
+    had = cpulist.of(old.cpu_order) if old else 0
+    if had == cpus:
+        return None
+    growth = cpus.bit_count() - had.bit_count()
+    event = "grew" if growth > 0 else "shrank" if growth < 0 else "changed"
+    before, after = (named("CPU", each) if each else "no CPUs" for each in (had, cpus))
+    return Entry(when, event, f"pool {name}: from {before} to {after}", cpus=render(cpus), cpu_pool=name)
+
+
+def _cpus(grant: Grant) -> str:
+    if grant.cpus:
+        return named("CPU", grant.cpus)
+    if name := grant.request.named_pool:
+        return f"the CPUs of pool {name}"
+    if unit := groups.unit_of(grant):
+        return f"the shared CPUs within {render(unit)}"
+    return f"{grant.request.pool} CPUs"
+
+
 def _holdings(grant: Grant) -> str:
     return ", ".join(_parts(grant))
 
 
 def _parts(grant: Grant) -> Iterator[str]:
-    yield named("CPU", grant.cpus) if grant.cpus else f"{grant.request.pool} CPUs"
+    yield _cpus(grant)
     if grant.placement.mems:
         yield named("memory node", grant.placement.mems)
     yield from (device.path for device in grant.devices)

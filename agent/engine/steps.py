@@ -90,6 +90,8 @@ class Steps:
             self.updates.mark_widened(self._applied, self.plan)
         changes = self.store.commit(may_refuse=may_refuse)
         self.event_log.add_changes(changes.grants)
+        for name, old in changes.named_pools.items():
+            self.event_log.add_pool_change(name, old, self.ledger.named_pools.cpus(name))
         return changes
 
     def apply(self, changes: Changes) -> None:

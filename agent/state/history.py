@@ -9,7 +9,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-EVENTS = ("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned", "tuned")
+EVENTS = (
+    *("granted", "adopted", "changed", "freed", "refused", "repaired", "released", "repinned", "tuned"),
+    *("widened", "narrowed", "grew", "shrank"),
+)
 
 FILE = "history.jsonl"
 OLDER = f"{FILE}.1"
@@ -30,6 +33,7 @@ class Entry(NamedTuple):
     cpus: str = ""  # those that it has to itself
     mems: str = ""
     mode: str = "apply"
+    cpu_pool: str = ""  # the named pool that it is about, or of which its container is a member
 
     @property
     def sentence(self) -> str:
@@ -43,7 +47,7 @@ class Repeat(Entry):
 
 def append(folder: str, entries: Iterable[Entry]) -> None:
     """Raises OSError. There is no fsync: power loss may cost the last lines."""
-    lines = "".join(json.dumps(entry._asdict(), separators=(",", ":")) + "\n" for entry in entries).encode()
+    lines = "".join(map(_line, entries)).encode()
     path = os.path.join(folder, FILE)
     with contextlib.suppress(FileNotFoundError):
         if os.stat(path).st_size + len(lines) >= MOST_BYTES:
@@ -52,6 +56,13 @@ def append(folder: str, entries: Iterable[Entry]) -> None:
         size = file.tell()
         torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"  # as a full disk leaves it
         file.write(b"\n" + lines if torn else lines)
+
+
+def _line(entry: Entry) -> str:
+    fields = entry._asdict()
+    if not entry.cpu_pool:  # most have none, and the file's size is limited
+        del fields["cpu_pool"]
+    return json.dumps(fields, separators=(",", ":")) + "\n"
 
 
 def read(folder: str) -> Iterator[Entry]:

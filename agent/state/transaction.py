@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from agent.errors import Refusal
 from agent.placement.ledger import Ledger, Table
-from agent.placement.records import Grant
+from agent.placement.records import Grant, NamedPool
 from agent.state.checkpoint import Checkpoint
 
 
@@ -15,9 +15,10 @@ class Changes(NamedTuple):
 
     grants: list[tuple[Grant | None, Grant | None]]  # each as it was and as it is
     claims: list[str]  # their keys
+    named_pools: dict[str, NamedPool | None]  # by name, each as it was
 
 
-NO_CHANGES = Changes([], [])
+NO_CHANGES = Changes([], [], {})
 
 
 class Transaction:
@@ -59,7 +60,7 @@ class Store:
             return NO_CHANGES
         pairs = [(old, grants.rows.get(key)) for key, old in grants.before.items()]
         rows = ledger.changes()
-        changes = Changes(pairs, list(ledger.claims.before))
+        changes = Changes(pairs, list(ledger.claims.before), {**ledger.named_pools.before})
         stored = self.checkpoint.commit(rows)
         # What is held but not stored could be given out twice after a crash. All else corrects itself.
         if may_refuse and not stored and (what := _must_be_stored(pairs)):

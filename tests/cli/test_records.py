@@ -189,6 +189,15 @@ def test_the_journal_gets_fields_and_a_pod_can_forge_none(host, cluster, journal
     assert journal()["MESSAGE"].endswith(f"raise ValueError(HOSTILE)\nValueError: {ESCAPED}")
 
 
+def test_the_journal_names_a_members_pool(host, cluster, journal):
+    host.configure("[cpu_pools.batch]")
+    cluster.run("job", 1, "burstable", {"cpu-pool.bayplan": "batch"})
+    recorded(host, cluster)
+    granted, grew = journal(), journal()
+    assert (granted["BAYPLAN_POOL"], granted["BAYPLAN_CPU_POOL"]) == ("shared", "batch")
+    assert (grew["BAYPLAN_EVENT"], grew["BAYPLAN_CPU_POOL"]) == ("grew", "batch")
+
+
 def test_a_journal_that_does_not_read_blocks_nothing(journal):
     for _ in range(1000):
         logs.log.info("x" * 30_000)

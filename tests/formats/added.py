@@ -7,6 +7,7 @@ from agent.placement import records
 from agent.policy.request import OperatorTuning, PodLevel, Request
 from agent.policy.tuning import Frequency, Tuning
 from agent.problem import Unmet
+from agent.state.history import Entry
 from agent.workload import Size
 
 
@@ -54,6 +55,7 @@ ADDED = [
     Added(records.Grant, "unit", 0, 240, "240"),
     Added(records.Grant, "widened", False, True, "true"),
     Added(records.RestartClaim, "pool_cpus", 0, 12, "12"),
+    Added(Entry, "cpu_pool", "", "batch", '"batch"'),
     Added(Size, "capped", False, True, "true"),
     Added(Request, "unmet", (), _UNMET, _UNMET_STORED),
     Added(records.Why, "unmet", (), _UNMET, _UNMET_STORED),

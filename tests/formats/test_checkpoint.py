@@ -82,7 +82,8 @@ def fields_without_example(fixtures, *, at_default):
 
 @pytest.mark.parametrize("added", ADDED, ids=lambda each: f"{each.kind.__name__}.{each.field}")
 def test_an_added_field_keeps_its_default_and_its_stored_form(added):
-    plain = next(record for record in records_in([DEFAULTS, EVERY_FIELD]) if type(record) is added.kind)
+    records = records_in([DEFAULTS, EVERY_FIELD, HISTORY])
+    plain = next(record for record in records if type(record) is added.kind)
     assert getattr(plain, added.field) == added.default
     record = plain._replace(**{added.field: added.value})
     stored = json.loads(json.dumps(codec.encode(plain))) | {added.field: json.loads(added.stored)}

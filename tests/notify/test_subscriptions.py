@@ -34,6 +34,15 @@ def notified(cluster, cri):
     return said
 
 
+def test_a_member_is_notified_when_its_pool_grows(host, cluster, notified):
+    host.configure("[cpu_pools.batch]")
+    join = {"cpu-pool.bayplan": "batch"}
+    cluster.run("first", 1, "burstable", NOTES | join)
+    cluster.run("second", 3, "burstable", join)
+    cluster.runtime.finish()
+    assert notified == ["8-11"]
+
+
 def test_a_signal_follows_a_resize_and_is_recorded(cluster, cri, listen, bayplan):
     main = listen()
     db = cluster.run("db", 2, annotations={KEY: "resized: {signal: WINCH, on: cpus}"})
