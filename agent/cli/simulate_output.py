@@ -21,6 +21,7 @@ def show(report: Report, console: Console, *, explain: bool) -> None:
     console.print()
     facts = [(f"node {node.id}", node.cpus or "no CPUs") for node in report.nodes]
     facts += [(pool, cpus) for pool, cpus in report.pools.items() if cpus and pool != "online"]
+    facts += [(f"pool {pool.name}", pool.cpus or "no CPUs") for pool in report.cpu_pools]
     terminal.facts(console, facts)
     console.print()
     if explain:
@@ -51,6 +52,10 @@ def _rows(report: Report) -> Iterator[terminal.Row]:
 
 def _settings(each: Container) -> str:
     words = [f"profile {each.profile}"] if each.profile else []
+    if each.cpu_pool:
+        words.append(f"cpu-pool {each.cpu_pool}")
+    if each.locality:
+        words.append(f"locality {each.locality}{' (widened)' if each.widened else ''}")
     words += [f"{name} {value}" for name, value in each.tuning.items()]
     return ", ".join([*words, *(f"{kind}={limit}" for kind, limit in each.rlimits.items()), *each.devices])
 

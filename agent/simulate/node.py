@@ -85,9 +85,9 @@ def engine(
             root = config.parse(texts).paths.host_root if folder is None else _root(folder)
             machine, present = sysfs.read(root), sysfs.present(root)
         warnings += machine.warnings
-        settled = _with_reserved(
-            config.parse(texts, config.Limits(present, kernel.nr_open(root))), root, warnings
-        )
+        settled = _with_reserved(config.parse(texts), root, warnings)
+        limits = config.Limits(present, kernel.nr_open(root), machine.isolated, settled.cpu.reserved or 0)
+        config.parse(texts, limits)  # raises SetupError, as `bayplan config check` would on that machine
 
         made = Engine(_Simulated(settled, machine, root, scratch))
         stack.callback(made.close)

@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from agent.api import pool_summary
 from agent.engine.core import Engine
+from agent.placement import cpu_requests
 from agent.policy import settings
+from agent.problem import Reason
 from agent.simulate import kubelet
 from agent.simulate.kubelet import Outcome, PodOutcome
 from agent.topology.cpulist import render
@@ -27,6 +30,10 @@ class Container:
     devices: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    cpu_pool: str = ""
+    locality: str = ""
+    unit: str = ""
+    widened: bool = False
 
 
 @dataclass
@@ -46,8 +53,21 @@ class Node:
 
 
 @dataclass
+class CpuPool:
+    name: str
+    cpus: str
+    min: int
+    max: int
+    fixed: str
+    members: int
+    requested_millicpus: int
+    widened: bool
+
+
+@dataclass
 class Report:
     pools: dict[str, str]
+    cpu_pools: list[CpuPool]
     nodes: list[Node]
     pods: list[Pod]
     refused: int
@@ -58,16 +78,18 @@ class Report:
 def build(
     engine: Engine, started: list[PodOutcome], skipped: dict[str, int], warnings: Iterable[str]
 ) -> Report:
-    pools, held = engine.view.pools, engine.view.ledger.grants.held
+    pools, ledger = engine.view.pools, engine.view.ledger
+    held = ledger.grants.held
     masks = {
         "online": pools.machine.online,
         "reserved": pools.reserved,
         "isolated": pools.isolated,
-        "shared": pools.shared(held),
+        "shared": pools.shared(ledger.taken),
         "exclusive": held,
     }
     return Report(
         pools={name: render(mask) for name, mask in masks.items()},
+        cpu_pools=[_cpu_pool(pool) for pool in pool_summary.of(pools, ledger)],
         nodes=[Node(n.id, render(n.cpus), render(n.cpus & held)) for n in pools.machine.nodes.values()],
         pods=[
             Pod(spec.namespace, spec.name, spec.source, spec.qos, [_container(o) for o in outcomes])
@@ -75,7 +97,27 @@ def build(
         ],
         refused=sum(outcome.state == kubelet.REFUSED for pod in started for outcome in pod.containers),
         skipped=skipped,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=list(dict.fromkeys([*warnings, *_about_shared_pool(engine)])),
+    )
+
+
+def _about_shared_pool(engine: Engine) -> list[str]:
+    """Kubernetes counts a named pool's idle CPUs as free, so it admits pods for which there is no room."""
+    view = engine.view
+    problems = cpu_requests.problems(view.pools, view.ledger) if view.pools.named else ()
+    return [problem.sentence for problem in problems if problem.reason == Reason.REQUESTS_DO_NOT_FIT]
+
+
+def _cpu_pool(pool: pool_summary.PoolSummary) -> CpuPool:
+    return CpuPool(
+        name=pool.name,
+        cpus=render(pool.cpus),
+        min=pool.configured.least,
+        max=pool.configured.most,
+        fixed=render(pool.configured.cpus),
+        members=pool.members,
+        requested_millicpus=pool.requested_millicpus,
+        widened=pool.widened,
     )
 
 
@@ -94,4 +136,8 @@ def _container(outcome: Outcome) -> Container:
     shown.rlimits = {kind: str(limit) for kind, limit in sorted(request.rlimits.items())}
     shown.devices = [device.path for device in grant.devices]
     shown.notes, shown.reasons = list(grant.notes), list(outcome.reasons)
+    shown.cpu_pool = request.named_pool
+    if request.is_local:
+        shown.locality, shown.unit = request.locality, render(grant.unit)
+        shown.widened = grant.widened and bool(grant.unit)
     return shown
