@@ -34,6 +34,12 @@ spec:
                 properties:
                   name: {type: string}
                   type: {type: string}
+                  attributes:
+                    type: array
+                    items:
+                      type: object
+                      required: [name, value]
+                      properties: {name: {type: string}, value: {type: string}}
                   costs:
                     type: array
                     items:

@@ -7,6 +7,7 @@ from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
 from agent.gen.rpc.bayplan.cluster import v1
 from agent.hooks import relay_control
+from agent.placement import named_pools
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
@@ -51,7 +52,7 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
         synchronized=ledger.node_state.synchronized,
         numa=default.numa,
         numa_scope=default.numa_scope,
-        pinnable=render(pools.pinnable(settings.EXCLUSIVE)),
+        pinnable=render(pools.pinnable(settings.EXCLUSIVE) & ~pools.fixed),
         isolated=render(pools.isolated),
         held=render(grants.held),
         kept_shared=pools.kept_shared(settings.EXCLUSIVE),
@@ -65,7 +66,23 @@ def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:
             if row.event != "update" and not ledger.was_created_after(row)
         ],
         started_pods=sorted({grant.uid for grant in grants.rows.values() if grant.phase == STARTED}),
+        cpu_pools=_cpu_pools(pools, ledger),
     )
+
+
+def _cpu_pools(pools: Pools, ledger: Ledger) -> list[v1.CpuPool]:
+    surplus = named_pools.surplus(pools, ledger)
+    return [
+        v1.CpuPool(
+            name=name,
+            cpus=render(ledger.named_pools.cpus(name)),
+            surplus=render(ledger.named_pools.cpus(name) & surplus),
+            min=configured.least,
+            max=configured.most,
+            requested_millicpus=named_pools.requested(ledger, name),
+        )
+        for name, configured in sorted(pools.named.items())
+    ]
 
 
 def _default_request(config: Config) -> Request:

@@ -1,13 +1,14 @@
 """The content of the NodeResourceTopology object."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xxhash import xxh64_hexdigest, xxh64_intdigest
 
 from agent.cluster.pods import PENDING, RUNNING, ApiPod
-from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Zone
+from agent.gen.rpc.bayplan.cluster.v1 import CpuPool, Inventory, Zone
+from agent.policy import quantities
 from agent.policy.cluster import DEDICATED
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -38,13 +39,19 @@ def content(inventory: Inventory, pods: Sequence[ApiPod], informer_mode: str) ->
     if (count := max(zone.id for zone in inventory.zones) + 1) > _ASSUMED_ZONES:
         attributes["topologyManagerMaxNUMANodes"] = str(count)
     pinnable = cpulist.parse(inventory.pinnable)
-    free = pinnable & ~cpulist.parse(inventory.held)
+    free = pinnable & ~cpulist.parse(inventory.held) & ~_needed_by_pools(inventory)
     max_available = max(free.bit_count() - inventory.kept_shared, 0)
     free &= ~_claimed(inventory, pods)
-    return {
-        "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
-        "zones": [_zone(zone, pinnable, free, max_available) for zone in inventory.zones],
-    }
+    zones = [_zone(zone, pinnable, free, max_available) for zone in inventory.zones]
+    return {"attributes": _listed(attributes), "zones": [*zones, *map(_pool_zone, inventory.cpu_pools)]}
+
+
+def _listed(attributes: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "value": value} for name, value in attributes.items()]
+
+
+def _needed_by_pools(inventory: Inventory) -> Mask:
+    return cpulist.union(cpulist.parse(it.cpus) & ~cpulist.parse(it.surplus) for it in inventory.cpu_pools)
 
 
 def _claimed(inventory: Inventory, pods: Sequence[ApiPod]) -> Mask:
@@ -69,3 +76,15 @@ def _zone(zone: Zone, pinnable: Mask, free: Mask, max_available: int) -> dict[st
         "costs": [{"name": f"node-{other}", "value": cost} for other, cost in sorted(zone.distances.items())],
         "resources": [dict(zip(keys, map(str, row), strict=True)) for row in rows],
     }
+
+
+def _pool_zone(pool: CpuPool) -> dict[str, Any]:
+    """The scheduler reads only zones of type Node. This one has no resources, so no CPU is counted twice."""
+    attributes = {
+        "cpus": pool.cpus,
+        "requested": quantities.show(pool.requested_millicpus),
+        "min": str(pool.min),
+    }
+    if pool.max:
+        attributes["max"] = str(pool.max)
+    return {"name": f"pool-{pool.name}", "type": "CpuPool", "attributes": _listed(attributes)}

@@ -136,7 +136,6 @@ def attributes(topology):
 
 
 def amounts(topology, resource="cpu", column="available"):
-    """By zone."""
-    return [
-        int(it[column]) for zone in topology["zones"] for it in zone["resources"] if it["name"] == resource
-    ]
+    """By NUMA node."""
+    zones = [zone for zone in topology["zones"] if zone["type"] == "Node"]
+    return [int(it[column]) for zone in zones for it in zone["resources"] if it["name"] == resource]

@@ -8,6 +8,7 @@ __all__ = (
     "Claim",
     "ClusterBase",
     "ClusterStub",
+    "CpuPool",
     "GetInventoryRequest",
     "Holding",
     "Inventory",
@@ -62,6 +63,34 @@ class Claim(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "Claim", Claim)
+
+
+@dataclass(eq=False, repr=False)
+class CpuPool(betterproto2.Message):
+    """
+    A named pool.
+    """
+
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    cpus: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    surplus: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    of those, the ones that it gives up for a pinned container
+    """
+
+    min: "int" = betterproto2.field(4, betterproto2.TYPE_UINT32)
+
+    max: "int" = betterproto2.field(5, betterproto2.TYPE_UINT32)
+    """
+    0 if it has no limit
+    """
+
+    requested_millicpus: "int" = betterproto2.field(6, betterproto2.TYPE_UINT32)
+
+
+default_message_pool.register_message("bayplan.cluster.v1", "CpuPool", CpuPool)
 
 
 @dataclass(eq=False, repr=False)
@@ -120,7 +149,7 @@ class Inventory(betterproto2.Message):
 
     pinnable: "str" = betterproto2.field(7, betterproto2.TYPE_STRING)
     """
-    by any pod
+    by any pod; without the CPUs of fixed pools
     """
 
     isolated: "str" = betterproto2.field(8, betterproto2.TYPE_STRING)
@@ -155,6 +184,8 @@ class Inventory(betterproto2.Message):
     """
     a summary of the list; empty if that is
     """
+
+    cpu_pools: "list[CpuPool]" = betterproto2.field(17, betterproto2.TYPE_MESSAGE, repeated=True)
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "Inventory", Inventory)
