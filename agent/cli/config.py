@@ -2,6 +2,7 @@
 
 import os
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from agent.cli import terminal
 from agent.doctor import config_effects, snapshot
 from agent.doctor.config_effects import Effect
 from agent.doctor.findings import short_list
+from agent.engine.dry_run import Outcome
 from agent.errors import SetupError, counted
 from agent.policy import config
 from agent.topology import cpulist
@@ -23,6 +25,11 @@ _HEADINGS = {
 }
 
 
+class CpuPool(NamedTuple):
+    name: str
+    cpus: str  # those that it has before any container restarts
+
+
 class Result(NamedTuple):
     valid: bool
     error: str = ""
@@ -30,6 +37,7 @@ class Result(NamedTuple):
     in_force: bool = False
     reserved: str = ""
     shared: str = ""
+    cpu_pools: tuple[CpuPool, ...] = ()
     containers: int = 0  # how many were checked
     effects: tuple[Effect, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -47,7 +55,8 @@ def declare(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     result = _check(os.path.abspath(arguments.config), arguments.file)
     if arguments.json:
-        terminal.print_json(result._asdict() | {"effects": [it._asdict() for it in result.effects]})
+        lists = {name: [row._asdict() for row in getattr(result, name)] for name in ("cpu_pools", "effects")}
+        terminal.print_json(result._asdict() | lists)
     else:
         _show(result, Console(highlight=False))
     needs_attention = any(
@@ -76,6 +85,7 @@ def _check(main: str, candidate: str) -> Result:
         warnings.append("bayplan has not served this node yet, so `at once` means when it does")
     if loaded.agent.mode == "observe":
         warnings.append("in observe mode nothing moves, and containers start without their settings")
+    warnings += _short_pools(outcome)
     before = now.config.paths if now.applied is None else config.parse(now.applied).paths
     moved = [f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)]
     if moved:
@@ -89,10 +99,20 @@ def _check(main: str, candidate: str) -> Result:
         in_force=now.applied is not None and config.parse(now.applied) == loaded,
         reserved=cpulist.render(outcome.pools.reserved),
         shared=cpulist.render(outcome.shared),
+        cpu_pools=tuple(CpuPool(name, cpulist.render(cpus)) for name, cpus in outcome.named_pools.items()),
         containers=len(outcome.predictions),
-        effects=tuple(config_effects.of(outcome, now.actual)),
+        effects=tuple(config_effects.of(outcome, now.actual, now.ledger.named_pools.rows)),
         warnings=tuple(warnings),
     )
+
+
+def _short_pools(outcome: Outcome) -> Iterator[str]:
+    for name, cpus in outcome.named_pools.items():
+        if cpus.bit_count() < (least := outcome.pools.named[name].least):
+            yield (
+                f"pool {name} gets {counted(cpus.bit_count(), 'CPU')} in place of {least}, until the others "
+                "are online, and neither pinned nor requested by shared containers"
+            )
 
 
 def _show(result: Result, console: Console) -> None:
@@ -102,6 +122,8 @@ def _show(result: Result, console: Console) -> None:
     state = "valid, and in force already" if result.in_force else "valid"
     terminal.say(console, f"{state}: {', '.join(result.files) or 'no file, so the defaults'}")
     terminal.say(console, f"reserved CPUs: {result.reserved or 'none'}; shared pool: {result.shared}")
+    for pool in result.cpu_pools:
+        terminal.say(console, f"pool {pool.name}: {pool.cpus or 'no CPUs'}")
     for kind, heading in _HEADINGS.items():
         if rows := [effect for effect in result.effects if effect.kind == kind]:
             console.print()

@@ -70,11 +70,15 @@ def _overcommit(allocatable: int, pools: Pools) -> Iterator[Finding]:
 
 def _largest_pod(allocatable: int, pools: Pools) -> Iterator[Finding]:
     kept = pools.kept_shared(settings.EXCLUSIVE)
-    most = max(pools.pinnable(settings.EXCLUSIVE).bit_count() - kept, 0)
-    if kept and allocatable // 1000 > most:
+    pooled = sum(pool.least for pool in pools.named.values())
+    most = max(pools.pinnable(settings.EXCLUSIVE).bit_count() - kept - pooled, 0)
+    causes = [f"cpu.min_shared = {kept}"] if kept else []
+    if pooled:
+        causes.append(f"the named pools keep {counted(pooled, 'CPU')}")
+    if causes and allocatable // 1000 > most:
         message = (
             f"it admits Guaranteed pods with {counted(allocatable // 1000, 'CPU')} in all, but bayplan "
-            f"pins at most {most} and refuses the rest, since cpu.min_shared = {kept}"
+            f"pins at most {most} and refuses the rest, since {' and '.join(causes)}"
         )
         remedy = f"keep their requests to {most}, or annotate a pod that needs more with cpus.bayplan: shared"
         yield Finding(_CHECK, WARNING, message, remedy)

@@ -10,6 +10,7 @@ from agent.placement.pools import Pools
 from agent.placement.records import Grant
 from agent.policy.config import Config
 from agent.policy.values import listed
+from agent.topology import cpulist
 from agent.topology.cpulist import Mask, named
 
 _CHECK = "boot"
@@ -52,7 +53,7 @@ def findings(boot: Boot, version: tuple[int, ...], pools: Pools) -> Iterator[Fin
     """There are none if this boot has it all. `version` is the kernel's, and empty if it is not known."""
     machine, present = pools.machine, command_line.parse(boot.command_line, boot.last_cpu)
     host = _host_cpus(pools)
-    quiet = (pools.ordinary | pools.isolated) & ~host & ~_BOOT_CPU
+    quiet = (pools.ordinary | pools.isolated) & ~host & ~_BOOT_CPU & ~_keeping_kernel_work(pools)
     one_list = _needs_one_list(version, pools)
     free = _free_now(boot, pools, present, one_list=one_list)
     lacking = _Work(*(quiet & ~cpus for cpus in free))
@@ -77,6 +78,11 @@ def findings(boot: Boot, version: tuple[int, ...], pools: Pools) -> Iterator[Fin
         advised = _parameters(boot, pools, present, lists)
         message = f"kernel-work=off leaves {lacking.described}; only boot parameters move that work"
         yield Finding(_CHECK, ADVICE, message, "; ".join(_remedy(pools, present, advised, lacking, host)))
+
+
+def _keeping_kernel_work(pools: Pools) -> Mask:
+    """Nothing is pinned on a fixed pool's CPUs, so only the pool's own setting counts there."""
+    return cpulist.union(pool.cpus for pool in pools.named.values() if pool.tuning.kernel_work)
 
 
 def _host_cpus(pools: Pools) -> Mask:

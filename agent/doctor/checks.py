@@ -166,6 +166,8 @@ def configuration(node: NodeFacts, snapshot: Snapshot, outcome: Outcome) -> Iter
             "the last good one stays in force" if snapshot.applied is not None else "the agent cannot start"
         )
         yield found._replace(remedy=f"{found.remedy}; until then {instead}")
+    elif snapshot.pool_error:
+        yield from_message("configuration", PROBLEM, snapshot.pool_error, "change the pool")
     else:
         yield Finding(
             "configuration",

@@ -36,6 +36,7 @@ class Snapshot(NamedTuple):
     unreachable: str  # why the listing is empty
     ledger: Ledger
     actual: dict[str, Mask]  # the CPUs that each container runs on; 0 if it is not restricted
+    pool_error: str = ""  # a named pool that the kubelet's reservation or isolcpus= makes impossible
 
 
 def take(main: str) -> Snapshot:
@@ -74,7 +75,16 @@ def take(main: str) -> Snapshot:
         unreachable=unreachable,
         ledger=_ledger(paths),
         actual={each.id: tree.effective(each.cgroup, CPUS) or each.cpus for each in observed},
+        pool_error=_pool_error(texts) if loaded.cpu_pools and not config_error else "",
     )
+
+
+def _pool_error(texts: dict[str, str]) -> str:
+    try:
+        config_files.check_on_node(texts)
+    except SetupError as error:
+        return str(error)
+    return ""
 
 
 def dry_run(snapshot: Snapshot) -> DryRun:

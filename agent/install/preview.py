@@ -22,6 +22,8 @@ _MANAGERS = {"CPU": kubelet.CPU_POLICY, "memory": kubelet.MEMORY_POLICY}
 
 KEEP = "Keep the CPUs that they are pinned to"
 MOVE = "Join the shared pool"
+JOIN = "Join a named pool"
+NARROW = "Join the part of the shared pool that their locality gives them"
 STAY = "Stay as they are"
 PIN = "Get CPUs of their own at their next restart"
 LACK = "Go without some settings until their next restart"
@@ -66,7 +68,9 @@ def _effects(
 
     with _without_log():
         outcome = DryRun(config, Ledger(), containers, Runtime(), sorted(doors)).restart_all(config)
-    effects: dict[str, list[str]] = {title: [] for title in (KEEP, MOVE, STAY, PIN, LACK, REFUSE)}
+    effects: dict[str, list[str]] = {
+        title: [] for title in (KEEP, MOVE, JOIN, NARROW, STAY, PIN, LACK, REFUSE)
+    }
     for container, grant, planned, request, refusal in outcome.predictions:
         label, actual = container.label, tree.effective(container.cgroup, CPUS)
         own_cpus = grant.cpus if grant else 0
@@ -77,7 +81,13 @@ def _effects(
         else:
             lost = actual & ~planned
             loss = f", losing {cpulist.render(lost)}" if lost else ""
-            effects[MOVE].append(f"{label}: {cpulist.render(actual)} becomes {cpulist.render(planned)}{loss}")
+            move = f"{cpulist.render(actual)} becomes {cpulist.render(planned)}{loss}"
+            if grant and grant.request.named_pool:
+                effects[JOIN].append(f"{label}: pool {grant.request.named_pool}, so {move}")
+            elif grant and grant.request.is_local and planned != outcome.shared:
+                effects[NARROW].append(f"{label}: {move}")
+            else:
+                effects[MOVE].append(f"{label}: {move}")
         if request is None:
             effects[REFUSE].append(f"{label}: {refusal}")
         elif request.pinned and not own_cpus:

@@ -10,6 +10,8 @@ from agent.doctor.boot_advice import Boot
 from agent.host import command_line
 from agent.placement.pools import Pools
 from agent.policy.config import Config, Cpu
+from agent.policy.cpu_pools import CpuPool
+from agent.policy.tuning import Tuning
 from agent.topology import cpulist, sysfs
 from tests.fakes.machines import CPU, put, write_sysfs
 
@@ -193,3 +195,11 @@ def test_doctor_advises_only_a_node_that_has_the_setting_and_stays_healthy(host,
     levels = [each["level"] for each in report["findings"] if each["check"] == "boot"]
     assert (status, report["healthy"], levels) == (0, True, ["advice"] if by else [])
     assert (f"remedy: boot with `{ALL_THREE}`" in bayplan("doctor")[1]) == bool(by)
+
+
+@pytest.mark.parametrize(("kernel_work", "quiet"), [(True, "2-11"), (False, "2-15")])
+def test_a_fixed_pool_is_left_out_unless_it_turns_kernel_work_off(tmp_path, kernel_work, quiet):
+    pool = CpuPool(cpulist.parse("12-15"), tuning=Tuning(kernel_work=kernel_work))
+    pools = pools_of(Node(), tmp_path)._replace(named={"media": pool})
+    found = boot_advice.findings(Boot("quiet", 15, can_stop_tick=True), (6, 12), pools)
+    assert advised_line(found) == ALL_THREE.replace("2-15", quiet)

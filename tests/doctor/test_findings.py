@@ -106,6 +106,14 @@ def test_what_the_kubelet_offers_to_pods(tmp_path, flags, reserved, cpu_files, w
     expect(allocatable.findings(found, pools), words)
 
 
+def test_what_named_pools_keep_cannot_be_pinned(tmp_path):
+    write_sysfs(tmp_path)
+    text = "cpu.reserved = '0-1'\ncpu_pools = {batch.min = 2, media.cpus = '12-15'}"
+    pools = Pools.configured(sysfs.read(str(tmp_path)), config.parse({"config.toml": text}))
+    words = "at most 7 and refuses the rest, since cpu.min_shared = 1 and the named pools keep 6 CPUs"
+    expect(allocatable.findings(found_on(tmp_path, "kubelet --reserved-cpus=0-1"), pools), words)
+
+
 def test_kubevirt_is_known_by_its_handler():
     expect(conflicts.kubevirt(["kubevirt/virt-handler-x7k2p"]), "dedicatedCpuPlacement")
     expect(conflicts.kubevirt(["/usr/bin/virt-handler"]), "dedicatedCpuPlacement")

@@ -67,6 +67,20 @@ def test_the_effect_on_each_running_container_is_listed(node, monkeypatch):
     assert (kernel.snapshot(), kernel.writes) == (before, [])
 
 
+def test_members_and_local_containers_are_listed_apart_from_the_shared_pool(node, monkeypatch):
+    kernel = Kernel(node.host, monkeypatch)
+    node.containerd(NEW)
+    node.host.configure("[cpu_pools.batch]\ncpus = '2-5'")
+    for name in "job", "near", "web":
+        add_running(node, kernel, name, 0.1, "burstable")
+    node.cri.annotations = {"job": {"cpu-pool.bayplan": "batch"}, "near": {"locality.bayplan": "numa-node"}}
+    assert sections(node.install(dry_run=True)) == {
+        preview.MOVE: ["default/web/main: 0-15 becomes 6-15, losing 0-5"],
+        preview.JOIN: ["default/job/main: pool batch, so 0-15 becomes 2-5, losing 0-1,6-15"],
+        preview.NARROW: ["default/near/main: 0-15 becomes 8-15, losing 0-7"],
+    }
+
+
 def test_a_container_that_will_not_fit_is_listed_as_refused(node, monkeypatch):
     kernel = Kernel(node.host, monkeypatch)
     for name in "first", "second":
