@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agent.cgroups import paths
 from agent.errors import SetupError, quoted
-from agent.placement import own_cpus
+from agent.placement import groups, local_containers, own_cpus
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
 from agent.policy import settings
@@ -62,7 +62,9 @@ def choose(
     newest = max(found, key=lambda each: each.since)  # a pod may have been deleted and made anew
     exclusive = [each for each in found if each.uid == newest.uid and each.placement.is_exclusive]
     if not exclusive:
-        raise SetupError(f"pod {asked} is not pinned, so it has no CPUs to watch; `bayplan explain` says why")
+        raise SetupError(
+            f"pod {asked} is not pinned, so it has no CPUs to watch{_what_it_shares(pools, newest)}"
+        )
     running = sorted((each for each in exclusive if exists(each.workload_cgroup)), key=lambda each: each.name)
     holders = (
         _pinned(pools, each) for each in exclusive if any(each.cpus & it.exclusive_cpus for it in running)
@@ -73,6 +75,21 @@ def choose(
     containers = tuple((each.name, each.cgroup) for each in running)
     cgroup = newest.pod_cgroup or running[0].cgroup  # a standalone container has no pod
     return Target(newest.namespace, newest.pod, newest.uid, cgroup, pinned, containers)
+
+
+def _what_it_shares(pools: Pools, grant: Grant) -> str:
+    """The end of a sentence, with its remedy."""
+    if name := grant.request.named_pool:
+        return (
+            f": it is in pool {name}, whose CPUs are for all its members; `bayplan status` lists those, "
+            "and cpus.bayplan: exclusive asks for CPUs of its own"
+        )
+    if groups.unit_of(grant):
+        return (
+            f": locality keeps it on {local_containers.described(pools.machine, grant)}, where all shared "
+            "containers may run too; `bayplan explain` shows its settings"
+        )
+    return "; `bayplan explain` says why"
 
 
 def _pinned(pools: Pools, grant: Grant) -> Pinned:

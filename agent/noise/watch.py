@@ -97,11 +97,12 @@ def run(paths: Paths, namespace: str, name: str, seconds: int, progress: Callabl
 
 
 def _spare_cpus(pod: _Pod) -> Mask:
-    """Those that no container has to itself, and if possible on no core of the pod's."""
+    """Those that no container has to itself, and if possible in no named pool and on no core of the pod's."""
     machine = pod.machine
     free = machine.online & ~cpulist.union(each.cpus for each in pod.grants.rows)
     ordinary = free & ~machine.isolated
-    return ordinary & ~machine.with_siblings(pod.target.cpus) or ordinary or free
+    unpooled = ordinary & ~pod.grants.pooled
+    return unpooled & ~machine.with_siblings(pod.target.cpus) or unpooled or ordinary or free
 
 
 def _move_to(spare: Mask, cleaner: int, watched: Mask) -> None:

@@ -193,6 +193,24 @@ def test_a_foreign_thread_gives_status_3(host, tunable, monkeypatch, capsys):
     }
 
 
+def test_a_member_and_a_local_pod_are_told_with_whom_they_share(host, tunable):
+    cluster = tunable("[cpu_pools.batch]")
+    cluster.run("job", 2, annotations={"cpu-pool.bayplan": "batch"})
+    cluster.run("near", 1, "burstable", {"locality.bayplan": "numa-node"})
+    with pytest.raises(SetupError, match="it is in pool batch, whose CPUs are for all its members"):
+        watched(host, "job")
+    with pytest.raises(SetupError, match=r"locality keeps it on NUMA node [01], where all shared"):
+        watched(host, "near")
+
+
+def test_the_command_keeps_off_named_pools(host, tunable, monkeypatch):
+    pinned = tunable("[cpu_pools.media]\ncpus = '8-15'").run("db", 2)
+    chosen, choose = [], watch._spare_cpus
+    monkeypatch.setattr(watch, "_spare_cpus", lambda pod: chosen.append(choose(pod)) or chosen[0])
+    watched(host, "db")
+    assert set(cpulist.members(chosen[0])) == set(range(8)) - cpus(pinned)
+
+
 def test_what_cannot_be_watched_gets_one_line(host, tunable):
     def error(*arguments):
         done = bayplan(host, "noise", *arguments, check=False)
