@@ -74,16 +74,17 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
     yield _family("written_timestamp_seconds", "When this file was written.", (), {(): int(time.time())})
     yield from _of_problems(view.problems())
 
-    masks = {
-        settings.EXCLUSIVE: grants.held,
-        # With the named pools' CPUs, since their members' pool is `shared` too, and all CPUs are counted.
-        settings.SHARED: pools.shared(grants.held),
-        settings.RESERVED: pools.reserved,
-        settings.ISOLATED: pools.isolated & ~grants.held,
+    named = pool_summary.of(pools, view.ledger)
+    masks: dict[tuple[str, ...], int] = {
+        (settings.EXCLUSIVE,): grants.held,
+        (settings.SHARED,): pools.shared(view.ledger.taken),
+        **{(settings.SHARED, pool.name): pool.cpus for pool in named},
+        (settings.RESERVED,): pools.reserved,
+        (settings.ISOLATED,): pools.isolated & ~grants.held,
     }
     nodes = [node for node in pools.machine.nodes.values() if node.cpus]
-    cpus: Samples = {(str(n.id), pool): (n.cpus & m).bit_count() for n in nodes for pool, m in masks.items()}
-    yield _family("cpus", "Online CPUs in each pool.", ("numa_node", "pool"), cpus)
+    cpus: Samples = {(str(n.id), *pool): (n.cpus & m).bit_count() for n in nodes for pool, m in masks.items()}
+    yield _family("cpus", "Online CPUs in each pool.", ("numa_node", "pool", "cpu_pool"), cpus)
 
     places = [
         (kind, node)
@@ -99,8 +100,11 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
         yield _family(name, meaning, ("numa_node", "kind"), memory)
 
     in_pool = Counter(grant.request.pool for grant in grants.rows.values())
-    yield _family("containers", "Containers in each pool.", ("pool",), {(p,): in_pool[p] for p in _POOLS})
-    yield from _of_named_pools(view)
+    in_pool[settings.SHARED] -= sum(pool.members for pool in named)
+    containers: dict[tuple[str, ...], float] = {(pool,): in_pool[pool] for pool in _POOLS}
+    containers |= {(settings.SHARED, pool.name): pool.members for pool in named}
+    yield _family("containers", "Containers in each pool.", ("pool", "cpu_pool"), containers)
+    yield from _of_named_pools(named)
     yield from _of_local_containers(view)
 
     # There are no more of these than CPUs. A pod and its successor may have one name for a while.
@@ -115,14 +119,7 @@ def _families(view: View, counts: Counter[str]) -> Iterator[str]:
     yield _family("agent_starts_total", "Starts of the agent since the boot.", (), {(): counts[_STARTS]})
 
 
-def _of_named_pools(view: View) -> Iterator[str]:
-    pools = pool_summary.of(view.pools, view.ledger)
-    nodes = [node for node in view.pools.machine.nodes.values() if node.cpus]
-    cpus: Samples = {
-        (str(node.id), pool.name): (node.cpus & pool.cpus).bit_count() for node in nodes for pool in pools
-    }
-    yield _family("cpu_pool_cpus", "The CPUs that a named pool has.", ("numa_node", "cpu_pool"), cpus)
-
+def _of_named_pools(pools: Sequence[pool_summary.PoolSummary]) -> Iterator[str]:
     labels = ("cpu_pool",)
     most: Samples = {(pool.name,): pool.configured.most for pool in pools if pool.configured.most}
     yield _family(
@@ -130,8 +127,6 @@ def _of_named_pools(view: View) -> Iterator[str]:
     )
     requested: Samples = {(pool.name,): pool.requested_millicpus / 1000 for pool in pools}
     yield _family("cpu_pool_requested_cpus", "What a named pool's members request.", labels, requested)
-    members: Samples = {(pool.name,): pool.members for pool in pools}
-    yield _family("cpu_pool_containers", "The members of a named pool.", labels, members)
 
 
 def _of_local_containers(view: View) -> Iterator[str]:
@@ -165,10 +160,11 @@ def _of_problems(problems: Sequence[Problem]) -> Iterator[str]:
 
 
 def _family(name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> str:
+    """A sample may have values for only the first labels."""
     kind = "counter" if name.endswith("_total") else "gauge"
     lines = [f"# HELP bayplan_{name} {meaning}\n", f"# TYPE bayplan_{name} {kind}\n"]
     for values, number in samples.items():
-        pairs = ",".join(f'{label}="{value}"' for label, value in zip(labels, values, strict=True))
+        pairs = ",".join(f'{label}="{value}"' for label, value in zip(labels, values, strict=False))
         selector = "{" + pairs + "}" if pairs else ""
         lines.append(f"bayplan_{name}{selector} {number}\n")
     return "".join(lines)

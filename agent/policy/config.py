@@ -318,10 +318,10 @@ def _impossible(config: Config, limits: Limits) -> Iterator[tuple[Key, str]]:
         yield ("cpu", "reserved"), f"there is no CPU {cpulist.render(absent)}, as {has}; choose among those"
     if config.cpu.min_shared > limits.present.bit_count():
         yield ("cpu", "min_shared"), f"{has}; lower it"
-    reserved = limits.reserved if config.cpu.reserved is None else config.cpu.reserved
-    yield from cpu_pools.impossible(
-        config.cpu_pools, limits.present, reserved, limits.isolated, config.cpu.min_shared
-    )
+    unusable = {"cpu.reserved": config.cpu.reserved or 0, "isolcpus=": limits.isolated}
+    if config.cpu.reserved is None:
+        unusable["the kubelet's reservedSystemCPUs"] = limits.reserved
+    yield from cpu_pools.impossible(config.cpu_pools, limits.present, unusable, config.cpu.min_shared)
     if reason := rlimits.beyond_kernel(dict(config.rlimits.default), limits.nr_open):
         yield ("rlimits", "default", "nofile"), reason
     for name, profile in config.profiles.items():

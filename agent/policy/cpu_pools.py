@@ -117,10 +117,10 @@ def _wrong_host_settings(profiles: Mapping[str, Settings], pool: str) -> Iterato
 
 
 def impossible(
-    pools: Mapping[str, CpuPool], present: Mask, reserved: Mask, isolated: Mask, min_shared: int
+    pools: Mapping[str, CpuPool], present: Mask, unusable: Mapping[str, Mask], min_shared: int
 ) -> Iterator[Fault]:
-    """What is wrong on this machine."""
-    usable = present & ~reserved & ~isolated
+    """What is wrong on this machine. `unusable` has the CPUs that no pool may have, by what takes them."""
+    usable = present & ~cpulist.union(unusable.values())
     spare = usable.bit_count() - min_shared
     for name, pool in pools.items():
         if absent := pool.cpus & ~present:
@@ -129,7 +129,7 @@ def impossible(
                 (TABLE, name, "cpus"),
                 f"there is no CPU {cpulist.render(absent)}, as {has}; choose among those",
             )
-        for owner, cpus in ("cpu.reserved", reserved), ("isolcpus=", isolated):
+        for owner, cpus in unusable.items():
             if common := pool.cpus & cpus:
                 overlap = f"{owner} has {cpulist.named('CPU', common)}"
                 yield (TABLE, name, "cpus"), f"{overlap}; choose among {cpulist.render(usable) or 'others'}"

@@ -119,14 +119,11 @@ def test_the_metrics(host, tunable):
             if key.startswith(f"bayplan_{name}{{") and float(value)
         }
 
-    assert series("cpus") == {"0,exclusive": 2, "0,reserved": 2, "0,shared": 4, "1,shared": 8}
-    assert series("containers") == {"exclusive": 1, "shared": 3}
-    assert series("cpu_pool_cpus") == {"0,batch": 2, "1,media": 2}
+    named = {"0,shared,batch": 2, "1,shared,media": 2}
+    assert series("cpus") == {"0,exclusive": 2, "0,reserved": 2, "0,shared": 2, "1,shared": 6} | named
+    assert series("containers") == {"exclusive": 1, "shared": 2, "shared,batch": 1}
     assert series("cpu_pool_max_cpus") == {"batch": 4, "media": 2}
-    assert (series("cpu_pool_requested_cpus"), series("cpu_pool_containers")) == (
-        {"batch": 1.5},
-        {"batch": 1},
-    )
+    assert series("cpu_pool_requested_cpus") == {"batch": 1.5}
     assert (series("local_containers"), series("widened_containers")) == ({"numa-node": 2}, {"numa-node": 1})
 
 

@@ -47,7 +47,7 @@ def taken():
             try:
                 scopes += (
                     [scope]
-                    if any(_reading(key + scope, word) for word in ("?", "disable", "enable", "true"))
+                    if any(_reading(key + scope, word) for word in ("?", "disable", "enable", "true", "numa"))
                     else []
                 )
             except Refusal as refusal:

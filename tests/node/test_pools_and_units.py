@@ -74,7 +74,7 @@ def test_a_pool_grows_and_shrinks_and_outlasts_restarts(node, door, run):
     assert (len(whole.cpus), whole.quota) == (4, "300000")
     assert check(node, 4, "small", "whole") > first
     if door != "hooks":
-        told = json.loads(node.exec("small", "main", "cat $BAYPLAN_FILE"))
+        told = json.loads(node.exec("small", "main", "cat /.bayplan/placement.json"))
         assert (told["cpu_pool"], probes.numbers(told["shared_cpus"])) == ("batch", whole.cpus)
 
     node.sh("systemctl stop bayplan.service; systemctl daemon-reload")
@@ -110,7 +110,8 @@ def test_a_pool_is_tuned_found_again_and_removed_under_its_member(node, run):
     assert check(node, 4, "member") == cpus and not common.status(node)["problems"]
 
     common.configure(node)
-    assert "no longer has pool batch" in node.sh("bayplan reconcile", check=False)
+    (problem,) = common.status(node)["problems"]
+    assert "no longer has pool batch" in problem
 
     def is_shared():
         now = probes.container(node, "member", "main")

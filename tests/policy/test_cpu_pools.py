@@ -37,7 +37,7 @@ def request(given, toml=POOLS, **about):
             r"cpu_pools.b.cpus: cpu_pools.a.cpus has CPU 4",
         ),
         ("[cpu_pools.a]\ncpus = '6-9'", r"cpu_pools.a.cpus: there is no CPU 8-9"),
-        ("[cpu_pools.a]\ncpus = '1-2'", r"cpu_pools.a.cpus: cpu.reserved has CPU 1"),
+        ("[cpu_pools.a]\ncpus = '1-2'", r"cpu_pools.a.cpus: the kubelet's reservedSystemCPUs has CPU 1"),
         ("[cpu]\nreserved = '3'\n[cpu_pools.a]\ncpus = '1-3'", r"cpu_pools.a.cpus: cpu.reserved has CPU 3"),
         ("[cpu_pools.a]\ncpus = '7'", r"cpu_pools.a.cpus: isolcpus= has CPU 7"),
         ("[cpu_pools.a]\ncpus = '2-6'", r"cpu_pools.a.cpus: it needs 5 CPUs, .* leave 4"),

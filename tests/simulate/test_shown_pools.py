@@ -49,7 +49,11 @@ def test_a_pools_idle_cpus_are_no_room_for_shared_pods(simulate):
     ("file", "text", "words"),
     [
         (f"{machines.CPU}/isolated", "8-11", "isolcpus= has CPUs 8-9"),
-        ("var/lib/kubelet/config.yaml", 'reservedSystemCPUs: "0"', "cpu.reserved has CPU 0"),
+        (
+            "var/lib/kubelet/config.yaml",
+            'reservedSystemCPUs: "0"',
+            "the kubelet's reservedSystemCPUs has CPU 0",
+        ),
     ],
 )
 def test_a_pool_is_checked_against_the_simulated_machine(simulate, tmp_path, file, text, words):
