@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._paths = engine, engine.view.paths
-        self._nri, self._discovery = nri.Handlers(engine), Discovery(engine)
+        self._discovery = Discovery(engine)
+        self._nri = nri.Handlers(engine, self._discovery.unknown_standalone)
         self._fallback_file = FallbackWriter(engine)
 
     @cached_property
@@ -33,8 +34,10 @@ class Dispatcher:
 
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         """From a request's kind with its flags, and its body, to the reply's."""
-        self._discovery.catch_up()
         is_oci = flagged & protocol.KIND == protocol.OCI
+        # A bundle lacks its pod's annotations and labels, so NRI's list goes first if that is on its way.
+        if is_oci or NRI in self._engine.view.ledger.node_state.doors or not self._discovery.nri_is_up:
+            self._discovery.catch_up()
         if not is_oci and self._nri.needs_synchronize(flagged):
             return protocol.NEED_SYNC, b""
         try:

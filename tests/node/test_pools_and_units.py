@@ -107,11 +107,12 @@ def test_a_pool_is_tuned_found_again_and_removed_under_its_member(node, run):
 
     node.sh("systemctl stop bayplan.service; rm /var/lib/bayplan/checkpoint* /run/bayplan/checkpoint*")
     common.restart_runtime(node)
-    assert check(node, 4, "member") == cpus and not common.status(node)["problems"]
+    status = common.status(node)
+    assert (probes.numbers(status["cpu_pools"][0]["cpus"]), status["problems"]) == (cpus, [])
+    assert check(node, 4, "member") == cpus
 
     common.configure(node)
-    (problem,) = common.status(node)["problems"]
-    assert "no longer has pool batch" in problem
+    assert "no longer has pool batch" in node.sh("bayplan reconcile")
 
     def is_shared():
         now = probes.container(node, "member", "main")

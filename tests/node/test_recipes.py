@@ -75,7 +75,7 @@ def test_each_recipe_gives_what_it_says(node):
 
 def test_a_trainer_runs_beside_its_gpu_and_batch_work_in_its_pool(node):
     """The GPU is the far node's disk, which a made-up /proc lists as NVIDIA's driver would."""
-    trainer, transform = (common.recipe(node, title) for title in APART)
+    trainer = common.recipe(node, GPU)
     pinned = pod("pinned-trainer", container("main", 2), namespace="ml-vision")
     pinned["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] = 1
     names = "ml-vision/trainer", "ml-vision/pinned-trainer", "etl-nightly/transform", "neighbour"
@@ -90,9 +90,9 @@ def test_a_trainer_runs_beside_its_gpu_and_batch_work_in_its_pool(node):
             assert "NVIDIA_VISIBLE_DEVICES" in node.sh("bayplan explain ml-vision/trainer")
             node.delete(*names[:2])
 
-        for manifest, name in zip((common.neighbour(), transform), reversed(names), strict=False):
-            node.apply(manifest)
-            node.wait_running(name)
+        common.ensure(node, common.neighbour())
+        node.apply(common.recipe(node, BATCH))
+        node.wait_running("etl-nightly/transform")
         batch, other = (probes.container(node, name, "main").cpus for name in names[2:])
         assert (len(batch), other) == (4, common.ORDINARY - batch)
     finally:

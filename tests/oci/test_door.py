@@ -1,5 +1,6 @@
 """Hooks, containers outside Kubernetes, what the door is never told, and both doors at once."""
 
+import contextlib
 import copy
 import json
 import os
@@ -287,3 +288,24 @@ def test_observe_mode_edits_no_spec_and_refuses_nothing(open_door, process):
     assert resource.prlimit(process.pid, resource.RLIMIT_MSGQUEUE) == before
     assert {name: grant.cpus.bit_count() for name, grant in door.grants.items()} == {"db": 4, "hooked": 2}
     assert door.kernel.writes == []
+
+
+@pytest.mark.parametrize("relay_is_up", [True, False], ids=["NRI first", "bundles first"])
+def test_after_a_lost_checkpoint_a_pods_settings_come_from_nri(open_door, relay_is_up):
+    door = open_door("[cpu_pools.batch]\nmin = 2")
+    job = door.cluster.run("job", 3, "burstable", {"cpu-pool.bayplan": "batch"})
+    _, spec = in_pod("job", 3, "burstable")  # without the annotation, as containerd writes it
+    spec["linux"]["resources"]["cpu"]["cpus"] = job.linux.resources.cpu.cpus
+    door.bundle(job.id, spec)
+    door.materialize(job.id)
+    box = door.grants[door.create(*by_podman("box", 2, EXCLUSIVE))].cpus
+    pools, shared = door.agent.engine.view.plan.named, door.cpus(door.create(*by_podman("plain", 1)))
+    with contextlib.ExitStack() as stack:
+        if relay_is_up:
+            stack.callback(os.close, relay_control.mark_connected(door.host.run))
+        door.agent.lose_checkpoint()
+        door.cluster.synchronize()
+    assert (door.grants[job.id].request.named_pool, door.grants["box"].cpus) == ("batch", box)
+    if relay_is_up:
+        assert (door.agent.engine.view.plan.named, door.cpus("plain")) == (pools, shared)
+        assert not door.cluster.updated

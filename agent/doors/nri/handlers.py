@@ -1,6 +1,7 @@
 """The agent's side of the NRI door: a frame from the relay in, a frame out."""
 
 import logging
+from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
@@ -28,8 +29,9 @@ log = logging.getLogger(__name__)
 
 
 class Handlers:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, outside_pods: Callable[[], list[Container]] = list) -> None:
+        """`outside_pods` finds the containers that a Synchronize has to adopt besides its own."""
+        self._engine, self._outside_pods = engine, outside_pods
 
     def needs_synchronize(self, flagged: int) -> bool:
         """Whether this request has to wait until the runtime has listed its containers."""
@@ -60,7 +62,8 @@ class Handlers:
             engine.set_runtime(Runtime(greeting.runtime_name, greeting.runtime_version))
             return b""
         if kind == protocol.SYNCHRONIZE:
-            updates = engine.synchronize(*translate.snapshot(decode(nri.Snapshot, body), self._is_settled))
+            pods, containers = translate.snapshot(decode(nri.Snapshot, body), self._is_settled)
+            updates = engine.synchronize(pods, [*containers, *self._outside_pods()])
             if answered:
                 engine.lost_reply(updates)
             return translate.updates_reply(updates)
@@ -81,12 +84,12 @@ class Handlers:
         return b""
 
     def _is_settled(self, container_id: str) -> bool:
-        """A provisional grant may expire as the event begins, and any from before observe mode be dropped."""
+        """A provisional grant may expire as the event begins, and NRI's first list may drop any."""
         ledger = self._engine.view.ledger
         grant = ledger.grants.rows.get(container_id)
         if grant is None or not upgrade.has_request(grant):
             return False
-        return grant.phase != PROVISIONAL and ledger.node_state.synchronized
+        return grant.phase != PROVISIONAL and NRI in ledger.node_state.doors
 
     def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
         engine = self._engine

@@ -12,7 +12,7 @@ from agent.hooks import relay_control
 from agent.hooks.oci import bundles, spec_json, translate
 from agent.hooks.oci.spec_json import Table
 from agent.listing import from_bundles
-from agent.placement.records import OCI, STARTED, Grant
+from agent.placement.records import NRI, OCI, STARTED, Grant
 from agent.workload import Container
 
 
@@ -61,6 +61,18 @@ class Discovery:
         found = [self._completed(each, folders[each.id], by_nri) for each in running]
         engine.write_updates(engine.adopt(found), also_by_nri=by_nri)
         bundles.forget_missed(self._run_dir)
+
+    def unknown_standalone(self) -> list[Container]:
+        """For NRI's first list, which has only Kubernetes' containers and must not take the others' CPUs."""
+        view = self._engine.view
+        if NRI in view.ledger.node_state.doors or not self.in_use:
+            return []
+        folders = bundles.known_to_runtimes(view.paths.host_root)
+        unknown = {key: folder for key, folder in folders.items() if key not in view.ledger.grants.rows}
+        running = from_bundles.running(
+            self._tree, unknown, lambda it, spec: it.pod.standalone and _is_ours(it, spec)
+        )
+        return [self._completed(each, folders[each.id], by_nri=True) for each in running]
 
     def sweep(self, *, everything: bool = False) -> None:
         """CRI-O deletes a container long after its end, and a poststop hook may never run."""

@@ -24,7 +24,8 @@ def completed(
         and matches(pod.namespace, match.namespaces)
         for match in (profile.match for profile in config.profiles.values())
     )
-    if (needed or (adopting and pod.guaranteed)) and config.paths.host_root == "/":
+    may_have_settings = pod.guaranteed or found.cpus  # any other got its cpuset from bayplan
+    if (needed or (adopting and may_have_settings)) and config.paths.host_root == "/":
         from agent import cri
         from agent.doors.oci import sandbox_status
         from agent.listing import from_cri
