@@ -66,6 +66,8 @@ class FallbackWriter:
                 if grant.request.tuned != tuning.NONE
             },
         }
+        if rows := view.ledger.named_pools.rows:  # for an agent that has lost its checkpoint
+            now["pools"] = {name: [str(cpu) for cpu in row.cpu_order] for name, row in rows.items()}
         self._write(paths.run_dir, now)
 
     def _write(self, folder: str, state: Mapping[str, object]) -> None:

@@ -14,16 +14,26 @@ from agent.workload import Container
 
 
 def in_effect(tree: Tree, slices: tuple[str, ...], container: Container) -> Container:
-    """Below a narrowed slice, a container runs on less than its cgroup lists.
-
-    A virtual container's memory is bound in its pod's cgroup.
-    """
-    if container.pod.virtual and container.cpus:
-        container = container._replace(mems=tree.mask(container.pod.cgroup, MEMS))
+    """Below a narrowed slice, a container runs on less than its cgroup lists."""
+    if container.pod.virtual:
+        return _in_its_sandbox(tree, container)
     if container.cpus and os.path.dirname(container.pod.cgroup) in slices:
-        cgroup = container.pod.cgroup if container.pod.virtual else container.cgroup
-        return container._replace(cpus=tree.effective(cgroup, CPUS) or container.cpus)
+        return container._replace(cpus=tree.effective(container.cgroup, CPUS) or container.cpus)
     return container
+
+
+def _in_its_sandbox(tree: Tree, container: Container) -> Container:
+    """Its pod's cgroup has its memory nodes, and the CPUs of all the pod's containers.
+
+    Its spec says which of those are its own. But without a quota it gets no updates, so that may be old.
+    """
+    pod, listed = container.pod, container.cpus
+    if listed:
+        container = container._replace(mems=tree.mask(pod.cgroup, MEMS))
+    of_pod = tree.effective(pod.cgroup, CPUS) if listed or tree.mask(pod.cgroup, CPUS) else 0
+    if not of_pod or (pod.guaranteed and (container.throttled or listed & of_pod == listed != 0)):
+        return container
+    return container._replace(cpus=(listed & of_pod if container.throttled else 0) or of_pod)
 
 
 def difference(tree: Tree, grant: Grant, update: ContainerUpdate) -> str:

@@ -117,10 +117,11 @@ def adopt(
         request = _with_hidden_pages(environment, ledger, container, request, requests)
         own = crio_shared.with_own_cpus(environment, container, request)
         requests.append((own, request._replace(picks=picks)))
-    needs_pool = environment.pools.named or any(request.plus_shared or not request.smt for request in asked)
-    adoption.adopt(
-        environment.pools, ledger, requests, sharing, now, _last_pool(environment) if needs_pool else 0
+    needs_pools = environment.pools.named or any(
+        request.plus_shared or not request.smt or request.locality != settings.MACHINE for request in asked
     )
+    last = _last_pools(environment) if needs_pools else adoption.UNKNOWN_POOLS
+    adoption.adopt(environment.pools, ledger, requests, sharing, now, last)
     any_throttled = any(each.throttled and not each.pod.standalone for each in found)
     for container, request in zip(found, asked, strict=True):
         crio_shared.note(ledger, container)
@@ -164,13 +165,19 @@ def _with_hidden_pages(
     return request._replace(size=pinned.size, unlisted_pages=pinned.unlisted_pages)
 
 
-def _last_pool(environment: Environment) -> Mask:
-    """The fallback file outlasts a lost checkpoint, and tells the pool even if no container is in it."""
+def _last_pools(environment: Environment) -> adoption.LastPools:
+    """The fallback file outlasts a lost checkpoint, and tells a pool even if no container is in it."""
     rules = fallback_io.read_rules([environment.paths.run_dir], log=lambda _: None)
+    if not rules:
+        return adoption.UNKNOWN_POOLS
     try:
-        return cpulist.parse(rules.shared_cpus) if rules else 0
+        named = {
+            name: tuple(dict.fromkeys(cpu for text in texts for cpu in cpulist.members(cpulist.parse(text))))
+            for name, texts in rules.named_pools.items()
+        }
+        return adoption.LastPools(cpulist.parse(rules.shared_cpus), named)
     except ValueError:
-        return 0
+        return adoption.UNKNOWN_POOLS
 
 
 def _pod_has_quota(environment: Environment, grant: Grant) -> bool:

@@ -15,10 +15,12 @@ from agent.environment import Environment
 from agent.errors import Refusal
 from agent.host import kernel
 from agent.placement.records import Grant
-from agent.policy import resolve, rlimits, settings, skipped, tuning
+from agent.policy import annotations, resolve, rlimits, settings, skipped, tuning
+from agent.policy.config import Config
+from agent.policy.cpu_pools import CpuPool
 from agent.policy.request import DevicePoolRequest, Request
 from agent.policy.rlimits import Limit
-from agent.policy.values import listed
+from agent.policy.values import as_configured, listed
 from agent.problem import Reason, Unmet
 from agent.workload import Container, Runtime, Size
 
@@ -29,18 +31,32 @@ def request_of(environment: Environment, runtime: Runtime, container: Container)
     """It exists already, so a wrong annotation cannot refuse it."""
     if container.size.capped and container.mems:  # which a shared container does not have
         container = _sized_by_cpuset(container)
+    config = environment.config
     try:
-        return environment.request(container, runtime)
+        config = _with_missing_pools(config, container)
+        if config is environment.config:
+            return environment.request(container, runtime)
+        runtime = container.runtime or runtime
+        return resolve.resolve(container, config, runtime, environment, locator=environment.locator)
     except Refusal as refusal:
         refused = refused_settings(str(refusal))
     except Exception:  # which would fail the list of all containers, at every attempt
         log.exception("cannot work out the request of %s", container.label)
         refused = refused_settings("a bug in bayplan keeps them from being read; see the agent's journal")
     with contextlib.suppress(Exception):
-        request = resolve.cpus_alone(container, environment.config, container.runtime or runtime)
+        request = resolve.cpus_alone(container, config, container.runtime or runtime)
         return request.lacking(refused)
     wants = settings.EXCLUSIVE if resolve.pins_unasked(container, environment.config) else settings.SHARED
     return Request(container.size, container.pod.guaranteed, wants, unmet=(refused,))
+
+
+def _with_missing_pools(config: Config, container: Container) -> Config:
+    """The members of a named pool that has been removed stay its members, and return if it is added again."""
+    named = annotations.in_any_scope(container.pod.annotations, "cpu_pool")
+    missing = {
+        name: CpuPool() for name in named if as_configured(name, config.cpu_pools) not in config.cpu_pools
+    }
+    return config._replace(cpu_pools={**config.cpu_pools, **missing}) if missing else config
 
 
 def _sized_by_cpuset(container: Container) -> Container:

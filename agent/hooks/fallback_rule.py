@@ -36,6 +36,8 @@ class Rules:
         self.own_suffix: str = _get(content, "suffix", "")
         self.pinned_ids = _strings(content, "pinned")
         self.pinned_pods = _strings(content, "pinned_pods")  # the uids of those that have pod CPUs
+        pools = _get(content, "pools", {})
+        self.named_pools = {name: _strings(pools, name) for name in pools}  # their CPUs, oldest first
         tuned = _get(content, "tuned", {})
         # For each tuned container's id, its cgroup.procs files.
         self.tuned = {container_id: _strings(tuned, container_id) for container_id in tuned}

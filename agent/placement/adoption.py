@@ -1,6 +1,7 @@
 """Adopts containers that exist without a grant. They keep their CPUs and are never moved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from agent.placement import (
     cores,
@@ -37,6 +38,16 @@ from agent.workload import Container
 _STARTED_SHARED = "it started without exclusive CPUs and stays shared"
 
 
+class LastPools(NamedTuple):
+    """As an earlier agent left them, if that is known."""
+
+    shared: Mask = 0
+    named: Mapping[str, tuple[int, ...]] = {}  # the CPUs of each, oldest first
+
+
+UNKNOWN_POOLS = LastPools()
+
+
 def is_superseded(ledger: Ledger, container: Container) -> bool:
     """Whether an event about an unknown container is a late one, from before it stopped."""
     key = container_key(container.pod.uid, container.name)
@@ -55,13 +66,10 @@ def adopt(
     found: Sequence[Found],
     shared_cpusets: set[Mask],
     now: float,
-    last_pool: Mask = 0,
+    last: LastPools = UNKNOWN_POOLS,
 ) -> None:
-    """`shared_cpusets` holds the cpusets that containers known to be shared have now.
-
-    `last_pool` is the shared pool as an earlier agent left it, if that is known.
-    """
-    of_known = {*shared_cpusets, last_pool} - {0}
+    """`shared_cpusets` holds the cpusets that containers known to be shared have now."""
+    of_known = {*shared_cpusets, last.shared} - {0}
     never_pinned = (
         c for c, it in found if not it.guaranteed or (it.cpu_pool and it.wants == settings.SHARED)
     )
@@ -72,7 +80,7 @@ def adopt(
         c.cpus for c, request in found if not request.whole_cpus or request.pool == settings.SHARED
     }
     cpusets = {container.id: container.cpus for container, _ in found}
-    held = held_cpus.of(pools, found, {*shared_cpusets, last_pool}, ledger.grants.held)
+    held = held_cpus.of(pools, found, {*shared_cpusets, last.shared}, ledger.grants.held)
     found = [(c._replace(cpus=held.get(c.id, c.cpus)), request) for c, request in found]
     has_quotas = any(container.throttled and not container.pod.standalone for container, _ in found)
     for container, request in sorted(found, key=_surest_first):
@@ -82,7 +90,7 @@ def adopt(
             had_quota=container.throttled,
             missed_create=not container.running,
         )
-        shares = _may_share_few_cpus(pools, container, request, last_pool, has_quotas=has_quotas)
+        shares = _may_share_few_cpus(pools, container, request, last, pool, has_quotas=has_quotas)
         if not shares and _looks_pinned(pools, ledger, container, request, shared_cpusets):
             grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.shares_pod_cpus and pod_level.holder(ledger.grants.in_pod(grant.uid)):
@@ -101,7 +109,7 @@ def adopt(
         placing.record(ledger, grant)
     if pools.named:
         placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}
-        named_pools.adopt(pools, ledger, placed, of_known)
+        named_pools.adopt(pools, ledger, placed, of_known, last.named)
 
 
 def _pinned_earlier(found: Sequence[Found], pool: Mask, on_pod_cpus: set[str]) -> Sequence[Found]:
@@ -170,18 +178,22 @@ def _has_requested_count(container: Container, request: Request) -> bool:
 
 
 def _may_share_few_cpus(
-    pools: Pools, found: Container, request: Request, last_pool: Mask, *, has_quotas: bool
+    pools: Pools, found: Container, request: Request, last: LastPools, in_use: Mask, *, has_quotas: bool
 ) -> bool:
     """A named pool, a unit, or what named pools leave shared, can look like CPUs of its own.
 
-    `has_quotas` says that the kubelet sets them, so that a container without one has been pinned.
+    `in_use` are the CPUs of containers that are known not to be pinned. `has_quotas` says that the kubelet
+    sets them, so that a container without one has been pinned.
     """
     if is_bound(pools, found) or (has_quotas and not found.throttled):
         return False
-    if pools.named and found.cpus == last_pool:
+    if pools.named and found.cpus == last.shared:
         return True
-    has_few = request.cpu_pool or request.locality != settings.MACHINE
-    return bool(has_few) and not (request.pinned and _has_requested_count(found, request))
+    if not request.cpu_pool and request.locality == settings.MACHINE:
+        return False
+    if last.shared:
+        return bool(found.cpus & (last.shared | cpulist.of(last.named.get(request.cpu_pool, ()))))
+    return bool(found.cpus & in_use) or not (request.pinned and _has_requested_count(found, request))
 
 
 def _looks_pinned(

@@ -188,18 +188,28 @@ def _why_short(pools: Pools, ledger: Ledger, name: str) -> str:
 # Adoption
 
 
-def adopt(pools: Pools, ledger: Ledger, found: Mapping[str, Mask], of_others: Collection[Mask]) -> None:
+def adopt(
+    pools: Pools,
+    ledger: Ledger,
+    found: Mapping[str, Mask],
+    of_others: Collection[Mask],
+    recorded: Mapping[str, tuple[int, ...]],
+) -> None:
     """Gives the pools the CPUs that they are found to have, so that nobody has to move.
 
     `found` are the cpusets of the containers that have just been adopted, by id. `of_others` are those that
-    the shared pool is known to have. An empty one stands for all CPUs.
+    the shared pool is known to have. An empty one stands for all CPUs. `recorded` is what an earlier agent
+    has left of the pools. The cpusets do not show which empty pool has a CPU, or which CPUs are the newest.
     """
+    for name in [name for name in pools.named if name in recorded and name not in ledger.named_pools.rows]:
+        free = _usable(pools, ledger, name) & ~ledger.taken
+        _put(pools, ledger, name, tuple(cpu for cpu in recorded[name] if free >> cpu & 1))
     members = ledger.grants.by_named_pool
     is_member = {key for ids in members.values() for key in ids}
     others = [*of_others, *(cpus for key, cpus in found.items() if key not in is_member)]
     in_use = cpulist.union(others)
     for name in pools.named:
-        if name not in members or not members[name].keys() <= found.keys():
+        if name in recorded or name not in members or not members[name].keys() <= found.keys():
             continue
         of_other_pools = ledger.named_pools.taken & ~ledger.named_pools.cpus(name)
         usable = _usable(pools, ledger, name) & ~in_use & ~of_other_pools
@@ -251,8 +261,8 @@ def _of_members(pools: Pools, ledger: Ledger, name: str) -> Problem | None:
     if name not in pools.named:
         return Problem(
             Reason.SETTING_SKIPPED,
-            f"it runs on the shared pool, since the configuration no longer has pool {name}",
-            f"add [cpu_pools.{name}] again, or create its pod without it",
+            f"it runs on the shared pool, since the configuration has no pool {name}",
+            f"add [cpu_pools.{name}], or create its pod without it",
         )
     if not ledger.named_pools.rows.get(name, _NO_CPUS).widened:
         return None

@@ -65,6 +65,11 @@ class Example:
             self.node.configure(self.node.configuration._replace(**changes))
             self.node.check_periodically()
 
+    def set_pools(self, **pools):
+        with self._step("configure_pool"):
+            self.node.configure(self.node.configuration._replace(pools=pools))
+            self.node.check_periodically()
+
     def fill_memory(self, node):
         """By a container that has no limit."""
         kernel, witness = self.node.kernel, self._kubelet.pods[WITNESS].running["app"]

@@ -5,6 +5,8 @@ import os
 
 NODES = {0: frozenset(range(8)), 1: frozenset(range(8, 16))}
 ALL_CPUS = NODES[0] | NODES[1]
+# Each NUMA node is a socket. A machine with named pools has two L3 caches in each.
+CACHES = [frozenset(range(first, first + 4)) for first in range(0, 16, 4)]
 
 
 def parse(text):

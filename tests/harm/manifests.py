@@ -45,6 +45,10 @@ class Manifest(NamedTuple):
         return self.handler != RUNC
 
     @property
+    def pool(self):
+        return self.settings.get("cpu-pool", "")
+
+    @property
     def lasting(self):
         return [each for each in self.containers if each.role != INIT]
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
+from agent.topology import cpulist
 from tests.fakes.host import DirectRuntime, Host
 from tests.harm.kernel import CpusetKernel
-from tests.harm.kernel_files import render
+from tests.harm.kernel_files import parse, render
 from tests.harm.kubelet import PAGES_PER_NODE, Kubelet
 from tests.harm.manifests import ContainerSpec, Manifest
 from tests.harm.observation import WITNESS, Entry
@@ -24,6 +26,20 @@ class Kind(NamedTuple):
     cgroup_version: int = 2
     shared_by: str = "slices"
     has_newer_kubelet: bool = False
+    has_pools: bool = False  # its pods may join named pools, and have a locality
+    locality: str = "machine"  # the default for its pods
+
+
+class Pool(NamedTuple):
+    cpus: frozenset[int] = frozenset()
+    min: int = 0
+    max: int = 0
+
+    @property
+    def text(self):
+        if self.cpus:
+            return f'cpus = "{render(self.cpus)}"'
+        return f"min = {self.min}" + (f"\nmax = {self.max}" if self.max else "")
 
 
 class Configuration(NamedTuple):
@@ -31,9 +47,18 @@ class Configuration(NamedTuple):
     min_shared: int = 1
     shared_by: str = "slices"
     pin: str = "guaranteed"
+    pools: Mapping[str, Pool] = {}
+    locality: str = "machine"
 
     @property
     def text(self):
+        tables = [f"[cpu_pools.{name}]\n{pool.text}" for name, pool in self.pools.items()]
+        if self.locality != "machine":
+            tables.append(f'[profiles.default]\nlocality = "{self.locality}"\nmatch = {{}}')
+        return "\n".join([self._cpu_table, *tables])
+
+    @property
+    def _cpu_table(self):
         return (
             f'[cpu]\nreserved = "{render(self.reserved)}"\nmin_shared = {self.min_shared}\n'
             f'shared_by = "{self.shared_by}"\npin = "{self.pin}"\nallow = ["reserved"]'
@@ -50,10 +75,10 @@ class Agent(DirectRuntime):
 
 class Node:
     def __init__(self, folder, monkeypatch, kind):
-        runtime = kind.runtime
-        self.host = Host(folder, huge_pages={2 << 20: PAGES_PER_NODE})
+        self.kind, runtime = kind, kind.runtime
+        self.host = Host(folder, huge_pages={2 << 20: PAGES_PER_NODE}, caches=2 if kind.has_pools else 1)
         self.kernel = CpusetKernel(self.host, monkeypatch, kind.cgroup_version)
-        self.configure(Configuration(shared_by=kind.shared_by))
+        self.configure(Configuration(shared_by=kind.shared_by, locality=kind.locality))
         self.agent = Agent(self.host, *runtime)
         self.relay = Relay(self.agent)
         self.runtime = Runtime(
@@ -61,7 +86,8 @@ class Node:
         )
         self.kubelet = Kubelet(self.runtime, self.kernel, math.inf if kind.has_newer_kubelet else -1)
         self.runtime.synchronize()
-        self.kubelet.sync(self.kubelet.add(Manifest(WITNESS, (ContainerSpec("app"),))))
+        settings = {} if kind.locality == "machine" else {"locality": "machine"}
+        self.kubelet.sync(self.kubelet.add(Manifest(WITNESS, (ContainerSpec("app"),), settings=settings)))
 
     def configure(self, configuration):
         self.configuration = configuration
@@ -84,6 +110,10 @@ class Node:
 
     def problems(self):
         return [Entry(str(each.reason), *each.names[1:]) for each in self.agent.engine.view.problems()]
+
+    def pools(self):
+        """The CPUs of each named pool, as `status` has them."""
+        return {name: parse(cpulist.render(cpus)) for name, cpus in self.agent.engine.view.plan.named.items()}
 
     def check_periodically(self):
         self.agent.handlers.reconcile()

@@ -1,4 +1,7 @@
-"""What the oracle goes by: the manifests, the kernel's files, and the list of problems as plain names."""
+"""What the oracle goes by: the manifests, the kernel's files, and what the agent says.
+
+That is the list of problems, and the CPUs of each named pool. The oracle holds both against the kernel.
+"""
 
 from typing import NamedTuple
 
@@ -35,10 +38,11 @@ class Workload(NamedTuple):
     name: str
     id: str
     cpus: frozenset[int]
-    own_cpus: frozenset[int]  # those of `cpus` that are in no pool
+    own_cpus: frozenset[int]  # those of `cpus` that are in no pool, not even a named one
     mems: frozenset[int]
     quota: float
     pod_quota: float
+    is_pinned: bool  # also if all its CPUs are offline, and it runs on the shared pool
 
     @property
     def can_use(self):
@@ -57,22 +61,28 @@ class Workload(NamedTuple):
 
 
 class Observation:
-    def __init__(self, pods, files, configuration, entries, machine_sizes, has_lost_reply):
+    def __init__(self, pods, files, configuration, entries, pools, machine_sizes, has_lost_reply):
         self.has_lost_reply = has_lost_reply  # so the pools' containers may have pools of different ages
         self.pods, self.files, self.entries, self.machine_sizes = pods, files, entries, machine_sizes
         self.configuration, self.online = configuration, files.online()
+        self.pools, self.pooled = pools, frozenset().union(*pools.values())
         self.shared = files.cpus(pods[WITNESS].running["app"].cgroup)
         self.workloads = [self._workload(pod, name) for pod in pods.values() for name in pod.running]
 
     def _workload(self, pod, name):
         files, container = self.files, pod.running[name]
         cpus, quotas = files.cpus(container.cgroup), map(files.quota, (container.cgroup, pod.cgroup))
-        own = cpus - self.shared
+        own = cpus - self.shared - self.pooled
+        may_be_pinned = any(due.count for due in dues_of(pod, name))
+        if pod.manifest.pool and not may_be_pinned:
+            own = frozenset()  # it is a member, wherever it runs
         if pod.manifest.settings.get("cpus") == "reserved":
             own -= self.configuration.reserved
         if self.has_lost_reply and own != cpus:
             own = frozenset()
-        return Workload(pod, name, container.id, cpus, own, files.mems(container.cgroup), *quotas)
+        has_lost_cpus = may_be_pinned and self.lists("cpus_offline", pod=pod, name=name)
+        mems = files.mems(container.cgroup)
+        return Workload(pod, name, container.id, cpus, own, mems, *quotas, bool(own or has_lost_cpus))
 
     def of(self, pod):
         return [each for each in self.workloads if each.pod is pod]
@@ -105,6 +115,8 @@ def dues_of(pod, name):
 
 def _due(manifest, name, is_settled):
     if manifest.qos != GUARANTEED or manifest.settings.get("cpus") in ("shared", "reserved"):
+        return Due()
+    if manifest.pool and "cpus" not in manifest.settings:
         return Due()
     resources = manifest.container(name).resources
     if _whole_cpus(resources) or not manifest.pod_level:

@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 
 from tests.harm.kernel_files import NODES
-from tests.harm.manifests import GUARANTEED, INIT, KATA
+from tests.harm.manifests import KATA
 from tests.harm.observation import DISCARDED, dues_of
+from tests.harm.pool_oracle import PoolOracle
+from tests.harm.requests import misfits
 
 _LACKS_CPUS = "needs_restart", "cpus_offline", "resize_not_followed", "pod_cpus_missing"
 _NOT_PINNED = *_LACKS_CPUS, "sandbox_not_confined", "no_shared_cpus"
@@ -18,6 +20,7 @@ class Oracle:
         self._pins = defaultdict(set)  # by pod, each value that cpu.pin has had in its life
         self._ever_owned = defaultdict(frozenset)  # by pod
         self._misfits_before, self._was_resizing = [], set()
+        self._of_pools = PoolOracle(first)
 
     def check(self, step, now):
         self._before, self._now, self._step = self._now, now, step
@@ -34,11 +37,12 @@ class Oracle:
             self._check_layout(workload)
             self._check_not_moved(workload)
         self._check_pool()
+        self._of_pools.check(step, now)
         self._check_requests()
         self._check_memory()
         self._check_refusals()
         for entry in now.entries:
-            assert self._has_cause(entry), f"{entry} has no cause"
+            assert self._has_cause(entry) or self._of_pools.explains(entry), f"{entry} has no cause"
         for pod in now.pods.values():
             self._ever_owned[pod.name] |= now.own_cpus(pod)
         self._misfits_before = self._misfits
@@ -106,7 +110,7 @@ class Oracle:
         if now.has_lost_reply or any(pod.has_failed for pod in now.pods.values()):
             return
         pinned = frozenset().union(*(each.own_cpus for each in now.workloads))
-        left = now.online - now.configuration.reserved - pinned
+        left = now.online - now.configuration.reserved - pinned - now.pooled
         assert now.shared == left or not left, f"the shared pool is {sorted(now.shared)}, not {sorted(left)}"
 
     # Exclusive CPUs
@@ -234,7 +238,7 @@ class Oracle:
             if failure.why == self._step.accident:
                 continue
             seems_whole = any(_seems_whole(version.effective(name)) for version in pod.versions)
-            is_plain = not (pod.manifest.settings or self._may_be_pinned(pod, name))
+            is_plain = not (pod.manifest.settings.keys() - {"locality"} or self._may_be_pinned(pod, name))
             if failure.by == "the fallback" and seems_whole:
                 continue
             assert not is_plain, f"{pod.name}/{name} is a plain shared container, and has failed: {failure}"
@@ -284,7 +288,7 @@ class Oracle:
             case "memory_short":
                 return "numa" in settings and any(len(each.mems) == 1 for each in named)
             case "setting_skipped":
-                return settings or pod.manifest.pages
+                return settings.keys() - {"cpu-pool", "locality"} or pod.manifest.pages
             case "layout_broken":
                 return "cores" in settings
         return False
@@ -320,51 +324,11 @@ def _has_whole_cores(now, workload):
 
 def _asks_for_pinning(pod):
     """Any setting that needs exclusive CPUs does."""
-    return bool(pod.manifest.settings.keys() - {"numa-scope"})
+    return bool(pod.manifest.settings.keys() - {"numa-scope", "cpu-pool", "locality"})
 
 
 def _seems_whole(size):
     return (size.request or size.limit) % 1000 == 0
-
-
-def misfits(now, pods):
-    """Each set of CPUs that is too small for these pods' requests on it, with the sum and those pods."""
-    requests = [(cpus, amount, pod) for pod in pods for cpus, amount in _requests(now, pod) if amount]
-    sets = set()
-    for cpus in {cpus for cpus, _, _ in requests}:
-        sets |= {cpus, *(cpus | other for other in sets)} if cpus & now.shared or len(sets) < 64 else {cpus}
-    found = []
-    for cpus in sorted(sets, key=len):
-        confined = [(amount, pod) for own, amount, pod in requests if own <= cpus]
-        requested = sum(amount for amount, _ in confined)
-        if requested > 1000 * len(cpus) and not any(smaller <= cpus for smaller, _, _ in found):
-            found.append((cpus, requested, [pod for _, pod in confined]))
-    return found
-
-
-def _shows_pod_level(pod):
-    """To a runtime, a Burstable pod's own request looks like an init container's, unless one is bare."""
-    manifest = pod.manifest
-    has_bare = any(not any(manifest.container(name).resources) for name in pod.running)
-    return manifest.pod_level and (manifest.qos == GUARANTEED or (has_bare and manifest.pod_level.limit))
-
-
-def _requests(now, pod):
-    """What a pod requests beyond its containers is for those that can use more than they request."""
-    workloads = now.of(pod)
-    for each in workloads:
-        yield each.cpus, min(size.request for size in each.sizes)
-    is_starting = any(pod.manifest.container(it.name).role == INIT for it in workloads)
-    # Its pod CPUs grow with its next container. Until then, an init container may restart on its own CPUs.
-    awaits_init = any(it.role == INIT and it.name not in pod.completed for it in pod.manifest.containers)
-    is_starting |= bool(now.own_cpus(pod) and (pod.failures or awaits_init))
-    if _shows_pod_level(pod) and not is_starting:
-        rest = min(it.total.request - sum(c.resources.request for c in it.lasting) for it in pod.versions)
-        room = {each.cpus: 0 for each in workloads}
-        for each in workloads:
-            room[each.cpus] += min((size.limit or math.inf) - size.request for size in each.sizes)
-        takers = [cpus for cpus, amount in room.items() if amount]
-        yield frozenset().union(*takers), min(rest, sum(room.values()))
 
 
 def short_of_memory(now, node):

@@ -29,6 +29,8 @@ LAYOUTS = (
     {"numa": "single-numa-node"},
     {"numa": "single-numa-node", "cpus": "exclusive"},
 )
+POOLS = "batch", "media"
+LOCALITIES = "numa-node", "numa-node", "cache", "cache", "cache", "socket", "devices", "machine"
 ROLES = ((APP,), (APP,), (APP, APP), (INIT, APP), (SIDECAR, APP), (SIDECAR, INIT, APP), (APP, APP, APP))
 
 
@@ -36,6 +38,21 @@ def manifest(chance, name):
     while not (drawn := _draw(chance, name)).is_valid:
         pass
     return drawn
+
+
+def with_pool_or_locality(chance, drawn):
+    """For a node with named pools. A pool need not be in its configuration now."""
+    settings, draw = dict(drawn.settings), chance.random()
+    if draw < 0.4:
+        settings = {key: settings[key] for key in settings.keys() & {"numa-scope"}}
+        settings["cpu-pool"] = chance.choice(POOLS)
+        if chance.random() < 0.25:
+            settings["cpus"] = "exclusive"
+    elif draw < 0.8:
+        settings["locality"] = chance.choice(LOCALITIES)
+        if chance.random() < 0.4:
+            settings = {"locality": settings["locality"], "cpus": "shared"}
+    return drawn._replace(settings=settings)
 
 
 def _draw(chance, name):

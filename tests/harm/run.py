@@ -32,13 +32,27 @@ class Run:
             self.check(Step("delete_pod", pod.name))
         node.set_online(ALL_CPUS)
         self.check(Step("hotplug", detail="all CPUs online"))
-        assert (self.seen.shared, self.seen.entries) == (ALL_CPUS - node.configuration.reserved, [])
+        assert (self.seen.shared | self.seen.pooled, self.seen.entries) == (
+            ALL_CPUS - node.configuration.reserved,
+            [],
+        )
+        if node.configuration.pools:
+            node.configure(node.configuration._replace(pools={}))
+            node.check_periodically()
+            self.check(Step("configure_pool", detail="no pools"))
+            assert (self.seen.shared, self.seen.entries) == (ALL_CPUS - node.configuration.reserved, [])
 
     def _observe(self):
         node, pods = self.node, self.node.kubelet.pods
         sizes = {name: node.runtime.machine_size(name) for name in pods}
         return Observation(
-            pods, node.kernel.files, node.configuration, node.problems(), sizes, node.has_lost_reply
+            pods,
+            node.kernel.files,
+            node.configuration,
+            node.problems(),
+            node.pools(),
+            sizes,
+            node.has_lost_reply,
         )
 
 
@@ -54,6 +68,7 @@ def running(kind, title="An example"):
                 *run.steps,
                 "The containers:",
                 *run.seen.workloads,
+                f"The pools: { ({name: sorted(cpus) for name, cpus in run.seen.pools.items()}) }",
             ]
             error.add_note("\n".join(map(str, [*lines, "The problems:", *run.node.agent.problems()])))
             raise

@@ -4,8 +4,9 @@ import contextlib
 
 from agent.errors import Refusal
 from tests.harm import random_pods
-from tests.harm.kernel_files import ALL_CPUS
+from tests.harm.kernel_files import ALL_CPUS, parse
 from tests.harm.manifests import GIB, GUARANTEED, INIT
+from tests.harm.node import Pool
 from tests.harm.observation import WITNESS, Step
 from tests.harm.relay import ACCIDENTS
 
@@ -15,16 +16,27 @@ _CONFIGURATIONS = {
     "shared_by": ["slices", "updates"],
     "pin": ["guaranteed", "guaranteed", "opt-in"],
 }
+# Any two are valid together, whatever else is configured.
+_POOLS = {
+    "batch": [Pool(), Pool(min=1), Pool(min=2, max=6), Pool(max=3), Pool(min=4), Pool(frozenset({4, 5, 6}))],
+    "media": [
+        Pool(),
+        Pool(min=1, max=2),
+        Pool(max=8),
+        *(Pool(parse(it)) for it in ("12-15", "14-15", "7,10-11")),
+    ],
+}
 
 
 class Steps:
     def __init__(self, node, chance):
         self._node, self._kubelet, self._chance = node, node.kubelet, chance
         self._pods_made = 0
+        self._weights = WEIGHTS | POOL_WEIGHTS if node.kind.has_pools else WEIGHTS
 
     def take_any(self):
         while True:
-            (kind,) = self._chance.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            (kind,) = self._chance.choices(list(self._weights), list(self._weights.values()))
             if step := kind(self):
                 return step
 
@@ -32,6 +44,8 @@ class Steps:
 
     def add_pod(self):
         manifest = random_pods.manifest(self._chance, f"p{self._pods_made}")
+        if self._node.kind.has_pools:
+            manifest = random_pods.with_pool_or_locality(self._chance, manifest)
         if not self._kubelet.admits(manifest):
             return None
         self._pods_made += 1
@@ -156,6 +170,18 @@ class Steps:
         self._node.check_periodically()  # nothing watches the files, so an edit waits for this or an event
         return Step("configure", detail=f"{key} = {value}")
 
+    def configure_pool(self):
+        """Adds, changes or removes one. A pool that has been removed is likely to come back soon."""
+        pools = dict(self._node.configuration.pools)
+        name = self._chance.choice([it for it in _POOLS if it not in pools] or list(_POOLS))
+        if name in pools and self._chance.random() < 0.3:
+            del pools[name]
+        else:
+            pools[name] = self._chance.choice(_POOLS[name])
+        self._node.configure(self._node.configuration._replace(pools=pools))
+        self._node.check_periodically()
+        return Step("configure_pool", detail=f"{name} = {pools.get(name)}")
+
     def release(self):
         if not (pod := self._pod(lambda pod: pod.running)):
             return None
@@ -200,3 +226,4 @@ WEIGHTS = {
     Steps.synchronize: 1,
     Steps.check_periodically: 1,
 }
+POOL_WEIGHTS = {Steps.configure_pool: 4, Steps.lose_checkpoint: 4, Steps.use_memory: 1, Steps.crowd_node: 1}

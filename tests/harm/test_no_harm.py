@@ -8,20 +8,26 @@ from pathlib import Path
 import pytest
 
 from tests.faults.conftest import SEED, Campaign
-from tests.harm import manifests, relay, steps
+from tests.harm import manifests, random_pods, relay, steps
 from tests.harm.node import RUNTIMES, Kind
 from tests.harm.run import running
 
 STEPS = 50
+ORACLE = "oracle", "pool_oracle", "requests", "observation", "manifests", "kernel_files"
 CGROUPS = (2, "slices"), (2, "updates"), (1, "slices")
+DEFAULT_LOCALITIES = "machine", "machine", "numa-node", "cache"
 
 
-def play(seed, reached):
+def play(seed, reached, has_pools=False):
     """The seed also chooses the kind of node, so that any 12 in a row have every kind."""
     chance, (version, shared_by) = random.Random(seed), CGROUPS[seed % len(CGROUPS)]
     kind = Kind(RUNTIMES[seed % len(RUNTIMES)], version, shared_by, has_newer_kubelet=chance.random() < 0.5)
+    if has_pools:
+        kind = kind._replace(has_pools=True, locality=chance.choice(DEFAULT_LOCALITIES))
     with running(kind, f"SEED={seed}") as run:
         choices = steps.Steps(run.node, chance)
+        for _ in random_pods.POOLS if has_pools else ():
+            run.check(choices.configure_pool())
         for _ in range(STEPS):
             step = choices.take_any()
             run.check(step)
@@ -64,9 +70,9 @@ def test_no_pod_is_worse_off_and_all_that_is_missing_is_listed():
     assert not expected - reached.keys()
 
 
-@pytest.mark.parametrize("module", ["oracle", "observation", "manifests", "kernel_files"])
+@pytest.mark.parametrize("module", ORACLE)
 def test_the_oracle_shares_no_code_with_the_agent(module):
-    allowed = {f"tests.harm.{name}" for name in ("observation", "manifests", "kernel_files")}
+    allowed = {f"tests.harm.{name}" for name in ORACLE}
     for node in ast.walk(ast.parse(Path(__file__).with_name(f"{module}.py").read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
