@@ -235,12 +235,8 @@ class Engine:
             own = own._replace(limit=0)
         if grant.request.cgroup_keys and wanted.size != Size():  # the kubelet sends some keys of its own
             return [own._replace(cgroup_keys=grant.request.cgroup_keys)]
-        below_slice = grant.slice in plan.slices
-        if below_slice:
-            pool_moved = self._updates.slices_moved(plan)
-        else:
-            pool_moved = self._updates.pools_moved(plan) or self._updates.must_repeat(grant.id)
-        pool_moved |= is_retry  # perhaps, and only the discarded reply has said so
+        # Before a retry, perhaps only the discarded reply has said that the pool has moved.
+        pool_moved = is_retry or self._updates.may_lack_pool(plan, grant)
         needed = grant.request.pinned or grant.needs_update or pool_moved or wanted.cpus or own.mems
         return [own] if own.cpus and needed else []
 
@@ -388,7 +384,8 @@ class Engine:
         """The apply step may have found that the slices cannot be narrowed. Then more have to move."""
         carried = self._steps.for_reply(updates)
         if self._updates.pools_moved(self._steps.plan):
-            return self.take_pending_updates(own, repeat=True)
+            carried = self.take_pending_updates(own, repeat=True)
+        self._drift.expect_unless_confirmed(carried, own)
         return carried
 
 

@@ -85,6 +85,8 @@ def resize(
     container: Container,
     size: Size,
     named: tuple[Mask, Mask] = (0, 0),
+    *,
+    has_passed: bool = False,
 ) -> Grant:
     """`named` are the CPUs and memory nodes that its user has chosen anew."""
     rows = ledger.grants.rows
@@ -103,7 +105,16 @@ def resize(
     measured = memory_check.for_container(environment, ledger, container, grant.request._replace(size=size))
     with pending_updates.marking_moves(ledger, own=container.id):
         check_growth = partial(_check_growth, environment, ledger)
-        lifecycle.resize(measured.pools, ledger, grant, size, container.pod.total, named, check_growth)
+        lifecycle.resize(
+            measured.pools,
+            ledger,
+            grant,
+            size,
+            container.pod.total,
+            named,
+            check_growth,
+            has_passed=has_passed,
+        )
         memory_check.after_placing(ledger, measured, container.id)
     operator_tuning.check_growth(environment.config, grant, rows[container.id])
     shortage.check_resize(grant, rows[container.id])
@@ -153,7 +164,7 @@ def past_resize(environment: Environment, ledger: Ledger, container: Container, 
     ledger.refusals.put(grant.container_key, None)  # the kubelet has no more to ask for
     try:
         with ledger.attempt():
-            resized = resize(environment, ledger, container, size)
+            resized = resize(environment, ledger, container, size, has_passed=True)
             preflight.check(environment, ledger, resized)
     except Refusal as refusal:
         if grant.placement.is_exclusive:

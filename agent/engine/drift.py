@@ -30,11 +30,24 @@ class DriftRepair:
     def __init__(self, steps: Steps) -> None:
         self._steps, self._grants, self._tree = steps, steps.ledger.grants, steps.environment.tree
         self._resized: dict[str, float] = {}  # when, by sandbox
-        self._expected: list[ContainerUpdate] = []  # from the last reply to a stop, until they are checked
+        self._expected: list[ContainerUpdate] = []  # from the last reply, until they are checked
+        self._carrier = ""  # the container whose creation or update that was; empty for a stop
 
     def expect(self, updates: list[ContainerUpdate]) -> None:
         """No event follows a stop to say that its reply was used. A later plugin's error discards it."""
-        self._expected = updates
+        self._expected, self._carrier = updates, ""
+
+    def expect_unless_confirmed(self, updates: list[ContainerUpdate], container_id: str) -> None:
+        """For the reply to a creation or an update, which the kubelet repeats if it is discarded.
+
+        Named pools and units cannot wait for that: the next reply would mix their old and their new CPUs.
+        """
+        rows = self._steps.ledger.named_pools.rows
+        if updates and (rows or self._grants.by_unit):
+            self._expected, self._carrier = updates, container_id
+            # The slices have been narrowed already, and so those that are widened have too few CPUs.
+            if self._grants.widened or any(row.widened for row in rows.values()):
+                self._steps.updates.recheck_wanted = True
 
     @property
     def expects_updates(self) -> bool:
@@ -46,6 +59,8 @@ class DriftRepair:
         if not updates:
             return
         self._expected = []
+        if self._carrier and self._carrier not in self._steps.ledger.node_state.open_replies:
+            return
         for update in updates if self._steps.environment.applies else ():
             running = (rows[key] for key in update.ids if key in rows and rows[key].phase == STARTED)
             grant = next(running, None)

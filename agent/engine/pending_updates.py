@@ -118,6 +118,8 @@ class UpdateTracker:
         # Another program is about to write a pinned pod's cgroups, and will not say when it has.
         self.recheck_wanted = False
         self.earlier: Plan | None = None  # the plan from before the open event
+        # Virtual containers whose update was lost. No cgroup of theirs shows whether it has come since.
+        self._lost_virtual: set[str] = set()
 
     def any_pending(self, plan: Plan) -> bool:
         if self._grants.needing_update:
@@ -133,9 +135,13 @@ class UpdateTracker:
     def pools_moved(self, plan: Plan) -> bool:
         return self._ledger.node_state.sent != plan.pool_cpusets
 
-    def slices_moved(self, plan: Plan) -> bool:
-        """Whether the containers below the slices are among those that have to move."""
-        return self._ledger.node_state.sent.below_slices != plan.pool_cpusets.below_slices
+    def may_lack_pool(self, plan: Plan, own: Grant) -> bool:
+        """Whether the event's own container may list other CPUs than its pool has. `take` leaves it out."""
+        state, repeats = self._ledger.node_state, self.must_repeat(own.id)
+        if own.slice not in plan.slices:
+            return repeats or self.pools_moved(plan)
+        may_have = [state.sent, *(state.open_replies.values() if repeats else ())]
+        return any(each.below_slices != plan.pool_cpusets.below_slices for each in may_have)
 
     def must_repeat(self, own: str) -> bool:
         """A container must not reach the CPUs of its open resize ahead of those that have to leave them."""
@@ -178,7 +184,9 @@ class UpdateTracker:
         """The runtime has put the container where the plan says, and has finished any resize."""
         if grant.before_resize:  # which has brought the kubelet's own quota, and its true size
             grant = grant._replace(before_resize=None, needs_quota=False, unfollowed_resize="")
-        self._grants.put(grant.id, grant._replace(needs_update=False))
+        is_still_due = grant.needs_update and grant.id in self._lost_virtual
+        self._lost_virtual.discard(grant.id)
+        self._grants.put(grant.id, grant._replace(needs_update=is_still_due))
 
     def note_delivered(self, container_id: str) -> None:
         """This container's creation or update has gone through, and with it the updates in its reply."""
@@ -214,6 +222,10 @@ class UpdateTracker:
         self.forget_sent()
         singles = [update.ids[0] for update in updates if self._is_for_one(update)]
         mark(self._ledger, [*self._ledger.node_state.unconfirmed, *singles])
+        rows = self._grants.rows
+        self._lost_virtual = {
+            key for key in (*self._lost_virtual, *singles) if key in rows and rows[key].virtual
+        }
 
     def _is_for_one(self, update: ContainerUpdate) -> bool:
         """Whether it has more than a pool's cpuset, which its members get again anyway."""

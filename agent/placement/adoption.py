@@ -74,6 +74,8 @@ def adopt(
         c for c, it in found if not it.guaranteed or (it.cpu_pool and it.wants == settings.SHARED)
     )
     pool = cpulist.union([*shared_cpusets, *(container.cpus for container in never_pinned)])
+    if last.named:
+        pool |= last.shared | cpulist.of(cpu for order in last.named.values() for cpu in order)
     on_pod_cpus = held_cpus.on_pod_cpus(pools, found, pool)
     found = _at_pod_level(ledger, _pinned_earlier(found, pool, on_pod_cpus), on_pod_cpus)
     shared_cpusets = shared_cpusets | {
@@ -93,13 +95,14 @@ def adopt(
         shares = _may_share_few_cpus(pools, container, request, last, pool, has_quotas=has_quotas)
         if not shares and _looks_pinned(pools, ledger, container, request, shared_cpusets):
             grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
-        elif request.shares_pod_cpus and pod_level.holder(ledger.grants.in_pod(grant.uid)):
-            pass  # it follows that container
-        elif request.shares_pod_cpus:
-            grant = pod_level.outside(grant, _STARTED_SHARED)
-        elif request.pinned:
-            grant = grant._replace(request=request.demoted(_STARTED_SHARED))
-            if request.pod_scoped and container.cpus and is_bound(pools, container):
+        elif request.shares_pod_cpus and _follows_holder(ledger, container, pool):
+            pass
+        elif request.shares_pod_cpus or request.pinned:
+            if request.shares_pod_cpus:
+                grant = pod_level.outside(grant, _STARTED_SHARED)
+            else:
+                grant = grant._replace(request=request.demoted(_STARTED_SHARED))
+            if grant.request.pod_scoped and container.cpus and is_bound(pools, container):
                 grant = _with_pod_nodes(pools, ledger, grant, container)
         elif request.pod_scoped and container.cpus and (container.mems or not request.bind_memory):
             grant = _with_pod_nodes(pools, ledger, grant, container)
@@ -218,6 +221,12 @@ def _looks_pinned(
         return cpus not in shared_cpusets
     # Of the wrong size and with a quota, it is more likely an old shared pool, unless the pool is elsewhere.
     return not cpus & cpulist.union(shared_cpusets) and (any(shared_cpusets) or not found.throttled)
+
+
+def _follows_holder(ledger: Ledger, found: Container, pool: Mask) -> bool:
+    """One that has been kept off the pod CPUs, on a pool, stays there."""
+    holder = pod_level.holder(ledger.grants.in_pod(found.pod.uid))
+    return holder is not None and bool(found.cpus & holder.cpus or not found.cpus & pool)
 
 
 def _with_pod_nodes(pools: Pools, ledger: Ledger, grant: Grant, found: Container) -> Grant:

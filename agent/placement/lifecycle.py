@@ -98,8 +98,13 @@ def resize(
     pod_total: Size,
     named: tuple[Mask, Mask] = (0, 0),
     check: GrowthCheck | None = None,
+    *,
+    has_passed: bool = False,
 ) -> Grant:
-    """`named` are the CPUs and memory nodes that its user has chosen anew."""
+    """`named` are the CPUs and memory nodes that its user has chosen anew.
+
+    If the resize `has_passed`, a named pool that has no room for it is widened.
+    """
     request = resolve.with_named(grant.request._replace(size=size), *named)
     resolve.check_resizable(grant.request, request)
     had_quota = grant.had_quota or not request.pinned
@@ -107,7 +112,7 @@ def resize(
         grant.request.size, grant.placement, grant.why, grant.request if any(named) else None
     )
     resized = grant._replace(request=request, before_resize=before, had_quota=had_quota)
-    return _place(pools, ledger, resized, pod_total, check)
+    return _place(pools, ledger, resized, pod_total, check, has_passed=has_passed)
 
 
 def cancel_resize(ledger: Ledger, grant: Grant) -> None:
@@ -201,7 +206,15 @@ def settle(pools: Pools, ledger: Ledger) -> list[str]:
     return moved
 
 
-def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size, check: GrowthCheck | None) -> Grant:
+def _place(
+    pools: Pools,
+    ledger: Ledger,
+    grant: Grant,
+    pod_total: Size,
+    check: GrowthCheck | None,
+    *,
+    has_passed: bool = False,
+) -> Grant:
     if grant.request.pool == settings.RESERVED and not pools.reserved:
         raise Refusal("it asks for the reserved CPUs, but this node has none; set cpu.reserved")
     if grant.request.named_cpus:
@@ -213,7 +226,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, pod_total: Size, check: G
         placing.record(ledger, placing.placed(pools, ledger, grant, pod_total))
     settle(pools, ledger)
     grant = ledger.grants.rows[grant.id]
-    if grant.request.named_pool:
+    if grant.request.named_pool and not has_passed:
         named_pools.check_member(pools, ledger, grant, earlier, claim.pool_cpus if claim else 0)
         settle(pools, ledger)
     ledger.refusals.put(grant.container_key, None)

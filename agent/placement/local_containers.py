@@ -171,7 +171,10 @@ def _fits(cpus: Mask, need: int, loads: Loads, shared: Mask) -> bool:
 
 
 def _widened(pools: Pools, ledger: Ledger) -> Iterator[Grant]:
-    shared, loads = pools.shared(ledger.taken), _loads(pools, ledger)
+    shared = pools.shared(ledger.taken)
+    for grant in [grant for grant in ledger.grants.widened.values() if grant.virtual]:
+        yield from (each._replace(widened=True) for each in _together(ledger, grant))
+    loads = _loads(pools, ledger)
     for cpus in sorted(loads, key=int.bit_count):
         if cpus and _room(cpus, loads) >= 0:
             continue
@@ -179,7 +182,7 @@ def _widened(pools: Pools, ledger: Ledger) -> Iterator[Grant]:
             if cpus and _room(cpus, loads) >= 0:
                 break
             if groups.needs_of_pool(grant) or not cpus:
-                yield grant._replace(widened=True)
+                yield from (each._replace(widened=True) for each in _together(ledger, grant))
                 loads = _loads(pools, ledger)
 
 
@@ -199,12 +202,33 @@ def _narrowed(pools: Pools, ledger: Ledger) -> Iterator[Grant]:
     """The oldest first."""
     shared, most = pools.shared(ledger.taken), dict[Mask, int]()
     for grant in sorted(ledger.grants.widened.values(), key=lambda grant: (grant.since, grant.id)):
-        cpus, need = grant.unit & shared, groups.needs_of_pool(grant)
-        if cpus and cpus not in most:
+        cpus = grant.unit & shared
+        if not cpus or grant.id not in ledger.grants.widened:
+            continue
+        if cpus not in most:
             most[cpus] = _most_that_fits(cpus, _loads(pools, ledger))
-        if cpus and (not need or cpus == shared or need <= most[cpus]):
-            yield grant._replace(widened=False)
+        together = _together(ledger, grant)
+        need = _added_need(ledger, together, grant.unit)
+        if not need or cpus == shared or need <= most[cpus]:
+            yield from (each._replace(widened=False) for each in together)
             most.clear()
+
+
+def _together(ledger: Ledger, grant: Grant) -> list[Grant]:
+    """Those that are widened and narrowed as one. A virtual pod has one cpuset for all its containers."""
+    if not grant.virtual:
+        return [grant]
+    return [each for each in ledger.grants.in_pod(grant.uid) if each.request.is_local and each.unit]
+
+
+def _added_need(ledger: Ledger, grants: Sequence[Grant], unit: Mask) -> int:
+    """The millicpus that these containers of one pod would add to a unit. A pod's own request counts once."""
+    uid, key = grants[0].uid, groups.unit_key(unit)
+    if uid not in ledger.grants.pod_level:
+        return sum(map(groups.needs_of_pool, grants))
+    now, moved = ledger.grants.in_pod(uid), {grant.id for grant in grants}
+    after = [each._replace(unit=unit, widened=False) if each.id in moved else each for each in now]
+    return groups.needs_of_pod(after, key) - groups.needs_of_pod(now, key)
 
 
 # Adoption

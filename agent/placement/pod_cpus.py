@@ -75,7 +75,7 @@ def _as_holder(
         if grant.cpus or grant.request.pinned or not count:
             raise
         shared = placed(pools, ledger, grant, total)
-        return pod_level.lacking_pod_cpus(shared, "it runs on the shared pool", refusal)
+        return pod_level.lacking_pod_cpus(shared, f"it runs {pod_level.on_its_pool(shared.request)}", refusal)
 
 
 def _join(pools: Pools, ledger: Ledger, grant: Grant, holder: Grant) -> None:

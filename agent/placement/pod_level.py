@@ -127,6 +127,10 @@ def outside(grant: Grant, cause: str) -> Grant:
     return grant._replace(request=request, placement=Placement(devices=grant.placement.devices), why=Why())
 
 
+def on_its_pool(request: Request) -> str:
+    return f"in pool {request.named_pool}" if request.named_pool else "on the shared pool"
+
+
 def lacking_pod_cpus(grant: Grant, fact: str, refusal: Refusal) -> Grant:
     why = lacking_none(grant).why
     unmet = Unmet(Reason.POD_CPUS_MISSING, f"{fact}: {refusal}", "then restart it")
@@ -250,9 +254,14 @@ def needs_pod_quota(members: Sequence[Grant]) -> bool:
     if not levels:
         return False
     held = sum(len(grant.placement.cpu_order) for grant in members if grant.placement.is_exclusive)
-    elsewhere = [grant.request.size for grant in members if not grant.placement.is_exclusive]
-    most = 1000 * held + sum(size.cpu_limit or size.millicpus for size in elsewhere)
+    most = 1000 * held + sum(_largest_limit(grant) for grant in members if not grant.placement.is_exclusive)
     return most > max(level.millicpus for level in levels)
+
+
+def _largest_limit(grant: Grant) -> int:
+    """It keeps its old quota until its resize has gone through."""
+    sizes = [grant.request.size, *([grant.before_resize.size] if grant.before_resize else [])]
+    return max(size.cpu_limit or size.millicpus for size in sizes)
 
 
 def _misplaced(members: Sequence[Grant]) -> Iterator[Problem]:
@@ -273,7 +282,7 @@ def _misplaced(members: Sequence[Grant]) -> Iterator[Problem]:
         is_due = left > 0 if can_share(request) else request.pod_level.millicpus % 1000 == 0
         is_listed = any(each.reason in _SAY_NOT_PINNED for each in grant.unmet)
         if is_due and not is_listed and not (held_by and held_by.placement.lost):
-            message = "it runs on the shared pool, and not on its pod's own CPUs"
+            message = f"it runs {on_its_pool(request)}, and not on its pod's own CPUs"
             yield Problem(Reason.POD_CPUS_MISSING, message, f"restart it, or {_OWN_RESOURCES}", grant.label)
 
 

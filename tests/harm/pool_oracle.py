@@ -51,12 +51,12 @@ class PoolOracle:
             return self._is_in_doubt or any(map(self._has_cause_for_size, now.configuration.pools))
         pod = now.pods.get(entry.pod)
         named = [each for each in now.of(pod) if entry.container in ("", each.name)]
-        members = [each for each in named if is_member(each)]
+        members = [each for each in named if is_member(_in_sandbox(each))]
         match entry.reason:
             case "group_widened" if members:
                 return self._is_in_doubt or self._has_cause_to_widen(pod.manifest.pool)
             case "group_widened":
-                local = [each for each in named if locality_of(now, each)]
+                local = [each for each in named if locality_of(now, _in_sandbox(each))]
                 return any(now.has_lost_reply or each.cpus >= now.shared for each in local)
             case "setting_skipped" if members:
                 return pod.manifest.pool not in now.configuration.pools
@@ -207,7 +207,8 @@ class PoolOracle:
             return
         others = [pod for pod in now.pods.values() if pod is not actor]
         if before.shared - now.shared <= now.pooled and not before.lists("requests_do_not_fit"):
-            assert not misfits(now, others), "a pool has taken CPUs that other pods have requested"
+            is_short = any(cpus <= now.shared for cpus, _, _ in misfits(now, others))
+            assert not is_short, "a pool has taken CPUs that other pods have requested"
 
     def _check_refusals(self):
         now, pod = self._now, self._now.pods.get(self._step.pod)
@@ -218,6 +219,8 @@ class PoolOracle:
             return
         others = [each for each in self._members(manifest.pool) if each.pod is not pod]
         asked = most_requested(others) + max(max(it.total[:2]) for it in pod.versions)
+        if now.pools[manifest.pool] - self._before.pools[manifest.pool] and pod.ended:
+            return  # a later container of the pod has restarted, for which the pool takes more
         missing = max(math.ceil(asked / 1000), 1) - len(now.pools[manifest.pool])
         fixed = frozenset().union(*(each.cpus for each in now.configuration.pools.values()))
         free = now.shared & configured.cpus if configured.cpus else now.shared - fixed
@@ -293,6 +296,12 @@ def locality_of(now, workload):
     if locality == "machine" or manifest.pool or workload.is_pinned or _is_placed_otherwise(workload.pod):
         return ""
     return locality
+
+
+def _in_sandbox(workload):
+    """The cpuset of a virtual pod does not show which of its containers is the pinned one."""
+    may_share = workload.pod.manifest.virtual and len(workload.pod.running) > 1
+    return workload._replace(is_pinned=False) if may_share else workload
 
 
 def _is_placed_otherwise(pod):

@@ -46,7 +46,7 @@ def _requests(now, pod):
 
 
 def most_requested(workloads):
-    """The most that the agent may count for these. A pod's own request may count for any of its containers."""
+    """The most that the agent may count for these. A pod's own request may count for any container."""
     total = 0
     for pod in {each.pod.name: each.pod for each in workloads}.values():
         sizes = [each.sizes for each in workloads if each.pod is pod]
