@@ -118,7 +118,8 @@ def adopt(
         own = crio_shared.with_own_cpus(environment, container, request)
         requests.append((own, request._replace(picks=picks)))
     needs_pools = environment.pools.named or any(
-        request.plus_shared or not request.smt or request.locality != settings.MACHINE for request in asked
+        request.plus_shared or not request.smt or request.pod_scoped or request.locality != settings.MACHINE
+        for request in asked
     )
     last = _last_pools(environment) if needs_pools else adoption.UNKNOWN_POOLS
     adoption.adopt(environment.pools, ledger, requests, sharing, now, last)

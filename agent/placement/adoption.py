@@ -93,6 +93,7 @@ def adopt(
             missed_create=not container.running,
         )
         shares = _may_share_few_cpus(pools, container, request, last, pool, has_quotas=has_quotas)
+        shares |= request.pod_scoped and not ledger.node_state.synchronized and _was_shared(container, last)
         if not shares and _looks_pinned(pools, ledger, container, request, shared_cpusets):
             grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
         elif request.shares_pod_cpus and _follows_holder(ledger, container, pool):
@@ -100,6 +101,8 @@ def adopt(
         elif request.shares_pod_cpus or request.pinned:
             if request.shares_pod_cpus:
                 grant = pod_level.outside(grant, _STARTED_SHARED)
+                if pod_level.holder(ledger.grants.in_pod(grant.uid)):  # or it would follow that
+                    grant = grant._replace(request=grant.request.demoted(_STARTED_SHARED))
             else:
                 grant = grant._replace(request=request.demoted(_STARTED_SHARED))
             if grant.request.pod_scoped and container.cpus and is_bound(pools, container):
@@ -178,6 +181,11 @@ def _surest_first(found: Found) -> tuple[bool, bool, bool, bool, int, str]:
 
 def _has_requested_count(container: Container, request: Request) -> bool:
     return container.cpus.bit_count() == request.whole_cpus
+
+
+def _was_shared(found: Container, last: LastPools) -> bool:
+    """Under pod scope, the shared CPUs of its NUMA nodes may be just as many as it requests."""
+    return found.throttled and found.cpus & last.shared == found.cpus != 0
 
 
 def _may_share_few_cpus(

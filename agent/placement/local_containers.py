@@ -82,9 +82,8 @@ def _choose(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
     for other in pod:
         if other.unit and other.request.locality == locality:
             return other.unit
-    shared, need = pools.shared(ledger.taken), groups.needs_of_pool(grant)
-    units = _units(machine, locality)
-    loads = _loads(pools, ledger)
+    shared, units, loads = pools.shared(ledger.taken), _units(machine, locality), _loads(pools, ledger)
+    need = _added_need(ledger, _together(ledger, grant), machine.online)
     if grant.widened:  # it was found on the whole shared pool, and is not to move if it may belong there
         full = next((unit for unit in units if not _fits(unit & shared, need, loads, shared)), 0)
         if full:
@@ -132,10 +131,14 @@ def _of_pod_scope(pools: Pools, ledger: Ledger) -> Loads:
     loads: Counter[Mask] = Counter()
     if not ledger.grants.placed:
         return loads
-    plan = ledger.plan(pools)
-    for key, group in plan.groups.items():
-        if group.location.within and key not in plan.widened:
-            loads[plan.cpusets[key]] += group.millicpus
+    plan, of_pods = ledger.plan(pools), Counter[str]()
+    for key, group in ledger.grants.container_groups.items():
+        if group.location.within and group.key not in plan.widened:
+            uid, need = ledger.grants.rows[key].uid, group.millicpus
+            if group.pod_millicpus:  # each of its containers may seem to request it all
+                need = min(need, group.pod_millicpus - of_pods[uid])
+            of_pods[uid] += need
+            loads[plan.cpusets[group.key]] += need
     return loads
 
 
@@ -173,7 +176,7 @@ def _fits(cpus: Mask, need: int, loads: Loads, shared: Mask) -> bool:
 def _widened(pools: Pools, ledger: Ledger) -> Iterator[Grant]:
     shared = pools.shared(ledger.taken)
     for grant in [grant for grant in ledger.grants.widened.values() if grant.virtual]:
-        yield from (each._replace(widened=True) for each in _together(ledger, grant))
+        yield from (each._replace(widened=True) for each in _together(ledger, grant) if each.unit)
     loads = _loads(pools, ledger)
     for cpus in sorted(loads, key=int.bit_count):
         if cpus and _room(cpus, loads) >= 0:
@@ -218,7 +221,7 @@ def _together(ledger: Ledger, grant: Grant) -> list[Grant]:
     """Those that are widened and narrowed as one. A virtual pod has one cpuset for all its containers."""
     if not grant.virtual:
         return [grant]
-    return [each for each in ledger.grants.in_pod(grant.uid) if each.request.is_local and each.unit]
+    return [each for each in ledger.grants.in_pod(grant.uid) if each.request.is_local]
 
 
 def _added_need(ledger: Ledger, grants: Sequence[Grant], unit: Mask) -> int:

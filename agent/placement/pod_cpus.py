@@ -30,6 +30,8 @@ def resize(pools: Pools, ledger: Ledger, uid: str, total: Size, check: GrowthChe
 
 
 def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size, check: GrowthCheck | None) -> Grant:
+    levels = (other.request.pod_level for other in ledger.grants.in_pod(grant.uid))
+    has_new_total = any(level and level.millicpus != total.millicpus for level in levels)
     pod_level.note_total(ledger, grant.uid, total)
     grant = pod_level.entering(grant, total)
     others = [other for other in ledger.grants.in_pod(grant.uid) if other.id != grant.id]
@@ -42,7 +44,7 @@ def place(pools: Pools, ledger: Ledger, grant: Grant, total: Size, check: Growth
         _join(pools, ledger, grant, holder)
         if grant.cpus:  # it gives up its own, and must not be left with fewer
             _resize_pod_cpus(pools, ledger, ledger.grants.in_pod(grant.uid), check)
-    if grant.before_resize or pod_level.can_share(grant.request):
+    if grant.before_resize or has_new_total or pod_level.can_share(grant.request):
         _fit_pod_cpus(pools, ledger, ledger.grants.in_pod(grant.uid), check)
     return ledger.grants.rows[grant.id]
 
