@@ -105,7 +105,7 @@ def adopt(
                     grant = grant._replace(request=grant.request.demoted(_STARTED_SHARED))
             else:
                 grant = grant._replace(request=request.demoted(_STARTED_SHARED))
-            if grant.request.pod_scoped and container.cpus and is_bound(pools, container):
+            if grant.request.pod_scoped and container.cpus and _is_kept_on_nodes(pools, container, last):
                 grant = _with_pod_nodes(pools, ledger, grant, container)
         elif request.pod_scoped and container.cpus and (container.mems or not request.bind_memory):
             grant = _with_pod_nodes(pools, ledger, grant, container)
@@ -235,6 +235,12 @@ def _follows_holder(ledger: Ledger, found: Container, pool: Mask) -> bool:
     """One that has been kept off the pod CPUs, on a pool, stays there."""
     holder = pod_level.holder(ledger.grants.in_pod(found.pod.uid))
     return holder is not None and bool(found.cpus & holder.cpus or not found.cpus & pool)
+
+
+def _is_kept_on_nodes(pools: Pools, found: Container, last: LastPools) -> bool:
+    """Its memory may have been widened since, or never have been bound."""
+    of_its_nodes = pools.machine.cpus_of(pools.machine.nodes_of(found.cpus))
+    return is_bound(pools, found) or bool(found.cpus & last.shared and last.shared & ~of_its_nodes)
 
 
 def _with_pod_nodes(pools: Pools, ledger: Ledger, grant: Grant, found: Container) -> Grant:

@@ -95,5 +95,13 @@ class Example:
         return {each.name: len(each.own_cpus) for each in self._run.seen.workloads if each.pod.name == "pod"}
 
     @property
+    def pools(self):
+        return self._run.seen.pools
+
+    @property
+    def shared(self):
+        return self._run.seen.shared
+
+    @property
     def reasons(self):
         return sorted(entry.reason for entry in self._run.seen.entries)

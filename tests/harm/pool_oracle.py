@@ -147,9 +147,11 @@ class PoolOracle:
 
     def _could_grow(self, name):
         now, configured = self._now, self._now.configuration.pools[name]
-        fixed = frozenset().union(*(each.cpus for each in now.configuration.pools.values()))
-        free = now.shared & configured.cpus if configured.cpus else now.shared - fixed
-        return free and self._spare(name) > 0 and not 0 < configured.max <= len(now.pools[name])
+        return (
+            _free_for(now, configured)
+            and self._spare(name) > 0
+            and not 0 < configured.max <= len(now.pools[name])
+        )
 
     def _check_size(self, name):
         now, configured, members = self._now, self._now.configuration.pools[name], self._members(name)
@@ -187,14 +189,14 @@ class PoolOracle:
         }
         if not (lost and stayed) or self._was_in_doubt or self._is_in_doubt:
             return
-        actor = now.pods.get(step.pod)
-        fixed = frozenset().union(*(each.cpus for each in now.configuration.pools.values()))
+        actor, fixed = now.pods.get(step.pod), _fixed(now)
+        has_layout = actor and actor.manifest.settings.keys() & {"cores", "numa", "numa-scope", "numa-spread"}
         causes = (
             configured != before.configuration.pools[name],
             lost <= fixed - configured.cpus,
             0 < configured.max < len(had),
             self._spare() < len(lost) + 1,  # a core is not split without need
-            lost - now.shared and ((actor and actor.manifest.settings) or step.kind == "hotplug" or fixed),
+            lost - now.shared and (has_layout or step.kind == "hotplug" or fixed & now.shared),
             step.accident and actor and actor.failures,  # the agent has made room for one that has failed
         )
         assert any(causes), f"pool {name} has given up CPUs {sorted(lost)} for no cause"
@@ -222,9 +224,7 @@ class PoolOracle:
         if now.pools[manifest.pool] - self._before.pools[manifest.pool] and pod.ended:
             return  # a later container of the pod has restarted, for which the pool takes more
         missing = max(math.ceil(asked / 1000), 1) - len(now.pools[manifest.pool])
-        fixed = frozenset().union(*(each.cpus for each in now.configuration.pools.values()))
-        free = now.shared & configured.cpus if configured.cpus else now.shared - fixed
-        has_room = missing <= max(min(self._spare(manifest.pool), len(free)), 0)
+        has_room = missing <= max(min(self._spare(manifest.pool), len(_free_for(now, configured))), 0)
         is_allowed = asked <= 1000 * (len(configured.cpus) or configured.max or math.inf)
         assert not (has_room and is_allowed), f"{pod.name} has failed, and its pool has room: {pod.failures}"
 
@@ -266,23 +266,33 @@ class PoolOracle:
         """Whether its request may not fit on the unit, or on the CPUs of others that include some of it."""
         now = self._now
         wanted = now.of(workload.pod) if workload.pod.manifest.virtual else [workload]
-        # The cpuset of a virtual pod does not show which of its containers count for a unit.
-        narrow = [
-            (each, each.cpus & now.shared if each.cpus != now.shared else None)
+        # The cpuset of a virtual pod is wide if that of one container is.
+        confined = [
+            each
             for each in now.workloads
-            if each not in wanted and each.cpus & now.shared
-            if not each.cpus >= now.shared or (each.pod.manifest.virtual and len(each.pod.running) > 1)
+            if each not in wanted and (not each.cpus >= now.shared or _may_be_mixed(now, each.pod))
         ]
-        cpus = unit & now.shared
-        for limit in {
-            cpus,
-            *(it for _, it in narrow if it and it & cpus),
-            *(it & now.shared for it in NODES.values() if it & cpus),
-        }:
-            others = [each for each, _ in narrow if each.cpus & limit]
-            if most_requested(others) + most_requested(wanted) > 1000 * len(limit):
+        around = [unit, *(it for it in NODES.values() if it & unit)]
+        for cpus in (it & now.shared for it in around):
+            others = [each for each in confined if each.cpus & cpus]
+            is_in_use = cpus <= unit or any(
+                each.cpus & unit and each.cpus & now.shared - unit for each in others
+            )
+            if is_in_use and most_requested(others) + most_requested(wanted) > 1000 * len(cpus):
                 return True
-        return not cpus
+        return not unit & now.shared
+
+
+def _may_be_mixed(now, pod):
+    return pod.manifest.virtual and len(pod.running) > 1 and (now.own_cpus(pod) or _is_placed_otherwise(pod))
+
+
+def _fixed(now):
+    return frozenset().union(*(each.cpus for each in now.configuration.pools.values()))
+
+
+def _free_for(now, pool):
+    return now.shared & pool.cpus if pool.cpus else now.shared - _fixed(now)
 
 
 def is_member(workload):

@@ -110,3 +110,42 @@ def test_the_container_with_bound_memory_holds_the_pod_cpus_again(on):
     before = node["bound"], node["unbound"]
     node.lose_checkpoint()
     assert ((node["bound"], node["unbound"]), len(before[0].mems)) == (before, 1)
+
+
+def test_a_shared_container_as_large_as_its_pods_nodes_is_not_taken_for_a_pinned_one(on):
+    node, scope = on(), {"settings": {"numa-scope": "pod"}}
+    node.add(pod(more=scope, app=guaranteed(6000)))
+    node.release("app")
+    node.resize(pod(more=scope, app=guaranteed(6000, 2 * GIB)))
+    before = node["app"]
+    node.lose_checkpoint()
+    assert (node["app"], len(before.cpus), before.quota) == (before, 6, 6000)
+
+
+def test_a_container_that_lacks_its_pod_cpus_stays_on_its_pods_nodes(on):
+    node, scope = on(), {"settings": {"numa-scope": "pod"}}
+    node.add(pod(pod_level=total(2000), more=scope, app=Resources(1000)))
+    node.release("app")
+    node.resize(pod(pod_level=total(2000), more=scope, app=Resources(500)))
+    before = node["app"]
+    node.lose_checkpoint()
+    assert (node["app"].cpus, before.cpus < node.shared) == (before.cpus, True)
+
+
+def test_a_shared_container_stays_on_its_pods_nodes_although_its_memory_is_widened(on):
+    node, scope = on(), {"settings": {"numa-scope": "pod"}}
+    node.add(pod(more=scope, app=guaranteed(1000)))
+    node.release("app")
+    node.resize(pod(more=scope, app=guaranteed(1000, 2 * GIB)))
+    node.fill_memory(*node["app"].mems)
+    before = node["app"]
+    node.lose_checkpoint()
+    assert (node["app"], before.cpus < node.shared, before.mems) == (before, True, {0, 1})
+
+
+def test_a_sidecar_is_not_moved_onto_the_cpus_of_a_container_whose_resize_is_refused(on):
+    node = on()
+    node.add(pod(sidecar=guaranteed(500), app=guaranteed(2000)))
+    node.resize(pod(sidecar=guaranteed(500), app=guaranteed(1500)), SILENT)
+    node.lose_checkpoint()
+    assert node.pinned == {"sidecar": 0, "app": 2}

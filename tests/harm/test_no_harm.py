@@ -10,6 +10,7 @@ import pytest
 from tests.faults.conftest import SEED, Campaign
 from tests.harm import manifests, random_pods, relay, steps
 from tests.harm.node import RUNTIMES, Kind
+from tests.harm.pool_oracle import is_member, locality_of
 from tests.harm.run import running
 
 STEPS = 50
@@ -29,9 +30,10 @@ def play(seed, reached, has_pools=False):
         for _ in random_pods.POOLS if has_pools else ():
             run.check(choices.configure_pool())
         for _ in range(STEPS):
-            step = choices.take_any()
+            before, step = run.seen, choices.take_any()
             run.check(step)
             reached.update(_kinds(step, run.seen))
+            reached.update(_kinds_with_pools(step, before, run.seen) if has_pools else ())
         run.finish()
 
 
@@ -45,6 +47,34 @@ def _kinds(step, seen):
         traits.append(f"{manifest.settings.get('numa-scope', 'container')} scope")
         yield from (manifest.qos, *traits) if pod.running else ()
         yield from (f"pinned, {trait}" for trait in traits if seen.own_cpus(pod))
+
+
+def _kinds_with_pools(step, before, seen):
+    for name, had in before.pools.items():
+        has = seen.pools.get(name, had)
+        if any(is_member(each) and each.pod.manifest.pool == name for each in seen.workloads):
+            yield from ["a pool grows"] if has - had else ()
+            yield from ["a pool gives up CPUs"] if had & seen.online - has else ()
+            yield from ["a pool is removed under its members"] if name not in seen.pools else ()
+    earlier = {each.id: each for each in before.workloads}
+    for each in seen.workloads:
+        manifest, locality = each.pod.manifest, locality_of(seen, each)
+        if not (is_member(each) or locality):
+            continue
+        who = "local" if locality else "member"
+        traits = [manifest.qos, manifest.handler, "pod-level" if manifest.pod_level else "container-level"]
+        traits += [step.kind, step.accident] if step.pod in ("", manifest.name) else []
+        traits += ["beside pinned CPUs"] if seen.own_cpus(each.pod) else []
+        traits += ["widened"] if seen.lists("group_widened", pod=each.pod) else []
+        if locality:
+            was_wide = each.id in earlier and before.lists("group_widened", pod=each.pod, name=each.name)
+            traits += ["narrowed"] if was_wide and each.cpus < seen.shared else []
+            traits += [locality, "by annotation" if "locality" in manifest.settings else "by default"]
+        elif pool := seen.configuration.pools.get(manifest.pool):
+            traits.append("fixed" if pool.cpus else "following")
+        yield from (f"{who}, {trait}" for trait in traits)
+    if (pod := seen.pods.get(step.pod)) and pod.manifest.pool:
+        yield from (f"member, refused by {failure.by}" for failure in pod.failures.values())
 
 
 def test_no_pod_is_worse_off_and_all_that_is_missing_is_listed():
@@ -66,6 +96,26 @@ def test_no_pod_is_worse_off_and_all_that_is_missing_is_listed():
         *(f"pinned, {trait}" for trait in traits),
         *(f"refused by {who}" for who in (relay.AGENT, relay.FALLBACK)),
         *("requests_do_not_fit", "needs_restart", "refusal_loop", "pinned_on_reserved", "memory_short"),
+    }
+    assert not expected - reached.keys()
+
+
+def test_the_same_holds_with_named_pools_and_locality():
+    reached = Counter()
+    for seed in range(SEED, SEED + Campaign().size(short=12, full=600)):
+        play(seed, reached, has_pools=True)
+    of_both = (
+        *(manifests.GUARANTEED, manifests.BURSTABLE, manifests.BEST_EFFORT),
+        *(manifests.RUNC, manifests.GVISOR, manifests.KATA, "pod-level", "beside pinned CPUs", "widened"),
+        *("resize", "crash", "hotplug", "configure_pool", "lose_checkpoint", "restart_agent"),
+        *relay.ACCIDENTS,
+    )
+    of_local = "narrowed", "socket", "numa-node", "cache", "by annotation", "by default"
+    of_members = "fixed", "following", f"refused by {relay.AGENT}"
+    expected = {
+        *(f"local, {trait}" for trait in (*of_both, *of_local)),
+        *(f"member, {trait}" for trait in (*of_both, *of_members)),
+        *("a pool grows", "a pool gives up CPUs", "a pool is removed under its members", "pool_size_wrong"),
     }
     assert not expected - reached.keys()
 

@@ -4,7 +4,8 @@ import pytest
 
 from tests.harm.example import BARE, guaranteed, pod, total
 from tests.harm.manifests import KATA, Resources
-from tests.harm.relay import AWAY
+from tests.harm.node import Kind
+from tests.harm.relay import AWAY, DISCARDED, SILENT
 
 
 @pytest.mark.parametrize("resources", [BARE, Resources(500)], ids=["bare", "with a request"])
@@ -73,3 +74,29 @@ def test_a_container_keeps_its_own_cpus_if_the_pod_cpus_cannot_grow_for_it(on):
     before = node["own"].cpus
     node.resize(pod(pod_level=total(3000), own=guaranteed(3000), bare=BARE))
     assert (node["own"].cpus, node.reasons) == (before, ["refusal_loop", "requests_do_not_fit"])
+
+
+def test_the_pod_keeps_its_quota_until_a_shared_container_has_its_smaller_one(on):
+    node = on()
+    node.add(pod(pod_level=total(2500), bare=BARE, own=guaranteed(1000)))
+    node.resize(pod(pod_level=total(1000), bare=BARE, own=guaranteed(1000)), DISCARDED)
+    assert node["bare"].pod_quota == 2500
+
+
+def test_pod_cpus_follow_a_total_that_the_restart_of_another_container_shows(on):
+    node = on(Kind(has_newer_kubelet=True))
+    node.add(pod(pod_level=total(3000), bare=BARE, own=guaranteed(1000)))
+    node.crash("own")
+    node.resize(pod(pod_level=total(5000), bare=BARE, own=guaranteed(1000)))
+    assert node.pinned == {"bare": 4, "own": 1}
+
+
+def test_a_virtual_container_gets_the_pod_cpus_of_an_update_that_the_fallback_has_answered(on):
+    node, kata = on(), {"handler": KATA}
+    node.add(pod(pod_level=total(2500), more=kata, app=Resources(250)))
+    node.configure(min_shared=14)
+    node.resize(pod(pod_level=total(1000), more=kata, app=Resources(250)))
+    node.configure(min_shared=1)
+    node.resize(pod(pod_level=total(1000), more=kata, app=Resources(500)), SILENT)
+    node.lose_checkpoint()
+    assert node.pinned == {"app": 1}
