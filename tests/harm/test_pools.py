@@ -26,7 +26,7 @@ def test_a_member_returns_to_its_removed_pool_after_a_lost_checkpoint(on):
 def test_empty_pools_keep_their_cpus_after_a_lost_checkpoint(on):
     node = on()
     node.set_pools(media=Pool(min=1, max=1))
-    node.set_pools(batch=Pool(min=4), media=Pool(min=1, max=1))
+    node.set_pools(batch=Pool(min=2), media=Pool(min=1, max=1))
     before = node.pools
     node.lose_checkpoint()
     assert node.pools == before
@@ -59,7 +59,7 @@ def test_a_virtual_container_without_a_quota_is_adopted_where_its_sandbox_runs(o
     node = on(V1)
     node.add(pod("first", more=LOCAL, app=Resources(2000)))
     node.add(pod(more=LOCAL | {"handler": GVISOR}, app=BARE), AWAY)
-    node.add(pod("other", more=LOCAL, app=Resources(1000)))
+    node.add(pod("other", more=LOCAL, app=Resources(4000)))
     before = node["app"]
     node.lose_checkpoint()
     assert (node["app"], before.cpus < node.shared) == (before, True)
