@@ -63,7 +63,9 @@ def _kinds_with_pools(step, before, seen):
             continue
         who = "local" if locality else "member"
         traits = [manifest.qos, manifest.handler, "pod-level" if manifest.pod_level else "container-level"]
-        traits += [step.kind, step.accident] if step.pod in ("", manifest.name) else []
+        if step.pod in ("", manifest.name):
+            traits.append(step.kind)
+            yield f"member or local, {step.accident}"
         traits += ["beside pinned CPUs"] if seen.own_cpus(each.pod) else []
         traits += ["widened"] if seen.lists("group_widened", pod=each.pod) else []
         if locality:
@@ -108,13 +110,13 @@ def test_the_same_holds_with_named_pools_and_locality():
         *(manifests.GUARANTEED, manifests.BURSTABLE, manifests.BEST_EFFORT),
         *(manifests.RUNC, manifests.GVISOR, manifests.KATA, "pod-level", "beside pinned CPUs", "widened"),
         *("resize", "crash", "hotplug", "configure_pool", "lose_checkpoint", "restart_agent"),
-        *relay.ACCIDENTS,
     )
     of_local = "narrowed", "socket", "numa-node", "cache", "by annotation", "by default"
     of_members = "fixed", "following", f"refused by {relay.AGENT}"
     expected = {
         *(f"local, {trait}" for trait in (*of_both, *of_local)),
         *(f"member, {trait}" for trait in (*of_both, *of_members)),
+        *(f"member or local, {accident}" for accident in relay.ACCIDENTS),
         *("a pool grows", "a pool gives up CPUs", "a pool is removed under its members", "pool_size_wrong"),
     }
     assert not expected - reached.keys()

@@ -25,8 +25,8 @@ def test_a_member_returns_to_its_removed_pool_after_a_lost_checkpoint(on):
 
 def test_empty_pools_keep_their_cpus_after_a_lost_checkpoint(on):
     node = on()
-    node.set_pools(media=Pool(min=1, max=1))
-    node.set_pools(batch=Pool(min=2), media=Pool(min=1, max=1))
+    node.set_pools(batch=Pool(min=2), media=Pool(min=2))
+    node.take_offline(min(node.pools["batch"]))
     before = node.pools
     node.lose_checkpoint()
     assert node.pools == before
