@@ -111,7 +111,10 @@ def adopt(
             grant = _with_pod_nodes(pools, ledger, grant, container)
         _restore_pod_set(pools, ledger, grant)
         grant = _with_devices(ledger, shortfalls.recorded(pools, grant), container)
-        grant = local_containers.adopted(pools, _with_allocations(ledger, grant, container), container.cpus)
+        grant = _with_allocations(ledger, grant, container)
+        # One that has yet to leave CPUs of its own is on no unit, and gets its pod's.
+        if container.cpus & last.shared or not last.shared:
+            grant = local_containers.adopted(pools, grant, container.cpus)
         placing.record(ledger, grant)
     if pools.named:
         placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}

@@ -60,6 +60,10 @@ class PoolOracle:
                 return any(now.has_lost_reply or each.cpus >= now.shared for each in local)
             case "setting_skipped" if members:
                 return pod.manifest.pool not in now.configuration.pools
+            case "needs_restart" if pod.manifest.virtual and "numa" in pod.manifest.settings:
+                # It was adopted beside a local container, whose memory is not bound.
+                locality = pod.manifest.settings.get("locality", now.configuration.locality)
+                return locality != "machine" and any(each.mems == NODES.keys() for each in named)
             case "sandbox_not_confined":
                 return members and pod.manifest.virtual and (now.has_lost_reply or now.own_cpus(pod))
         return False

@@ -6,7 +6,7 @@ from tests.harm.example import BARE, CRIO, V1, guaranteed, pod, total
 from tests.harm.kernel_files import NODES, parse
 from tests.harm.manifests import GVISOR, KATA, Resources
 from tests.harm.node import Pool
-from tests.harm.relay import AWAY, DISCARDED
+from tests.harm.relay import AWAY, DISCARDED, SILENT
 
 MEMBER = {"settings": {"cpu-pool": "batch"}}
 PINNED_OR_MEMBER = {"settings": {"cpu-pool": "batch", "cpus": "exclusive"}}
@@ -25,8 +25,8 @@ def test_a_member_returns_to_its_removed_pool_after_a_lost_checkpoint(on):
 
 def test_empty_pools_keep_their_cpus_after_a_lost_checkpoint(on):
     node = on()
-    node.set_pools(batch=Pool(min=2), media=Pool(min=2))
-    node.take_offline(min(node.pools["batch"]))
+    node.set_pools(media=Pool(min=1, max=1))
+    node.set_pools(batch=Pool(min=1, max=1), media=Pool(min=1, max=1))
     before = node.pools
     node.lose_checkpoint()
     assert node.pools == before
@@ -97,6 +97,12 @@ def test_a_local_container_is_widened_although_the_reply_is_discarded(on):
     node.add(pod(more=LOCAL, app=Resources(7500)))
     node.add(pod("pinned", more={"settings": {"numa-spread": "all"}}, app=guaranteed(2000)), DISCARDED)
     assert node["app"].cpus == node.shared
+
+
+def test_a_local_container_starts_without_the_agent_and_is_narrowed_afterwards(on):
+    node = on()
+    node.add(pod(more=LOCAL, app=Resources(500)), SILENT)
+    assert node["app"].cpus == NODES[1]
 
 
 def test_a_discarded_reply_does_not_leave_a_new_member_on_too_few_cpus(on):
