@@ -130,3 +130,11 @@ def test_a_pinned_container_that_is_resized_unseen_joins_a_full_pool(on):
     node.add(pod(more=PINNED_OR_MEMBER, app=guaranteed(1000)))
     node.resize(pod(more=PINNED_OR_MEMBER, app=guaranteed(1500)), AWAY)
     assert node["app"].cpus == node.pools["batch"] | node.shared
+
+
+def test_a_container_that_is_adopted_on_the_cpus_of_a_discarded_resize_gets_its_pods_unit(on):
+    node = on()
+    node.add(pod(more=LOCAL, a=guaranteed(500), b=guaranteed(1500)))
+    node.resize(pod(more=LOCAL, a=guaranteed(500), b=guaranteed(2000)), DISCARDED)
+    node.lose_checkpoint()
+    assert node["a"].cpus == node["b"].cpus
