@@ -65,6 +65,11 @@ class Example:
             self.node.configure(self.node.configuration._replace(**changes))
             self.node.check_periodically()
 
+    def set_pools(self, **pools):
+        with self._step("configure_pool"):
+            self.node.configure(self.node.configuration._replace(pools=pools))
+            self.node.check_periodically()
+
     def fill_memory(self, node):
         """By a container that has no limit."""
         kernel, witness = self.node.kernel, self._kubelet.pods[WITNESS].running["app"]
@@ -88,6 +93,14 @@ class Example:
     def pinned(self):
         """How many CPUs of their own the running containers of "pod" run on."""
         return {each.name: len(each.own_cpus) for each in self._run.seen.workloads if each.pod.name == "pod"}
+
+    @property
+    def pools(self):
+        return self._run.seen.pools
+
+    @property
+    def shared(self):
+        return self._run.seen.shared
 
     @property
     def reasons(self):
