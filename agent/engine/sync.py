@@ -21,7 +21,7 @@ from agent.placement import adoption, hotplug, lifecycle, pod_level
 from agent.placement.held_cpus import Found
 from agent.placement.ledger import Ledger
 from agent.placement.records import CREATED, NRI, OCI, STARTED, Grant, container_key
-from agent.policy import device_pools, settings, skipped
+from agent.policy import annotations, device_pools, profiles, settings, skipped
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
 from agent.state import upgrade
@@ -39,6 +39,7 @@ def synchronize_all(
     prune(ledger, pods, containers, now)
     _forget_moved(steps, containers, now)
     _forget_without_request(ledger, containers, now)
+    _forget_without_settings(steps, containers, now)
     _note_missed(ledger, containers)
     for container in containers:
         if container.id in rows:
@@ -140,9 +141,14 @@ def adopt(
 
 
 def _is_left_bound(environment: Environment, ledger: Ledger, found: Container) -> bool:
-    """Nothing would watch the memory nodes of such a container, so it has to get all of them."""
+    """Nothing would watch the memory nodes of such a container, so it has to get all of them.
+
+    A member or a local container may also get CPUs on other nodes than its former manager chose.
+    """
     grant = ledger.grants.rows[found.id]
-    is_ours = grant.request.guaranteed and not grant.standalone and grant.request.wants != settings.UNTOUCHED
+    request = grant.request
+    is_placed = request.guaranteed or bool(request.named_pool) or request.is_local
+    is_ours = is_placed and not grant.standalone and request.wants != settings.UNTOUCHED
     return is_ours and not grant.placement.mems and adoption.is_bound(environment.pools, found)
 
 
@@ -338,6 +344,16 @@ def _forget_without_request(ledger: Ledger, containers: Sequence[Container], now
         grant = ledger.grants.rows.get(container.id)
         if grant and not upgrade.has_request(grant):
             lifecycle.stop(ledger, grant.id, now, seen=False)
+
+
+def _forget_without_settings(steps: Steps, containers: Sequence[Container], now: float) -> None:
+    """The OCI door has adopted from bundles, and may not have got their pods' annotations and labels."""
+    ledger, config = steps.ledger, steps.environment.config
+    for container in containers if ledger.node_state.doors == (OCI,) else ():
+        grant, pod = ledger.grants.rows.get(container.id), container.pod
+        has_none = grant and not (grant.request.origins or grant.request.profile or grant.request.unmet)
+        if has_none and (annotations.relevant(pod.annotations) or profiles.matching(pod, config)):
+            lifecycle.stop(ledger, container.id, now, seen=False)
 
 
 def _replace_offline_cpus(steps: Steps) -> None:

@@ -280,3 +280,15 @@ def test_a_pool_has_its_profiles_host_settings_while_it_has_members(tunable):
 def test_a_member_is_refused_if_its_pool_cannot_have_a_setting(tunable):
     node = tunable(QUIET.replace("performance", "ondemand"))
     assert "governor (pool batch) is not possible" in node.refusal("job", 1, "burstable", JOIN)
+
+
+def test_a_balloon_becomes_its_pool_and_its_memory_is_freed(tunable):
+    node = tunable("[cpu_pools.batch]")
+    balloon = {"balloon.balloons.resource-policy.nri.io": "batch"}
+    jobs = [node.plant(name, 1.5, "burstable", balloon, cpus="10-13", mems="1") for name in ("one", "two")]
+    web = node.plant("web", 1, "burstable", cpus="2-3")
+    (node.runtime.host.run / protocol.FALLBACK).unlink()
+    node.runtime.lose_checkpoint()
+    node.synchronize()
+    assert [(cpus(job), mems(job)) for job in jobs] == [({10, 11, 12, 13}, "0-1")] * 2
+    assert cpus(web) == ORDINARY - cpus(jobs[0])

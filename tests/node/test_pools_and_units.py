@@ -112,7 +112,7 @@ def test_a_pool_is_tuned_found_again_and_removed_under_its_member(node, run):
     assert check(node, 4, "member") == cpus
 
     common.configure(node)
-    assert "no longer has pool batch" in node.sh("bayplan reconcile")
+    assert "has no pool batch" in node.sh("bayplan reconcile")
 
     def is_shared():
         now = probes.container(node, "member", "main")
