@@ -308,13 +308,16 @@ class HostTuner:
             for path, (name, value) in values.items():
                 wanted[path], affected[path] = value, (grant, name)
         for pool in self._tuned_pools:
-            # A pool may have grown onto a CPU that shares its clock with one outside.
-            if found := power.obstacle(self._tree.host_root, pool.tuning, pool.cpus):
+            root, clocked = self._tree.host_root, pool.cpus
+            if found := power.obstacle(root, pool.tuning, pool.cpus, is_pool=True):
                 name = settings.public_name(found[0])
                 self._failing[f"pool {pool.name}"] = f"{name} cannot be set for pool {pool.name}: {found[1]}"
-            else:
-                values = power.wanted(self._tree.host_root, pool.tuning, pool.cpus, pool.cpus)
-                wanted |= {path: value for path, (_, value) in values.items()}
+                # If it has had to give up part of a core, its other CPUs keep their settings.
+                clocked = power.with_own_clocks(root, pool.cpus)
+                if power.obstacle(root, pool.tuning, clocked):
+                    continue
+            values = power.wanted(root, pool.tuning, pool.cpus, clocked)
+            wanted |= {path: value for path, (_, value) in values.items()}
         self._attempt(self._keep(power.KIND, wanted), (), affected)
 
     def _keep_for_systemd(self, kind: Kind, name: str, text: str, affected: Iterable[Affected] = ()) -> None:

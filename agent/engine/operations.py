@@ -122,7 +122,13 @@ class Operations:
             )
         with pending_updates.marking_moves(self._ledger):
             operator_moves.share(self._ledger, grant)
-        return f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to the shared pool"
+            if pool := self._ledger.grants.rows[grant.id].request.named_pool:
+                try:
+                    lifecycle.join_pool(self._environment.pools, self._ledger, grant.id, grant)
+                except Refusal as refusal:
+                    raise Refusal(f"{grant.label} would be a member of its pod's pool: {refusal}") from None
+        target = f"pool {pool}" if pool else "the shared pool"
+        return f"{grant.label}: released {named('CPU', grant.cpus)}, and moved to {target}"
 
     def _drop_leases(self, leases: Sequence[PluginLease], *, force: bool) -> str:
         devices = {plugin_device_name(lease.plugin, device) for lease in leases for device in lease.devices}

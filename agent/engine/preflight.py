@@ -66,7 +66,7 @@ def _for_pool(environment: Environment, ledger: Ledger, name: str) -> tuple[str,
     if row is None or name not in ledger.named_pools.before:
         return None
     root, cpus = environment.tree.host_root, ledger.named_pools.cpus(name)
-    return _for_interrupts(root, row.tuning) or power.obstacle(root, row.tuning, cpus)
+    return _for_interrupts(root, row.tuning) or power.obstacle(root, row.tuning, cpus, is_pool=True)
 
 
 def _for_interrupts(root: str, asked: Tuning) -> tuple[str, str] | None:

@@ -40,7 +40,7 @@ def wanted(root: str, asked: Tuning, running: Mask, held: Mask) -> dict[str, tup
     return values
 
 
-def obstacle(root: str, asked: Tuning, held: Mask) -> tuple[str, str] | None:
+def obstacle(root: str, asked: Tuning, held: Mask, *, is_pool: bool = False) -> tuple[str, str] | None:
     """The setting that these CPUs cannot have, and why."""
     clocked = ""  # the setting to name if a CPU's clock cannot be set at all
     if asked.governor:
@@ -50,22 +50,34 @@ def obstacle(root: str, asked: Tuning, held: Mask) -> tuple[str, str] | None:
     for cpu in cpulist.members(held):
         if asked.wake_latency is not None and not os.path.exists(_file(root, cpu, _LATENCY)):
             return "wake_latency", f"CPU {cpu} has no {_LATENCY}; drop the setting, or use another node"
-        if clocked and (found := _clock_obstacle(root, asked, cpu, held)):
+        if clocked and (found := _clock_obstacle(root, asked, cpu, held, is_pool=is_pool)):
             return found[0] or clocked, found[1]
     return None
 
 
-def _clock_obstacle(root: str, asked: Tuning, cpu: int, held: Mask) -> tuple[str, str] | None:
+def with_own_clocks(root: str, cpus: Mask) -> Mask:
+    """Those of these CPUs that share their clock with no other CPU than these."""
+    return cpulist.of(cpu for cpu in cpulist.members(cpus) if not _on_same_clock(root, cpu) & ~cpus)
+
+
+def _on_same_clock(root: str, cpu: int) -> Mask:
+    words = (files.read(_file(root, cpu, "cpufreq/affected_cpus")) or "").split()
+    return cpulist.of(int(word) for word in words if word.isdecimal())
+
+
+def _clock_obstacle(
+    root: str, asked: Tuning, cpu: int, held: Mask, *, is_pool: bool
+) -> tuple[str, str] | None:
     def words(name: str) -> list[str]:
         return (files.read(_file(root, cpu, f"cpufreq/{name}")) or "").split()
 
     if not (governors := words("scaling_available_governors")):
         return "", f"CPU {cpu} has no cpufreq driver; drop the setting, or let the kernel control frequencies"
-    if others := cpulist.of(int(word) for word in words("affected_cpus") if word.isdecimal()) & ~held:
-        return "", (
-            f"CPU {cpu} shares its clock with {cpulist.named('CPU', others)}; request all CPUs of a clock, "
-            "with cores.bayplan: whole"
-        )
+    if others := _on_same_clock(root, cpu) & ~held:
+        remedy = "request all CPUs of a clock, with cores.bayplan: whole"
+        if is_pool:
+            remedy = "give the pool all CPUs of a clock, with its key cpus"
+        return "", f"CPU {cpu} shares its clock with {cpulist.named('CPU', others)}; {remedy}"
     if asked.governor and asked.governor not in governors:
         return "governor", f"CPU {cpu} has no such governor; use {listed(governors)}"
     ends = [word for name in ("cpuinfo_min_freq", "cpuinfo_max_freq") for word in words(name)]

@@ -114,7 +114,7 @@ def adopt(
         grant = _with_allocations(ledger, grant, container)
         # One that has yet to leave CPUs of its own is on no unit, and gets its pod's.
         if container.cpus & last.shared or not last.shared:
-            grant = local_containers.adopted(pools, grant, container.cpus)
+            grant = local_containers.adopted(pools, ledger, grant, container.cpus)
         placing.record(ledger, grant)
     if pools.named:
         placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}

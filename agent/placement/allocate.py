@@ -92,7 +92,7 @@ class Allocator:
             self.pod_cpus |= other.cpus
             if scope.whole_pod or other.id == grant.id:
                 self.released.append(other.placement.charges)
-        self.pooled = (ledger.named_pools.taken | pools.fixed) & ~pools.surplus
+        self.pooled = (ledger.named_pools.taken | self._promised_to_pools()) & ~pools.surplus
         self.taken = ledger.grants.held & ~(self.pod_cpus if scope.whole_pod else grant.cpus) | self.pooled
         claim = None if scope.whole_pod else ledger.claims.rows.get(grant.container_key)
         self.claimed = claim.cpu_order if claim else ()
@@ -104,6 +104,11 @@ class Allocator:
         self.memory.check_types()
         self.work = subsets.Work(self.machine)
         self.devices = device_selection.for_grant(self.machine, ledger, grant)
+
+    def _promised_to_pools(self) -> Mask:
+        """The CPUs that pools are fixed to. A pod that was pinned there first may come back to them."""
+        claims = self.ledger.claims.rows.values() if self.pools.fixed else ()
+        return self.pools.fixed & ~cpulist.union(each.cpus for each in claims if each.uid == self.grant.uid)
 
     def _cpus_to_keep(self) -> Mask:
         machine, order = self.machine, self.grant.placement.cpu_order

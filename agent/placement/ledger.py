@@ -263,7 +263,8 @@ class Claims(Table[RestartClaim]):
     def _replace(self, key: str, old: RestartClaim | None, row: RestartClaim | None) -> None:
         super()._replace(key, old, row)
         if old:
-            del self.cpus[key]
+            if self.cpus.pop(key):  # a named pool may be waiting for them
+                self._access.settled_for = None
             if old.charges:
                 del self.charges[old.uid]
         if row:

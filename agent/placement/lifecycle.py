@@ -224,13 +224,25 @@ def _place(
         pod_cpus.place(pools, ledger, grant, pod_total, check)
     else:
         placing.record(ledger, placing.placed(pools, ledger, grant, pod_total))
+    if ledger.grants.rows[grant.id].request.named_pool and not has_passed:
+        join_pool(pools, ledger, grant.id, earlier, claim.pool_cpus if claim else 0)
     settle(pools, ledger)
-    grant = ledger.grants.rows[grant.id]
-    if grant.request.named_pool and not has_passed:
-        named_pools.check_member(pools, ledger, grant, earlier, claim.pool_cpus if claim else 0)
-        settle(pools, ledger)
     ledger.refusals.put(grant.container_key, None)
     return ledger.grants.rows[grant.id]
+
+
+def join_pool(
+    pools: Pools, ledger: Ledger, container_id: str, earlier: Grant | None, former: Mask = 0
+) -> None:
+    """Makes room for a member that is in the ledger, or raises Refusal.
+
+    `earlier` is its grant before this event, and `former` are its pool's CPUs before its restart.
+    """
+    grant = ledger.grants.rows[container_id]
+    if former:
+        named_pools.take_back(pools, ledger, grant.request.named_pool, former)
+    settle(pools, ledger)
+    named_pools.admit(pools, ledger, grant, earlier, is_restart=bool(former))
 
 
 def _check_named_cpus(pools: Pools, ledger: Ledger, grant: Grant) -> None:

@@ -85,8 +85,8 @@ def _choose(pools: Pools, ledger: Ledger, grant: Grant) -> Mask:
     shared, units, loads = pools.shared(ledger.taken), _units(machine, locality), _loads(pools, ledger)
     need = _added_need(ledger, _together(ledger, grant), machine.online)
     if grant.widened:  # it was found on the whole shared pool, and is not to move if it may belong there
-        full = next((unit for unit in units if not _fits(unit & shared, need, loads, shared)), 0)
-        if full:
+        usable = (unit for unit in units if unit & pools.ordinary)
+        if full := next((unit for unit in usable if not _fits(unit & shared, need, loads, shared)), 0):
             return full
     near = near_devices or cpulist.union(other.exclusive_cpus for other in pod)
     weights = _by_unit(units, shared, _weights(pools, ledger))
@@ -164,6 +164,17 @@ def _room(cpus: Mask, loads: Loads) -> int:
     )
 
 
+def _too_small(loads: Loads) -> list[Mask]:
+    """The smallest first. Most sets overlap no other, which matters on a machine with hundreds of caches."""
+    once = twice = 0
+    for cpus in loads:
+        once, twice = once | cpus, twice | once & cpus
+    found = (
+        cpus for cpus in loads if not cpus or _room(cpus, loads if cpus & twice else {cpus: loads[cpus]}) < 0
+    )
+    return sorted(found, key=int.bit_count)
+
+
 def _most_that_fits(cpus: Mask, loads: Loads) -> int:
     """In millicpus, for one more container on these CPUs."""
     return min(_room(each, loads) for each in (cpus, *loads) if _counts_on(cpus, each))
@@ -178,9 +189,7 @@ def _widened(pools: Pools, ledger: Ledger) -> Iterator[Grant]:
     for grant in [grant for grant in ledger.grants.widened.values() if grant.virtual]:
         yield from (each._replace(widened=True) for each in _together(ledger, grant) if each.unit)
     loads = _loads(pools, ledger)
-    for cpus in sorted(loads, key=int.bit_count):
-        if cpus and _room(cpus, loads) >= 0:
-            continue
+    for cpus in _too_small(loads):
         for grant in _confined_to(ledger, cpus, shared):
             if cpus and _room(cpus, loads) >= 0:
                 break
@@ -237,15 +246,19 @@ def _added_need(ledger: Ledger, grants: Sequence[Grant], unit: Mask) -> int:
 # Adoption
 
 
-def adopted(pools: Pools, grant: Grant, cpus: Mask) -> Grant:
-    """With the unit that it is found on. One on the whole shared pool may have been widened."""
+def adopted(pools: Pools, ledger: Ledger, grant: Grant, cpus: Mask) -> Grant:
+    """With the unit that it is found on.
+
+    One on the whole shared pool has started without the agent. If the checkpoint is lost, it may have been
+    widened instead.
+    """
     if not (grant.request.is_local and cpus):
         return grant
     if grant.request.locality == settings.DEVICES:
         unit = _near_devices(pools.machine, [grant])
         return grant._replace(widened=bool(cpus & ~unit))
     unit = next((unit for unit in _units(pools.machine, grant.request.locality) if not cpus & ~unit), 0)
-    return grant._replace(unit=unit, widened=not unit)
+    return grant._replace(unit=unit, widened=not unit and not ledger.node_state.synchronized)
 
 
 # In words

@@ -26,9 +26,12 @@ def requested(ledger: Ledger, name: str) -> int:
     return ledger.grants.requested(groups.named_key(name))
 
 
+def _for_members(ledger: Ledger, name: str) -> int:
+    return max(whole_cpus(requested(ledger, name)), name in ledger.grants.by_named_pool)
+
+
 def _need(pools: Pools, ledger: Ledger, name: str) -> int:
-    has_members = name in ledger.grants.by_named_pool
-    return max(pools.named[name].least, whole_cpus(requested(ledger, name)), has_members)
+    return max(pools.named[name].least, _for_members(ledger, name))
 
 
 def _order(ledger: Ledger, name: str) -> tuple[int, ...]:
@@ -95,30 +98,43 @@ def _spare(pools: Pools, ledger: Ledger, for_pool: str = "") -> int:
     return (pools.ordinary & ~ledger.taken).bit_count() - max(needed, pools.min_shared)
 
 
+def _claimed(pools: Pools, ledger: Ledger) -> Mask:
+    """The shared CPUs that are kept for the restart of a pinned container."""
+    return cpulist.union(ledger.claims.cpus.values()) & pools.ordinary & ~ledger.taken
+
+
 def _grow(pools: Pools, ledger: Ledger, name: str) -> None:
-    """Out of the shared pool. Only if that cannot spare enough do the other pools give up their surplus."""
-    missing = _wanted(pools, ledger, name) - len(_order(ledger, name))
+    """Out of the shared pool. Only if that cannot spare enough do the other pools give up their surplus.
+
+    Claimed CPUs count as pinned.
+    """
+    wanted, claimed = _wanted(pools, ledger, name), _claimed(pools, ledger)
+    missing = wanted - len(_order(ledger, name))
     if fixed := pools.named[name].cpus:
-        missing = (fixed & pools.ordinary & ~ledger.taken).bit_count()
-    _release(pools, ledger, missing - _spare(pools, ledger, name))
-    _add(pools, ledger, name, ~ledger.taken, _spare(pools, ledger, name))
+        missing = (fixed & pools.ordinary & ~ledger.taken & ~claimed).bit_count()
+    _release(pools, ledger, missing + claimed.bit_count() - _spare(pools, ledger, name))
+    claimed = _claimed(pools, ledger)
+    _add(pools, ledger, name, ~claimed, size=wanted, spare=_spare(pools, ledger, name) - claimed.bit_count())
 
 
-def _add(pools: Pools, ledger: Ledger, name: str, free: Mask, most: int) -> None:
-    """Adds up to `most` of the `free` CPUs, towards what it wants."""
-    configured, order, wanted = pools.named[name], _order(ledger, name), _wanted(pools, ledger, name)
-    chosen_by_users = cpulist.union(grant.request.named_cpus for grant in ledger.grants.named.values())
+def _add(pools: Pools, ledger: Ledger, name: str, among: Mask, *, size: int, spare: int) -> None:
+    """Adds up to `spare` shared CPUs of those in `among`, until it has `size`, rounded up to whole cores."""
+    order, most = _order(ledger, name), pools.named[name].most
     added = cores.nearest(
         pools.machine,
         own=cpulist.of(order),
-        free=free & _usable(pools, ledger, name) & ~chosen_by_users,
-        count=wanted - len(order),
-        room=configured.most,
-        last=cpulist.union(ledger.claims.cpus.values()) | pools.pinned_last,
+        free=among & _usable(pools, ledger, name) & ~ledger.taken & ~_chosen_by_users(ledger),
+        count=size - len(order),
+        room=most,
+        last=pools.pinned_last,
     )
-    if configured.most:
-        most = min(most, configured.most - len(order))
-    _put(pools, ledger, name, order + added[: max(most, 0)])
+    if most:
+        spare = min(spare, max(most, size) - len(order))
+    _put(pools, ledger, name, order + added[: max(spare, 0)])
+
+
+def _chosen_by_users(ledger: Ledger) -> Mask:
+    return cpulist.union(grant.request.named_cpus for grant in ledger.grants.named.values())
 
 
 def _release(pools: Pools, ledger: Ledger, count: int) -> None:
@@ -144,26 +160,41 @@ def _give_to_shared_pool(pools: Pools, ledger: Ledger) -> None:
 # Joining
 
 
-def check_member(pools: Pools, ledger: Ledger, grant: Grant, earlier: Grant | None, former: Mask) -> None:
+def take_back(pools: Pools, ledger: Ledger, name: str, former: Mask) -> None:
+    """For a member's restart, before `settle`. `former` are the CPUs that its pool had when it stopped.
+
+    Neither the shared containers' requests nor a `max` that has been lowered stand in its way.
+    """
+    if name not in pools.named:
+        return
+    claimed = _claimed(pools, ledger)
+    spare = (pools.ordinary & ~ledger.taken & ~claimed).bit_count() - max(pools.min_shared, 1)
+    size = min(_for_members(ledger, name), former.bit_count())
+    _add(pools, ledger, name, former & ~claimed, size=size, spare=spare)
+
+
+def admit(pools: Pools, ledger: Ledger, grant: Grant, earlier: Grant | None, *, is_restart: bool) -> None:
     """After `settle`. Raises Refusal if the pool has no room for one that has joined it or has grown.
 
-    `earlier` is its grant before a resize, and `former` are the pool's CPUs before its restart.
+    `earlier` is its grant before a resize. Claimed CPUs are taken only if it would be refused otherwise.
     """
     name, own = grant.request.named_pool, groups.needs_of_pool(grant)
     had = groups.needs_of_pool(earlier) if earlier and earlier.request.named_pool else 0
     if name not in pools.named or (own <= had and (earlier or _order(ledger, name))):
         return
-    configured, total = pools.named[name], requested(ledger, name)
+    configured, total, rows = pools.named[name], requested(ledger, name), ledger.named_pools.rows
     asks = f"it requests {in_cpus(own)} of pool {name}"
     if total > own:
         asks += f", whose other members request {in_cpus(total - own)}"
-    if 0 < 1000 * configured.most < total:
+    if 0 < 1000 * configured.most < total and (rows[name].widened or not is_restart):
         key = f"cpu_pools.{name}.{'cpus' if configured.cpus else 'max'}"
         limit = counted(configured.most, "CPU")
         raise Refusal(f"{asks}, but the pool may have only {limit}; request less, or raise {key}")
-    if former and ledger.named_pools.rows[name].widened:  # a restart does not wait for shared containers
-        _add(pools, ledger, name, former & ~ledger.taken, (pools.ordinary & ~ledger.taken).bit_count() - 1)
-    if ledger.named_pools.rows[name].widened:
+    for among in (~_claimed(pools, ledger), pools.ordinary) if rows[name].widened else ():
+        size = _for_members(ledger, name)
+        spare = min(_spare(pools, ledger, name), size - len(_order(ledger, name)))
+        _add(pools, ledger, name, among, size=size, spare=spare)
+    if rows[name].widened:
         raise Refusal(
             f"{asks}, but the pool can have only {counted(len(_order(ledger, name)), 'CPU')}, since "
             f"{_why_short(pools, ledger, name)}; request less, or move pods off this node"
@@ -171,18 +202,23 @@ def check_member(pools: Pools, ledger: Ledger, grant: Grant, earlier: Grant | No
 
 
 def _why_short(pools: Pools, ledger: Ledger, name: str) -> str:
-    missing = pools.named[name].cpus & ~ledger.named_pools.cpus(name)
-    causes = (
-        (~pools.machine.online, "offline"),
-        (ledger.grants.held, "pinned"),
-        (pools.reserved, "reserved"),
-        (~pools.ordinary, "isolated or not for pods"),
-    )
-    for cpus, state in causes:
-        if found := missing & cpus:
-            return f"{cpulist.named('CPU', found)} {'is' if found.bit_count() == 1 else 'are'} {state}"
-    shared = in_cpus(cpu_requests.of_shared_pool(pools, ledger, without_pool=name))
-    return f"the shared containers request {shared}, and cpu.min_shared = {pools.min_shared}"
+    fixed, spare = pools.named[name].cpus, _spare(pools, ledger, name)
+    causes = {
+        "offline": fixed & ~pools.machine.online,
+        "pinned": fixed & ledger.grants.held,
+        "reserved": fixed & pools.reserved,
+        "isolated or not for pods": fixed & ~pools.ordinary,
+    }
+    if spare > 0:
+        shared = _usable(pools, ledger, name) & ~ledger.taken
+        for grant in ledger.grants.named.values():
+            causes[f"in the --cpuset-cpus of {grant.label}"] = shared & grant.request.named_cpus
+        causes["kept for the restart of a pinned container"] = _claimed(pools, ledger)
+    for state, cpus in causes.items():
+        if cpus:
+            return f"{cpulist.named('CPU', cpus)} {'is' if cpus.bit_count() == 1 else 'are'} {state}"
+    requests = in_cpus(cpu_requests.of_shared_pool(pools, ledger, without_pool=name))
+    return f"the shared containers request {requests}, and cpu.min_shared = {pools.min_shared}"
 
 
 # Adoption
@@ -220,8 +256,8 @@ def adopt(
         return
     for name in pools.named:  # what nobody runs on has been an empty pool's
         if name not in ledger.named_pools.rows:
-            unpooled = pools.ordinary & ~ledger.taken
-            _add(pools, ledger, name, unpooled & ~in_use, unpooled.bit_count() - 1)
+            spare = (pools.ordinary & ~ledger.taken).bit_count() - 1
+            _add(pools, ledger, name, ~in_use, size=_wanted(pools, ledger, name), spare=spare)
 
 
 # In words

@@ -14,9 +14,16 @@ def check(grant: Grant, before: Grant | None = None) -> None:
     if not request.strict or request.is_sidecar:
         return
     known = before.unmet if before and before.request.size.millicpus == request.size.millicpus else ()
-    if new := [each for each in grant.unmet if each not in known]:
+    lacks = [each.sentence for each in grant.unmet if each not in known]
+    has_grown = not before or request.size.millicpus > before.request.size.millicpus
+    if grant.widened and has_grown:
+        lacks.append(
+            f"{skipped.named(request, ['locality'])} has no room for its request; "
+            "request less, or move pods off this node"
+        )
+    if lacks:
         origin = skipped.named(request, ["strict"])
-        raise Refusal(f"{origin} lets it run only with every setting, but {new[0].sentence}")
+        raise Refusal(f"{origin} lets it run only with every setting, but {lacks[0]}")
 
 
 def check_follower(pools: Pools, ledger: Ledger, grant: Grant) -> None:

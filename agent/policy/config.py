@@ -274,8 +274,9 @@ def _build(tree: dict[str, Any]) -> Config:
         if "cpu_pool" in table:
             table["cpu_pool"] = values.as_configured(table["cpu_pool"], pools)
         match = Match(**table.pop("match")) if "match" in table else None
-        # Otherwise any pod could name a profile that is meant for a few namespaces.
-        namespaces = table.pop("namespaces", match.namespaces if match else ALL)
+        # Otherwise any pod could name a profile, or through it a pool, that is meant for a few namespaces.
+        of_pool = pools.get(table.get("cpu_pool"), {}).get("namespaces", ALL)
+        namespaces = table.pop("namespaces", match.namespaces if match else of_pool)
         named = match.runtime_handlers if match and match.runtime_handlers != ALL else ()
         profiles[name] = Profile(table, namespaces, match, table.pop("virtual_handlers", named))
     return Config(

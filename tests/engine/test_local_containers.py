@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.hooks.relay.fallback_reply import Fallback
@@ -10,6 +12,7 @@ from agent.topology import cpulist
 from tests.engine.test_named_pools import KINDS, reasons
 from tests.fakes.cluster import cpus, mems
 from tests.fakes.machines import CPU, put
+from tests.fakes.runtime import Refused
 
 NODE_0, NODE_1 = set(range(2, 8)), set(range(8, 16))
 LOCAL = {"locality.bayplan": "numa-node"}
@@ -70,6 +73,32 @@ def test_a_local_container_is_never_refused_and_follows_its_own_resize(tunable):
     assert cpus(large) == NODE_1 and not reasons(node)
     node.update(large, cpu=8.5)
     assert cpus(large) == NODE_0 | NODE_1
+
+
+def test_a_strict_one_does_not_start_or_grow_beyond_its_unit(tunable):
+    node = tunable()
+    strict = LOCAL | {"strict.bayplan": "on"}
+    assert "locality.bayplan has no room" in node.refusal("large", 9, "burstable", strict)
+    fits = node.run("fits", 7, "burstable", strict)
+    with pytest.raises(Refused, match="has no room"):
+        node.update(fits, cpu=9)
+    assert cpus(fits) == NODE_1
+
+
+def test_one_that_started_without_the_agent_gets_a_unit_with_room(tunable):
+    node = tunable()
+    assert cpus(local(node, "large", 7.5)) == NODE_1
+    found = node.plant("started", 1, "burstable", LOCAL, cpus="2-15")
+    node.synchronize()
+    assert cpus(found) == NODE_0 and not reasons(node)
+
+
+def test_after_a_lost_checkpoint_nobody_waits_for_a_unit_that_is_reserved(tunable):
+    node = tunable('[cpu]\nreserved = "0-7"\n' + DEFAULT.replace("numa-node", "socket"))
+    node.plant("started", 1, "burstable", cpus="0-15")
+    node.runtime.lose_checkpoint()
+    node.synchronize()
+    assert not reasons(node)
 
 
 def test_pod_scope_goes_first_and_wins_over_locality(tunable):

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from agent.errors import Refusal
 from agent.hooks import protocol
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus, mems, quota
+from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import CPU, put
 from tests.fakes.runtime import Refused
 
@@ -98,6 +100,88 @@ def test_a_restart_gets_its_pool_back_whatever_the_shared_containers_request(tun
     assert "requests_do_not_fit" in reasons(node)
 
 
+def restarted(node, container, cpu):
+    return node.run(node.pods[container.pod_id], cpu)
+
+
+def test_a_member_restarts_on_the_same_cpus_although_better_ones_are_free(tunable):
+    node = tunable("[cpu_pools.batch]")
+    pinned, job = node.run("pinned", 8), member(node, "job", 4)
+    had = cpus(job)
+    node.delete(pinned)
+    node.stop(job)
+    assert cpus(restarted(node, job, 4)) == had
+
+
+def test_a_member_restarts_under_a_lower_max_that_admits_no_new_one(tunable):
+    node = tunable(BATCH)
+    job, _ = member(node, "job", 3), member(node, "other", 3)
+    had = pool_of(node)
+    edit(node, "[cpu_pools.batch]\nmax = 4")
+    node.stop(job)
+    assert "cpu_pools.batch.max" in node.refusal("new", 3, "burstable", JOIN)
+    assert cpus(restarted(node, job, 3)) == had
+
+
+def test_a_restart_does_not_take_a_pool_beyond_max(tunable):
+    node = tunable("[cpu_pools.batch]\nmax = 4")
+    pinned, job = node.run("pinned", 6), member(node, "job", 4)
+    had = cpus(job)
+    node.delete(pinned)
+    node.stop(job)
+    assert not cpus(member(node, "waiting", 4)) & had
+    with pytest.raises(Refused, match=r"cpu_pools\.batch\.max"):
+        restarted(node, job, 4)
+
+
+@pytest.mark.parametrize("size", ["min = 6", "cpus = '2-3'"])
+def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(tunable, size):
+    node = tunable()
+    node.run("web", 1, "burstable")
+    pinned = node.run("db", 11, annotations={"numa.bayplan": "none"})
+    had = cpus(pinned)
+    assert {2, 3} < had
+    edit(node, f"[cpu_pools.batch]\n{size}")
+    node.stop(pinned)
+    assert "kept for the restart of a pinned container" in node.runtime.problems()[0]
+    pinned = restarted(node, pinned, 11)
+    assert cpus(pinned) == had
+    node.delete(pinned)
+    assert not reasons(node) and pool_of(node) & had
+
+
+def test_a_pool_takes_claimed_cpus_only_for_a_member_that_would_be_refused(tunable):
+    node = tunable("[cpu_pools.batch]")
+    pinned, *small = [node.run(f"p{place}", cpu) for place, cpu in enumerate((8, 1, 1, 1, 1))]
+    had = cpus(pinned)
+    node.delete(small[1])
+    node.delete(small[3])
+    node.stop(pinned)
+    assert not cpus(member(node, "job", 3)) & had, "it takes split cores instead"
+    assert len(cpus(member(node, "large", 4)) & had) == 3
+
+
+def test_a_forced_release_into_a_pool_needs_room_there(tunable):
+    node = tunable("[cpu_pools.batch]\nmax = 4")
+    job = member(node, "job", 1)
+    pinned = node.run("pinned", 4, annotations=JOIN | {"cpus.bayplan": "exclusive"})
+    put(node.kernel.folder(cgroup_of(pinned)), "cgroup.threads", 4_999_999)
+    release = node.runtime.engine.operations.release
+    with pytest.raises(Refusal, match=r"cpu_pools\.batch\.max"):
+        release("pinned", force=True)
+    node.delete(job)
+    assert release("pinned", force=True).endswith("moved to pool batch")
+    node.update(pinned)
+    assert cpus(pinned) == pool_of(node) and len(cpus(pinned)) == 4
+
+
+def test_a_profile_without_a_match_does_not_open_a_pool_to_other_namespaces(tunable):
+    node = tunable(f"{BATCH}namespaces = ['etl']\n[profiles.jobs]\ncpu_pool = 'batch'")
+    profile = {"profile.bayplan": "jobs"}
+    assert "not open to namespace" in node.refusal("job", 1, "burstable", profile, "other")
+    assert cpus(node.run("job", 1, "burstable", profile, "etl")) == pool_of(node)
+
+
 @pytest.mark.parametrize("taker", ["pinned", "shared", "pool"])
 def test_surplus_is_given_up_only_as_far_as_it_is_needed(tunable, taker):
     node = tunable(f"{BATCH}[cpu_pools.other]\n")
@@ -144,6 +228,7 @@ def test_changing_and_removing_a_pool_needs_no_drain(tunable, version, shared_by
     assert (runs_on(job), runs_on(web), runs_on(pinned)) == ({4, 5, 6, 7}, {2, 3, *range(10, 16)}, own)
     assert reasons(node) == ["pool_size_wrong"] and "8-9 are pinned" in node.runtime.problems()[0]
     node.delete(pinned)
+    node.update(web)  # the CPUs are free when the pod is removed, and that event has no reply
     assert runs_on(job) == set(range(4, 10)) and not reasons(node)
 
     edit(node, f"{head}[cpu_pools.batch]\nmax = 2")
@@ -253,16 +338,18 @@ interrupts = false
 """
 
 
+def having(node, name, value):
+    folder = node.runtime.host.root / CPU
+    return {cpu for cpu in range(16) if (folder / f"cpu{cpu}/{name}").read_text().strip() == value}
+
+
 def test_a_pool_has_its_profiles_host_settings_while_it_has_members(tunable):
     node = tunable(QUIET)
     root, untouched = node.runtime.host.root, node.kernel.snapshot()
 
-    def having(name, value):
-        return {cpu for cpu in range(16) if (root / f"{CPU}/cpu{cpu}/{name}").read_text().strip() == value}
-
     def check(expected):
-        assert having("cpufreq/scaling_governor", "performance") == expected
-        assert having("power/pm_qos_resume_latency_us", "n/a") == expected
+        assert having(node, "cpufreq/scaling_governor", "performance") == expected
+        assert having(node, "power/pm_qos_resume_latency_us", "n/a") == expected
         for_interrupts = cpulist.parse((root / "proc/irq/24/smp_affinity_list").read_text().strip())
         assert set(cpulist.members(for_interrupts)) == set(range(16)) - expected
 
@@ -280,6 +367,19 @@ def test_a_pool_has_its_profiles_host_settings_while_it_has_members(tunable):
 def test_a_member_is_refused_if_its_pool_cannot_have_a_setting(tunable):
     node = tunable(QUIET.replace("performance", "ondemand"))
     assert "governor (pool batch) is not possible" in node.refusal("job", 1, "burstable", JOIN)
+
+
+def test_a_pool_that_gives_up_part_of_a_core_keeps_its_settings_on_the_others(tunable):
+    node = tunable(QUIET)
+    root = node.runtime.host.root
+    for cpu in range(16):
+        put(root, f"{CPU}/cpufreq/policy{cpu}/affected_cpus", f"{cpu & ~1} {cpu | 1}")
+    member(node, "job", 3)
+    node.run("web", 10.5, "burstable")
+    pool = pool_of(node)
+    assert having(node, "power/pm_qos_resume_latency_us", "n/a") == pool and len(pool) == 3
+    assert having(node, "cpufreq/scaling_governor", "performance") == {cpu for cpu in pool if cpu ^ 1 in pool}
+    assert "give the pool all CPUs of a clock" in node.runtime.problems()[0]
 
 
 def test_a_balloon_becomes_its_pool_and_its_memory_is_freed(tunable):

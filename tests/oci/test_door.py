@@ -290,6 +290,14 @@ def test_observe_mode_edits_no_spec_and_refuses_nothing(open_door, process):
     assert door.kernel.writes == []
 
 
+def test_a_pool_names_the_container_whose_chosen_cpus_keep_it_from_growing(open_door):
+    door = open_door()
+    door.create(*by_podman("everywhere", 0, cpus="0-15"))
+    door.host.configure("[cpu_pools.batch]")
+    code, message = door.try_create(*in_pod("job", 1, "burstable", {"cpu-pool.bayplan": "batch"}))
+    assert code and "2-15 are in the --cpuset-cpus of" in message and "everywhere" in message
+
+
 @pytest.mark.parametrize("relay_is_up", [True, False], ids=["NRI first", "bundles first"])
 def test_after_a_lost_checkpoint_a_pods_settings_come_from_nri(open_door, relay_is_up):
     door = open_door("[cpu_pools.batch]\nmin = 2")
