@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 
 from agent.placement.pools import Pools
 from agent.policy.request import Request
+from agent.policy.settings import RESERVED
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
@@ -39,7 +40,11 @@ def on_pod_cpus(pools: Pools, found: Sequence[Found], pool: Mask) -> set[str]:
     """
     by_cpuset: dict[Mask, list[Found]] = {}
     for container, request in found if pool & ~pools.reserved else ():
-        if container.running and container.cpus and not container.cpus & (pool | pools.reserved):
+        # Pod CPUs may have been reserved since. The containers of that pool run on all of it.
+        on_reserved = container.cpus & pools.reserved and (
+            request.wants == RESERVED or not pools.reserved & ~container.cpus
+        )
+        if container.running and container.cpus and not (container.cpus & pool or on_reserved):
             by_cpuset.setdefault(container.cpus, []).append((container, request))
     return {each.id for members in by_cpuset.values() if _are_pod_cpus(members) for each, _ in members}
 

@@ -135,7 +135,8 @@ class PoolOracle:
     # The size of a pool
 
     def _members(self, name):
-        return [each for each in self._now.workloads if is_member(each) and each.pod.manifest.pool == name]
+        named = (each for each in self._now.workloads if each.pod.manifest.pool == name)
+        return [each for each in named if is_member(_in_sandbox(each))]
 
     def _spare(self, without_pool=""):
         """The least that the shared pool has beyond what it must keep."""
@@ -223,6 +224,8 @@ class PoolOracle:
         manifest, configured = pod.manifest, now.configuration.pools.get(pod.manifest.pool)
         if not (pod.failures and configured) or "cpus" in manifest.settings:
             return
+        if manifest.pod_level and pod.before_resize:
+            return  # in a resize, nothing may show that its containers' requests are the pod's own
         others = [each for each in self._members(manifest.pool) if each.pod is not pod]
         asked = most_requested(others) + max(max(it.total[:2]) for it in pod.versions)
         if now.pools[manifest.pool] - self._before.pools[manifest.pool] and pod.ended:

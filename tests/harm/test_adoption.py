@@ -149,3 +149,12 @@ def test_a_sidecar_is_not_moved_onto_the_cpus_of_a_container_whose_resize_is_ref
     node.resize(pod(sidecar=guaranteed(500), app=guaranteed(1500)), SILENT)
     node.lose_checkpoint()
     assert node.pinned == {"sidecar": 0, "app": 2}
+
+
+def test_pod_cpus_are_adopted_although_they_have_been_reserved_since(on):
+    node = on()
+    node.add(pod(pod_level=total(1000), small=guaranteed(250), bare=BARE))
+    node.crash("bare")
+    node.configure(reserved=node["small"].cpus | {0, 1})
+    node.lose_checkpoint()
+    assert node.pinned == {"small": 1}
