@@ -99,8 +99,16 @@ def _spare(pools: Pools, ledger: Ledger, for_pool: str = "") -> int:
 
 
 def _claimed(pools: Pools, ledger: Ledger) -> Mask:
-    """The shared CPUs that are kept for the restart of a pinned container."""
-    return cpulist.union(ledger.claims.cpus.values()) & pools.ordinary & ~ledger.taken
+    """The shared CPUs that are kept for the restart of a pinned container.
+
+    If its pod has created another container since it stopped, it is taken for an init container that is done.
+    """
+    awaited = (
+        ledger.claims.cpus[key]
+        for key, claim in ledger.claims.rows.items()
+        if claim.name and not any(grant.since > claim.since for grant in ledger.grants.in_pod(claim.uid))
+    )
+    return cpulist.union(awaited) & pools.ordinary & ~ledger.taken
 
 
 def _grow(pools: Pools, ledger: Ledger, name: str) -> None:
@@ -126,7 +134,7 @@ def _add(pools: Pools, ledger: Ledger, name: str, among: Mask, *, size: int, spa
         free=among & _usable(pools, ledger, name) & ~ledger.taken & ~_chosen_by_users(ledger),
         count=size - len(order),
         room=most,
-        last=pools.pinned_last,
+        last=cpulist.union(ledger.claims.cpus.values()) | pools.pinned_last,
     )
     if most:
         spare = min(spare, max(most, size) - len(order))

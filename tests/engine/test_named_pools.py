@@ -150,6 +150,15 @@ def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(tu
     assert not reasons(node) and pool_of(node) & had
 
 
+def test_a_pool_does_not_wait_for_an_init_container_that_is_done(tunable):
+    node = tunable()
+    pod = node.run_pod("db")
+    node.stop(node.run(pod, 11, name="init"))
+    node.run(pod, 1)
+    edit(node, "[cpu_pools.batch]\nmin = 6")
+    assert len(pool_of(node)) == 6 and not reasons(node)
+
+
 def test_a_pool_takes_claimed_cpus_only_for_a_member_that_would_be_refused(tunable):
     node = tunable("[cpu_pools.batch]")
     pinned, *small = [node.run(f"p{place}", cpu) for place, cpu in enumerate((8, 1, 1, 1, 1))]

@@ -5,6 +5,7 @@ the kubelet has tried again, only what harms a container is checked, and no caus
 """
 
 import math
+from collections import defaultdict
 
 from tests.harm.kernel_files import CACHES, NODES
 from tests.harm.manifests import GUARANTEED
@@ -20,11 +21,14 @@ class PoolOracle:
         self._before = self._now = first
         self._was_in_doubt = self._is_in_doubt = False
         self._units = {}  # by container id, the unit that it was last seen on
+        self._ever_owned = defaultdict(frozenset)  # by pod
 
     def check(self, step, now):
         self._before, self._now, self._step = self._now, now, step
         self._was_in_doubt = self._is_in_doubt
         self._is_in_doubt = now.has_lost_reply or any(map(_is_resized_in_part, now.pods.values()))
+        for pod in now.pods.values():
+            self._ever_owned[pod.name] |= now.own_cpus(pod)
         for workload in now.workloads:
             if is_member(workload):
                 self._check_alone_in_pool(workload)
@@ -150,11 +154,15 @@ class PoolOracle:
         needed = max(math.ceil(most_requested(sharing) / 1000), now.configuration.min_shared)
         return len(now.shared - now.configuration.reserved) - needed
 
+    def _claimed(self):
+        """The shared CPUs that may be kept for a restart."""
+        return self._now.shared & frozenset().union(*(self._ever_owned[name] for name in self._now.pods))
+
     def _could_grow(self, name):
         now, configured = self._now, self._now.configuration.pools[name]
         return (
-            _free_for(now, configured)
-            and self._spare(name) > 0
+            _free_for(now, configured) - self._claimed()
+            and self._spare(name) > len(self._claimed())
             and not 0 < configured.max <= len(now.pools[name])
         )
 
@@ -200,7 +208,7 @@ class PoolOracle:
             configured != before.configuration.pools[name],
             lost <= fixed - configured.cpus,
             0 < configured.max < len(had),
-            self._spare() < len(lost) + 1,  # a core is not split without need
+            self._spare() - len(self._claimed()) < len(lost) + 1,  # a core is not split without need
             lost - now.shared and (has_layout or step.kind == "hotplug" or fixed & now.shared),
             step.accident and actor and actor.failures,  # the agent has made room for one that has failed
         )

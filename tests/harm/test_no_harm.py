@@ -99,7 +99,7 @@ def test_no_pod_is_worse_off_and_all_that_is_missing_is_listed():
         *(f"refused by {who}" for who in (relay.AGENT, relay.FALLBACK)),
         *("requests_do_not_fit", "needs_restart", "refusal_loop", "pinned_on_reserved", "memory_short"),
     }
-    assert not expected - reached.keys()
+    assert not sorted(expected - reached.keys())
 
 
 def test_the_same_holds_with_named_pools_and_locality():
@@ -119,7 +119,7 @@ def test_the_same_holds_with_named_pools_and_locality():
         *(f"member or local, {accident}" for accident in relay.ACCIDENTS),
         *("a pool grows", "a pool gives up CPUs", "a pool is removed under its members", "pool_size_wrong"),
     }
-    assert not expected - reached.keys()
+    assert not sorted(expected - reached.keys())
 
 
 @pytest.mark.parametrize("module", ORACLE)
