@@ -108,10 +108,10 @@ def test_the_same_holds_with_named_pools_and_locality():
         play(seed, reached, has_pools=True)
     of_both = (
         *(manifests.GUARANTEED, manifests.BURSTABLE, manifests.BEST_EFFORT),
-        *(manifests.RUNC, manifests.GVISOR, manifests.KATA, "pod-level", "beside pinned CPUs", "widened"),
+        *(manifests.RUNC, manifests.GVISOR, manifests.KATA, "pod-level", "widened"),
         *("resize", "crash", "hotplug", "configure_pool", "lose_checkpoint", "restart_agent"),
     )
-    of_local = "narrowed", "socket", "numa-node", "cache", "by annotation", "by default"
+    of_local = "narrowed", "socket", "numa-node", "cache", "by annotation", "by default", "beside pinned CPUs"
     of_members = "fixed", "following", f"refused by {relay.AGENT}"
     expected = {
         *(f"local, {trait}" for trait in (*of_both, *of_local)),
@@ -119,6 +119,8 @@ def test_the_same_holds_with_named_pools_and_locality():
         *(f"member or local, {accident}" for accident in relay.ACCIDENTS),
         *("a pool grows", "a pool gives up CPUs", "a pool is removed under its members", "pool_size_wrong"),
     }
+    if Campaign.full:  # this is rare, and test_pools.py has an example
+        expected.add("member, beside pinned CPUs")
     assert not expected - reached.keys()
 
 

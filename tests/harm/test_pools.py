@@ -138,3 +138,11 @@ def test_a_container_that_is_adopted_on_the_cpus_of_a_discarded_resize_gets_its_
     node.resize(pod(more=LOCAL, a=guaranteed(500), b=guaranteed(2000)), DISCARDED)
     node.lose_checkpoint()
     assert node["a"].cpus == node["b"].cpus
+
+
+def test_a_member_beside_a_pinned_container_is_not_taken_for_one_on_pod_cpus(on):
+    node = on()
+    node.set_pools(batch=Pool(min=4))
+    node.add(pod(more=PINNED_OR_MEMBER, a=guaranteed(1500), b=guaranteed(1500), own=guaranteed(1000)))
+    node.lose_checkpoint()
+    assert (node.pinned, node["a"].cpus) == ({"a": 0, "b": 0, "own": 1}, node.pools["batch"])
