@@ -266,13 +266,14 @@ def _as_text(cpusets: Mapping[str, Mask], slices: tuple[str, ...] = ()) -> str:
     return "/".join([*first, *slices]) + "".join(named)
 
 
-def _from_text(text: str) -> tuple[dict[str, str], list[str]]:
+@lru_cache(maxsize=8)  # one event compares the same few several times
+def _from_text(text: str) -> tuple[Mapping[str, str], Sequence[str]]:
     """The cpuset of each pool, and the parts of the slices' names."""
     head, *named = text.split(";")
     first = head.split("/")
-    return dict(zip((SHARED, RESERVED), first, strict=False)) | dict(
-        it.partition("=")[::2] for it in named
-    ), first[2:]
+    cpusets = dict(zip((SHARED, RESERVED), first, strict=False))
+    cpusets.update(each.partition("=")[::2] for each in named)
+    return cpusets, first[2:]
 
 
 def changed_pools(old: PoolCpusets, new: PoolCpusets, *, below_slices: bool) -> set[str]:
