@@ -261,9 +261,13 @@ def plan(
 
 def _as_text(cpusets: Mapping[str, Mask], slices: tuple[str, ...] = ()) -> str:
     """SHARED/RESERVED/SLICES, and ;KEY=CPUS for each named pool. It is stored, so the form has to stay."""
-    first = [f"{cpus:x}" for key, cpus in cpusets.items() if key in POOL_GROUPS]
-    named = (f";{key}={cpus:x}" for key, cpus in cpusets.items() if key not in POOL_GROUPS)
-    return "/".join([*first, *slices]) + "".join(named)
+    first, named = [], ""
+    for key, cpus in cpusets.items():
+        if key in POOL_GROUPS:
+            first.append(f"{cpus:x}")
+        else:
+            named += f";{key}={cpus:x}"
+    return "/".join((*first, *slices)) + named
 
 
 @lru_cache(maxsize=8)  # one event compares the same few several times
