@@ -249,7 +249,8 @@ class UpdateTracker:
         has_lost_pool = group.pool not in plan.cpusets
         if not (group.follows_pool and (group.pool in pools or (has_lost_pool and SHARED in pools))):
             return False
-        if not earlier or earlier.pool_cpusets != had or earlier.slices != plan.slices:
+        is_whole_pool = group.key in groups.POOL_GROUPS
+        if is_whole_pool or not earlier or earlier.pool_cpusets != had or earlier.slices != plan.slices:
             return True
         # A group that stays on some NUMA nodes or on a unit is not moved by a change elsewhere.
         return earlier.group(member).key != group.key or earlier.listed(member) != plan.listed(member)

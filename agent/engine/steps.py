@@ -80,7 +80,8 @@ class Steps:
 
     def settle(self) -> None:
         """In a transaction. A commit does this too, but an event that sends updates needs it before those."""
-        pending_updates.mark(self.ledger, lifecycle.settle(self.environment.pools, self.ledger))
+        if moved := lifecycle.settle(self.environment.pools, self.ledger):
+            pending_updates.mark(self.ledger, moved)
 
     def commit(self, *, may_refuse: bool = True) -> Changes:
         if self.ledger.has_changes:
