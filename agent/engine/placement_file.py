@@ -54,7 +54,7 @@ def _has_own(grant: Grant) -> bool:
 
 
 def _entries(info: PlacementInfo) -> list[tuple[str, str | list[str]]]:
-    return [(key, value) for key, value in info._asdict().items() if value is not None]
+    return [(key, value) for key, value in zip(info._fields, info, strict=True) if value is not None]
 
 
 def compose(plan: Plan, ledger: Ledger, grant: Grant) -> PlacementInfo:
@@ -66,9 +66,16 @@ def compose(plan: Plan, ledger: Ledger, grant: Grant) -> PlacementInfo:
     avoided = own_cpus.free_of_exec(plan.pools, ledger, grant)
     for_exec = render((cpus | grant.crio_shared_cpus) & ~avoided) if avoided else None
     request = grant.request
-    info = PlacementInfo(request.pool, render(own), render(shared), render(grant.placement.mems), devices)
-    locality = request.locality if request.is_local else None
-    return info._replace(exec_cpus=for_exec, cpu_pool=request.named_pool or None, locality=locality)
+    return PlacementInfo(
+        request.pool,
+        render(own),
+        render(shared),
+        render(grant.placement.mems),
+        devices,
+        exec_cpus=for_exec,
+        cpu_pool=request.named_pool or None,
+        locality=request.locality if request.is_local else None,
+    )
 
 
 def _for_tuning(pools: Pools, grant: Grant, info: PlacementInfo) -> dict[str, str]:

@@ -39,6 +39,8 @@ def located(
     # The search for NICs is slow, and a profile may give every container on the node a locality.
     if container.pod.netns and (is_placed or request.locality == settings.DEVICES):
         sites = device_sites.with_nics(sites, request, container.pod.netns, locator)
+    if not (sites or picks):
+        return request
     names = [site.name for site in sites] + [member.site.name for member in pooled]
     links = (
         Link(tuple(name for name in names if devices.is_allowed(name, link.between)), link.cost)

@@ -26,6 +26,8 @@ def of_container(
     request: Request, container: Container, pooled: Sequence[PoolDevice], lookup: Lookup, locator: Locator
 ) -> tuple[Site, ...]:
     """Without the NICs of its pod. `pooled` are the members of the pools that it picks from."""
+    if not (container.devices or container.hints or request.devices):
+        return ()
     # A container that is found running has in its spec what was picked for it.
     numbers = {member.device.number for member in pooled}
 
