@@ -85,7 +85,8 @@ def incomplete(pools: Mapping[str, CpuPool], profiles: Mapping[str, Settings]) -
     """What is wrong on any machine."""
     for name, given in profiles.items():
         if "cpu_pool" in given and given["cpu_pool"] not in pools:
-            yield ("profiles", name, "cpu_pool"), f"there is no such pool; add [{TABLE}.{given['cpu_pool']}]"
+            wanted = given["cpu_pool"]
+            yield ("profiles", name, "cpu_pool"), f"there is no pool {quoted(wanted)}; {_remedy(pools)}"
     earlier: dict[str, Mask] = {}
     for name, pool in pools.items():
         if not re.fullmatch(_NAME, name):
@@ -102,6 +103,11 @@ def incomplete(pools: Mapping[str, CpuPool], profiles: Mapping[str, Settings]) -
                 yield (TABLE, name, "cpus"), f"{overlap}; give each CPU to one pool"
         earlier[name] = pool.cpus
         yield from _wrong_host_settings(profiles, name)
+
+
+def _remedy(pools: Mapping[str, CpuPool]) -> str:
+    """For a name that none of them has."""
+    return f"use {values.listed(pools)}" if pools else f"add it to [{TABLE}]"
 
 
 def _wrong_host_settings(profiles: Mapping[str, Settings], pool: str) -> Iterator[Fault]:
@@ -158,8 +164,8 @@ def join(chosen: dict[str, Setting], pools: Mapping[str, CpuPool]) -> list[Unmet
         if pool.overrides(cpus):
             cpus = chosen["cpus"] = pool._replace(value=settings.SHARED)
     if pool.value not in pools:
-        remedy = f"use {values.listed(pools)}" if pools else f"add it to [{TABLE}]"
-        raise Refusal(f"{pool.origin} names pool {quoted(pool.value)}, which this node lacks; {remedy}")
+        lacks = f"names pool {quoted(pool.value)}, which this node lacks"
+        raise Refusal(f"{pool.origin} {lacks}; {_remedy(pools)}")
     if cpus.value == settings.SHARED:
         for name in [name for name, setting in chosen.items() if tuning.asks(name, setting.value)]:
             _check_host_setting(name, chosen.pop(name), pool.value, pools[pool.value].tuning)

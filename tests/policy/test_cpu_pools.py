@@ -49,7 +49,11 @@ def request(given, toml=POOLS, **about):
         ("[cpu_pools.a]\ncpus = '2'\nmax = 2", r"cpu_pools.a.max: the pool has fixed CPUs"),
         ("[cpu_pools.a]\ncpus = ''", r"cpu_pools.a.cpus: it is empty"),
         ("[cpu_pools.'../a']", r"cpu_pools.../a: name it with"),
-        ("[profiles.p]\ncpu_pool = 'a'", r"profiles.p.cpu_pool: there is no such pool"),
+        ("[profiles.p]\ncpu_pool = 'a'", r"profiles.p.cpu_pool: there is no pool 'a'; add it"),
+        (
+            "[cpu_pools.a]\n[profiles.p]\ncpu_pool = 'a.'",
+            r"profiles.p.cpu_pool: there is no pool 'a\.'; use a$",
+        ),
         (PROFILE + "locality = 'cache'", r"profiles.p: cpu_pool and locality cannot be combined"),
         (PROFILE + "cpus = 'reserved'", r"profiles.p: cpu_pool and cpus cannot be combined"),
         (PROFILE + "load_balancing = false", r"profiles.p.load_balancing: pool a cannot have that"),
