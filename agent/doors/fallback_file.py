@@ -10,7 +10,7 @@ from agent import adjustment, files
 from agent.engine.core import Engine
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
-from agent.placement import pod_level
+from agent.placement import named_pools, pod_level
 from agent.placement.groups import Plan
 from agent.policy import annotations, peer_keys, settings, tuning
 from agent.policy.config import Config, Profile
@@ -68,6 +68,10 @@ class FallbackWriter:
         }
         if rows := view.ledger.named_pools.rows:  # for an agent that has lost its checkpoint
             now["pools"] = {name: [str(cpu) for cpu in row.cpu_order] for name, row in rows.items()}
+            now["claims"] = {
+                key: [claim.sandbox, claim.pod_cgroup, *map(str, claim.cpu_order)]
+                for key, claim in named_pools.awaited_claims(view.ledger).items()
+            }
         self._write(paths.run_dir, now)
 
     def _write(self, folder: str, state: Mapping[str, object]) -> None:

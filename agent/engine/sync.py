@@ -1,5 +1,6 @@
 """Brings the ledger into line with containers that exist already. Everything here runs in a transaction."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 from agent.cgroups import quotas
@@ -20,7 +21,7 @@ from agent.hooks import fallback_io
 from agent.placement import adoption, hotplug, lifecycle, pod_level
 from agent.placement.held_cpus import Found
 from agent.placement.ledger import Ledger
-from agent.placement.records import CREATED, NRI, OCI, STARTED, Grant, container_key
+from agent.placement.records import CREATED, NRI, OCI, STARTED, Grant, RestartClaim, container_key
 from agent.policy import annotations, device_pools, profiles, settings, skipped
 from agent.policy.request import Request
 from agent.policy.rlimits import Limit
@@ -35,6 +36,7 @@ def synchronize_all(
 ) -> list[ContainerUpdate]:
     """NRI lists all that Kubernetes has, as they are now. Returns updates for those in the wrong place."""
     ledger, rows = steps.ledger, steps.ledger.grants.rows
+    _restore_claims(steps.environment, ledger, now)
     containers = _recognized(steps, containers)
     prune(ledger, pods, containers, now)
     _forget_moved(steps, containers, now)
@@ -65,6 +67,7 @@ def synchronize_all(
 def adopt_some(steps: Steps, containers: Sequence[Container], now: float) -> list[ContainerUpdate]:
     """The OCI door lists some containers, as they were created. Returns updates as `synchronize_all` does."""
     ledger, rows = steps.ledger, steps.ledger.grants.rows
+    _restore_claims(steps.environment, ledger, now)
     containers = _recognized(steps, containers)
     _forget_moved(steps, containers, now)
     for container in containers:
@@ -178,13 +181,25 @@ def _last_pools(environment: Environment) -> adoption.LastPools:
     if not rules:
         return adoption.UNKNOWN_POOLS
     try:
-        named = {
-            name: tuple(dict.fromkeys(cpu for text in texts for cpu in cpulist.members(cpulist.parse(text))))
-            for name, texts in rules.named_pools.items()
-        }
+        named = {name: _cpu_order(texts) for name, texts in rules.named_pools.items()}
         return adoption.LastPools(cpulist.parse(rules.shared_cpus), named)
     except ValueError:
         return adoption.UNKNOWN_POOLS
+
+
+def _cpu_order(texts: Sequence[str]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(cpu for text in texts for cpu in cpulist.members(cpulist.parse(text))))
+
+
+def _restore_claims(environment: Environment, ledger: Ledger, now: float) -> None:
+    """After a lost checkpoint. Else a pool that waits for CPUs would take those of a stopped container."""
+    if ledger.node_state.synchronized or ledger.named_pools.rows or not environment.pools.named:
+        return
+    rules = fallback_io.read_rules([environment.paths.run_dir], log=lambda _: None)
+    for key, texts in rules.claims.items() if rules else ():
+        with contextlib.suppress(ValueError):
+            (uid, name), (sandbox, pod_cgroup, *cpus) = key.rsplit("/", 1), texts
+            ledger.claims.put(key, RestartClaim(uid, name, sandbox, pod_cgroup, _cpu_order(cpus), now))
 
 
 def _pod_has_quota(environment: Environment, grant: Grant) -> bool:

@@ -38,6 +38,9 @@ class Rules:
         self.pinned_pods = _strings(content, "pinned_pods")  # the uids of those that have pod CPUs
         pools = _get(content, "pools", {})
         self.named_pools = {name: _strings(pools, name) for name in pools}  # their CPUs, oldest first
+        claims = _get(content, "claims", {})
+        # Those that keep a named pool from growing. By container key: sandbox, pod's cgroup, and each CPU.
+        self.claims = {key: _strings(claims, key) for key in claims}
         tuned = _get(content, "tuned", {})
         # For each tuned container's id, its cgroup.procs files.
         self.tuned = {container_id: _strings(tuned, container_id) for container_id in tuned}

@@ -11,7 +11,7 @@ from agent.placement import cores, cpu_requests, groups
 from agent.placement.cpu_requests import in_cpus, whole_cpus
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
-from agent.placement.records import Grant, NamedPool
+from agent.placement.records import Grant, NamedPool, RestartClaim
 from agent.policy import settings, tuning
 from agent.policy.values import listed
 from agent.problem import Problem, Reason
@@ -98,17 +98,26 @@ def _spare(pools: Pools, ledger: Ledger, for_pool: str = "") -> int:
     return (pools.ordinary & ~ledger.taken).bit_count() - max(needed, pools.min_shared)
 
 
-def _claimed(pools: Pools, ledger: Ledger) -> Mask:
-    """The shared CPUs that are kept for the restart of a pinned container.
+def awaited_claims(ledger: Ledger) -> dict[str, RestartClaim]:
+    """Those of the pinned containers that are likely to restart, which a pool leaves their CPUs.
 
     If its pod has created another container since it stopped, it is taken for an init container that is done.
     """
-    awaited = (
-        ledger.claims.cpus[key]
+    return {
+        key: claim
         for key, claim in ledger.claims.rows.items()
-        if claim.name and not any(grant.since > claim.since for grant in ledger.grants.in_pod(claim.uid))
+        if claim.name and claim.cpu_order
+        if not any(grant.since > claim.since for grant in ledger.grants.in_pod(claim.uid))
+    }
+
+
+def _claimed(pools: Pools, ledger: Ledger) -> Mask:
+    """The shared CPUs of those claims."""
+    return (
+        cpulist.union(claim.cpus for claim in awaited_claims(ledger).values())
+        & pools.ordinary
+        & ~ledger.taken
     )
-    return cpulist.union(awaited) & pools.ordinary & ~ledger.taken
 
 
 def _grow(pools: Pools, ledger: Ledger, name: str) -> None:

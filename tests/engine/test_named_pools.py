@@ -135,7 +135,10 @@ def test_a_restart_does_not_take_a_pool_beyond_max(tunable):
 
 
 @pytest.mark.parametrize("size", ["min = 6", "cpus = '2-3'"])
-def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(tunable, size):
+@pytest.mark.parametrize("loses_checkpoint", [False, True])
+def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(
+    tunable, size, loses_checkpoint
+):
     node = tunable()
     node.run("web", 1, "burstable")
     pinned = node.run("db", 11, annotations={"numa.bayplan": "none"})
@@ -143,6 +146,10 @@ def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(tu
     assert {2, 3} < had
     edit(node, f"[cpu_pools.batch]\n{size}")
     node.stop(pinned)
+    if loses_checkpoint:
+        node.runtime.lose_checkpoint()
+        node.synchronize()
+        assert not node.updated
     assert "kept for the restart of a pinned container" in node.runtime.problems()[0]
     pinned = restarted(node, pinned, 11)
     assert cpus(pinned) == had
