@@ -32,11 +32,15 @@ class Dispatcher:
         """The ledger is then out of date, so nothing may be repaired by it."""
         return bypass.is_on(self._paths.run_dir, self._paths.state_dir)
 
+    @property
+    def _awaits_nri(self) -> bool:
+        """A bundle lacks its pod's annotations and labels, so NRI's list goes first if that is on its way."""
+        return NRI not in self._engine.view.ledger.node_state.doors and self._discovery.nri_is_up
+
     def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
         """From a request's kind with its flags, and its body, to the reply's."""
         is_oci = flagged & protocol.KIND == protocol.OCI
-        # A bundle lacks its pod's annotations and labels, so NRI's list goes first if that is on its way.
-        if is_oci or NRI in self._engine.view.ledger.node_state.doors or not self._discovery.nri_is_up:
+        if is_oci or not self._awaits_nri:
             self._discovery.catch_up()
         if not is_oci and self._nri.needs_synchronize(flagged):
             return protocol.NEED_SYNC, b""
@@ -57,7 +61,8 @@ class Dispatcher:
 
     def catch_up(self) -> None:
         if not self.bypassed:
-            self._discovery.catch_up()
+            if not self._awaits_nri:
+                self._discovery.catch_up()
             self._engine.maintenance.follow_configuration()
             self.refresh_fallback_file()
 
@@ -68,7 +73,7 @@ class Dispatcher:
             self._discovery.sweep(everything=True)
         self._discovery.sweep_ended_pods()
         self._engine.operations.reconcile()
-        if self._discovery.in_use:
+        if self._discovery.in_use and not self._awaits_nri:
             self._discovery.look()
 
     def write_direct_updates(self) -> None:

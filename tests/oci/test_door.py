@@ -312,6 +312,9 @@ def test_after_a_lost_checkpoint_a_pods_settings_come_from_nri(open_door, relay_
         if relay_is_up:
             stack.callback(os.close, relay_control.mark_connected(door.host.run))
         door.agent.lose_checkpoint()
+        door.agent.handlers.catch_up()  # as for a command
+        door.agent.handlers.reconcile()
+        assert (job.id in door.grants) != relay_is_up, "its bundle counts only while NRI has no list"
         door.cluster.synchronize()
     assert (door.grants[job.id].request.named_pool, door.grants["box"].cpus) == ("batch", box)
     if relay_is_up:
