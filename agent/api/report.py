@@ -123,7 +123,7 @@ def container(view: View, grant: Grant) -> v1.Container:
         idle_cpus=render(grant.placement.idle_siblings),
         options=_options(request),
         cpu_pool=request.named_pool,
-        locality=request.locality if request.is_local else "",
+        locality=request.locality_in_effect,
         unit=render(grant.unit) if request.is_local else "",
         widened=grant.id in view.ledger.grants.widened,
     )

@@ -76,7 +76,7 @@ def _shown(request: Request) -> dict[str, str]:
         shown |= settings.shown(request)
         shown["plugins"] = str(request.plugins) if request.plugins else ""
     shown |= settings.shown(request.tuned)
-    shown |= {"cpu_pool": request.named_pool, "locality": request.locality if request.is_local else ""}
+    shown |= {"cpu_pool": request.named_pool, "locality": request.locality_in_effect}
     public = _public(shown)
     public |= {f"rlimit {kind}": str(limit) for kind, limit in request.rlimits.items()}
     public["devices"] = ",".join(sorted(device.path for device in request.devices))

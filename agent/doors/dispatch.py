@@ -51,8 +51,7 @@ class Dispatcher:
 
     def ask_for_containers(self) -> bool:
         """Has the relay resynchronize, if it is connected and its containers are not known."""
-        known = NRI in self._engine.view.ledger.node_state.doors
-        if known or self.bypassed or not self._discovery.nri_is_up:
+        if self.bypassed or not self._awaits_nri:
             return False
         return relay_control.wake(self._paths.run_dir, relay_control.SYNCHRONIZE)
 

@@ -74,7 +74,7 @@ def compose(plan: Plan, ledger: Ledger, grant: Grant) -> PlacementInfo:
         devices,
         exec_cpus=for_exec,
         cpu_pool=request.named_pool or None,
-        locality=request.locality if request.is_local else None,
+        locality=request.locality_in_effect or None,
     )
 
 

@@ -150,6 +150,11 @@ class Request(NamedTuple):
         return self.locality != MACHINE and self.pool == SHARED and not self.pod_scoped
 
     @property
+    def locality_in_effect(self) -> str:
+        """Empty unless it is a local container."""
+        return self.locality if self.is_local else ""
+
+    @property
     def tuned(self) -> Tuning:
         return self.tuning if self.pinned and not self.is_sidecar else NONE
 
