@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testnode import host
-from testnode.credentials import API_IN_GUEST
+from testnode.credentials import API_IN_GUEST, SERVICES
 from testnode.flavours import Flavour
 from testnode.image import Parts
 
@@ -53,8 +53,11 @@ def api_server(parts: Parts, ports: Ports) -> list[str]:
         f"--secure-port={ports.api}",
         f"--advertise-address={API_IN_GUEST}",
         "--endpoint-reconciler-type=none",
-        "--service-cluster-ip-range=10.96.0.0/24",
+        f"--service-cluster-ip-range={SERVICES}",
         "--anonymous-auth=false",
+        "--authorization-mode=Node,RBAC",
+        "--enable-admission-plugins=NodeRestriction",
+        "--allow-privileged",
         f"--tls-cert-file={certificate}",
         f"--tls-private-key-file={key}",
         f"--client-ca-file={certificate}",
@@ -66,7 +69,7 @@ def api_server(parts: Parts, ports: Ports) -> list[str]:
         "--service-account-issuer=testnode",
         f"--service-account-key-file={certificate}",
         f"--service-account-signing-key-file={key}",
-        # Both rely on a controller manager, and there is none.
+        # Both rely on a controller manager, and only some tests run one.
         "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         "--enable-priority-and-fairness=false",
     ]
@@ -130,7 +133,7 @@ def qemu(parts: Parts, ports: Ports, flavour: Flavour) -> list[str]:
         "user,id=net,restrict=on,ipv6=off",
         f"hostfwd=tcp:127.0.0.1:{ports.ssh}-:22",
         f"hostfwd=tcp:127.0.0.1:{ports.kubelet}-:{ports.kubelet}",
-        f"guestfwd=tcp:{API_IN_GUEST}:6443-cmd:{_option(to_api)}",
+        f"guestfwd=tcp:{API_IN_GUEST}:443-cmd:{_option(to_api)}",
     ]
     arguments = f"{KERNEL_ARGUMENTS} {flavour.kernel_arguments} systemd.setenv=KUBELET_PORT={ports.kubelet}"
     return [

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from testnode.host import run
 
-API_IN_GUEST = "10.0.2.100"
+# Pods find the API server at the first address for services, so there the guest needs no kube-proxy.
+SERVICES, API_IN_GUEST = "10.0.2.96/28", "10.0.2.97"
 
 
 def generate(folder: Path) -> None:

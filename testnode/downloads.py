@@ -35,8 +35,22 @@ DPKG_OPTIONS = [
     "force-unsafe-io",
     *(f"path-exclude=/usr/share/{each}/*" for each in ("doc", "locale", "man")),
 ]
-CONDA_PACKAGES = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "etcd>=3.4"]
-CONDA_PROGRAMS = ["etcd", "kube-apiserver", "kubectl", "kubelet"]
+CONDA_PACKAGES = [
+    "etcd>=3.4",
+    "kubernetes-client=1.34",
+    "kubernetes-helm=4",
+    "kubernetes-node=1.34",
+    "kubernetes-server=1.34",
+]
+CONDA_PROGRAMS = [
+    "etcd",
+    "helm",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubectl",
+    "kubelet",
+]
 # Pure Python, but published only as source. pip downloads nothing but wheels for another Python version.
 WITHOUT_WHEEL = ("argparse-manpage",)
 RATTLER_SCRIPT = """

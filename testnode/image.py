@@ -131,7 +131,7 @@ def _add_credentials(folder: Path, root: Path) -> None:
     target.mkdir()
     for name in ("tls.crt", "tls.key"):
         shutil.copy(folder / name, target)
-    server = f"https://{credentials.API_IN_GUEST}:6443"
+    server = f"https://{credentials.API_IN_GUEST}:443"
     (target / "kubelet.conf").write_text(credentials.kubeconfig(server, Path("/etc/kubernetes")))
 
 

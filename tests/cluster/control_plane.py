@@ -22,22 +22,19 @@ PODS = "/api/v1/namespaces/default/pods"
 
 class ControlPlane:
     def __init__(self, folder: Path):
-        self.folder, self._ports = folder, _free_ports()
-        self._parts = Parts(folder, folder, downloads.kubernetes(), folder, folder)
+        self.folder, self.ports = folder, _free_ports()
+        self.parts = Parts(folder, folder, downloads.kubernetes(), folder, folder)
         self._processes = {}
-        self.server = f"https://127.0.0.1:{self._ports.api}"
+        self.server = f"https://127.0.0.1:{self.ports.api}"
         credentials.certify(folder)
         (folder / "admin").write_text(credentials.kubeconfig(self.server, folder))
         (folder / "tokens").write_text("".join(f"{token},{user}\n" for token, user in USERS.items()))
-        self.api = Api(self._ports.api, folder)
+        self.api = Api(self.ports.api, folder)
 
     def start(self):
         if "etcd" not in self._processes:
-            self._spawn("etcd", commands.etcd(self._parts, self._ports))
-        strict = ["--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction"]
-        self._spawn(
-            "api", [*commands.api_server(self._parts, self._ports), *strict, "--token-auth-file=tokens"]
-        )
+            self._spawn("etcd", commands.etcd(self.parts, self.ports))
+        self._spawn("api", [*commands.api_server(self.parts, self.ports), "--token-auth-file=tokens"])
 
         def ready():
             for name, process in self._processes.items():
@@ -59,7 +56,7 @@ class ControlPlane:
 
     def apply(self, path):
         options = [f"--kubeconfig={self.folder / 'admin'}", f"--cache-dir={self.folder / 'cache'}"]
-        host.run(self._parts.kubernetes / "kubectl", *options, "apply", "--validate=false", "-f", path)
+        host.run(self.parts.kubernetes / "kubectl", *options, "apply", "--validate=false", "-f", path)
 
     def kubeconfig(self, token):
         config = json.loads(credentials.kubeconfig(self.server, self.folder))
