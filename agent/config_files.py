@@ -129,7 +129,7 @@ class Source:
         except SetupError as error:
             if (saved := last_good(main)) is None:
                 raise
-            self._config = config.parse(saved)
+            self._texts, self._config = saved, config.parse(saved)
             self._set_problem(error)
         # Sockets and state are open by now, so a change of paths waits for a restart.
         run_dir, state_dir = files.installed(self._config.paths.run_dir, self._config.paths.state_dir)
@@ -144,7 +144,7 @@ class Source:
 
     @property
     def texts(self) -> Mapping[str, str]:
-        """Of the files that this process has last taken up, by name."""
+        """Of the files in force, by name."""
         return self._texts
 
     def current(self) -> Config:

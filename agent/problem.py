@@ -91,9 +91,12 @@ class Problem(NamedTuple):
         return namespace, pod, name
 
     @property
+    def text(self) -> str:
+        return f"{self.message}; {self.remedy}" if self.remedy else self.message
+
+    @property
     def sentence(self) -> str:
-        text = f"{self.message}; {self.remedy}" if self.remedy else self.message
-        return f"{self.container}: {text}" if self.container else text
+        return f"{self.container}: {self.text}" if self.container else self.text
 
 
 _RELAY_DOWN = frozenset({Reason.RELAY_STOPPED, Reason.RELAY_DISCONNECTED})

@@ -10,9 +10,7 @@ from agent.errors import SetupError
 
 def declare(parser: ArgumentParser) -> None:
     parser.add_argument("--kubeconfig", metavar="FILE", help="default: cluster.kubeconfig")
-    parser.add_argument(
-        "--withdraw", action="store_true", help="remove the topology object, the condition and the taint"
-    )
+    parser.add_argument("--withdraw", action="store_true", help="remove what this node has published")
 
 
 def run(arguments: Namespace) -> None:

@@ -6,9 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from agent.errors import counted
-from agent.gen.rpc.bayplan.cluster.v1 import Inventory
-from agent.problem import Problem
-from agent.text import printable
+from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Problem
 
 CONDITION = "BayplanReady"
 TAINT = {"key": "not-ready.bayplan", "effect": "NoSchedule"}
@@ -27,17 +25,20 @@ class Health(NamedTuple):
 BYPASSED = Health(False, "Bypassed", "bypass is on, so containers start unchanged; run `bayplan bypass off`")
 
 
+def by_reason(problems: Sequence[Problem]) -> str:
+    counts = Counter(each.reason for each in problems)
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
+
+
+def first_sentences(problems: Sequence[Problem]) -> list[str]:
+    first = problems[:_MOST_SENTENCES]
+    sentences = (f"{each.label}: {each.text}" if each.label else each.text for each in first)
+    return [each[:_MAX_MESSAGE_LENGTH] for each in sentences]
+
+
 def summary(problems: Sequence[Problem]) -> str:
-    """The list, cut to what a condition can hold. Empty if there is no problem."""
-    if not problems:
-        return ""
-    reasons = ", ".join(
-        f"{count} {reason}" for reason, count in Counter(each.reason for each in problems).items()
-    )
-    sentences = ". ".join(printable(each.sentence) for each in problems[:_MOST_SENTENCES])
-    return f"{counted(len(problems), 'problem')} in `bayplan status` ({reasons}): {sentences}"[
-        :_MAX_MESSAGE_LENGTH
-    ]
+    sentences = ". ".join(first_sentences(problems))
+    return f"{counted(len(problems), 'problem')} in `bayplan status` ({by_reason(problems)}): {sentences}"
 
 
 def assess(inventory: Inventory, uses_nri: bool) -> Health:
@@ -46,7 +47,8 @@ def assess(inventory: Inventory, uses_nri: bool) -> Health:
     if not inventory.problems:
         return health
     reason = "Degraded" if health.reason == "Ready" else health.reason
-    return Health(health.ready, reason, f"{health.message}. {inventory.problems}"[:_MAX_MESSAGE_LENGTH])
+    message = f"{health.message}. {summary(inventory.problems)}"
+    return Health(health.ready, reason, message[:_MAX_MESSAGE_LENGTH])
 
 
 def _of_the_services(inventory: Inventory, uses_nri: bool) -> Health:

@@ -1,8 +1,9 @@
 """Serves the agent's state in the form that the publisher and the PodResources socket need."""
 
+import os
+import re
 from collections.abc import Callable
 
-from agent.cluster import health
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
 from agent.gen.rpc.bayplan.cluster import v1
@@ -14,8 +15,12 @@ from agent.placement.records import STARTED, Grant
 from agent.policy import settings
 from agent.policy.config import Config
 from agent.policy.request import Request
+from agent.problem import Problem
+from agent.text import printable
 from agent.topology.cpulist import render
 from agent.topology.machine import Node
+
+_REVISION = re.compile(r"# revision (\S{1,64})[ \t]*$", re.MULTILINE)
 
 
 class Service(v1.ClusterBase):
@@ -32,15 +37,25 @@ class Service(v1.ClusterBase):
         for row in found.refusals:  # the publisher compares them with its own wall clock
             row.last, row.crowded_since = map(view.clock.wall_time, (row.last, row.crowded_since))
         found.relay_connected = relay_control.is_connected(view.paths.run_dir)
-        found.unhealthy_plugins = [problem.sentence for problem in view.unhealthy_plugins()]
+        found.unhealthy_plugins = [each.sentence for each in view.unhealthy_plugins()]
         if message.with_problems:
-            found.problems = health.summary(view.problems())
+            found.problems = [problem(each) for each in view.problems()]
+        found.configuration = [_file_name(path, text) for path, text in view.configuration_texts.items()]
         return found
 
     async def report_run(self, message: v1.Run) -> v1.RunReported:
         self._maintenance.note_publisher_run(message.failure)
         self._view.problems()  # so that a change is saved, and reaches the cluster
         return v1.RunReported()
+
+
+def problem(found: Problem) -> v1.Problem:
+    return v1.Problem(found.reason, printable(found.container), printable(found.text))
+
+
+def _file_name(path: str, text: str) -> str:
+    name, revision = os.path.basename(path), _REVISION.match(text)
+    return printable(f"{name} ({revision[1]})" if revision else name)
 
 
 def take(config: Config, pools: Pools, ledger: Ledger) -> v1.Inventory:

@@ -1,6 +1,8 @@
 """The API server, reached as the configured kubeconfig says and in no other way."""
 
+import contextlib
 import ssl
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -20,9 +22,27 @@ _WRONG_FILE = ConfigError, httpx2.InvalidURL, OSError, ValueError, LookupError, 
 class ApiError(SetupError):
     """The server has answered, with an error."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, name: str = "") -> None:
+        """`name` is of the object that the answer is about."""
         super().__init__(message)
         self.status = status
+        # The server names no object if it does not know the whole kind.
+        self.lacks_object = status == HTTPStatus.NOT_FOUND and bool(name)
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
+
+
+def owner(node: Any) -> dict[str, str]:
+    """For an object that goes when its node does."""
+    metadata = node["metadata"]
+    return {"apiVersion": "v1", "kind": "Node", "name": metadata["name"], "uid": metadata["uid"]}
 
 
 def certified_node(kubeconfig: str) -> str:
@@ -76,10 +96,10 @@ class Api:
             answer = None
         if response.is_success and isinstance(answer, dict):
             return answer
-        message = answer.get("message") if isinstance(answer, dict) else response.text[:200].strip()
+        if not isinstance(answer, dict):
+            answer = {"message": response.text[:200].strip()}
         remedy = ""
         if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             remedy = "; check the credentials and the roles in deploy/"
-        raise ApiError(
-            response.status_code, f"{method} {path} gave {response.status_code}: {message}{remedy}"
-        )
+        message = f"{method} {path} gave {response.status_code}: {answer.get('message')}{remedy}"
+        raise ApiError(response.status_code, message, (answer.get("details") or {}).get("name", ""))

@@ -1,7 +1,5 @@
 """This node's objects on the API server. Each method writes only what differs."""
 
-import contextlib
-from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -16,22 +14,13 @@ _OUR_LABELS = {"app.kubernetes.io/managed-by": "bayplan"}
 _ATTEMPTS = 3
 
 
-@contextlib.contextmanager
-def _ignoring(*statuses: int) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status not in statuses:
-            raise
-
-
 class Objects:
     def __init__(self, api: Api, name: str) -> None:
-        self._call, self._name = api.call, name
+        self.api, self._call, self._name = api, api.call, name
         self._node, self._topology = f"/api/v1/nodes/{name}", f"{_TOPOLOGIES}/{name}"
 
     def node(self) -> Any:
-        with _ignoring(HTTPStatus.NOT_FOUND):
+        with kube.ignoring(HTTPStatus.NOT_FOUND):
             return self._call("GET", self._node)
         raise SetupError(f"the cluster has no node {self._name}; set cluster.node_name")
 
@@ -64,17 +53,17 @@ class Objects:
 
     def set_topology(self, node: Any, content: dict[str, Any]) -> None:
         old: dict[str, Any] = {}
-        with _ignoring(HTTPStatus.NOT_FOUND):
+        with kube.ignoring(HTTPStatus.NOT_FOUND):
             old = self._call("GET", self._topology)
         metadata = old.get("metadata", {"name": self._name})
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": node["metadata"]["uid"]}
-        metadata = metadata | {"labels": metadata.get("labels", {}) | _OUR_LABELS, "ownerReferences": [owner]}
+        labels = metadata.get("labels", {}) | _OUR_LABELS
+        metadata = metadata | {"labels": labels, "ownerReferences": [kube.owner(node)]}
         new = {"apiVersion": _VERSION, "kind": "NodeResourceTopology", "metadata": metadata, **content}
         if old:
             if new != old:
                 self._call("PUT", self._topology, new)
             return
-        with _ignoring(HTTPStatus.NOT_FOUND):
+        with kube.ignoring(HTTPStatus.NOT_FOUND):
             self._call("POST", _TOPOLOGIES, new)
             return
         raise SetupError(
@@ -84,7 +73,7 @@ class Objects:
 
     def drop_topology(self) -> None:
         """The scheduler would go on using an outdated object. Another exporter's object stays."""
-        with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+        with kube.ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
             if _OUR_LABELS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
                 self._call("DELETE", self._topology)
 
@@ -96,7 +85,7 @@ class Objects:
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         }
-        with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+        with kube.ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             self._call("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", eviction)
             return True
         return False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import anyio
 
-from agent.cluster import client, health, kube, pods, topology, trigger
+from agent.cluster import client, health, kube, node_object, pods, topology, trigger
 from agent.cluster.health import Health
 from agent.cluster.kube import ApiError
 from agent.cluster.objects import Objects
@@ -60,6 +60,8 @@ class Publisher:
             self._objects.drop_condition()
         with self._step():
             self._objects.drop_topology()
+        with self._step():
+            node_object.drop(self._objects.api, node)
         self._raise_failures()
 
     def _round(self) -> bool:
@@ -86,6 +88,8 @@ class Publisher:
                 objects.set_condition(condition)
                 if old.get("reason") != state.health.reason:
                     self._say(f"{health.CONDITION} is {state.health.ready}: {state.health.message}")
+        with self._step():
+            node_object.update(objects.api, node, node_object.status_of(inventory, state.health))
         if observing or not cluster.topology:
             with self._step():
                 objects.drop_topology()

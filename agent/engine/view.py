@@ -1,6 +1,6 @@
 """What the rest of the agent may ask the engine. Nothing here changes a decision or the host."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from agent.cgroups.tree import Tree
 from agent.engine import pending_updates, placement_file, problem_list, service_problems, tuning_problems
@@ -36,6 +36,11 @@ class View:
     @property
     def config(self) -> Config:
         return self._environment.config
+
+    @property
+    def configuration_texts(self) -> Mapping[str, str]:
+        """Of the files in force, by path."""
+        return self._environment.source.texts
 
     @property
     def pools(self) -> Pools:

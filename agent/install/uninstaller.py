@@ -81,7 +81,7 @@ def uninstall(config: str, say: Say, *, purge: bool = False, dry_run: bool = Fal
         return
     _execute(plan, paths)
     if failure := _withdraw(installed.config or config):
-        say(f"The cluster may still have this node's taint, condition and topology object: {failure}")
+        say(f"The cluster may still have what this node has published: {failure}")
     for folder in purged:
         shutil.rmtree(folder)
     edits.remove_if_empty(map(Path, installed.folders))

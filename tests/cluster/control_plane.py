@@ -17,6 +17,7 @@ USERS = {  # by token
     "nobody": "nobody,3,nobodies",
 }
 TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
+NODE_OBJECTS = "/apis/cluster.bayplan/v1alpha1/bayplannodes"
 PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -68,6 +69,7 @@ class ControlPlane:
         self.api.request("DELETE", f"{PODS}?gracePeriodSeconds=0")
         self.api.request("DELETE", "/api/v1/nodes")
         self.api.request("DELETE", TOPOLOGIES)
+        self.api.request("DELETE", NODE_OBJECTS)
         for name in NODE, OTHER:
             node = {
                 "metadata": {"name": name},

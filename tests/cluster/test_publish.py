@@ -4,13 +4,11 @@ import os
 import signal
 import subprocess
 import time
-from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
-from agent.cli import publish as command
 from agent.cluster import client, kube, publisher
 from agent.cluster.objects import Objects
 from agent.cluster.pods import ApiPod
@@ -18,60 +16,14 @@ from agent.cluster.topology import fingerprint
 from agent.errors import SetupError
 from agent.hooks import bypass
 from agent.install import uninstaller
-from testnode import host as machine
 from testnode.wait import until
-from tests.cluster.control_plane import NODE, OTHER, PODS, TOPOLOGIES, ControlPlane, amounts, attributes
+from tests.cluster.control_plane import NODE, OTHER, PODS, TOPOLOGIES, amounts, attributes
+from tests.cluster.publishing import sandbox
 from tests.fakes.cluster import cpus, mems
 from tests.fakes.served import BAYPLAN
 
 FINGERPRINT = "nodeTopologyPodsFingerprint"
 THEIRS, OURS = "theirs:NoSchedule", "not-ready.bayplan:NoSchedule"
-
-
-@pytest.fixture(scope="module")
-def running_control_plane(tmp_path_factory):
-    if (reason := machine.unsupported()) and os.environ.get("CI") != "true":
-        pytest.skip(reason)
-    machine.install_packages()
-    control_plane = ControlPlane(tmp_path_factory.mktemp("control_plane"))
-    try:
-        control_plane.start()
-        control_plane.apply(machine.CHECKOUT / "deploy")
-        until(lambda: control_plane.api.find(TOPOLOGIES), "the definition to be served", 120, 0.1)
-        yield control_plane
-    finally:
-        control_plane.stop()
-
-
-@pytest.fixture
-def control_plane(running_control_plane, monkeypatch):
-    monkeypatch.setattr(publisher, "PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(publisher, "_KUBELET_WAIT_SECONDS", 0)  # there is no kubelet to wait for
-    running_control_plane.reset()
-    return running_control_plane
-
-
-@pytest.fixture
-def configure(control_plane, host):
-    def configure(text="", token="own"):
-        host.configure(
-            f'[cluster]\nkubeconfig = "{control_plane.kubeconfig(token)}"\nnode_name = "{NODE}"\n{text}'
-        )
-
-    configure()
-    return configure
-
-
-@pytest.fixture
-def publish(host, configure):
-    return lambda: command.run(Namespace(config=str(host.config), withdraw=False, kubeconfig=None))
-
-
-def sandbox(served, control_plane, name, annotations=None, **options):
-    """A pod that the runtime and the API server know by one uid."""
-    pod = served.run_pod(name, annotations=annotations, quietly=True)
-    pod.uid = control_plane.add_pod(name, **options)
-    return pod
 
 
 @pytest.mark.parametrize("identity", ["own", "kubelet"])

@@ -1,4 +1,4 @@
-# What `bayplan publish` needs for the topology object and the node condition, under either identity:
+# What `bayplan publish` needs for a node's objects and its condition, under either identity:
 #   the kubelet's   user system:node:NAME in group system:nodes
 #   its own         user bayplan:node:NAME in group bayplan:nodes
 # The policies come first, and keep each node to its own objects. They need Kubernetes 1.30.
@@ -27,6 +27,32 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: bayplan-own-topology}
 spec: {policyName: bayplan-own-topology, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: bayplan-own-node-object}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [cluster.bayplan]
+        apiVersions: ["*"]
+        resources: [bayplannodes]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: from-a-node
+      expression: request.userInfo.groups.exists(group, group in ['system:nodes', 'bayplan:nodes'])
+  variables:
+    - name: node
+      expression: "(object == null ? oldObject : object).metadata.name"
+  validations:
+    - expression: request.userInfo.username in ['system:node:' + variables.node, 'bayplan:node:' + variables.node]
+      message: a node may write only the BayplanNode of its own name
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: bayplan-own-node-object}
+spec: {policyName: bayplan-own-node-object, validationActions: [Deny]}
 ---
 # The kubelet's identity needs no such policy: the NodeRestriction admission plugin confines it.
 apiVersion: admissionregistration.k8s.io/v1
@@ -75,6 +101,20 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: bayplan-topology}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-topology}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "bayplan:nodes"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: bayplan-node-object}
+rules:
+  - {apiGroups: [cluster.bayplan], resources: [bayplannodes], verbs: [get, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: bayplan-node-object}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-node-object}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "bayplan:nodes"}

@@ -13,6 +13,7 @@ __all__ = (
     "Holding",
     "Inventory",
     "Memory",
+    "Problem",
     "Refusal",
     "Run",
     "RunReported",
@@ -180,12 +181,14 @@ class Inventory(betterproto2.Message):
     the uids of those with a running container
     """
 
-    problems: "str" = betterproto2.field(16, betterproto2.TYPE_STRING)
-    """
-    a summary of the list; empty if that is
-    """
-
     cpu_pools: "list[CpuPool]" = betterproto2.field(17, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    problems: "list[Problem]" = betterproto2.field(18, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    configuration: "list[str]" = betterproto2.field(19, betterproto2.TYPE_STRING, repeated=True)
+    """
+    the files in force, each as NAME or "NAME (REVISION)"
+    """
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "Inventory", Inventory)
@@ -210,6 +213,24 @@ class Memory(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "Memory", Memory)
+
+
+@dataclass(eq=False, repr=False)
+class Problem(betterproto2.Message):
+    reason: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    label: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+    """
+    NAMESPACE/POD/NAME, or NAMESPACE/POD for a whole pod; empty for the node
+    """
+
+    text: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    the message and the remedy
+    """
+
+
+default_message_pool.register_message("bayplan.cluster.v1", "Problem", Problem)
 
 
 @dataclass(eq=False, repr=False)

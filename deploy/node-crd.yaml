@@ -1,0 +1,1 @@
+chart/files/node-crd.yaml
