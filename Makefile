@@ -42,11 +42,11 @@ install:
 		$(PREFIX)/bin/pip install --quiet .
 	$(PREFIX)/bin/bayplan install
 
-# The .deb is for this machine's architecture and for the minor version of $(PYTHON).
+# ARCH=arm64 or ARCH=amd64 builds for another architecture than this machine's.
 dist deb: .venv/ready
 	rm -rf dist
 	$(BIN)/python -m build --outdir dist
-	$(BIN)/python deb/build.py dist/*.whl dist
+	$(BIN)/python -m packages dist/*.whl dist $(if $(ARCH),--architecture $(ARCH)) $(if $(filter deb,$@),--format deb)
 
 proto: .venv/ready
 	rm -rf agent/gen && mkdir -p agent/gen/rpc && touch agent/gen/__init__.py

@@ -1,5 +1,6 @@
 """Getting bayplan into the guest, from the working tree or from an earlier release."""
 
+import functools
 import io
 import os
 import re
@@ -10,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from testnode import cache, downloads, host
-from testnode.flavours import System
+from testnode.flavours import TRIXIE, System
 from testnode.image import VENVS, Parts
 from testnode.ssh import Ssh
 
@@ -50,8 +51,8 @@ def _build_wheel(wheels: Path, tree: Path, folder: Path) -> None:
     host.run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", folder, tree)
 
 
-def _build_packages(debian: Path, wheels: Path, tree: Path, folder: Path) -> None:
-    """Put the tree's wheel and .deb in the folder. A chroot of the guest's system runs at full speed."""
+def _build_release(debian: Path, wheels: Path, tree: Path, folder: Path) -> None:
+    """Put a release's wheel and .deb in the folder. A chroot of the guest's system runs at full speed."""
     with tempfile.TemporaryDirectory(dir=cache.directory()) as scratch:
         root = Path(scratch, "root")
         host.run("cp", "-al", debian, root)  # nothing below writes to a file that exists
@@ -66,15 +67,42 @@ def _build_packages(debian: Path, wheels: Path, tree: Path, folder: Path) -> Non
         shutil.copytree(inside / "dist", folder, dirs_exist_ok=True)
 
 
-def build_deb(parts: Parts, version: str | None = None) -> bytes:
-    """The working tree, with its own version or with this one."""
+def package_base() -> Path:
+    """The interpreter and the dependencies of the packages."""
+    sources = ("base", "conda", "elf", "image", "target", "tools")
+    recipe = [
+        downloads.requirements(),
+        *((host.CHECKOUT / f"packages/{it}.py").read_text() for it in sources),
+    ]
+
+    def fill(folder: Path) -> None:
+        host.run(sys.executable, "-m", "packages.base", folder, cwd=host.CHECKOUT)
+
+    return cache.cached("package-base", recipe, fill)
+
+
+@functools.cache
+def _packages_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="bayplan-packages-")
+
+
+def build_package(kind: str, version: str | None = None) -> Path:
+    """The working tree, with its own version or with this one. The file lasts as long as this process."""
+    folder = tempfile.mkdtemp(dir=_packages_folder().name)
     with tempfile.TemporaryDirectory() as scratch:
-        tree, built = _copy_working_tree(Path(scratch, "tree")), Path(scratch, "built")
+        tree = _copy_working_tree(Path(scratch, "tree"))
         if version:
             project = tree / "pyproject.toml"
             project.write_text(re.sub(r'(?m)^version = ".*"', f'version = "{version}"', project.read_text()))
-        _build_packages(parts.debian, parts.wheels, tree, built)
-        return next(built.glob("*.deb")).read_bytes()
+        _build_wheel(downloads.wheels(TRIXIE), tree, tree / "dist")
+        options = "--quick", "--format", kind, "--base", package_base()
+        command = sys.executable, "-m", "packages", *tree.glob("dist/*.whl"), folder, *options
+        return Path(host.run(*command, cwd=tree).strip())
+
+
+def build_image(version: str | None = None) -> Path:
+    """The archive of `localhost/bayplan:VERSION`."""
+    return build_package("image", version)
 
 
 def build_release(system: System, parts: Parts, version: str) -> Path:
@@ -89,7 +117,7 @@ def build_release(system: System, parts: Parts, version: str) -> Path:
             except host.NodeError as error:
                 raise host.NodeError(f"{error}{version} needs a clone with the whole history") from None
             host.run("tar", "-xf", archive, "--no-same-owner", "-C", scratch)
-            _build_packages(parts.debian, downloads.wheels(system, tree), tree, folder)
+            _build_release(parts.debian, downloads.wheels(system, tree), tree, folder)
 
     return cache.cached(f"release-{version}-{system.suite}", (commit, parts.debian.parent.name), fill)
 

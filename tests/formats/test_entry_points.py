@@ -34,7 +34,12 @@ def is_runnable(module):
 
 
 def test_the_programs_of_units_and_package_scripts_exist():
-    files = [file for folder in ("systemd", "deb") for file in (ROOT / folder).iterdir() if file.is_file()]
+    files = [
+        file
+        for folder in ("systemd", "packages", "packages/scripts")
+        for file in (ROOT / folder).iterdir()
+        if file.is_file()
+    ]
     named = {name for file in files for name in re.findall(r'-m"?,? "?(agent[\w.]*)', file.read_text())}
     assert named >= PROGRAMS
     assert [name for name in sorted(named) if not is_runnable(name)] == []

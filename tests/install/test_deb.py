@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deb import build
+from packages import deb, target
 from tests.fakes.machines import put
 
 pytestmark = pytest.mark.skipif(not shutil.which("dpkg"), reason="needs dpkg")
@@ -24,8 +24,8 @@ def test_an_upgrade_leaves_the_old_version_whole_until_the_new_one_is(tmp_path):
 
     def package(version):
         for name in "common", f"only-{version}":
-            put(tmp_path / version / build.FILES, name, version)
-        build._add_control(tmp_path / version, version, "all")
+            put(tmp_path / version / target.ENV, name, version)
+        deb._add_control(tmp_path / version, version, "all")
         (tmp_path / version / "DEBIAN").chmod(0o755)
         subprocess.run(["dpkg-deb", "--build", tmp_path / version], check=True)
         return f"{tmp_path / version}.deb"
@@ -49,6 +49,6 @@ def test_an_upgrade_leaves_the_old_version_whole_until_the_new_one_is(tmp_path):
 
 
 def test_dpkg_sorts_versions_as_python_does():
-    versions = [build.debian_version(it) for it in ("1.0.dev1", "1.0a1", "1.0rc1", "1.0", "1.0.1")]
+    versions = [deb.sortable(it) for it in ("1.0.dev1", "1.0a1", "1.0rc1", "1.0", "1.0.1")]
     for lower, higher in itertools.pairwise(versions):
         subprocess.run(["dpkg", "--compare-versions", lower, "lt", higher], check=True)

@@ -193,11 +193,11 @@ def pinned_in_status(node):
 @pytest.mark.extended
 def test_a_new_user_installs_the_package_upgrades_it_and_leaves_no_trace(node):
     with ThreadPoolExecutor() as pool:
-        debs = pool.map(lambda version: product.build_deb(node.machine.parts, version), ("1.0", "1.1"))
+        debs = pool.map(lambda version: product.build_package("deb", version), ("1.0", "1.1"))
         node.delete("tuned")
         node.sh("bayplan uninstall --purge", timeout=product.TIMEOUT)
         for name, deb in zip(("old", "new"), debs, strict=True):
-            node.sh(f"cat >/tmp/{name}.deb", input=deb)
+            node.sh(f"cat >/tmp/{name}.deb", input=deb.read_bytes())
     footprint, settings = node.sh(common.FOOTPRINT), common.lasting(probes.host_settings(node))
     assert footprint.endswith((image.OVERLAYS / "common/etc/containerd/config.toml").read_text())
     assert "bayplan" not in footprint

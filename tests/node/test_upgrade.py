@@ -46,7 +46,7 @@ def release(node):
 @pytest.fixture(scope="module")
 def debs(node, release):
     node.sh(f"cat >/tmp/{OLD}.deb", input=next(release.glob("*.deb")).read_bytes())
-    node.sh(f"cat >/tmp/{NEW}.deb", input=product.build_deb(node.machine.parts))
+    node.sh(f"cat >/tmp/{NEW}.deb", input=product.build_package("deb").read_bytes())
 
 
 @pytest.fixture(scope="module", autouse=True)

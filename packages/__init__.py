@@ -1,0 +1,1 @@
+"""Builds the packages that `make dist` puts in dist/. None of this runs on a node."""
