@@ -16,6 +16,7 @@ class Reason(StrEnum):
     RELAY_STOPPED = auto()
     RELAY_DISCONNECTED = auto()
     PUBLISHER_FAILED = auto()
+    POLL_FAILED = auto()
     REFUSAL_LOOP = auto()
     RESTART_REFUSED = auto()
     RESTART_CHECK_FAILED = auto()

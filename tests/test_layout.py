@@ -65,7 +65,7 @@ RESTRICTED = {
     "os.sched_setaffinity": ("agent.host.threads",),
     "os.sched_setscheduler": ("agent.host.threads",),
     "halt": ("agent.host.writer", "agent.hooks"),
-    "systemd.send": ("agent.host.writer", "agent.cluster.trigger"),  # the trigger stops bayplan's own timer
+    "systemd.send": ("agent.host.writer", "agent.cluster.trigger", "agent.cluster.poll_timer"),  # own timers
     "HostWriter": ("agent.engine.apply", "agent.engine.host_restore", "agent.engine.partition_trial"),
     "ledger.set_writable": ("agent.state.transaction",),
     "store.transaction": ("agent.engine.steps",),

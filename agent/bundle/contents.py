@@ -39,7 +39,7 @@ _MACHINE = (
 )
 _UNITS = (
     *("bayplan.service", "bayplan.socket", "bayplan-control.socket", "bayplan-relay.service"),
-    *("bayplan-reconcile.service", "bayplan-reconcile.timer"),
+    *("bayplan-reconcile.service", "bayplan-reconcile.timer", "bayplan-poll.service", "bayplan-poll.timer"),
     *("bayplan-publish.service", "bayplan-pod-resources.service", "bayplan-plugin-counted.service"),
 )
 # Not all properties, since a unit's environment may hold a proxy's password.

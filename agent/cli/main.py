@@ -34,6 +34,7 @@ COMMANDS = {
     "kubelet-state": "print the grants as a cpu_manager_state, to hand them to the kubelet",
     "completion": "print the script that completes these commands in a shell",
     "publish": "bring the node's topology object, condition and taint up to date",
+    "poll": "run the notifiers that the cluster's notification objects ask for",
     "serve": "run the NRI door in the foreground, without systemd",
     "relay": "hold the NRI connection; this is what bayplan-relay.service runs",
     "pod-resources": "serve the PodResources API; this is what bayplan-pod-resources.service runs",

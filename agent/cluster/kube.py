@@ -2,7 +2,9 @@
 
 import contextlib
 import ssl
+import time
 from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any
 
@@ -15,6 +17,7 @@ from agent.cluster import credentials
 from agent.errors import SetupError
 
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
+JSON, JSON_PATCH = "application/json", "application/json-patch+json"
 _TIMEOUT_SECONDS = 15
 _WRONG_FILE = ConfigError, httpx2.InvalidURL, OSError, ValueError, LookupError, TypeError, AttributeError
 
@@ -78,18 +81,26 @@ class Api:
             why = f"{kubeconfig} is no usable kubeconfig ({error!r}); correct it, or cluster.kubeconfig"
             raise SetupError(why) from None
         self._server = config.cluster.server
+        self.clock_ahead = 0.0  # the server's clock minus this node's, up to a second too low
 
     def close(self) -> None:
         self._client.close()
 
     def call(
-        self, method: str, path: str, body: object = None, content_type: str = "application/json"
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = JSON,
+        accept: str = "*/*",
     ) -> Any:
         try:
-            headers = {"Content-Type": content_type, "User-Agent": "bayplan"}
+            headers = {"Content-Type": content_type, "Accept": accept, "User-Agent": "bayplan"}
             response = self._client.request(method, path, json=body, headers=headers)
         except (httpx2.HTTPError, ConfigError, OSError) as error:
             raise SetupError(f"no answer from {self._server} ({error!r}); the next run catches up") from None
+        with contextlib.suppress(KeyError, ValueError):
+            self.clock_ahead = parsedate_to_datetime(response.headers["Date"]).timestamp() - time.time()
         try:
             answer = response.json()
         except ValueError:

@@ -152,8 +152,12 @@ def _remove_if_present(path: str) -> bool:
 @contextlib.contextmanager
 def connected(config: Config, kubeconfig: str, say: Callable[[str], None]) -> Iterator[Publisher]:
     with contextlib.closing(kube.Api(kubeconfig)) as api:
-        name = config.cluster.node_name or api.node_name or _kubelets_node_name(config.paths)
+        name = node_name(config, api)
         yield Publisher(config, Objects(api, name), say)
+
+
+def node_name(config: Config, api: kube.Api) -> str:
+    return config.cluster.node_name or api.node_name or _kubelets_node_name(config.paths)
 
 
 def _kubelets_node_name(paths: Paths) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.abc import TaskGroup
 
+from agent.cluster.poll_timer import PollTimer
 from agent.cluster.trigger import PublishTrigger
 from agent.daemon.restart_check import RestartCheck
 from agent.doors.dispatch import Dispatcher
@@ -38,9 +39,11 @@ class Background:
         trigger = PublishTrigger(engine.view)
         publish = RetryTask(trigger.needed, trigger.work, _RETRY_DELAYS)
         self._maintenance.on_problem_change(publish.consider)
+        poll_timer = PollTimer(engine.view)
         self.restart_check = RestartCheck(engine)
         self._retried: list[RetryTask | PluginChecks] = [
             publish,
+            RetryTask(poll_timer.needed, poll_timer.work, _RETRY_DELAYS),
             self.restart_check,
             RetryTask(lambda: self._maintenance.has_systemd_changes, self._tell_systemd, (0, *_RETRY_DELAYS)),
             RetryTask(self._can_send_updates, self._send_updates, _RETRY_DELAYS),

@@ -104,6 +104,7 @@ def _of_the_agent(steps: Steps) -> Iterator[Problem]:
         yield _NOT_SYNCHRONIZED
     yield from service_problems.of_the_relay(paths)
     yield from service_problems.of_the_publisher(steps.problem_file, steps.environment.config)
+    yield from service_problems.of_the_poll(steps.environment.config)
 
 
 def _conflicts(steps: Steps) -> Iterator[Problem]:

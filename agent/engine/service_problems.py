@@ -1,6 +1,8 @@
-"""What is wrong with bayplan's other processes: the relay and the publisher."""
+"""What is wrong with bayplan's other processes: the relay, the publisher and the poll."""
 
+import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 from agent import files
@@ -11,6 +13,7 @@ from agent.policy.config import Config, Paths
 from agent.problem import Problem, Reason
 
 _CONSEQUENCE = "so bayplan does not see new containers through NRI"
+_NO_POLL_MINUTES = 10  # twice the time limit of bayplan-poll.service
 
 
 def of_the_relay(paths: Paths) -> Iterator[Problem]:
@@ -43,3 +46,21 @@ def of_the_publisher(file: ProblemFile, config: Config) -> Iterator[Problem]:
             f"the cluster's view of this node is out of date: {failure}",
             "`bayplan publish` tries again",
         )
+
+
+def of_the_poll(config: Config) -> Iterator[Problem]:
+    if config.cluster.notifications and (found := _why_no_poll(config)):
+        why, remedy = found
+        yield Problem(Reason.POLL_FAILED, f"notification objects may not reach this node: {why}", remedy)
+
+
+def _why_no_poll(config: Config) -> tuple[str, str] | None:
+    if not config.cluster.kubeconfig:
+        return "it has no kubeconfig", "set cluster.kubeconfig, or cluster.notifications = false"
+    outcome = os.path.join(config.paths.run_dir, files.POLL_OUTCOME)
+    with contextlib.suppress(OSError):
+        if time.time() - os.stat(outcome).st_mtime > 60 * _NO_POLL_MINUTES:
+            remedy = "see `systemctl status bayplan-poll.timer bayplan-poll.service`"
+            return f"no poll has ended for {_NO_POLL_MINUTES} minutes", remedy
+    failure = files.read(outcome)
+    return (failure, "`bayplan poll` tries again") if failure else None

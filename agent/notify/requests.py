@@ -1,4 +1,4 @@
-"""Runs an operator's notify requests. Each is stored before anything runs, and so runs at most once."""
+"""Runs notify requests. Each is stored before anything runs, and so runs at most once."""
 
 import asyncio
 import dataclasses
@@ -20,9 +20,10 @@ from agent.notify.runner import Runner, Target
 from agent.policy import annotations, notifiers
 from agent.policy.notifiers import Notifier
 
-REQUEST = "request"
+REQUEST, OBJECT = "request", "object"
 _DEFAULT_LAST, _MOST_LAST = 20, 1000
 _NO_RESULT = "the agent ended before it had recorded a result; the notifier may or may not have run"
+_TOO_NEW = "the container was created after the notification was asked for, so it was not notified"
 
 Job = tuple[Target, Notifier | Refusal]
 
@@ -49,7 +50,8 @@ class Requests:
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
         joined = request.id in self._running
         if not joined:
-            begun = Notification(request.id, request.notifier, REQUEST, scope, time.time())
+            cause = OBJECT if request.for_object else REQUEST
+            begun = Notification(request.id, request.notifier, cause, scope, time.time())
             # A task of its own, since a client that disconnects cancels this one.
             self._running[request.id] = begun, asyncio.create_task(self._run_once(begun))
         found, task = self._running[request.id]
@@ -64,6 +66,8 @@ class Requests:
     async def latest(self, number: int, identifier: str) -> list[Notification]:
         running = {key: begun for key, (begun, _) in self._running.items()}
         found = await self._records.latest(min(number or _DEFAULT_LAST, _MOST_LAST), identifier)
+        if identifier in running and not found:  # its containers are still being listed
+            return [running[identifier]]
         if identifier and not found:
             raise GRPCError(
                 Status.NOT_FOUND, f"id {quoted(identifier)} is not on record; leave it out to list"
@@ -129,6 +133,7 @@ async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
         and pod.metadata
         and scope.namespace in ("", pod.metadata.namespace)
         and scope.pod in ("", pod.metadata.name, pod.metadata.uid)
+        and (not scope.pod_uids or pod.metadata.uid in scope.pod_uids)
         and selectors.matches(requirements, pod.labels)
     }
     jobs: list[Job] = []
@@ -144,6 +149,8 @@ async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
             notifier = annotations.declared_notifiers(pod.annotations, name).get(notification.notifier)
         except Refusal as refusal:  # it started unchecked, and may have meant to declare this one
             notifier = refusal
+        if notifier and 0 < scope.created_before < container.created_at / 1e9:
+            notifier = Refusal(_TOO_NEW)
         if notifier:
             jobs.append(
                 (Target(named.namespace, named.name, name, container.id, pod.runtime_handler), notifier)

@@ -17,6 +17,11 @@ class Cluster(NamedTuple):
     taint: bool = False
     evict_after_seconds: float = 0  # zero: never
     kubelet_socket: str = ""  # empty: pod-resources/kubelet.sock in the kubelet's root directory
+    notifications: bool = False
+
+    @property
+    def polls(self) -> bool:
+        return self.notifications and bool(self.kubeconfig)
 
 
 def _node_name(value: object) -> str:
@@ -33,4 +38,5 @@ SCHEMA: dict[str, Parser] = {
     "taint": values.switch,
     "evict_after_seconds": values.seconds,
     "kubelet_socket": values.path,
+    "notifications": values.switch,
 }

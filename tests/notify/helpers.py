@@ -149,6 +149,7 @@ class Cri(v1.RuntimeServiceBase):
 
     def __init__(self, path, cluster):
         self.cluster, self.ran, self.pids, self.cgroups = cluster, [], {}, {}
+        self.created = {}  # seconds since 1970, by container id
         self.answer = lambda command: v1.Outcome(b"done\n")
         self.gate, self.away, self.failed_calls = threading.Event(), False, 0
         self.gate.set()
@@ -197,7 +198,13 @@ class Cri(v1.RuntimeServiceBase):
     async def list_containers(self, message):
         return v1.ListedContainers(
             [
-                v1.ListedContainer(each.id, each.pod_id, v1.ContainerName(each.name), self._state(each))
+                v1.ListedContainer(
+                    each.id,
+                    each.pod_id,
+                    v1.ContainerName(each.name),
+                    self._state(each),
+                    int(self.created.get(each.id, 1) * 1e9),
+                )
                 for each in list(self.cluster.containers.values())
             ]
         )

@@ -352,7 +352,7 @@ class Notification(betterproto2.Message):
 
     cause: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
     """
-    "request", or "cpus" for a subscription
+    "request", "object", or "cpus" for a subscription
     """
 
     scope: "NotifyScope | None" = betterproto2.field(4, betterproto2.TYPE_MESSAGE, optional=True)
@@ -448,6 +448,11 @@ class NotifyRequest(betterproto2.Message):
     answer after this long even if unfinished; 0 waits for the end
     """
 
+    for_object: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
+    """
+    a notification object asks, so it is on record with the cause "object"
+    """
+
 
 default_message_pool.register_message("bayplan.v1", "NotifyRequest", NotifyRequest)
 
@@ -473,6 +478,16 @@ class NotifyScope(betterproto2.Message):
     container: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
 
     all: "bool" = betterproto2.field(5, betterproto2.TYPE_BOOL)
+
+    pod_uids: "list[str]" = betterproto2.field(6, betterproto2.TYPE_STRING, repeated=True)
+    """
+    any of these
+    """
+
+    created_before: "float" = betterproto2.field(7, betterproto2.TYPE_DOUBLE)
+    """
+    seconds since 1970; a later container is not notified, and its outcome is failed
+    """
 
 
 default_message_pool.register_message("bayplan.v1", "NotifyScope", NotifyScope)

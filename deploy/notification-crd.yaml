@@ -1,0 +1,1 @@
+chart/files/notification-crd.yaml
