@@ -77,9 +77,10 @@ class Answers:
         except SetupError as error:
             self._write(path, found.uid, notification.waiting(str(error)))
             raise
-        if self._is_late(found):  # the agent was slow to start
-            return notification.too_late(earlier)
-        return self._run(path, found, pods) if self._write(path, found.uid, notification.running()) else None
+        if not self._write(path, found.uid, notification.running()):
+            return None
+        # The agent's start and the write may have been slow.
+        return notification.too_late(earlier) if self._is_late(found) else self._run(path, found, pods)
 
     def _run(self, path: str, found: NotificationObject, pods: list[ApiPod]) -> Answer:
         scope = v1.NotifyScope(
@@ -135,10 +136,11 @@ class Answers:
             return True
         try:
             self._api.call("PATCH", f"{path}/status", patch, kube.JSON_PATCH)
-        except ApiError:
-            if self._read(path, uid):
+        except SetupError:  # the object may be gone, or only the server's reply lost
+            if not (found := self._read(path, uid)):
+                return False
+            if patch[-1]["value"] != found.answer_of(self._node):
                 raise
-            return False
         return True
 
     def _look_up(self, found: NotificationObject) -> v1.Notification | None:

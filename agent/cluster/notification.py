@@ -13,8 +13,10 @@ from agent.notify.selectors import Requirement
 
 Answer = dict[str, Any]
 
-# etcd stores 1.5 MiB. Above the second figure nodes add no results, which leaves room for 1,000 bare answers.
-ANSWER_BYTES, FULL_STATUS_BYTES = 32 << 10, 512 << 10
+_ANSWER_BYTES = 32 << 10
+# Each write costs the server as much as the whole status. Above the first size nodes add only failures, and
+# above the second no results. That leaves room for 1,000 bare answers in etcd's 1.5 MiB.
+_LARGE_STATUS_BYTES, _FULL_STATUS_BYTES = 64 << 10, 256 << 10
 _MESSAGE_LENGTH, _MOST_RESULTS = 300, 500  # as in the definition
 _OPERATORS = {"In": "in", "NotIn": "notin", "Exists": "", "DoesNotExist": "!"}
 _SUCCEEDED, _SKIPPED = "succeeded", "skipped"
@@ -79,8 +81,7 @@ class NotificationObject(NamedTuple):
 
     def patch(self, node: str, answer: Answer) -> list[dict[str, Any]]:
         """A JSON patch. It names no version, so other nodes' writes do not make it conflict."""
-        full = len(json.dumps(self.answers)) > FULL_STATUS_BYTES
-        value = _shortened({"name": node, **answer}, 0 if full else ANSWER_BYTES)
+        value = _shortened({"name": node, **answer}, len(json.dumps(self.answers)))
         same_object = {"op": "test", "path": "/metadata/uid", "value": self.uid}
         names = [each["name"] for each in self.answers]
         if node not in names:
@@ -95,7 +96,7 @@ def waiting(why: str) -> Answer:
 
 
 def running() -> Answer:
-    return _answer("Running", "the notifier has been handed to the agent")
+    return _answer("Running", "the agent has been asked")
 
 
 def too_late(earlier: Answer) -> Answer:
@@ -115,7 +116,7 @@ def from_record(record: Notification, pods: Iterable[ApiPod]) -> Answer:
     """A command's output is left out, since every node can read the object."""
     if record.expired:
         return not_on_record()
-    if not (record.finished or record.results):
+    if not record.finished:  # without the results so far, since each write is costly
         return running()
     results = [
         {
@@ -127,12 +128,7 @@ def from_record(record: Notification, pods: Iterable[ApiPod]) -> Answer:
         for it in record.results
     ]
     outcomes = {each["outcome"] for each in results}
-    if not record.finished:
-        state = "Running"
-    elif not outcomes:
-        state = "Skipped"
-    else:
-        state = "Succeeded" if outcomes == {_SUCCEEDED} else "Failed"
+    state = "Succeeded" if outcomes == {_SUCCEEDED} else "Failed"
     reached = {each["pod"] for each in results}
     why = "no running container that was asked for declares the notifier"
     results += [
@@ -142,7 +138,7 @@ def from_record(record: Notification, pods: Iterable[ApiPod]) -> Answer:
     results.sort(key=lambda each: (each["outcome"] == _SKIPPED, each["outcome"] == _SUCCEEDED))
     counts = Counter(each["outcome"] for each in results)
     message = ", ".join(f"{number} {outcome}" for outcome, number in counts.items())
-    return _answer(state, message) | {"results": results}
+    return _answer(state if outcomes else "Skipped", message) | {"results": results}
 
 
 def has_started(answer: Answer) -> bool:
@@ -154,11 +150,13 @@ def _answer(state: str, message: str) -> Answer:
     return {"state": state, "finished": finished, "message": message[:_MESSAGE_LENGTH]}
 
 
-def _shortened(answer: Answer, room: int) -> Answer:
+def _shortened(answer: Answer, status_bytes: int) -> Answer:
     results = answer.get("results", [])
+    room = 0 if status_bytes > _FULL_STATUS_BYTES else _ANSWER_BYTES
     for kept, result in enumerate(results):
         room -= len(json.dumps(result))
-        if room < 0 or kept == _MOST_RESULTS:
+        spared = status_bytes > _LARGE_STATUS_BYTES and result["outcome"] in (_SUCCEEDED, _SKIPPED)
+        if room < 0 or spared or kept == _MOST_RESULTS:
             return answer | {"results": results[:kept], "omitted": len(results) - kept}
     return answer
 

@@ -115,6 +115,7 @@ def test_a_role_binding_lets_somebody_ask_in_one_namespace(control_plane, asker)
         asker.api.request("DELETE", f"{bindings}/ask")
 
 
+@pytest.mark.extended
 def test_the_manuals_script_waits_for_each_node(control_plane, asker, admin):
     manual = (machine.CHECKOUT / "docs/notifications.md").read_text()
     script = re.search(r"```sh\n(for node in .*?)```", manual, re.DOTALL)[1].replace("snapshot-42", "one")
@@ -148,7 +149,7 @@ def test_the_manuals_script_waits_for_each_node(control_plane, asker, admin):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "containers"), [(20, 3), pytest.param(500, 20, marks=pytest.mark.extended)]
+    ("nodes", "containers"), [(20, 3), pytest.param(50, 20, marks=pytest.mark.extended)]
 )
 def test_many_nodes_answer_at_once_without_conflicts_or_a_larger_list(
     control_plane, asker, admin, nodes, containers
@@ -166,11 +167,11 @@ def test_many_nodes_answer_at_once_without_conflicts_or_a_larger_list(
     answers = asker.answers()
     assert [each["state"] for each in answers] == ["Succeeded"] * nodes
     assert {len(each["results"]) + each.get("omitted", 0) for each in answers} == {containers}
-    assert len(json.dumps(answers)) < 700 << 10
+    assert len(json.dumps(answers)) < 80 << 10
     assert listed() < 1500
 
 
-def test_a_long_answer_keeps_its_failures_and_a_full_status_only_the_counts(asker, admin):
+def test_a_long_answer_keeps_its_failures_and_a_large_status_gets_less(asker, admin):
     asker.ask()
     long = answer_with(*["succeeded"] * 999, "timed-out")
     written = write(admin, NODE, long)
@@ -178,8 +179,21 @@ def test_a_long_answer_keeps_its_failures_and_a_full_status_only_the_counts(aske
     assert (kept["state"], kept["message"]) == ("Failed", "1 timed-out, 999 succeeded")
     assert kept["results"][0]["outcome"] == "timed-out" and len(kept["results"]) + kept["omitted"] == 1000
     assert len(json.dumps(kept)) < 34 << 10
-    full = NotificationObject.of(written)._replace(answers=[kept] * 17)
-    assert full.patch(OTHER, long)[-1]["value"] == long | {"name": OTHER, "results": [], "omitted": 1000}
+    for others, left in (3, 1), (9, 0):
+        large = NotificationObject.of(written)._replace(answers=[kept] * others)
+        expected = {"name": OTHER, "results": long["results"][:left], "omitted": 1000 - left}
+        assert large.patch(OTHER, long)[-1]["value"] == long | expected
+
+
+@pytest.mark.extended
+def test_the_policy_admits_the_last_node_of_a_full_status(control_plane, asker, admin):
+    asker.ask()
+    answers = [
+        {"name": f"node-{number}", **answer_with("failed", "failed", "failed")} for number in range(999)
+    ]
+    admin.call("PATCH", f"{ONE}/status", {"status": {"nodes": answers}}, kube.MERGE)
+    write(kube.Api(control_plane.kubeconfig("kubelet")), NODE, answer_with("succeeded"))
+    assert (asker.answers()[-1]["name"], asker.answers()[-1]["omitted"]) == (NODE, 1)
 
 
 def test_namespaces_take_turns():

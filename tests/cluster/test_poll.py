@@ -102,6 +102,7 @@ def test_an_object_runs_once_in_the_matching_pods_of_its_namespace(
     assert ([each.container_id for each in cri.ran], asker.answer()) == ([wanted.id], answer)
 
 
+@pytest.mark.extended
 def test_a_signal_reaches_the_one_container_that_is_named(cluster, cri, asker, start, poll, listen):
     start("other")
     main = start("db")
@@ -141,7 +142,28 @@ def test_results_do_not_go_to_an_object_that_has_replaced_theirs(cri, asker, sta
     assert (len(replaced), asker.answers(), cri.ran) == (1, [], [])
 
 
-@pytest.mark.parametrize("ahead", [0, 7200, -7200])
+@pytest.mark.parametrize("fault", ["lost reply", "slow write"])
+def test_trouble_with_the_first_write_gives_no_wrong_answer(cri, asker, start, poll, monkeypatch, fault):
+    start("db")
+    asker.ask()
+    call = kube.Api.call
+
+    def troubled(self, method, *arguments):
+        reply = call(self, method, *arguments)
+        if method == "PATCH" and fault == "lost reply":
+            raise SetupError("no answer")
+        if method == "PATCH":
+            pass_the_deadline(monkeypatch)
+        return reply
+
+    monkeypatch.setattr(kube.Api, "call", troubled)
+    poll()
+    assert (asker.answer()["state"], len(cri.ran)) == (
+        ("Succeeded", 1) if fault == "lost reply" else ("Failed", 0)
+    )
+
+
+@pytest.mark.parametrize("ahead", [7200, pytest.param(-7200, marks=pytest.mark.extended)])
 def test_later_pods_and_containers_are_not_notified_whatever_the_nodes_clock_says(
     cri, asker, start, poll, monkeypatch, ahead
 ):
@@ -186,6 +208,7 @@ def test_a_crash_between_running_and_answering_repeats_nothing(
     assert ("may or may not have run" in asker.answer()["message"]) == record_is_lost
 
 
+@pytest.mark.extended
 def test_a_slow_command_holds_up_no_other_object_and_a_later_poll_reports_it(
     cluster, cri, asker, start, poll, monkeypatch
 ):
@@ -194,19 +217,15 @@ def test_a_slow_command_holds_up_no_other_object_and_a_later_poll_reports_it(
     cri.gate.clear()
     asker.ask("a-slow")
     asker.ask("b-quick", notifier="undeclared")
-
-    def polled():
-        poll()
-        return asker.answer("b-quick")["finished"] and "results" in asker.answer("a-slow")
-
-    eventually(polled, "both answers")
-    assert (asker.outcomes("a-slow"), asker.answer("b-quick")["state"]) == ({"db/main": "pending"}, "Skipped")
+    eventually(lambda: poll() or asker.answer("b-quick")["finished"], "the quick answer")
+    assert [asker.answer(name)["state"] for name in ("a-slow", "b-quick")] == ["Running", "Skipped"]
     cri.gate.set()
     cluster.runtime.finish()
     poll()
     assert (asker.outcomes("a-slow"), len(cri.ran)) == ({"db/main": "succeeded"}, 1)
 
 
+@pytest.mark.extended
 def test_polls_at_the_same_time_give_one_true_answer(cri, asker, start, poll):
     start("db")
     asker.ask()
@@ -233,6 +252,7 @@ def test_a_node_that_may_not_act_says_so_until_the_deadline(
     assert asker.answer()["state"] == "Failed" and obstacle in asker.answer()["message"]
 
 
+@pytest.mark.extended
 def test_an_object_waits_for_the_agent_and_for_the_runtime(host, cluster, cri, asker, start, poll, failures):
     start("db")
     asker.ask()

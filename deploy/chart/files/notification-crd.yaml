@@ -93,5 +93,5 @@ spec:
                           properties:
                             pod: {type: string, maxLength: 253}
                             container: {type: string, maxLength: 63}
-                            outcome: {type: string, enum: [succeeded, failed, timed-out, unknown, pending, skipped]}
+                            outcome: {type: string, enum: [succeeded, failed, timed-out, unknown, skipped]}
                             message: {type: string, maxLength: 300}
