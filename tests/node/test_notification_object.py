@@ -35,8 +35,9 @@ def polling(node):
     assert timer(node) == "inactive"
     node.kubectl("apply", "--validate=false", *FILES)
     until(lambda: node.api.find(EVERYWHERE), "the definition to be served")
-    common.configure(node, CLUSTER + "notifications = true\n")
+    common.configure(node, CLUSTER + "notifications = true\n", idle_seconds=120)
     try:
+        node.sh("bayplan reconcile")
         until(lambda: timer(node) == "active", "the timer to start")
         yield
     finally:
@@ -50,6 +51,7 @@ def polling(node):
 
 def test_an_object_reaches_its_container_once(node, example, polling):  # noqa: F811
     manifest = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
+    manifest["spec"]["deadlineSeconds"] = 2 * common.PATIENCE  # a poll can take a minute without KVM
     node.api.request("POST", objects(), manifest)
 
     def finished():
@@ -57,7 +59,7 @@ def test_an_object_reaches_its_container_once(node, example, polling):  # noqa: 
         return [each for each in answers if each["finished"]]
 
     (shown,) = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[2])["status"]["nodes"]
-    assert until(finished, "the answer", 180) == [shown | {"name": NODE_NAME}]
+    assert until(finished, "the answer", 2 * common.PATIENCE) == [shown | {"name": NODE_NAME}]
     node.sh("systemctl stop bayplan-poll; rm -f /run/bayplan/poll/done /var/lib/bayplan/notifications.db")
     node.sh("systemctl start bayplan-poll")
     assert node.sh(f"cat {example}/flushes") == "flushed by 1000\n"
