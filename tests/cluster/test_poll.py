@@ -77,7 +77,7 @@ def pass_the_deadline(monkeypatch):
 
 @pytest.mark.parametrize("identity", ["own", "kubelet"])
 def test_an_object_runs_once_in_the_matching_pods_of_its_namespace(
-    host, cluster, cri, asker, configure, start, poll, bayplan, identity
+    host, cluster, cri, asker, configure, start, poll, bayplan, requests, identity
 ):
     configure(ON, identity)
     wanted = start("db", app="db")
@@ -90,6 +90,7 @@ def test_an_object_runs_once_in_the_matching_pods_of_its_namespace(
     cri.answer = lambda command: Outcome(b"secret", b"secret")
     poll()
     answer = asker.answer()
+    assert [each.split()[0] for each in requests].count("PATCH") == 2
     assert (answer["state"], answer["finished"]) == ("Succeeded", True)
     assert asker.outcomes() == {"db/main": "succeeded", "mute/": "skipped"}
     assert "secret" not in json.dumps(answer)
