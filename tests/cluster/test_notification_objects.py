@@ -148,15 +148,10 @@ def test_the_manuals_script_waits_for_each_node(control_plane, asker, admin):
     ]
 
 
-@pytest.mark.parametrize(
-    ("nodes", "containers"), [(20, 3), pytest.param(50, 20, marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize(("nodes", "containers"), [(20, 3), pytest.param(50, 20, marks=pytest.mark.extended)])
 def test_many_nodes_answer_at_once_without_conflicts_or_a_larger_list(
     control_plane, asker, admin, nodes, containers
 ):
-    def listed():
-        return len(json.dumps(until(lambda: poller._list(admin), "the server's cache", 60, 0.1)))
-
     def answer(number):
         write(admin, f"node-{number}", notification.running())
         write(admin, f"node-{number}", answer_with(*["succeeded"] * containers))
@@ -168,7 +163,8 @@ def test_many_nodes_answer_at_once_without_conflicts_or_a_larger_list(
     assert [each["state"] for each in answers] == ["Succeeded"] * nodes
     assert {len(each["results"]) + each.get("omitted", 0) for each in answers} == {containers}
     assert len(json.dumps(answers)) < 80 << 10
-    assert listed() < 1500
+    listed = admin.call("GET", EVERYWHERE, None, kube.JSON, poller._ONLY_METADATA)
+    assert len(listed["items"]) == 1 and len(json.dumps(listed)) < 1500
 
 
 def test_a_long_answer_keeps_its_failures_and_a_large_status_gets_less(asker, admin):
