@@ -19,7 +19,6 @@ from agent.policy.config import Config
 
 GROUP, PLURAL = "/apis/cluster.bayplan/v1alpha1", "bayplannotifications"
 FOLLOW_SECONDS = 10.0  # for notifiers that still run. Later results are for the next poll.
-_PAUSE_SECONDS = 1.0
 _MAX_RUN_SECONDS = 60  # then the objects are listed again, so that a new one does not wait for many old ones
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _LONGEST_FAILURE = 2000
@@ -63,7 +62,8 @@ def _poll(config: Config, api: kube.Api, done_file: str, say: Callable[[str], No
     from agent.cluster.answers import Answers
 
     answers, failures, began = Answers(config, api, say), [], time.monotonic()
-    while left:
+    pause = 1  # it doubles, since each look reads the whole object
+    while True:
         running = []
         for each in left:
             if time.monotonic() > began + _MAX_RUN_SECONDS:
@@ -78,8 +78,10 @@ def _poll(config: Config, api: kube.Api, done_file: str, say: Callable[[str], No
                 done.add(each["uid"])
             elif answer["state"] == "Running":
                 running.append(each)
-        if left := running if time.monotonic() < began + FOLLOW_SECONDS else []:
-            time.sleep(_PAUSE_SECONDS)
+        if not running or time.monotonic() + pause > began + FOLLOW_SECONDS:
+            break
+        time.sleep(pause)
+        left, pause = running, 2 * pause
     files.replace(done_file, "\n".join(done))
     if failures:
         raise SetupError(". ".join(dict.fromkeys(failures))[:_LONGEST_FAILURE])

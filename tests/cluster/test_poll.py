@@ -116,6 +116,7 @@ def test_a_signal_reaches_the_one_container_that_is_named(cluster, cri, asker, s
     assert (asker.outcomes(), process.received()) == ({"db/main": "succeeded"}, [1])
 
 
+@pytest.mark.extended
 def test_a_failed_command_fails_the_answer_and_a_new_object_of_that_name_runs_again(cri, asker, start, poll):
     start("db")
     cri.answer = lambda command: Outcome(exit_code=7)
@@ -143,6 +144,7 @@ def test_results_do_not_go_to_an_object_that_has_replaced_theirs(cri, asker, sta
     assert (len(replaced), asker.answers(), cri.ran) == (1, [], [])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("fault", ["lost reply", "slow write"])
 def test_trouble_with_the_first_write_gives_no_wrong_answer(cri, asker, start, poll, monkeypatch, fault):
     start("db")
