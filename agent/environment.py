@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property, lru_cache
 
@@ -11,11 +11,11 @@ from agent import files
 from agent.cgroups import ancestors, sizes
 from agent.cgroups.tree import CPUS, Tree
 from agent.config_files import Source
-from agent.hooks import sandboxes
-from agent.host import attributes, device_nodes, kernel, nri_plugins
+from agent.hooks import resource_requests, sandboxes
+from agent.host import attributes, device_nodes, kernel, kubelet, nri_plugins
 from agent.host.locator import HostLocator
 from agent.placement.pools import Pools
-from agent.policy import peer_warnings, resolve
+from agent.policy import peer_warnings, resolve, resources
 from agent.policy.config import Config
 from agent.policy.devices import Device
 from agent.policy.request import Request
@@ -58,6 +58,7 @@ class Environment:
         self._probe_sandbox = lru_cache(maxsize=1024)(self._shows_virtual)
         self.locator = HostLocator(self.root)
         self.other_plugins = nri_plugins.Watch(self.paths)
+        self._requests = resource_requests.Reader()
         self.pools = self._pools(self._machine())
 
     @property
@@ -104,6 +105,28 @@ class Environment:
             return container
         pod = pod._replace(total=pod.total.updated(Size(0, pages)))
         return container._replace(pod=pod)
+
+    def with_resources(self, container: Container, *, always: bool = False) -> Container:
+        """Only a node that offers extended resources looks for requests, unless it is to do so `always`."""
+        if not ((always or resources.are_offered(self.config)) and self.has_host):
+            return container
+        return container._replace(resources=self.resource_requests(container.pod.uid, container.name))
+
+    def resource_requests(self, uid: str, container: str) -> Mapping[str, str]:
+        return self.resource_requests_of_pod(uid).get(container, {})
+
+    def resource_requests_of_pod(self, uid: str) -> Mapping[str, Mapping[str, str]]:
+        return self._requests.of_pod(self.request_files(), uid)
+
+    def published_requests(self) -> Mapping[str, Mapping[str, Mapping[str, str]]]:
+        return self._requests.read(resource_requests.publisher_file(self.paths.run_dir))
+
+    def request_files(self) -> list[str]:
+        return [resource_requests.publisher_file(self.paths.run_dir), *self.kubelet_files()]
+
+    def kubelet_files(self) -> list[str]:
+        root_dir = self.source.kubelet.current().root_dir
+        return resource_requests.kubelet_files(kubelet.below(self.root, root_dir))
 
     def is_virtual(self, pod: Pod) -> bool:
         """A handler of any name may be gVisor or Kata, so the node is asked too, once for each sandbox."""

@@ -103,6 +103,7 @@ class Container(NamedTuple):
     hints: tuple[DeviceHint, ...] = ()
     # The type, major and minor of each device with a cgroup rule of its own. Read only if it is privileged.
     device_rules: frozenset[tuple[str, int, int]] = frozenset()
+    resources: Mapping[str, str] = {}  # what it requests of bayplan's extended resources, which no door knows
 
     @property
     def label(self) -> str:

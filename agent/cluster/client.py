@@ -19,8 +19,8 @@ _ATTEMPTS = 3  # a call can reach an agent that is just exiting
 Reply = TypeVar("Reply")
 
 
-async def inventory(run_dir: str, with_problems: bool = False) -> v1.Inventory:
-    return await _call(run_dir, lambda stub: stub.get_inventory(v1.GetInventoryRequest(with_problems)))
+async def inventory(run_dir: str, for_publisher: bool = False) -> v1.Inventory:
+    return await _call(run_dir, lambda stub: stub.get_inventory(v1.GetInventoryRequest(for_publisher)))
 
 
 async def report_run(run_dir: str, failure: str) -> None:

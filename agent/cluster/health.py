@@ -9,6 +9,7 @@ from agent.errors import counted
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Problem
 
 CONDITION = "BayplanReady"
+RELAY_DOWN = "RelayDown"
 TAINT = {"key": "not-ready.bayplan", "effect": "NoSchedule"}
 # Shorter than the timer's minute, so that each timed run renews the heartbeat, but a burst of pods does not.
 _HEARTBEAT_SECONDS = 45
@@ -54,7 +55,7 @@ def assess(inventory: Inventory, uses_nri: bool) -> Health:
 def _of_the_services(inventory: Inventory, uses_nri: bool) -> Health:
     if uses_nri and not (inventory.relay_connected and inventory.synchronized):
         why = "the relay is not connected to the runtime; see `journalctl -u bayplan-relay.service`"
-        return Health(False, "RelayDown", why)
+        return Health(False, RELAY_DOWN, why)
     if inventory.unhealthy_plugins:
         return Health(False, "PluginUnhealthy", ". ".join(inventory.unhealthy_plugins)[:_MAX_MESSAGE_LENGTH])
     if inventory.observing:
@@ -78,9 +79,13 @@ def condition(health: Health, old: Mapping[str, str], now: float) -> dict[str, s
     heartbeat = datetime.fromisoformat(old.get("lastHeartbeatTime") or "1970-01-01T00:00:00Z").timestamp()
     if new.items() <= old.items() and 0 <= now - heartbeat < _HEARTBEAT_SECONDS:
         return None
-    stamp = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    stamp = timestamp(now)
     since = old.get("lastTransitionTime") if old.get("status") == new["status"] else None
     return new | {"lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def taints(old: Sequence[dict[str, str]], wanted: bool) -> list[dict[str, str]] | None:

@@ -2,20 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
+from agent.engine.view import View
 from agent.gen.rpc.bayplan.cluster import v1
 from agent.hooks import relay_control
 from agent.placement import named_pools
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
-from agent.placement.records import STARTED, Grant
+from agent.placement.records import PROVISIONAL, STARTED, Grant
+from agent.plugins import background
 from agent.policy import settings
 from agent.policy.config import Config
 from agent.policy.request import Request
-from agent.problem import Problem
+from agent.problem import Problem, Reason
 from agent.text import printable
 from agent.topology.cpulist import render
 from agent.topology.machine import Node
@@ -26,6 +28,7 @@ _REVISION = re.compile(r"# revision (\S{1,64})[ \t]*$", re.MULTILINE)
 class Service(v1.ClusterBase):
     def __init__(self, engine: Engine, doors: Dispatcher, on_call: Callable[[], None]) -> None:
         self._view, self._maintenance = engine.view, engine.maintenance
+        self._plugins = engine.plugins
         self._doors, self._on_call = doors, on_call
 
     async def get_inventory(self, message: v1.GetInventoryRequest) -> v1.Inventory:
@@ -33,13 +36,27 @@ class Service(v1.ClusterBase):
         self._doors.catch_up()
         view.refresh()
         self._on_call()
+        cluster = view.config.cluster
+        with_resources = message.for_publisher and cluster.resources and not view.observing
+        if with_resources:
+            await background.refresh(self._plugins)
         found = take(view.config, view.pools, view.ledger)
         for row in found.refusals:  # the publisher compares them with its own wall clock
             row.last, row.crowded_since = map(view.clock.wall_time, (row.last, row.crowded_since))
         found.relay_connected = relay_control.is_connected(view.paths.run_dir)
         found.unhealthy_plugins = [each.sentence for each in view.unhealthy_plugins()]
-        if message.with_problems:
-            found.problems = [problem(each) for each in view.problems()]
+        if message.for_publisher:
+            found.problems = problems(view.problems(), view.ledger, view.clock.wall_time)
+            found.placements = [
+                _placement(view, grant)
+                for grant in view.ledger.grants.on_exclusive_cpus()
+                if grant.phase != PROVISIONAL and not grant.standalone
+            ]
+        if with_resources:
+            found.resources = [
+                v1.Resource(name, free, requested, [v1.Kept(it.uid, it.name, count) for it, count in kept])
+                for name, free, requested, kept in view.resource_counts()
+            ]
         found.configuration = [_file_name(path, text) for path, text in view.configuration_texts.items()]
         return found
 
@@ -49,8 +66,31 @@ class Service(v1.ClusterBase):
         return v1.RunReported()
 
 
-def problem(found: Problem) -> v1.Problem:
-    return v1.Problem(found.reason, printable(found.container), printable(found.text))
+def problems(
+    found: Sequence[Problem], ledger: Ledger, wall_time: Callable[[float], float]
+) -> list[v1.Problem]:
+    """A problem names its pod, and an Event needs the uid. Of pods with one name, the newest counts."""
+    grants = sorted(ledger.grants.rows.values(), key=lambda grant: grant.since) if found else []
+    uids = {
+        label: it.uid
+        for it in grants
+        if not it.standalone
+        for label in (it.label, f"{it.namespace}/{it.pod}")
+    }
+    refused = {row.label: row for row in sorted(ledger.refusals.rows.values(), key=lambda row: row.last)}
+    messages = []
+    for each in found:
+        row = refused.get(each.container) if each.reason == Reason.REFUSAL_LOOP else None
+        uid, times = (row.uid, row.times) if row else (uids.get(each.container, ""), 0)
+        label, text = printable(each.container), printable(each.text)
+        messages.append(v1.Problem(each.reason, label, text, uid, wall_time(each.since), times))
+    return messages
+
+
+def _placement(view: View, grant: Grant) -> v1.Placement:
+    cpus, devices = grant.exclusive_cpus & view.pools.machine.online, grant.placement.devices
+    paths = [printable(each.device.path) for each in devices]
+    return v1.Placement(grant.uid, printable(grant.label), render(cpus), render(grant.placement.bound), paths)
 
 
 def _file_name(path: str, text: str) -> str:

@@ -15,7 +15,7 @@ _UNAVAILABLE = HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN
 
 def status_of(inventory: Inventory | None, state: health.Health) -> dict[str, Any]:
     """Without an inventory, the configuration is left as the agent has last named it."""
-    status: dict[str, Any] = {"version": metadata.version("bayplan")}
+    status: dict[str, Any] = {"version": _release()}
     if inventory is None:
         return status | {"problems": f"unknown: {state.reason}", "problemList": [state.message]}
     return status | {
@@ -59,6 +59,13 @@ def update(api: kube.Api, node: Any, status: dict[str, Any]) -> None:
 def drop(api: kube.Api, node: Any) -> None:
     with kube.ignoring(*_UNAVAILABLE):
         api.call("DELETE", _path(node))
+
+
+def _release() -> str:
+    try:
+        return metadata.version("bayplan")
+    except metadata.PackageNotFoundError:  # the source was copied, and not installed
+        return "unknown"
 
 
 def _path(node: Any) -> str:

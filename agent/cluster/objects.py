@@ -1,9 +1,11 @@
 """This node's objects on the API server. Each method writes only what differs."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
-from agent.cluster import health, kube
+from agent.cluster import events, extended_resources, health, kube
 from agent.cluster.kube import Api, ApiError
 from agent.cluster.pods import ApiPod
 from agent.errors import SetupError
@@ -36,6 +38,26 @@ class Objects:
 
     def drop_condition(self) -> None:
         self.set_condition({"type": health.CONDITION, "$patch": "delete"})
+
+    def set_resources(self, node: Any, counts: Mapping[str, int]) -> Any:
+        """Returns the node as it is then."""
+        if not (changes := extended_resources.changes(node, counts)):
+            return node
+        return self._call("PATCH", f"{self._node}/status", {"status": changes}, kube.MERGE)
+
+    def write_event(self, event: events.Event, sent: events.Sent, is_repeat: bool) -> None:
+        """An Event may have expired, or may be there from before a reboot."""
+        content = events.content(event, sent, self._name)
+        folder = f"/api/v1/namespaces/{quote(event.namespace, safe='')}/events"
+        path = f"{folder}/{quote(content['metadata']['name'], safe='')}"
+        if is_repeat:
+            with kube.ignoring(HTTPStatus.NOT_FOUND):
+                self._call("PATCH", path, events.changes(sent), kube.MERGE)
+                return
+        with kube.ignoring(HTTPStatus.CONFLICT):
+            self._call("POST", folder, content)
+            return
+        self._call("PATCH", path, events.changes(sent), kube.MERGE)
 
     def set_taint(self, node: Any, wanted: bool) -> None:
         for attempt in range(1, _ATTEMPTS + 1):

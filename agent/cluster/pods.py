@@ -1,10 +1,13 @@
 """The node's pods as the API server has them, and what follows from comparing them with the agent's view."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory
+from agent.hooks import resource_requests
 from agent.placement.records import RETRY_WINDOW_SECONDS
+from agent.policy import quantities
 
 PENDING, RUNNING = "Pending", "Running"
 
@@ -18,6 +21,8 @@ class ApiPod(NamedTuple):
     movable: bool = False  # a controller would make another, and not for this node alone
     containers: frozenset[str] = frozenset()  # all but the ephemeral ones
     restarting: frozenset[str] = frozenset()  # those that come back after they stop
+    requests: Mapping[str, Mapping[str, str]] = {}  # for bayplan's extended resources, by container
+    requested: Mapping[str, int] = {}  # the most of each that its containers use at once
 
     @classmethod
     def of(cls, item: dict[str, Any]) -> "ApiPod":
@@ -37,11 +42,33 @@ class ApiPod(NamedTuple):
             movable=bool(owners) and static_uid is None and not {"DaemonSet", "Node"}.intersection(owners),
             containers=frozenset(it["name"] for it in (*main, *init)),
             restarting=frozenset(it["name"] for it in restarting),
+            requests={it["name"]: amounts for it in (*main, *init) if (amounts := _requests(it))},
+            requested=_peak(init, main),
         )
 
     @property
     def alive(self) -> bool:
         return self.phase in (PENDING, RUNNING) and not self.terminating
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+
+def _requests(container: Mapping[str, Any]) -> dict[str, str]:
+    return resource_requests.ours(container.get("resources", {}).get("requests", {}))
+
+
+def _peak(init: Sequence[Mapping[str, Any]], main: Sequence[Mapping[str, Any]]) -> Counter[str]:
+    """An init container runs beside the sidecars before it, and ends before anything after it starts."""
+    running, peak = Counter[str](), Counter[str]()
+    for index, container in enumerate((*init, *main)):
+        amounts = _requests(container).items()
+        now = running + Counter({name: quantities.whole(quantities.parse(it)) for name, it in amounts})
+        peak |= now
+        if index >= len(init) or container.get("restartPolicy") == "Always":
+            running = now
+    return peak
 
 
 def kubelet_is_behind(pods: Iterable[ApiPod], inventory: Inventory) -> bool:

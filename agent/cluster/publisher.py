@@ -1,24 +1,36 @@
-"""Brings the cluster up to date with the agent. It keeps no state, so any run makes up for failed ones."""
+"""Brings the cluster up to date with the agent. Any run makes up for failed ones."""
 
 import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
+from xxhash import xxh64_hexdigest
 
-from agent.cluster import client, health, kube, node_object, pods, topology, trigger
+from agent.cluster import (
+    client,
+    events,
+    extended_resources,
+    health,
+    kube,
+    local_files,
+    node_object,
+    pods,
+    topology,
+    trigger,
+)
 from agent.cluster.health import Health
 from agent.cluster.kube import ApiError
 from agent.cluster.objects import Objects
 from agent.cluster.pods import ApiPod
 from agent.doors import installed_doors
 from agent.errors import SetupError
-from agent.gen.rpc.bayplan.cluster.v1 import Inventory
+from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Resource
 from agent.hooks import bypass
 from agent.host import kubelet, kubelet_watch
 from agent.policy.config import Config, Paths
@@ -26,18 +38,30 @@ from agent.policy.config import Config, Paths
 PAUSE_SECONDS = 2.0  # between two rounds
 _KUBELET_WAIT_SECONDS = 30  # how long after a change the kubelet's report of it is waited for
 _MAX_RUN_SECONDS = 120  # then systemd starts the next run, which reads the configuration again
+_FORBIDDEN_SECONDS = 300  # between attempts to write extended resources that the cluster does not permit
+_MOST_EVENTS = 50  # in one round, so that the condition and the counts never wait for long
+# For want of the role, or because its namespace is ending or has gone. Trying again at once would not help.
+_EVENT_REJECTED = HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.UNPROCESSABLE_ENTITY
 
 
 class _AgentState(NamedTuple):
     health: Health
+    observing: bool
     inventory: Inventory | None = None
     synchronized: bool = False  # the inventory describes the containers that exist now
+
+    @property
+    def gives_devices(self) -> bool:
+        """Whether a new container would get those that it requests."""
+        return self.synchronized and not self.observing and self.health.reason != health.RELAY_DOWN
 
 
 class Publisher:
     def __init__(self, config: Config, objects: Objects, say: Callable[[str], None]) -> None:
         self._config, self._objects, self._say = config, objects, say
         self._failures: list[str] = []
+        self._memo = local_files.Memo()
+        self._kubelet_is_behind = False  # in the last round, it had yet to report a pod's start or end
 
     def run(self) -> None:
         """One round, and more while changes keep coming or the kubelet is behind."""
@@ -62,60 +86,142 @@ class Publisher:
             self._objects.drop_topology()
         with self._step():
             node_object.drop(self._objects.api, node)
+        with self._step():
+            self._objects.set_resources(node, {})
+            local_files.remove_all(self._config.paths)
         self._raise_failures()
 
     def _round(self) -> bool:
-        """Returns whether the kubelet has yet to report a pod's start or end."""
+        """Returns whether another round is needed soon."""
         cluster, objects = self._config.cluster, self._objects
         self._failures = []
         node, listed = objects.node(), None
+        self._memo = local_files.load_memo(self._config.paths, node["metadata"]["uid"])
         if cluster.topology or cluster.evict_after_seconds:
             with self._step():
-                listed = objects.pods()
+                listed = self._list_pods()
+        state = self._set_health(node)
+        inventory = state.inventory
+        with self._step():
+            listed = self._set_resources(node, state, listed)
+        with self._step():
+            node_object.update(objects.api, node, node_object.status_of(inventory, state.health))
+        if state.observing or not cluster.topology:
+            with self._step():
+                objects.drop_topology()
+        self._kubelet_is_behind = more_events = False
+        if inventory and state.synchronized and not state.observing and listed is not None:
+            self._follow_pods(node, state.health, inventory, listed)
+        if cluster.events:
+            with self._step():
+                more_events = self._write_events(state)
+        with self._step():
+            local_files.save_memo(self._config.paths, self._memo)
+        return self._kubelet_is_behind or more_events
+
+    def _list_pods(self) -> list[ApiPod]:
+        listed = self._objects.pods()
+        with self._step():
+            local_files.save_requests(self._config.paths, listed)
+        return listed
+
+    def _set_health(self, node: Any) -> _AgentState:
         old = health.current_condition(node)
         state = self._ask_agent()
         if not state.health.ready and old.get("status") == "True":
             time.sleep(PAUSE_SECONDS)  # a restart of the relay or the runtime is no reason to taint the node
             state = self._ask_agent()
-        inventory = state.inventory
-        mode = self._config.agent.mode
-        observing = inventory.observing if inventory else mode == "observe"
-
         with self._step():
-            objects.set_taint(node, cluster.taint and not state.health.ready and not observing)
+            wanted = self._config.cluster.taint and not state.health.ready and not state.observing
+            self._objects.set_taint(node, wanted)
         with self._step():
             if condition := health.condition(state.health, old, time.time()):
-                objects.set_condition(condition)
+                self._objects.set_condition(condition)
                 if old.get("reason") != state.health.reason:
                     self._say(f"{health.CONDITION} is {state.health.ready}: {state.health.message}")
-        with self._step():
-            node_object.update(objects.api, node, node_object.status_of(inventory, state.health))
-        if observing or not cluster.topology:
+        return state
+
+    def _set_resources(
+        self, node: Any, state: _AgentState, listed: list[ApiPod] | None
+    ) -> list[ApiPod] | None:
+        """Lists the pods if nothing else has, but only after a change. Returns them."""
+        inventory, paths = state.inventory, self._config.paths
+        if 0 <= time.time() - self._memo.resources_forbidden < _FORBIDDEN_SECONDS:
+            return listed
+        offered: Sequence[Resource] = ()
+        if inventory and state.gives_devices and self._config.cluster.resources:
+            if listed is None:
+                if not self._kubelet_is_behind and self._memo.counted_for == _digest(node, inventory):
+                    return None
+                listed = self._list_pods()
+            offered = inventory.resources if extended_resources.kubelet_can_tell(node) else ()
+        usable = extended_resources.usable(offered, listed or ())
+        counts = extended_resources.covering(usable, listed or ())
+        if counts:
             with self._step():
-                objects.drop_topology()
-        if observing or not (inventory and state.synchronized) or listed is None:
-            return False
+                local_files.guard_resources(paths)
+        try:
+            node = self._objects.set_resources(node, counts)
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:  # as under the policy of release 0.1.0
+                raise
+            self._say(f"the Node does not show the extended resources: {error}")
+            self._memo = self._memo._replace(resources_forbidden=time.time())
+            return listed
+        if not counts:
+            local_files.remove_guard(paths)
+        # Where the pods hold a count up, it has to fall when they go, and the agent may never hear of them.
+        self._memo = self._memo._replace(
+            counted_for=_digest(node, inventory)
+            if inventory and state.gives_devices and counts == usable
+            else ""
+        )
+        return listed
+
+    def _follow_pods(self, node: Any, state: Health, inventory: Inventory, listed: list[ApiPod]) -> None:
+        cluster = self._config.cluster
         if cluster.topology:
             with self._step():
-                objects.set_topology(node, topology.content(inventory, listed, cluster.informer_mode))
-        if cluster.evict_after_seconds and state.health.ready:
+                self._objects.set_topology(node, topology.content(inventory, listed, cluster.informer_mode))
+        if cluster.evict_after_seconds and state.ready:
             for pod, why in pods.to_evict(listed, inventory, cluster.evict_after_seconds, time.time()):
                 with self._step():
                     self._evict(pod, why)
-        return cluster.topology and pods.kubelet_is_behind(listed, inventory)
+        if cluster.topology or inventory.resources:
+            self._kubelet_is_behind = pods.kubelet_is_behind(listed, inventory)
+
+    def _write_events(self, state: _AgentState) -> bool:
+        """Returns whether some are left for the next round."""
+        now, sent = time.time(), dict(self._memo.events)
+        if state.inventory:
+            current = events.of_inventory(state.inventory)
+            sent = events.aged(sent, current, now)
+        else:
+            current = [events.of_health(state.health)]
+        self._memo = self._memo._replace(events=sent)  # so that it has those that come before a failure
+        due = [(it, new) for it in current if (new := events.next_write(it, sent.get(it.digest), now))]
+        for event, new in due[:_MOST_EVENTS]:
+            try:
+                self._objects.write_event(event, new, is_repeat=event.digest in sent)
+            except ApiError as error:
+                if error.status not in _EVENT_REJECTED:
+                    raise
+                self._say(f"the Event {event.reason} is left out: {error}")
+            sent[event.digest] = new
+        return len(due) > _MOST_EVENTS
 
     def _ask_agent(self) -> _AgentState:
-        paths = self._config.paths
+        paths, observing = self._config.paths, self._config.agent.mode == "observe"
         if bypass.is_on(paths.run_dir, paths.state_dir):  # then the agent is not even started
-            return _AgentState(health.BYPASSED)
+            return _AgentState(health.BYPASSED, observing)
         try:
-            inventory = anyio.run(partial(client.inventory, paths.run_dir, with_problems=True))
+            inventory = anyio.run(partial(client.inventory, paths.run_dir, for_publisher=True))
         except SetupError as error:
-            return _AgentState(Health(False, "AgentDown", str(error)))
+            return _AgentState(Health(False, "AgentDown", str(error)), observing)
         uses_nri = installed_doors.NRI in installed_doors.choose(None)
         # The OCI door has nothing to synchronize with until the boot's first container.
         synchronized = inventory.synchronized or not uses_nri
-        return _AgentState(health.assess(inventory, uses_nri), inventory, synchronized)
+        return _AgentState(health.assess(inventory, uses_nri), inventory.observing, inventory, synchronized)
 
     def _evict(self, pod: ApiPod, why: str) -> None:
         try:
@@ -137,6 +243,11 @@ class Publisher:
     def _raise_failures(self) -> None:
         if self._failures:
             raise SetupError(". ".join(dict.fromkeys(self._failures)))
+
+
+def _digest(node: Any, inventory: Inventory) -> str:
+    of_node = extended_resources.advertised(node), extended_resources.kubelet_can_tell(node)
+    return xxh64_hexdigest(ascii((of_node, inventory.resources, inventory.started_pods)).encode())
 
 
 def _remove_if_present(path: str) -> bool:

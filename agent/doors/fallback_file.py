@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from agent import adjustment, files
 from agent.engine.core import Engine
@@ -48,7 +48,8 @@ class FallbackWriter:
                     os.unlink(os.path.join(folder, protocol.FALLBACK))
             return
         if view.config is not self._config:
-            self._config, self._rules = view.config, json.dumps(_rules(view.config))[1:-1]
+            rules = _rules(view.config, view.request_files())
+            self._config, self._rules = view.config, json.dumps(rules)[1:-1]
             # This copy is for the next boot, when nothing is pinned.
             after_reboot = {"shared": cpulist.render(view.pools.shared(view.pools.fixed)), "pinned": []}
             self._write(paths.state_dir, after_reboot)
@@ -99,13 +100,14 @@ def _can_wait(profile: Profile) -> bool:
     return bool(profile.settings) and all(settings.TABLE[name].can_wait for name in profile.settings)
 
 
-def _rules(config: Config) -> dict[str, object]:
+def _rules(config: Config, request_files: Sequence[str] = ()) -> dict[str, object]:
     adjust = nri.Adjustment()
     adjustment.to_nri(adjustment.Adjustment(rlimits=config.rlimits.default), adjust)
     strict = [name.lower() for name, profile in config.profiles.items() if profile.settings.get("strict")]
     waiting_keys = annotations.CAN_WAIT | (set() if config.cpu_pools else {peer_keys.BALLOON_KEY})
     return {
         **({"strict": strict} if strict else {}),
+        **({"request_files": request_files} if request_files else {}),
         "waiting_keys": sorted(waiting_keys),
         "waiting_profiles": [name.lower() for name, it in config.profiles.items() if _can_wait(it)],
         "pin": config.cpu.pin,

@@ -21,7 +21,7 @@ from agent.placement import (
     strict,
 )
 from agent.placement.ledger import Ledger
-from agent.placement.records import Grant, RestartClaim
+from agent.placement.records import Grant, RestartClaim, container_key
 from agent.plugins.manager import PluginManager
 from agent.policy import resizing, settings
 from agent.policy.request import Request
@@ -74,9 +74,17 @@ def creation(
 
 
 def request_of(environment: Environment, ledger: Ledger, container: Container) -> Request:
+    # One that has had devices must not restart without them, if their pool was the node's last and has gone.
+    container = environment.with_resources(container, always=_has_had_devices(ledger, container))
     request = environment.request(container, ledger.node_state.runtime)
     request = with_gpu_nodes(environment, container, request)
     return assume_huge_pages(container, request, siblings(ledger, container))
+
+
+def _has_had_devices(ledger: Ledger, container: Container) -> bool:
+    key = container_key(container.pod.uid, container.name)
+    claim, grant = ledger.claims.rows.get(key), ledger.grants.by_container_key.get(key)
+    return bool((claim and claim.devices) or (grant and grant.placement.devices))
 
 
 def resize(

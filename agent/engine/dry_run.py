@@ -16,7 +16,7 @@ from agent.placement import lifecycle
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
-from agent.policy import resolve
+from agent.policy import resolve, resources
 from agent.policy.config import Config
 from agent.policy.request import Request
 from agent.policy.settings import SHARED
@@ -70,6 +70,7 @@ class DryRun:
     def request(self, container: Container, config: Config) -> Request:
         """Only what the configuration says about the container, with no placement. Raises Refusal."""
         host, runtime = self._environment, container.runtime or self._runtime
+        container = host.with_resources(container, always=resources.are_offered(config))
         return resolve.resolve(container, config, runtime, host, locator=host.locator)
 
     def restart_all(self, config: Config) -> Outcome:

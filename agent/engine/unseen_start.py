@@ -31,7 +31,7 @@ def request_of(environment: Environment, runtime: Runtime, container: Container)
     """It exists already, so a wrong annotation cannot refuse it."""
     if container.size.capped and container.mems:  # which a shared container does not have
         container = _sized_by_cpuset(container)
-    config = environment.config
+    container, config = environment.with_resources(container), environment.config
     try:
         config = _with_missing_pools(config, container)
         if config is environment.config:

@@ -3,17 +3,26 @@
 from collections.abc import Collection, Mapping
 
 from agent.cgroups.tree import Tree
-from agent.engine import pending_updates, placement_file, problem_list, service_problems, tuning_problems
+from agent.engine import (
+    pending_updates,
+    placement_file,
+    problem_list,
+    resource_counts,
+    service_problems,
+    tuning_problems,
+)
 from agent.engine.placement_file import PlacementInfo
 from agent.engine.steps import Steps
 from agent.environment import Mode
 from agent.hooks import bypass
+from agent.placement import device_selection
 from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
 from agent.plugins import health
 from agent.plugins.manager import PluginManager
+from agent.policy import resources
 from agent.policy.config import Config, Paths
 from agent.problem import Problem
 from agent.state.clock import Clock
@@ -116,6 +125,16 @@ class View:
             bypass.is_on(paths.run_dir, paths.state_dir),
             list(service_problems.of_the_relay(paths)),
         )
+
+    def resource_counts(self) -> list[resource_counts.Count]:
+        """By each plugin's last check."""
+        return resource_counts.counts(self._environment, self.ledger, self._plugins)
+
+    def request_files(self) -> list[str]:
+        """Where requests for extended resources are. Empty if no container can be waiting for one."""
+        claimed = any(claim.devices for claim in self.ledger.claims.rows.values())
+        is_in_use = resources.are_offered(self.config) or claimed or device_selection.held(self.ledger)
+        return self._environment.request_files() if is_in_use else []
 
     def unhealthy_plugins(self) -> list[Problem]:
         """Of the required ones."""

@@ -20,7 +20,7 @@ def read_rules(directories: list[str], log: "Callable[[str], None]") -> Rules | 
         path = f"{directory}/{protocol.FALLBACK}"
         try:
             with open(path, "rb") as file:
-                return Rules(_parse_json(file.read().decode()))
+                return Rules(parse_json(file.read().decode()))
         except FileNotFoundError:
             pass
         except (OSError, ValueError) as error:
@@ -45,7 +45,7 @@ class _ScannerSettings:
     parse_float = parse_constant = float
 
 
-def _parse_json(text: str) -> object:
+def parse_json(text: str) -> object:
     settings: Any = _ScannerSettings
     try:
         return _json.make_scanner(settings)(text.lstrip(), 0)[0]

@@ -12,7 +12,7 @@ from agent.hooks.globs import matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
     from typing import Any
 
 EVENTS = (protocol.CREATE, protocol.UPDATE, protocol.START)  # all others pass
@@ -55,6 +55,7 @@ class Rules:
         # The keys and the profiles whose settings the agent can still give to a container that runs.
         self.waiting_keys = _strings(content, "waiting_keys")
         self.waiting_profiles = _strings(content, "waiting_profiles")
+        self.request_files = _strings(content, "request_files")  # see `resource_requests`
         self.host_root: str = _get(content, "host_root", "/")
         self.rlimits: dict[str, tuple[int, int]] = _get(content, "rlimits", {})
 
@@ -98,6 +99,7 @@ class Facts:
         new_shares: int = 0,
         sets_cpuset: bool = False,
         has_quota: bool = True,
+        resources: "Iterable[str]" = (),
     ) -> None:
         self.event = event
         self.pod = pod
@@ -107,6 +109,7 @@ class Facts:
         self.new_shares = new_shares
         self.sets_cpuset = sets_cpuset
         self.has_quota = has_quota
+        self.resources = sorted(resources)  # those of bayplan's extended resources that it requests
 
 
 class Verdict:
@@ -130,6 +133,8 @@ def _decide_creation(rules: Rules, facts: Facts) -> Verdict:
     if not matches(facts.pod.namespace, rules.essential_namespaces):
         if reason := _source_of_settings(rules, facts):
             return Verdict(refusal=reason)
+        if facts.resources:
+            return Verdict(refusal=f"requests the resource {facts.resources[0][:120]!r}")
         if rules.pins_unasked and _is_guaranteed(facts.pod) and _is_whole_cpus(facts.shares):
             return Verdict(refusal="needs exclusive CPUs")
         if facts.pod.uid in rules.pinned_pods:  # on the shared pool it could take its pod past the limit

@@ -1,5 +1,6 @@
 """Calls to plugins that no container waits for: releases, checks, and starting one ahead of its need."""
 
+import os
 from functools import partial
 
 import anyio
@@ -10,6 +11,24 @@ from agent.retry import RetryTask
 
 _DELAYS = (0, 1, 5, 20)
 _PAUSE_SECONDS = 1  # after a failure, or each event would bring another attempt
+_LONGEST_WAIT = 20  # of the publisher, which takes the agent for down after 30
+
+
+async def refresh(manager: PluginManager) -> None:
+    """Waits for a check of each configured plugin, unless that is known to hang. Events go on meanwhile."""
+    if not manager.ledger.node_state.synchronized:  # a check tells the plugin which allocations are in use
+        return
+    with anyio.move_on_after(_LONGEST_WAIT):
+        async with anyio.create_task_group() as tasks:
+            for name in manager.environment.config.plugins:
+                is_known = manager.is_fresh(name) or manager.health_of(name).slow
+                if not is_known and os.path.exists(manager.path(name)):
+                    tasks.start_soon(_check, manager, name)
+
+
+async def _check(manager: PluginManager, name: str) -> None:
+    await anyio.to_thread.run_sync(manager.start(name).done.wait, abandon_on_cancel=True)
+    manager.collect(name)
 
 
 class PluginChecks:
@@ -46,7 +65,6 @@ class PluginChecks:
 
     async def _check(self, name: str) -> None:
         manager = self._manager
-        await anyio.to_thread.run_sync(manager.start(name).done.wait, abandon_on_cancel=True)
-        manager.collect(name)
+        await _check(manager, name)
         if manager.health_of(name).fault or manager.release_errors.get(name):
             await anyio.sleep(_PAUSE_SECONDS)

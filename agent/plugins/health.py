@@ -4,16 +4,13 @@ Waiting for a plugin here would hold up containers. So these give what was last 
 checked in the background for the next time.
 """
 
-import math
 import os
-import time
 from collections import Counter
 
 from agent.errors import counted
 from agent.plugins.manager import PluginManager
 from agent.problem import Problem, Reason
 
-FRESH_SECONDS = 10.0
 _SEE_LOG = "see the plugin's log"
 
 
@@ -55,7 +52,7 @@ def _faults(manager: PluginManager, names: list[str]) -> list[Problem]:
         elif manager.environment.now() < health.blocked_until and not health.blocked_pod:
             message = f"plugin {name} keeps answering too late; {refused}"
             found.append(Problem(Reason.PLUGIN_SLOW, message, _SEE_LOG))
-        if time.monotonic() > manager.checked_at.get(name, -math.inf) + FRESH_SECONDS:
+        if not manager.is_fresh(name):
             manager.to_check.add(name)
     manager.wake()
     return found

@@ -1,16 +1,19 @@
 """What the agent knows of its plugins between calls. Nothing of gRPC is imported until one is needed."""
 
+import contextlib
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from agent.environment import Environment, Mode
+from agent.errors import Refusal
 from agent.placement.records import PluginHealth, PluginLease
 from agent.plugins.errors import Fault, Late
-from agent.policy import resolve
+from agent.policy import resolve, resources
 from agent.policy.plugins import Plugin
 from agent.state.transaction import Store
 from agent.workload import Pod
@@ -18,9 +21,11 @@ from agent.workload import Pod
 if TYPE_CHECKING:
     from agent.plugins.calls import CheckResult
     from agent.plugins.client import PluginClient
+    from agent.plugins.inventory import Item
 
 # For a check that no container waits for. It gives a plugin time to start.
 BACKGROUND_CHECK_SECONDS = 10.0
+FRESH_SECONDS = 10.0  # for so long, the result of a check is good enough for a report
 
 _UNLISTED = Plugin()
 
@@ -30,7 +35,10 @@ log = logging.getLogger(__name__)
 class Check:
     """One round of releases and a look at the devices. It touches no ledger, so any thread may run it."""
 
-    def __init__(self, connect: "Callable[[], PluginClient]", pending_releases: list[PluginLease]) -> None:
+    def __init__(
+        self, connect: "Callable[[], PluginClient]", pending_releases: list[PluginLease], rules: Plugin
+    ) -> None:
+        self.rules = rules
         self.connect, self._pending_releases = connect, pending_releases
         self.released: list[PluginLease] = []
         self.outcome: CheckResult | Fault = Fault("could not be checked, for a bug in bayplan")
@@ -58,6 +66,7 @@ class PluginManager:
         self._store, self.environment, self.ledger = store, environment, store.ledger
         self.to_check: set[str] = set()  # those to check soon, with or without a pending release
         self.checked_at: dict[str, float] = {}  # when, by the monotonic clock
+        self._last: dict[str, Check] = {}  # the last that has ended
         self.running: dict[str, Check] = {}  # in the background; a plugin never has two checks at once
         self.release_errors: dict[str, str] = {}  # why a release has failed
         self.wake: Callable[[], None] = lambda: None
@@ -78,7 +87,21 @@ class PluginManager:
     def expect(self, pod: Pod) -> None:
         """Has a new pod's plugins started, and gRPC imported, while the runtime is busy with its sandbox."""
         names = resolve.possible_plugins(pod, self.environment.config)
+        if resources.are_offered(self.environment.config):
+            for amounts in self.environment.resource_requests_of_pod(pod.uid).values():
+                with contextlib.suppress(Refusal):
+                    names.update(resources.parse(amounts).plugins)
         self.to_check.update(filter(self.exists, names))
+
+    def is_fresh(self, name: str) -> bool:
+        """Whether it has just been checked, with today's table."""
+        is_recent = time.monotonic() <= self.checked_at.get(name, -math.inf) + FRESH_SECONDS
+        return is_recent and name in self._last and self._last[name].rules == self.rules(name)
+
+    def devices_of(self, name: str) -> "Mapping[str, Item]":
+        """By its last check. Empty if that has failed, or if this agent has made none."""
+        check = self._last.get(name)
+        return {} if not check or isinstance(check.outcome, Fault) else check.outcome.inventory.items
 
     def pending_releases(self) -> list[PluginLease]:
         return [] if self.observing else self._unused_leases()
@@ -122,7 +145,8 @@ class PluginManager:
 
             return calls.new_client(*arguments)
 
-        return Check(connect, [lease for lease in self.pending_releases() if lease.plugin == name])
+        releases = [lease for lease in self.pending_releases() if lease.plugin == name]
+        return Check(connect, releases, self.rules(name))
 
     def start(self, name: str) -> Check:
         """In the background. `collect` records the result."""
@@ -144,7 +168,7 @@ class PluginManager:
                 self._store.commit_now(self.ledger.leases, lease.key, None)
         outcome = check.outcome
         before = self.health_of(name).fault
-        self.checked_at[name] = time.monotonic()
+        self.checked_at[name], self._last[name] = time.monotonic(), check
         if isinstance(outcome, Fault):
             self.update_health(name, fault=str(outcome), slow=isinstance(outcome, Late))
         else:

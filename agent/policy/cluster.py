@@ -12,6 +12,8 @@ DEDICATED, SHARED = "dedicated", "shared"
 class Cluster(NamedTuple):
     kubeconfig: str = ""  # empty: nothing is published
     node_name: str = ""  # empty: as a client certificate or the kubelet has it
+    events: bool = True
+    resources: bool = True
     topology: bool = True
     informer_mode: str = DEDICATED
     taint: bool = False
@@ -33,6 +35,8 @@ def _node_name(value: object) -> str:
 SCHEMA: dict[str, Parser] = {
     "kubeconfig": values.path,
     "node_name": _node_name,
+    "events": values.switch,
+    "resources": values.switch,
     "topology": values.switch,
     "informer_mode": values.choice(DEDICATED, SHARED),
     "taint": values.switch,

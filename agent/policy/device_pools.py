@@ -25,7 +25,7 @@ def located(
         raise Refusal(f"{counts.origin} names pool {quoted(unknown[0])}, which this node lacks; {remedy}")
 
     def members(pool: str) -> tuple[PoolDevice, ...]:
-        return _members(config.device_pools[pool].devices, lookup, locator)
+        return members_of(config.device_pools[pool].devices, lookup, locator)
 
     check_unpooled(request.devices, config, lookup, locator)
     picks = (
@@ -53,7 +53,7 @@ def check_unpooled(given: tuple[Device, ...], config: Config, lookup: Lookup, lo
     if not given:
         return
     for name, pool in config.device_pools.items():
-        pooled = {member.device.number for member in _members(pool.devices, lookup, locator)}
+        pooled = {member.device.number for member in members_of(pool.devices, lookup, locator)}
         for device in given:
             if device.number in pooled:
                 raise Refusal(
@@ -72,12 +72,12 @@ def found_in(
         return ()
     picks = []
     for name, pool in config.device_pools.items():
-        if members := tuple(m for m in _members(pool.devices, lookup, locator) if m.device.number in has):
+        if members := tuple(m for m in members_of(pool.devices, lookup, locator) if m.device.number in has):
             picks.append(DevicePoolRequest(name, len(members), members))
     return tuple(picks)
 
 
-def _members(patterns: tuple[str, ...], lookup: Lookup, locator: Locator) -> tuple[PoolDevice, ...]:
+def members_of(patterns: tuple[str, ...], lookup: Lookup, locator: Locator) -> tuple[PoolDevice, ...]:
     found = {}
     for path in (path for pattern in patterns for path in locator.paths(pattern)):
         try:

@@ -14,6 +14,7 @@ from agent.policy import (
     peer_warnings,
     permissions,
     profiles,
+    resources,
     rlimits,
     settings,
     tuning,
@@ -57,6 +58,12 @@ def resolve(
             devices=_devices(asked.get("devices"), profile, config, host),
             plugins=_plugins(asked.get("plugins"), profile, config, container),
         )
+    if container.resources:
+        wanted, namespace = resources.parse(container.resources), container.pod.namespace
+        pools = resources.with_device_pools(pools, wanted, profile, namespace, config)
+        request = request._replace(
+            plugins=resources.with_plugins(request.plugins, wanted, profile, namespace, config)
+        )
     if config.rlimits.default:
         request = _without_ignored_rlimits(request, container, runtime)
     return device_pools.located(request, container, pools, config, host.device, locator)
@@ -91,6 +98,11 @@ def cpus_alone(container: Container, config: Config, runtime: Runtime) -> Reques
     request, profile, _ = _choose(container, asked, config, runtime)
     with contextlib.suppress(Refusal):  # without this, its devices would be given out a second time
         request = request._replace(plugins=_plugins(asked_plugins, profile, config, container))
+    with contextlib.suppress(Refusal):
+        wanted, namespace = resources.parse(container.resources), container.pod.namespace
+        request = request._replace(
+            plugins=resources.with_plugins(request.plugins, wanted, profile, namespace, config)
+        )
     return request._replace(subscribed=bool(declared and any(it.on for it in declared.value.values())))
 
 

@@ -211,7 +211,7 @@ OPTIONS = tuple(name for name, row in TABLE.items() if row.copied and name not i
 
 class Setting(NamedTuple):
     value: Any
-    origin: str  # for messages: "annotation KEY" or "profile NAME"
+    origin: str  # for messages: "annotation KEY", "profile NAME" or "its resource request"
     container_scoped: bool  # it names this one container, which makes it an error if it cannot apply
 
     @property

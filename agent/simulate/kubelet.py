@@ -7,6 +7,7 @@ from typing import NamedTuple
 from agent.doors.nri import translate
 from agent.engine.core import Engine
 from agent.errors import Refusal
+from agent.hooks import resource_requests
 from agent.placement import explain
 from agent.placement.records import Grant
 from agent.policy import quantities
@@ -58,6 +59,8 @@ def _start_pod(engine: Engine, spec: PodSpec, uid: str) -> Iterator[Outcome]:
     blocked = False
     for each in spec.containers:
         container = translate.container(messages.container(each, spec, sandbox), pod)
+        amounts = {name: quantities.show(amount) for name, amount in each.resources.requests.items()}
+        container = container._replace(resources=resource_requests.ours(amounts))
         if blocked and each.role != pods.EPHEMERAL:
             yield Outcome(each, WAITING, container.size.millicpus)
             continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from agent.hooks import resource_requests
 from agent.policy import annotations, device_hints, quantities, values
 from agent.simulate import pods
 from agent.simulate.fields import Field
@@ -101,7 +102,7 @@ def _amounts(field: Field, warn: Warn) -> dict[str, int]:
             warn(f"{entry.place} is in thousandths of a byte; did you mean {text[:-1]}Mi?")
         elif entry.value is None:
             warn(f"{entry.place} is empty, which Kubernetes takes as zero; give an amount or remove it")
-        elif "/" in name:
+        elif "/" in name and resource_requests.MARK not in name:
             warn(f"{name} comes from the kubelet, so the placement does not allow for where it is")
     return amounts
 

@@ -18,6 +18,7 @@ USERS = {  # by token
 }
 TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 NODE_OBJECTS = "/apis/cluster.bayplan/v1alpha1/bayplannodes"
+EVENTS = "/api/v1/namespaces/default/events"
 PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -56,8 +57,7 @@ class ControlPlane:
             self._processes[name] = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder)
 
     def apply(self, path):
-        options = [f"--kubeconfig={self.folder / 'admin'}", f"--cache-dir={self.folder / 'cache'}"]
-        host.run(self.parts.kubernetes / "kubectl", *options, "apply", "--validate=false", "-f", path)
+        self.kubectl("apply", "--validate=false", "-f", path)
 
     def kubeconfig(self, token):
         config = json.loads(credentials.kubeconfig(self.server, self.folder))
@@ -70,6 +70,7 @@ class ControlPlane:
         self.api.request("DELETE", "/api/v1/nodes")
         self.api.request("DELETE", TOPOLOGIES)
         self.api.request("DELETE", NODE_OBJECTS)
+        self.api.request("DELETE", EVENTS)
         for name in NODE, OTHER:
             node = {
                 "metadata": {"name": name},
@@ -78,7 +79,7 @@ class ControlPlane:
             }
             self.api.request("POST", "/api/v1/nodes", node)
 
-    def add_pod(self, name, phase="Running", owner=None, node=NODE):
+    def add_pod(self, name, phase="Running", owner=None, node=NODE, limits=None):
         """Returns its uid."""
         metadata = {"name": name}
         if owner:
@@ -90,7 +91,8 @@ class ControlPlane:
                 "controller": True,
             }
             metadata["ownerReferences"] = [reference]
-        spec = {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}
+        main = {"name": "main", "image": "none", "resources": {"limits": limits or {}}}
+        spec = {"nodeName": node, "containers": [main]}
         pod = self.api.request("POST", PODS, {"metadata": metadata, "spec": spec})
         self.set_phase(name, phase)
         return pod["metadata"]["uid"]
@@ -125,6 +127,13 @@ class ControlPlane:
 
     def taints(self):
         return [f"{each['key']}:{each['effect']}" for each in self.node()["spec"]["taints"]]
+
+    def events(self):
+        return self.api.request("GET", EVENTS)["items"]
+
+    def kubectl(self, *arguments):
+        options = [f"--kubeconfig={self.folder / 'admin'}", f"--cache-dir={self.folder / 'cache'}"]
+        return host.run(self.parts.kubernetes / "kubectl", *options, *arguments)
 
     def topology(self):
         return self.api.find(f"{TOPOLOGIES}/{NODE}")

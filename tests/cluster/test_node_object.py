@@ -51,8 +51,10 @@ def test_the_status_follows_the_agent_and_keeps_the_charts_fields(
     assert control_plane.api.find(OURS) is None
 
 
-def test_a_node_without_files_has_the_defaults():
-    assert node_object.status_of(Inventory(), health.BYPASSED)["configuration"] == "defaults"
+def test_a_node_without_files_or_package_metadata_still_has_a_status(monkeypatch):
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
+    status = node_object.status_of(Inventory(), health.BYPASSED)
+    assert (status["configuration"], status["version"]) == ("defaults", "unknown")
 
 
 @pytest.mark.parametrize("identity", ["own", "kubelet"])

@@ -294,8 +294,9 @@ def test_its_own_identity_changes_nothing_else_of_its_node(control_plane):
         ("", {"spec": {"taints": None}}),
         ("/status", {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}),
         ("/status", {"status": {"capacity": {"cpu": "1"}}}),
+        ("/status", {"status": {"allocatable": {"example.com/gpu": "1"}}}),
     ]:
-        with pytest.raises(kube.ApiError, match="only its own condition and taint"):
+        with pytest.raises(kube.ApiError, match="only its own condition, taint and extended resources"):
             api.call("PATCH", path + where, patch, kube.STRATEGIC)
 
 

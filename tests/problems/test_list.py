@@ -11,9 +11,9 @@ import trio.testing
 
 from agent.api import report
 from agent.cluster import health
-from agent.cluster.inventory import problem
 from agent.daemon.recorder import Recorder
 from agent.engine import kernel_cpusets, problem_file
+from agent.gen.rpc.bayplan.cluster import v1
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory
 from agent.hooks import bypass, protocol
 from agent.policy import skipped
@@ -215,7 +215,8 @@ def test_the_history_has_the_tenth_refusal_and_one_with_another_cause(host, clus
 
 def test_problems_show_in_the_condition_and_never_make_it_false():
     problems = [Problem(reason, "x" * 500, "y", "shop/db/main") for reason in Reason]
-    inventory = Inventory(synchronized=True, relay_connected=True, problems=[*map(problem, problems)])
+    listed = [v1.Problem(each.reason, each.container, each.text) for each in problems]
+    inventory = Inventory(synchronized=True, relay_connected=True, problems=listed)
     ready, reason, message = health.assess(inventory, uses_nri=True)
     assert (ready, reason) == (True, "Degraded")
     assert "1 refusal_loop" in message and len(message) <= 1024

@@ -8,8 +8,8 @@ from agent import adjustment, files
 from agent.adjustment import Adjustment
 from agent.cgroups.tree import CPUS, Tree
 from agent.errors import Refusal
-from agent.hooks import bypass, fallback_io, fallback_rule, protocol, sandboxes
-from agent.hooks.fallback_rule import Facts, PodFacts
+from agent.hooks import bypass, fallback_io, fallback_rule, protocol, resource_requests, sandboxes
+from agent.hooks.fallback_rule import Facts, PodFacts, Rules
 from agent.hooks.oci import bundles, client, spec_json, translate
 from agent.hooks.oci.spec_json import Table
 from agent.topology import cpulist
@@ -99,13 +99,13 @@ class Offline:
         """The CPUs to give it, if any. Raises Refusal."""
         if not self._rules:
             return 0
-        verdict = fallback_rule.decide(self._rules, _facts(event, found, wanted, self._rules.host_root))
+        verdict = fallback_rule.decide(self._rules, _facts(event, found, wanted, self._rules))
         if verdict.refusal:
             raise Refusal(f"{fallback_io.refuse(found.name, verdict)} ({self._why})")
         return cpulist.parse(verdict.cpus)
 
 
-def _facts(event: int, found: Container, wanted: Container | None, host_root: str) -> Facts:
+def _facts(event: int, found: Container, wanted: Container | None, rules: Rules) -> Facts:
     pod = PodFacts(
         uid=found.pod.uid,
         namespace=found.pod.namespace,
@@ -114,7 +114,7 @@ def _facts(event: int, found: Container, wanted: Container | None, host_root: st
         labels={},
         runtime_handler="",
         partial=True,
-        virtual=not found.pod.standalone and sandboxes.is_virtual(host_root, found.pod.sandbox, pid=0),
+        virtual=not found.pod.standalone and sandboxes.is_virtual(rules.host_root, found.pod.sandbox, pid=0),
     )
     return Facts(
         event,
@@ -125,6 +125,7 @@ def _facts(event: int, found: Container, wanted: Container | None, host_root: st
         new_shares=_shares(wanted) if wanted else 0,
         sets_cpuset=bool(wanted and wanted.cpus),
         has_quota=found.throttled,
+        resources=resource_requests.of_container(rules.request_files, found.pod.uid, found.name),
     )
 
 

@@ -1,6 +1,6 @@
 """The relay's own replies: an NRI event becomes the fallback rule's facts, and its verdict an NRI reply."""
 
-from agent.hooks import fallback_io, fallback_rule, protocol, sandboxes
+from agent.hooks import fallback_io, fallback_rule, protocol, resource_requests, sandboxes
 from agent.hooks.fallback_rule import Facts, PodFacts, Rules
 from agent.hooks.relay import trimming
 from agent.hooks.relay.protobuf import Message, field, nested
@@ -79,6 +79,9 @@ def _facts(kind: int, event: Message, rules: Rules) -> Facts:
         new_shares=new_cpu.child(_CPU_SHARES).number(_OPTIONAL_VALUE),
         sets_cpuset=bool(new_cpu.blob(_CPU_CPUS)),
         has_quota=0 < cpu.child(_CPU_QUOTA).number(_OPTIONAL_VALUE) < _NEGATIVE,
+        resources=resource_requests.of_container(
+            rules.request_files, pod.text(_POD_UID), container.text(_CONTAINER_NAME)
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-# What `bayplan publish` needs for a node's objects and its condition, under either identity:
+# What `bayplan publish` needs for a node's objects, condition, extended resources and Events, under either identity:
 #   the kubelet's   user system:node:NAME in group system:nodes
 #   its own         user bayplan:node:NAME in group bayplan:nodes
 # The policies come first, and keep each node to its own objects. They need Kubernetes 1.30.
@@ -75,19 +75,51 @@ spec:
     - expression: >-
         ['metadata', 'spec', 'status'].all(part,
           [variables.new[part], variables.old[part]].all(fields, fields.all(field,
-            field in ['managedFields', 'taints', 'conditions'] ||
+            field in ['managedFields', 'taints', 'conditions', 'capacity', 'allocatable'] ||
             variables.new[part][?field] == variables.old[part][?field])))
         && variables.new.spec.?taints.orValue([]).filter(it, it.key != 'not-ready.bayplan' || it.effect != 'NoSchedule')
           == variables.old.spec.?taints.orValue([]).filter(it, it.key != 'not-ready.bayplan' || it.effect != 'NoSchedule')
         && variables.new.status.?conditions.orValue([]).filter(it, it.type != 'BayplanReady')
           == variables.old.status.?conditions.orValue([]).filter(it, it.type != 'BayplanReady')
-      message: bayplan may change only its own condition and taint
+        && ['capacity', 'allocatable'].all(list,
+          [variables.new, variables.old].all(node, node.status[?list].orValue({}).all(name,
+            name.startsWith('device-pools.bayplan/') || name.startsWith('plugins.bayplan/') ||
+            variables.new.status[?list][?name] == variables.old.status[?list][?name])))
+      message: bayplan may change only its own condition, taint and extended resources
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: bayplan-own-node}
 spec: {policyName: bayplan-own-node, validationActions: [Deny]}
+---
+# A kubelet may write any Event already.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: bayplan-own-events}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: from-bayplan
+      expression: "'bayplan:nodes' in request.userInfo.groups"
+  validations:
+    - expression: >-
+        (oldObject == null ? [dyn(object)] : [dyn(object), dyn(oldObject)]).all(event,
+          event.?source.?component.orValue('') == 'bayplan'
+          && event.?reportingComponent.orValue('') == 'bayplan'
+          && request.userInfo.username == 'bayplan:node:' + event.source.?host.orValue('')
+          && event.?reportingInstance.orValue('') == event.source.host
+          && (event.involvedObject.?kind.orValue('') == 'Pod' ||
+            event.involvedObject.?kind.orValue('') == 'Node' && event.involvedObject.?name.orValue('') == event.source.host))
+      message: bayplan may write only Events that name it and its node as their source, about a pod or that node
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: bayplan-own-events}
+spec: {policyName: bayplan-own-events, validationActions: [Deny]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -127,6 +159,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

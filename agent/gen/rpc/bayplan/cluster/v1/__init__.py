@@ -12,9 +12,12 @@ __all__ = (
     "GetInventoryRequest",
     "Holding",
     "Inventory",
+    "Kept",
     "Memory",
+    "Placement",
     "Problem",
     "Refusal",
+    "Resource",
     "Run",
     "RunReported",
     "Zone",
@@ -96,7 +99,10 @@ default_message_pool.register_message("bayplan.cluster.v1", "CpuPool", CpuPool)
 
 @dataclass(eq=False, repr=False)
 class GetInventoryRequest(betterproto2.Message):
-    with_problems: "bool" = betterproto2.field(1, betterproto2.TYPE_BOOL)
+    for_publisher: "bool" = betterproto2.field(1, betterproto2.TYPE_BOOL)
+    """
+    also the problems, the placements and the resources, which take longer
+    """
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "GetInventoryRequest", GetInventoryRequest)
@@ -190,8 +196,28 @@ class Inventory(betterproto2.Message):
     the files in force, each as NAME or "NAME (REVISION)"
     """
 
+    placements: "list[Placement]" = betterproto2.field(20, betterproto2.TYPE_MESSAGE, repeated=True)
+
+    resources: "list[Resource]" = betterproto2.field(21, betterproto2.TYPE_MESSAGE, repeated=True)
+
 
 default_message_pool.register_message("bayplan.cluster.v1", "Inventory", Inventory)
+
+
+@dataclass(eq=False, repr=False)
+class Kept(betterproto2.Message):
+    """
+    Free devices that a stopped container has had through an annotation or a profile.
+    """
+
+    uid: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    container: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    count: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+
+
+default_message_pool.register_message("bayplan.cluster.v1", "Kept", Kept)
 
 
 @dataclass(eq=False, repr=False)
@@ -216,6 +242,32 @@ default_message_pool.register_message("bayplan.cluster.v1", "Memory", Memory)
 
 
 @dataclass(eq=False, repr=False)
+class Placement(betterproto2.Message):
+    """
+    Where a pinned container of Kubernetes is.
+    """
+
+    uid: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    label: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    cpus: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+    mems: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    empty if its memory is not bound
+    """
+
+    devices: "list[str]" = betterproto2.field(5, betterproto2.TYPE_STRING, repeated=True)
+    """
+    from pools
+    """
+
+
+default_message_pool.register_message("bayplan.cluster.v1", "Placement", Placement)
+
+
+@dataclass(eq=False, repr=False)
 class Problem(betterproto2.Message):
     reason: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
 
@@ -227,6 +279,21 @@ class Problem(betterproto2.Message):
     text: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
     """
     the message and the remedy
+    """
+
+    uid: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+    """
+    its pod's; empty unless it has one in Kubernetes
+    """
+
+    since: "float" = betterproto2.field(5, betterproto2.TYPE_DOUBLE)
+    """
+    in seconds since 1970
+    """
+
+    times: "int" = betterproto2.field(6, betterproto2.TYPE_UINT32)
+    """
+    how often its container has been refused, if that is the problem
     """
 
 
@@ -254,6 +321,30 @@ class Refusal(betterproto2.Message):
 
 
 default_message_pool.register_message("bayplan.cluster.v1", "Refusal", Refusal)
+
+
+@dataclass(eq=False, repr=False)
+class Resource(betterproto2.Message):
+    """
+    A device pool or a plugin's pool, as an extended resource.
+    """
+
+    name: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    free: "int" = betterproto2.field(2, betterproto2.TYPE_UINT32)
+    """
+    the healthy devices that no container holds
+    """
+
+    requested: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+    """
+    those that containers hold through their resource requests
+    """
+
+    kept: "list[Kept]" = betterproto2.field(4, betterproto2.TYPE_MESSAGE, repeated=True)
+
+
+default_message_pool.register_message("bayplan.cluster.v1", "Resource", Resource)
 
 
 @dataclass(eq=False, repr=False)
