@@ -18,7 +18,7 @@ SOURCES = {
 
 # From the bottom up. A part may import only itself and the parts before it, so no two import each other.
 LAYERS = """
-    errors text files halt problem retry gen kit
+    errors text files system_calls halt problem retry gen kit
     topology workload policy placement adjustment state host cgroups config_files
     hooks utf8 cri listing environment plugins engine
     doors notify cluster api daemon
@@ -39,7 +39,7 @@ READERS = (
     "agent.topology.gpus",
 )
 DOES_IO = (
-    *("agent.files", "agent.halt", *READERS, "builtins.open", "builtins.print"),
+    *("agent.files", "agent.halt", "agent.system_calls", *READERS, "builtins.open", "builtins.print"),
     *("anyio", "glob", "logging", "os", "pathlib", "posix", "shutil"),
     *("socket", "sqlite3", "subprocess", "time"),
 )

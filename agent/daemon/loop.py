@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
+from agent import system_calls
 from agent.daemon.background import Background
 from agent.daemon.recorder import Recorder
 from agent.daemon.server import Connection, EventServer
@@ -173,8 +174,8 @@ async def _on_termination(then: Callable[[], None], *, task_status: TaskStatus[N
 async def _on_exit_of_parent(pid: int, then: Callable[[], None]) -> None:
     """An orphan would keep the lock, and the next `bayplan serve` would wait for it."""
     try:
-        descriptor = os.pidfd_open(pid)
-    except (OSError, AttributeError):  # it is gone already, or the kernel or this Python has no pidfds
+        descriptor = system_calls.pidfd_open(pid)
+    except OSError:  # it is gone already, or the kernel has no pidfds
         while os.getppid() == pid:
             await anyio.sleep(0.1)
     else:

@@ -2,8 +2,8 @@
 
 import errno
 import os
-import signal
 
+from agent import system_calls
 from agent.cgroups.tree import Tree
 from agent.errors import SetupError
 
@@ -14,17 +14,15 @@ def send(tree: Tree, cgroup: str, pid: int, number: int) -> None:
     The cgroup says whose a process is, whichever pid namespace the pod shares. crun, and a systemd in the
     container, keep the main process further down.
     """
-    if not (hasattr(os, "pidfd_open") and hasattr(signal, "pidfd_send_signal")):
-        raise SetupError("bayplan's Python was built without pidfds; use the system's Python, or a command")
     try:
-        descriptor = os.pidfd_open(pid)
+        descriptor = system_calls.pidfd_open(pid)
         try:
             if not any(pid in tree.threads(each, below=False) for each in tree.walk(cgroup)):
                 raise SetupError(
                     f"process {pid} is not in the container's cgroup, so it got no signal; "
                     "if the container runs in a virtual machine, use a command"
                 )
-            signal.pidfd_send_signal(descriptor, number)
+            system_calls.pidfd_send_signal(descriptor, number)
         finally:
             os.close(descriptor)
     except ProcessLookupError:

@@ -20,7 +20,8 @@ os.dup2(int(sys.argv.pop()), 3)
 os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS="1", LISTEN_FDNAMES="events")
 sys.addaudithook(lambda event, about: event == "import" and about[0] == "asyncio.events" and os.read(0, 1))
 os.environ["BAYPLAN_PARENT"] = str(os.getppid())
-vars(os).pop("pidfd_open", None)  # as in conda-forge's Python
+import agent.system_calls
+agent.system_calls._PIDFD_OPEN = -1  # as in a kernel without pidfds
 import agent.daemon.__main__
 """
 

@@ -9,6 +9,7 @@ import anyio
 import pytest
 from grpclib import GRPCError, Status
 
+from agent import system_calls
 from agent.api import client
 from agent.cli import notify
 from agent.gen.rpc.bayplan.v1 import NotificationsStub, NotifyRequest, NotifyScope
@@ -230,17 +231,15 @@ def test_a_signal_reaches_the_main_process_only_while_that_is_the_containers(clu
 
 def test_a_pid_that_changes_hands_during_the_check_is_not_hit(cluster, cri, bayplan, listen, monkeypatch):
     """The pidfd is for the process that had the pid first, which ends. Its successor is in the cgroup."""
-    first, successor, pidfd_open = listen(), listen(), os.pidfd_open
+    first, successor, pidfd_open = listen(), listen(), system_calls.pidfd_open
     db = cluster.run("db", annotations=NOTES)
     cri.pids[db.id] = successor.pid
     put(cluster.kernel.folder(cgroup_of(db)), "cgroup.threads", successor.pid)
-    monkeypatch.setattr(os, "pidfd_open", lambda pid: (pidfd_open(first.pid), first.end())[0])
+    monkeypatch.setattr(system_calls, "pidfd_open", lambda pid: (pidfd_open(first.pid), first.end())[0])
     assert (bayplan(*RELOAD).outcomes, successor.received()) == ({"db/main": "failed"}, [])
 
     def unknown_call(pid):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(os, "pidfd_open", unknown_call)
+    monkeypatch.setattr(system_calls, "pidfd_open", unknown_call)
     assert ("Linux 5.3" in bayplan(*RELOAD).out, successor.received()) == (True, [])
-    monkeypatch.delattr(os, "pidfd_open")
-    assert "built without pidfds" in " ".join(bayplan(*RELOAD).out.split())

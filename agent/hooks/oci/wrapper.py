@@ -2,6 +2,7 @@
 
 import posix
 
+from agent import system_calls
 from agent.errors import Refusal
 from agent.hooks import bypass
 from agent.hooks.oci import client, exec_affinity, runtime
@@ -190,7 +191,7 @@ def _absolute(path: str, folder: str = "") -> str:
 
 def _in_memory(content: bytes) -> int:
     """A file for the runtime to inherit."""
-    descriptor = posix.memfd_create("bayplan", 0)
+    descriptor = system_calls.memfd_create("bayplan", 0)
     posix.pwrite(descriptor, content, 0)
     return descriptor
 

@@ -7,6 +7,7 @@ A relay that exits normally adds exit notes, with the events that the agent has 
 import _socket
 import posix
 
+from agent import system_calls
 from agent.hooks import protocol
 from agent.hooks.relay import replay_log, sockets
 from agent.hooks.relay.agent_queue import AgentQueue
@@ -44,7 +45,7 @@ class Handover:
     def store(self, connection: RuntimeConnection, now: float) -> None:
         """For a connection that is synchronized and idle."""
         connection.name = f"{_PREFIX}{int(now * 1e6):020}"
-        connection.replay_log = ReplayLog(posix.memfd_create("replay-log"))
+        connection.replay_log = ReplayLog(system_calls.memfd_create("replay-log", system_calls.CLOSE_ON_EXEC))
         connection.replay_log.add_notes(self._first_notes(connection))
         connection.replay_log.after_send(True, now)
         self._systemd.store(connection.name, connection.descriptor, connection.replay_log.descriptor)
