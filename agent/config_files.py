@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 
 
 @functools.lru_cache(maxsize=1)
-def _drop_ins(main: str) -> str:
+def drop_ins(main: str) -> str:
     return os.path.join(os.path.dirname(main), "conf.d")
 
 
 def _names(main: str) -> list[str]:
-    folder = _drop_ins(main)
+    folder = drop_ins(main)
     extra = [name for name in files.names(folder) if name.lower().endswith(".toml") and name[0] != "."]
     return [main, *(os.path.join(folder, name) for name in extra)]
 

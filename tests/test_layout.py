@@ -22,13 +22,14 @@ LAYERS = """
     topology workload policy placement adjustment state host cgroups config_files
     hooks utf8 cri listing environment plugins engine
     doors notify cluster api daemon
-    simulate install doctor noise bundle cli manual __main__
+    simulate install doctor rollout noise bundle cli manual __main__
 """.split()  # noqa: SIM905
 
 # These decide, and leave the I/O to their callers and to the readers among them.
 PURE = (
     *("agent.topology", "agent.workload", "agent.policy", "agent.placement", "agent.adjustment"),
     *("agent.engine.pending_updates", "agent.hooks.fallback_rule"),
+    *(f"agent.rollout.{name}" for name in ("job", "drop_in", "verdict")),
     *(f"agent.noise.{name}" for name in ("target", "ring", "tally", "remedies", "ranking")),
 )
 READERS = (

@@ -1,4 +1,4 @@
-"""`bayplan config check`."""
+"""`bayplan config` and `bayplan config check`."""
 
 import os
 from argparse import SUPPRESS, ArgumentParser, Namespace
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from agent import config_files
-from agent.cli import terminal
+from agent.cli import config_values, terminal
 from agent.doctor import config_effects, snapshot
 from agent.doctor.config_effects import Effect
 from agent.doctor.findings import short_list
@@ -45,23 +45,27 @@ class Result(NamedTuple):
 
 def declare(parser: ArgumentParser) -> None:
     summary = "validate the configuration, and show which running containers it would affect"
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of lines")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
     check = actions.add_parser("check", help=summary, description=summary)
     check.add_argument("file", nargs="?", default="", metavar="FILE", help="a candidate for the main file")
     check.add_argument("--config", default=SUPPRESS, metavar="FILE", help=f"default: {config_files.DEFAULT}")
-    check.add_argument("--json", action="store_true", help="print JSON instead of sentences")
+    check.add_argument(
+        "--json", action="store_true", default=SUPPRESS, help="print JSON instead of sentences"
+    )
 
 
 def run(arguments: Namespace) -> int:
-    result = _check(os.path.abspath(arguments.config), arguments.file)
+    main = os.path.abspath(arguments.config)
+    if not arguments.action:
+        return config_values.show(main, as_json=arguments.json)
+    result = _check(main, arguments.file)
     if arguments.json:
         lists = {name: [row._asdict() for row in getattr(result, name)] for name in ("cpu_pools", "effects")}
         terminal.print_json(result._asdict() | lists)
     else:
         _show(result, Console(highlight=False))
-    needs_attention = any(
-        effect.kind in (config_effects.REFUSED, config_effects.ON_RESERVED) for effect in result.effects
-    )
+    needs_attention = any(effect.kind in config_effects.NEED_ATTENTION for effect in result.effects)
     return 3 if needs_attention or not result.valid else 0
 
 

@@ -20,7 +20,7 @@ COMMANDS = {
     "history": "list the recent decisions and refusals",
     "simulate": "show what the pods in some manifests would get, changing nothing",
     "doctor": "check the node, and list the pods that would be refused",
-    "config": "check a configuration, and show which running containers it would affect",
+    "config": "show where each value comes from, or check a configuration on the running containers",
     "notify": "run a notifier that pods have declared, at most once",
     "notifications": "list the notifiers that have run, and their results",
     "reconcile": "read the machine again, and repair what needs it",

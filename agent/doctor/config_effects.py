@@ -14,6 +14,7 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
 AT_ONCE, AT_RESTART, REFUSED, ON_RESERVED = KINDS = "at-once", "at-restart", "refused", "on-reserved"
+NEED_ATTENTION = (REFUSED, ON_RESERVED)
 
 
 class Effect(NamedTuple):

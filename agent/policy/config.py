@@ -161,7 +161,7 @@ _PATHS = each(devices.parse_path)
 _NAMES = each(values.lower_name)
 _CPU_POOLS = (settings.ISOLATED, settings.RESERVED, settings.UNTOUCHED)
 _ANY_NAME = toml_spelling.ANY_NAME
-_SCHEMA: dict[str, Any] = {
+SCHEMA: dict[str, Any] = {
     "paths": dict.fromkeys(Paths._fields, values.path) | {"run_dir": _run_dir, "metrics_file": _metrics_file},
     "agent": {
         "idle_seconds": values.seconds,
@@ -220,14 +220,17 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
     origins: dict[Key, str] = {}
     names: dict[Key, str] = {}
     for file, text in texts.items():
-        for key, value in _walk(file, toml_spelling.load(file, text, _SCHEMA, names), _SCHEMA, ()):
+        for key, value, parser in entries(file, toml_spelling.load(file, text, SCHEMA, names)):
             table = tree
             for part in key[:-1]:
                 table = table.setdefault(part, {})
-            if value is _TABLE:
+            if parser is None:
                 table.setdefault(key[-1], {})
             else:
-                table[key[-1]] = value
+                try:
+                    table[key[-1]] = parser(value)
+                except ValueError as error:
+                    raise SetupError(f"{file}: {'.'.join(key)} cannot be {quoted(value)}: {error}") from None
             origins[key] = file
     config = _build(tree)
     if not limits:  # the texts may be only a part of the configuration
@@ -238,10 +241,10 @@ def parse(texts: Mapping[str, str], limits: Limits | None = None) -> Config:
     return config
 
 
-_TABLE = object()
-
-
-def _walk(file: str, table: dict[str, Any], schema: dict[str, Any], at: Key) -> Iterator[tuple[Key, object]]:
+def entries(
+    file: str, table: Mapping[str, Any], schema: dict[str, Any] = SCHEMA, at: Key = ()
+) -> Iterator[tuple[Key, object, Parser | None]]:
+    """Each key with its value as written, and its parser. A table has none, and precedes its keys."""
     for name, value in table.items():
         key = (*at, name)
         rule: Parser | dict[str, Any] | None = schema.get(name) or schema.get(_ANY_NAME)
@@ -251,13 +254,10 @@ def _walk(file: str, table: dict[str, Any], schema: dict[str, Any], at: Key) -> 
         if isinstance(rule, dict):
             if not isinstance(value, dict):
                 raise SetupError(f"{where} is a table; write [{'.'.join(key)}] with its keys below")
-            yield key, _TABLE
-            yield from _walk(file, value, rule, key)
-            continue
-        try:
-            yield key, rule(value)
-        except ValueError as error:
-            raise SetupError(f"{where} cannot be {quoted(value)}: {error}") from None
+            yield key, value, None
+            yield from entries(file, value, rule, key)
+        else:
+            yield key, value, rule
 
 
 def _suggestion(name: str, schema: dict[str, Any]) -> str:

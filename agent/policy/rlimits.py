@@ -8,9 +8,9 @@ from agent.policy.values import NO_LIMIT, listed, with_unit, words
 
 UNLIMITED = 2**64 - 1
 
-_IN_BYTES = ("as", "core", "data", "fsize", "memlock", "msgqueue", "rss", "stack")
+IN_BYTES = ("as", "core", "data", "fsize", "memlock", "msgqueue", "rss", "stack")
 TYPES = tuple(
-    sorted((*_IN_BYTES, "cpu", "locks", "nice", "nofile", "nproc", "rtprio", "rttime", "sigpending"))
+    sorted((*IN_BYTES, "cpu", "locks", "nice", "nofile", "nproc", "rtprio", "rttime", "sigpending"))
 )
 
 
@@ -40,10 +40,10 @@ def parse_amount(kind: str, value: object) -> int:
     if re.fullmatch("[0-9]{1,20}|[0-9]{1,3}(_[0-9]{3}){1,6}", word):
         amount: int | None = int(word)
     else:
-        amount = with_unit(word) if kind in _IN_BYTES else None
+        amount = with_unit(word) if kind in IN_BYTES else None
     if amount is not None and amount <= UNLIMITED:
         return amount
-    forms = "a number of bytes, a size such as 64Mi," if kind in _IN_BYTES else "a whole number"
+    forms = "a number of bytes, a size such as 64Mi," if kind in IN_BYTES else "a whole number"
     raise ValueError(f"{quoted(value)} is not a value for {kind}; use {forms} or unlimited")
 
 

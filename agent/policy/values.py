@@ -1,12 +1,14 @@
 """Parsers for single values, shared by the configuration and the annotations.
 
 Each takes what a person wrote, and returns its meaning or raises ValueError with the remedy.
+A parser with parameters is a `partial`, from which the chart's schema reads them.
 """
 
 import posixpath
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
@@ -26,12 +28,13 @@ def listed(words: Iterable[str], last: str = "or") -> str:
 
 
 def choice(*options: str) -> Callable[[object], str]:
-    def parse(value: object) -> str:
-        if isinstance(value, str) and (word := "-".join(value.lower().replace("_", " ").split())) in options:
-            return word
-        raise ValueError(f"use {listed(options)}")
+    return partial(parse_choice, options)
 
-    return parse
+
+def parse_choice(options: tuple[str, ...], value: object) -> str:
+    if isinstance(value, str) and (word := "-".join(value.lower().replace("_", " ").split())) in options:
+        return word
+    raise ValueError(f"use {listed(options)}")
 
 
 def switch(value: object) -> bool:
@@ -61,12 +64,13 @@ def lower_name(value: object) -> str:
 
 
 def at_least(minimum: int) -> Callable[[object], int]:
-    def parse(value: object) -> int:
-        if re.fullmatch("[0-9]{1,18}", word := str(value).strip()) and int(word) >= minimum:
-            return int(word)
-        raise ValueError(f"use a whole number of {minimum} or more")
+    return partial(parse_whole_number, minimum)
 
-    return parse
+
+def parse_whole_number(minimum: int, value: object) -> int:
+    if re.fullmatch("[0-9]{1,18}", word := str(value).strip()) and int(word) >= minimum:
+        return int(word)
+    raise ValueError(f"use a whole number of {minimum} or more")
 
 
 def seconds(value: object) -> float:
@@ -124,12 +128,13 @@ def words(value: object) -> list[str]:
 
 
 def each(item: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
-    def parse(value: object) -> tuple[str, ...]:
-        if not isinstance(value, list):
-            raise ValueError('use a list, such as ["a", "b"]')
-        return tuple(map(item, value))
+    return partial(parse_list, item)
 
-    return parse
+
+def parse_list(item: Callable[[object], str], value: object) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ValueError('use a list, such as ["a", "b"]')
+    return tuple(map(item, value))
 
 
 def matches(text: str, patterns: Iterable[str]) -> bool:

@@ -1,0 +1,1 @@
+"""What the chart's pods do: install, preview or remove on one node, and report it."""
