@@ -3,7 +3,7 @@ PREFIX ?= /opt/bayplan
 BIN := .venv/bin
 DROP_INS := /run/systemd/system/bayplan.service.d
 
-.PHONY: test test-all test-crio test-forky lint fast demo bench faults install dist deb proto
+.PHONY: test test-all test-crio test-forky lint fast demo bench faults install dist deb proto schema
 
 test: lint
 	$(BIN)/pytest -m 'not extended'
@@ -55,6 +55,9 @@ proto: .venv/ready
 		--python_betterproto2_out=agent/gen/rpc \
 		--python_betterproto2_opt=client_generation=async,server_generation=async \
 		$(filter-out nri.proto,$(notdir $(wildcard proto/*.proto)))
+
+schema: .venv/ready
+	$(BIN)/python deploy/values_schema.py >deploy/chart/values.schema.json
 
 .venv/ready: pyproject.toml
 	test -x $(BIN)/pip || $(call venv,.venv)

@@ -101,7 +101,7 @@ class Problem(NamedTuple):
 
 
 _RELAY_DOWN = frozenset({Reason.RELAY_STOPPED, Reason.RELAY_DISCONNECTED})
-_CURED_BY_RESTART = frozenset({Reason.NEEDS_RESTART, Reason.POD_CPUS_MISSING})
+CURED_BY_RESTART = frozenset({Reason.NEEDS_RESTART, Reason.POD_CPUS_MISSING})
 _NOT_YET = f"solve its problem {Reason.RESTART_REFUSED} first, and only then restart it"
 
 
@@ -123,7 +123,7 @@ def merged(problems: Sequence[Problem], restartable: Collection[str]) -> Iterato
                 "restart it to apply them",
             )
             yield each._replace(reason=Reason.NEEDS_RESTART, message=message, remedy=remedy)
-        elif each.reason in _CURED_BY_RESTART and each.container in refused:
+        elif each.reason in CURED_BY_RESTART and each.container in refused:
             yield each._replace(remedy=_NOT_YET)
         else:
             yield each

@@ -1,9 +1,10 @@
 """A minimal client of the Kubernetes API."""
 
+import contextlib
 import http.client
 import json
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,13 @@ class Api:
         if response.status >= 400:
             raise ApiError(response.status, f"{method} {path} gave {response.status}: {text}")
         return json.loads(text) if text.startswith("{") else text
+
+    def watch(self, path: str) -> Iterator[Any]:
+        """Yield the events of a path that has `watch=1`, until the server ends it."""
+        connection = http.client.HTTPSConnection("127.0.0.1", self._port, context=self._tls)
+        with contextlib.closing(connection):
+            connection.request("GET", path)
+            yield from map(json.loads, connection.getresponse())
 
     def find(self, path: str) -> Any:
         """Return the object at `path`, or None."""

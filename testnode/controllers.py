@@ -27,12 +27,19 @@ class ControlPlane(Protocol):
     folder: Path
 
 
+def kubeconfig(plane: ControlPlane) -> Path:
+    """An administrator's."""
+    path = plane.folder / "administrator.conf"
+    if not path.exists():
+        path.touch(0o600)
+        path.write_text(credentials.kubeconfig(f"https://127.0.0.1:{plane.ports.api}", plane.parts.image))
+    return path
+
+
 @contextlib.contextmanager
 def running(plane: ControlPlane) -> Iterator[None]:
     """Their logs are in the control plane's folder. They catch up with what is made while they start."""
-    kubeconfig = plane.folder / "controllers.conf"
-    kubeconfig.write_text(credentials.kubeconfig(f"https://127.0.0.1:{plane.ports.api}", plane.parts.image))
-    common = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+    common = [f"--kubeconfig={kubeconfig(plane)}", "--leader-elect=false", "--secure-port=0"]
     programs = {
         "kube-scheduler": [],
         "kube-controller-manager": [

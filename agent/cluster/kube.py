@@ -18,6 +18,7 @@ from agent.errors import SetupError
 
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
 JSON, JSON_PATCH = "application/json", "application/json-patch+json"
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"  # in a pod, in place of a kubeconfig
 _TIMEOUT_SECONDS = 15
 _WRONG_FILE = ConfigError, httpx2.InvalidURL, OSError, ValueError, LookupError, TypeError, AttributeError
 
@@ -62,7 +63,8 @@ class Api:
 
     def __init__(self, kubeconfig: str) -> None:
         try:
-            config = KubeConfig.from_file(kubeconfig).get()
+            load = KubeConfig.from_service_account if kubeconfig == SERVICE_ACCOUNT else KubeConfig.from_file
+            config = load(kubeconfig).get()
             # Where the file names no server, lightkube has filled in a plain one on localhost.
             if not (config and config.user and config.cluster.server.startswith("https://")):
                 raise ConfigError("its current context needs a user and an https server")

@@ -18,7 +18,6 @@ _ANSWER_BYTES = 32 << 10
 # above the second no results. That leaves room for 1,000 bare answers in etcd's 1.5 MiB.
 _LARGE_STATUS_BYTES, _FULL_STATUS_BYTES = 64 << 10, 256 << 10
 _MESSAGE_LENGTH, _MOST_RESULTS = 300, 500  # as in the definition
-_OPERATORS = {"In": "in", "NotIn": "notin", "Exists": "", "DoesNotExist": "!"}
 _SUCCEEDED, _SKIPPED = "succeeded", "skipped"
 
 
@@ -38,12 +37,7 @@ class NotificationObject(NamedTuple):
     @classmethod
     def of(cls, item: Mapping[str, Any]) -> "NotificationObject":
         metadata, spec = item["metadata"], item["spec"]
-        labels = spec["selector"].get("matchLabels", {})
-        selector = [Requirement(key, "=", (value,)) for key, value in labels.items()]
-        selector += [
-            Requirement(each["key"], _OPERATORS[each["operator"]], tuple(each.get("values", ())))
-            for each in spec["selector"].get("matchExpressions", ())
-        ]
+        selector = selectors.of_object(spec["selector"])
         return cls(
             metadata["uid"],
             metadata["namespace"],

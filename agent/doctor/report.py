@@ -39,10 +39,10 @@ class Report(NamedTuple):
     problems: tuple[v1.Problem, ...]  # the agent's list
 
 
-def make(main: str, *, try_partition: bool = False) -> Report:
+def make(main: str, *, try_partition: bool = False, candidate: dict[str, str] | None = None) -> Report:
     # The agent is asked first, so that the snapshot includes what it changes when it starts.
     node = facts.gather(main, config_files.find_paths(main))
-    now = snapshot.take(main)
+    now = snapshot.take(main, candidate)
     node = node._replace(observing=now.config.agent.mode == "observe")
     dry_run = snapshot.dry_run(now)
     outcome = dry_run.restart_all(now.config)

@@ -39,12 +39,13 @@ class Snapshot(NamedTuple):
     pool_error: str = ""  # a named pool that the kubelet's reservation or isolcpus= makes impossible
 
 
-def take(main: str) -> Snapshot:
+def take(main: str, candidate: dict[str, str] | None = None) -> Snapshot:
+    """The texts of a candidate stand in for all the files."""
     # What the agent's own code would log here is reported instead.
     logging.getLogger("agent").addHandler(logging.NullHandler())
     applied, config_error = config_files.last_good(main), ""
     try:
-        texts = config_files.read(main)
+        texts = candidate or config_files.read(main)
         loaded = config_files.check(texts)
     except SetupError as error:
         texts, config_error = applied or {}, str(error)

@@ -12,7 +12,7 @@ from agent import config_files
 from agent.engine import decide, sync
 from agent.environment import Environment, Mode
 from agent.errors import Refusal
-from agent.placement import lifecycle
+from agent.placement import cpu_requests, lifecycle
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import STARTED, Grant
@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     shared: Mask  # before any restart
     predictions: list[Prediction]
     named_pools: Mapping[str, Mask]  # before any restart
+    requests_fit: bool = True  # those of the shared containers, before any restart
 
 
 class DryRun:
@@ -80,6 +81,7 @@ class DryRun:
         lifecycle.settle(pools, ledger)
         ledger.accept()
         plan, grants = ledger.plan(pools), dict(ledger.grants.rows)
+        requests_fit = cpu_requests.fit(pools, ledger)
         for container in self.containers:
             grant = self._ledger.grants.rows.get(container.id) if container.running else None
             cpuset = plan.cpuset(grants[grant.id]) if grant else 0
@@ -93,7 +95,7 @@ class DryRun:
             except Refusal as refusal:
                 ledger.roll_back()
                 predictions.append(Prediction(container, grant, cpuset, None, str(refusal)))
-        return Outcome(pools, plan.cpusets[SHARED], predictions, plan.named)
+        return Outcome(pools, plan.cpusets[SHARED], predictions, plan.named, requests_fit)
 
     def _environment_for(self, config: Config) -> Environment:
         source = config_files.Fixed(config_files.complete(config, self._paths))

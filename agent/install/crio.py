@@ -16,8 +16,8 @@ CONFIG, FOLDER = "/etc/crio/crio.conf", "/etc/crio/crio.conf.d"
 _SOCKET = "/var/run/crio/crio.sock"
 _NRI = "90-bayplan.conf"
 _WRAPPERS = "zz-bayplan.conf"  # the last file to name a runtime wins
-_REQUIRED = "zz-bayplan-required.conf"
-_OURS = (_NRI, _WRAPPERS, _REQUIRED)
+REQUIRED_FILE = "zz-bayplan-required.conf"
+_OURS = (_NRI, _WRAPPERS, REQUIRED_FILE)
 _VALIDATOR, _KEYS = ("crio", "nri", validator.TABLE), validator.CRIO
 _NOTE = "# Written by `bayplan install`. Change a runtime in its own file, then install again.\n\n"
 
@@ -26,7 +26,7 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
     """With None for `required`, that stays as it is."""
     others = operator_files(command)
     dump = _running_configuration(command, others)
-    texts: dict[str, str | None] = {_WRAPPERS: None, _REQUIRED: None}
+    texts: dict[str, str | None] = {_WRAPPERS: None, REQUIRED_FILE: None}
     if WRAPPER in doors:
         texts[_WRAPPERS] = drop_in(dump, [*others.values()], programs.wrap)
     if NRI not in doors:
@@ -42,7 +42,7 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
     else:
         validator.check_present(running, _KEYS)
         if settings := validator.requiring(validation, _KEYS):
-            texts[_REQUIRED] = _NOTE + tomlkit.dumps({"crio": {"nri": {validator.TABLE: settings}}})
+            texts[REQUIRED_FILE] = _NOTE + tomlkit.dumps({"crio": {"nri": {validator.TABLE: settings}}})
     folders = below(dump, "crio", "runtime").get("hooks_dir")
     return Setup(
         [_edit(command, name, text) for name, text in texts.items()],

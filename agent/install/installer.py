@@ -104,6 +104,18 @@ def install(
         say(line)
 
 
+def is_current(config: str) -> bool:
+    """Whether installing again from this environment, with the same doors, would change no file."""
+    plan = _plan(config, config_files.load(config).paths, installed_doors.choose(None), None)
+    return not (edits.needed(plan.own) or plan.setup.with_restart or plan.setup.without_restart)
+
+
+def is_required() -> bool:
+    """Whether an installation has made the runtime require the plugin."""
+    in_containerd = any(runtime_marks.REQUIRED in marks for marks in runtime_marks.load().values())
+    return in_containerd or any(Path(name).name == crio.REQUIRED_FILE for name in manifest.load().files)
+
+
 def upgrade(say: Say) -> None:
     """Installs and starts this version's units and programs. It restarts no runtime, and checks nothing."""
     previous, chosen = manifest.load(), installed_doors.choose(None)
@@ -151,9 +163,8 @@ def edit_again(say: Say, *, dry_run: bool = False) -> None:
     paths = config_files.find_paths(installed.config)._replace(
         run_dir=installed.run_dir, state_dir=installed.state_dir
     )
-    was_required = any(runtime_marks.REQUIRED in marks for marks in runtime_marks.load().values())
     command, chosen = runtimes.command(runtimes.CONTAINERD), installed_doors.choose(None)
-    setup = containerd.plan(command, chosen, was_required or None, Programs(paths))
+    setup = containerd.plan(command, chosen, is_required() or None, Programs(paths))
     changes = edits.needed(setup.with_restart)
     for edit in changes:
         for line in edits.described(edit, diff=dry_run):

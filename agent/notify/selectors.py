@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.errors import quoted
 
 _LONGEST = 4096
+_OPERATORS = {"In": "in", "NotIn": "notin", "Exists": "", "DoesNotExist": "!"}
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _KEY = rf"(?:[a-z0-9][a-z0-9.-]{{0,252}}/)?{_WORD}"
 _VALUE = rf"(?:{_WORD})?"
@@ -45,6 +46,15 @@ def parse(text: str) -> list[Requirement]:
         raise ValueError(f"the selector has {len(text)} characters; shorten it to {_LONGEST} or fewer")
     tidy = re.sub(r" ?([,()]) ?", r"\1", " ".join(text.split()))
     return [_requirement(part) for part in re.split(r",(?![^()]*\))", tidy)] if tidy else []
+
+
+def of_object(selector: Mapping[str, Any]) -> list[Requirement]:
+    """From the form that API objects have, which a schema has checked."""
+    labels = [Requirement(key, "=", (value,)) for key, value in selector.get("matchLabels", {}).items()]
+    return labels + [
+        Requirement(each["key"], _OPERATORS[each["operator"]], tuple(each.get("values", ())))
+        for each in selector.get("matchExpressions", ())
+    ]
 
 
 def matches(requirements: Iterable[Requirement], labels: Mapping[str, str]) -> bool:

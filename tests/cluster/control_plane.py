@@ -59,10 +59,10 @@ class ControlPlane:
     def apply(self, path):
         self.kubectl("apply", "--validate=false", "-f", path)
 
-    def kubeconfig(self, token):
+    def kubeconfig(self, token, name=""):
         config = json.loads(credentials.kubeconfig(self.server, self.folder))
         config["users"][0]["user"] = {"token": token}
-        (path := self.folder / f"{token}.conf").write_text(json.dumps(config))
+        (path := self.folder / f"{name or token}.conf").write_text(json.dumps(config))
         return str(path)
 
     def reset(self):

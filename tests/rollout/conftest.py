@@ -1,0 +1,1 @@
+from tests.doctor.conftest import agent, bayplan, cluster, cri, host  # noqa: F401
