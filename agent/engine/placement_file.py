@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from agent import files
 from agent.adjustment import BindMount, Notice
+from agent.host import selinux
 from agent.placement import lifecycle, own_cpus
 from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
@@ -130,6 +131,7 @@ class PlacementFiles:
         self._root = os.path.join(run_dir, "containers")
         self._written: dict[str, PlacementInfo | None] = dict.fromkeys(files.names(self._root))
         self._awaited: dict[str, float] = {}  # until when a container that leaves no claim may yet start
+        self._needs_label = selinux.is_on()
 
     def open(self, plan: Plan, ledger: Ledger, grant: Grant) -> Notice:
         info, name = compose(plan, ledger, grant), _name(grant)
@@ -189,6 +191,8 @@ class PlacementFiles:
     def _write(self, name: str, info: PlacementInfo) -> bool:
         if self._written[name] == info:
             return True
+        if self._needs_label:
+            self._label()
         # With `indent`, json would use its slow encoder.
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in _entries(info))
         folder, text = f"{self._root}/{name}", f"{{\n{lines}\n}}"
@@ -202,6 +206,16 @@ class PlacementFiles:
             return False
         self._written[name] = info
         return True
+
+    def _label(self) -> None:
+        """Once in a boot. The folders and files that are made later inherit the label."""
+        self._needs_label = False
+        _make_folder(self._root)
+        try:
+            if not selinux.has_label(self._root, selinux.FOR_CONTAINERS):
+                selinux.label(self._root, selinux.FOR_CONTAINERS)
+        except OSError as error:
+            log.error("confined containers cannot read their files: %s; install container-selinux", error)
 
     def _remove(self, name: str) -> None:
         folder = f"{self._root}/{name}"
