@@ -38,4 +38,7 @@ def exec_relay(nri_socket: str, run_dir: str, state_dir: str, agent_command: lis
     # These wait until the relay can handle them, so that an early one still ends it cleanly.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, (_signal.SIGTERM, _signal.SIGINT))
     # Left alone, glibc raises this threshold after a large Synchronize and then keeps the freed megabytes.
-    os.execve(arguments[0], arguments, {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(128 << 10)})
+    # Any other locale would stay mapped, and in this one Python uses UTF-8 by itself.
+    os.execve(
+        arguments[0], arguments, {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(128 << 10), "LC_ALL": "C"}
+    )

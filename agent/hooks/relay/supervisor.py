@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 LOCK = "serve.lock"
 # Meant for the relay alone. An agent that inherited the first would report readiness in the relay's name.
-_NOT_INHERITED = (b"NOTIFY_SOCKET", b"MALLOC_MMAP_THRESHOLD_")
+_NOT_INHERITED = (b"NOTIFY_SOCKET", b"MALLOC_MMAP_THRESHOLD_", b"LC_ALL")
 _GRACE = 5.0
 # Keeps an agent that exits with status 0 without accepting its connection from being started in a tight loop.
 _SHORTEST_START_INTERVAL = 0.05
