@@ -126,7 +126,7 @@ def _editing(path: Path) -> Iterator[None]:
 def _binary(binary: str, wrapped: bool, programs: Programs) -> str:
     """The plain wrapper stands for an unset BinaryName, so that it can be unset again."""
     real = programs.unwrap(binary)
-    if binary == programs.default and os.path.basename(real) == "runc":
+    if programs.is_default(binary) and os.path.basename(real) == "runc":
         real = ""
     wrapper = programs.wrap(real or "runc") if wrapped else None
     if wrapper is None:

@@ -17,7 +17,8 @@ _SOCKET = "/var/run/crio/crio.sock"
 _NRI = "90-bayplan.conf"
 _WRAPPERS = "zz-bayplan.conf"  # the last file to name a runtime wins
 REQUIRED_FILE = "zz-bayplan-required.conf"
-_OURS = (_NRI, _WRAPPERS, REQUIRED_FILE)
+_HOOKS = "zz-bayplan-hooks.conf"
+_OURS = (_NRI, _WRAPPERS, REQUIRED_FILE, _HOOKS)
 _VALIDATOR, _KEYS = ("crio", "nri", validator.TABLE), validator.CRIO
 _NOTE = "# Written by `bayplan install`. Change a runtime in its own file, then install again.\n\n"
 
@@ -26,7 +27,7 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
     """With None for `required`, that stays as it is."""
     others = operator_files(command)
     dump = _running_configuration(command, others)
-    texts: dict[str, str | None] = {_WRAPPERS: None, REQUIRED_FILE: None}
+    texts: dict[str, str | None] = {_WRAPPERS: None, REQUIRED_FILE: None, _HOOKS: None}
     if WRAPPER in doors:
         texts[_WRAPPERS] = drop_in(dump, [*others.values()], programs.wrap)
     if NRI not in doors:
@@ -43,7 +44,11 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
         validator.check_present(running, _KEYS)
         if settings := validator.requiring(validation, _KEYS):
             texts[REQUIRED_FILE] = _NOTE + tomlkit.dumps({"crio": {"nri": {validator.TABLE: settings}}})
-    folders = below(dump, "crio", "runtime").get("hooks_dir")
+    folders = _operator_hooks_dir(command, dump, others)
+    if HOOKS in doors and (extended := hooks.extended_dirs(folders)):
+        if runtimes.option(command, "--hooks-dir"):
+            raise SetupError(f"CRI-O's --hooks-dir is read-only; add a last one for {hooks.SPARE}")
+        texts[_HOOKS] = _NOTE + tomlkit.dumps({"crio": {"runtime": {"hooks_dir": extended}}})
     return Setup(
         [_edit(command, name, text) for name, text in texts.items()],
         hooks.drop_ins(programs.hook if HOOKS in doors else None, folders, "CRI-O"),
@@ -83,6 +88,13 @@ def _running_configuration(command: list[str], others: Mapping[Path, Table]) -> 
             f"CRI-O does not give its configuration on {socket} ({error}); see `journalctl -u crio`"
         ) from None
     return runtimes.parse(text, f"the configuration on {socket}")
+
+
+def _operator_hooks_dir(command: list[str], dump: Table, others: Mapping[Path, Table]) -> list[str] | None:
+    """The running configuration shows bayplan's copy, if there is one."""
+    tables = [*others.values()] if (_folder(command) / _HOOKS).exists() else [dump]
+    listed = [below(table, "crio", "runtime").get("hooks_dir") for table in tables]
+    return next((folders for folders in reversed(listed) if folders is not None), None)
 
 
 def _validator_table(others: Mapping[Path, Table]) -> Table:

@@ -33,6 +33,12 @@ def current(path: Path) -> str | None:
     return path.read_bytes().decode() if path.exists() else None
 
 
+def is_read_only(path: Path) -> bool:
+    """Whether it is on a read-only file system, or would be if it existed."""
+    nearest = next(it for it in (path, *path.parents) if it.exists())
+    return bool(os.statvfs(nearest).f_flag & os.ST_RDONLY)
+
+
 def apply(edits: Iterable[Edit]) -> None:
     """In order, so a file can be whole before the next refers to it."""
     for edit in edits:

@@ -18,14 +18,17 @@ from agent.hooks.oci import bundles
 from agent.host import runtime_marks
 from agent.install import (
     cleanup,
+    command_link,
     containerd,
     crio,
     edits,
+    extension,
     hooks,
     k3s,
     manifest,
     podman,
     preview,
+    programs,
     restarting,
     runtimes,
     systemctl,
@@ -42,7 +45,6 @@ from agent.text import printable
 
 UNITS = Path("/etc/systemd/system")
 UDEV = Path("/etc/udev/rules.d")
-COMMAND = Path("/usr/local/bin/bayplan")
 
 Say = Callable[[str], None]
 
@@ -125,6 +127,9 @@ def upgrade(say: Say) -> None:
     try:
         _check_gpus(paths, say, go_on=False)
     except SetupError as error:  # the package's own upgrade must not fail for this
+        if previous.python != sys.executable:
+            say(f"WARNING: bayplan still runs from {previous.python}: {error}.")
+            return
         # The next agent is this version's, and learns from the runtime's list which containers to spare.
         systemctl.run("stop", units.AGENT)
         relay_control.wake(paths.run_dir, relay_control.SYNCHRONIZE)
@@ -164,8 +169,11 @@ def edit_again(say: Say, *, dry_run: bool = False) -> None:
         run_dir=installed.run_dir, state_dir=installed.state_dir
     )
     command, chosen = runtimes.command(runtimes.CONTAINERD), installed_doors.choose(None)
-    setup = containerd.plan(command, chosen, is_required() or None, Programs(paths))
-    changes = edits.needed(setup.with_restart)
+    wrappers = Programs(paths)
+    setup = containerd.plan(command, chosen, is_required() or None, wrappers)
+    # They have another folder if /usr has become read-only since.
+    missing = [edit for edit in wrappers.edits() if not edit.path.exists()]
+    changes = edits.needed([*missing, *setup.with_restart])
     for edit in changes:
         for line in edits.described(edit, diff=dry_run):
             say(line)
@@ -173,7 +181,8 @@ def edit_again(say: Say, *, dry_run: bool = False) -> None:
         say("Nothing was changed.")
         return
     changes.append(_marks_file(setup))
-    edits.apply([installed.after(changes, ()).edit(), *changes])
+    edits.apply([installed.after(changes, edits.missing_folders(missing)).edit(), *changes])
+    programs.label()
     say("containerd reads these at its next start.")
 
 
@@ -182,10 +191,10 @@ def _marks_file(setup: Setup) -> Edit:
 
 
 def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Plan:
-    programs, generated, notes = Programs(paths), k3s.running(), []
+    wrappers, generated, notes = Programs(paths), k3s.running(), []
     runtime = generated.unit if generated else runtimes.running()
     if generated:
-        setup = k3s.plan(generated, chosen, required, programs)
+        setup = k3s.plan(generated, chosen, required, wrappers)
     elif runtime == runtimes.CONTAINERD:
         needed = chosen
         if chosen == {WRAPPER} and (older := containerd.unwrapped_pods()):
@@ -193,9 +202,9 @@ def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Pl
             notes.append(
                 f"Hooks will serve {counted(older, 'pod')} from before the wrapper. Install again later."
             )
-        setup = containerd.plan(runtimes.command(runtime), needed, required, programs)
+        setup = containerd.plan(runtimes.command(runtime), needed, required, wrappers)
     elif runtime:
-        setup = crio.plan(runtimes.command(runtime), chosen, required, programs)
+        setup = crio.plan(runtimes.command(runtime), chosen, required, wrappers)
     elif required is None:
         setup = Setup()
     else:
@@ -204,7 +213,7 @@ def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Pl
     without_restart = [
         *hooks.drop_ins(None, None, ""),
         *setup.without_restart,
-        *podman.plan(chosen, programs),
+        *podman.plan(chosen, wrappers),
     ]
     setup = setup._replace(
         with_restart=edits.needed(setup.with_restart), without_restart=edits.needed(without_restart)
@@ -212,20 +221,17 @@ def _plan(config: str, paths: Paths, chosen: Doors, required: bool | None) -> Pl
     if runtime and setup.with_restart:
         restarting.check_containers_survive(runtime)
     texts = templates.units(config, paths)
-    own = [*_own_files(texts, programs, chosen), _marks_file(setup)]
+    own = [*_own_files(texts, wrappers, chosen), _marks_file(setup)]
     return Plan(config, paths, chosen, runtime, setup, texts, own, notes)
 
 
-def _own_files(texts: dict[str, str], programs: Programs, chosen: Doors) -> list[Edit]:
-    own = [*programs.edits(), *(Edit(UNITS / name, text, 0o644) for name, text in texts.items())]
+def _own_files(texts: dict[str, str], wrappers: Programs, chosen: Doors) -> list[Edit]:
+    own = [*wrappers.edits(), *(Edit(UNITS / name, text, 0o644) for name, text in texts.items())]
     # udev notices a new file by itself.
     own.append(Edit(UDEV / templates.RULES.name, templates.RULES.read_text(), 0o644))
-    installed = units.among(map(Path, manifest.load().files), UNITS)
-    own += [Edit(UNITS / name, None) for name in installed if name not in texts]
-    # The package has its command in /usr/bin, which a link to another environment would hide.
-    script = Path(sys.executable).with_name("bayplan")
-    if script != COMMAND and (COMMAND.is_symlink() or not COMMAND.exists()):
-        own.append(Edit(COMMAND, str(script) if script.exists() else None, link=True))
+    installed = (it for it in map(Path, manifest.load().files) if it.is_relative_to(UNITS))
+    own += [Edit(path, None) for path in installed if str(path.relative_to(UNITS)) not in texts]
+    own += command_link.plan()
     return [*own, Edit(installed_doors.RECORD, installed_doors.as_text(chosen))]
 
 
@@ -244,8 +250,11 @@ def _summary(plan: Plan, *, diffs: bool) -> Iterator[str]:
     if setup.with_restart:
         yield f"  restart {plan.runtime}, which leaves containers running"
     enabled = [*units.triggers(plan.units), *([RELAY] if NRI in plan.doors else [])]
+    enabled += [extension.MERGER] if extension.is_lost_at_boot() else []
     yield f"Units to enable and start: {', '.join(enabled)}"
     yield from plan.notes
+    if frozen := manifest.load().read_only_files():
+        yield f"These are on a read-only file system, and stay as they are: {', '.join(frozen)}"
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
@@ -256,6 +265,7 @@ def _warnings(plan: Plan) -> Iterator[str]:
         )
     if bypass.is_on(plan.paths.run_dir, plan.paths.state_dir):
         yield "WARNING: the bypass is on, so no container gets its settings until `bayplan bypass off`."
+    yield from command_link.notes()
     for name in preview.static_managers(plan.paths):
         yield (
             f"WARNING: the kubelet's {name} manager is static, and will fight bayplan over cpusets. "
@@ -278,6 +288,8 @@ def _execute(plan: Plan, *, wait: bool) -> None:
     restart = restarting.Restart(plan.runtime, paths) if plan.runtime and setup.with_restart else None
     changed = units.among((it.path for it in own), UNITS)
     had_relay = NRI in installed_doors.choose(None)
+    if extension.is_lost_at_boot():
+        extension.merge_at_boot()
 
     def apply(changes: Sequence[Edit]) -> None:
         back = edits.inverse(changes)
@@ -294,6 +306,7 @@ def _execute(plan: Plan, *, wait: bool) -> None:
         os.makedirs(paths.state_dir, mode=0o700, exist_ok=True)
         units.stop_and_disable([name for name in old_units if name in changed and name not in plan.units])
         apply(own)
+        programs.label()
         if not old_units:
             undo.callback(cleanup.clear, paths)
         undo.callback(

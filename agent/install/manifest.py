@@ -4,6 +4,7 @@ It is written before the changes. It lies beside the configuration, because the 
 """
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +58,11 @@ class Manifest(NamedTuple):
             return Original(reverting.without(now or "", known.text or "", known.written), now or "", False)
         except (ValueError, TOMLKitError) as error:
             raise SetupError(f"{path}: {error}; correct it and run this again") from None
+
+    def read_only_files(self) -> list[str]:
+        """Those that were written before /usr became read-only."""
+        present = (it for it in self.files if os.path.lexists(it))
+        return [it for it in present if edits.is_read_only(Path(it).parent)]
 
     def edit(self) -> Edit:
         """It keeps the keys, and the last fields of each original, that only a newer release knows."""

@@ -40,20 +40,24 @@ def plan(doors: Doors, wrappers: programs.Programs) -> list[Edit]:
             appends = any(isinstance(entry, dict) and entry.get("append") for entry in listed)
             earlier: list[str] = (folders or [str(hooks.FOLDER)]) if appends else []
             folders = earlier + _paths(listed)
+    wrap = wrappers.wrap if WRAPPER in doors else lambda _: None
+    extended = hooks.extended_dirs(folders or None) if HOOKS in doors else None
     return [
-        Edit(DROP_IN, drop_in(engines, wrappers.wrap) if WRAPPER in doors else None),
+        Edit(DROP_IN, drop_in(engines, wrap, extended)),
         *hooks.drop_ins(wrappers.hook if HOOKS in doors else None, folders or None, "Podman"),
     ]
 
 
-def drop_in(engines: Sequence[Table], wrap: Callable[[str], str | None]) -> str | None:
+def drop_in(
+    engines: Sequence[Table], wrap: Callable[[str], str | None], hooks_dir: list[str] | None = None
+) -> str | None:
     """Keeps the runtimes' names, by which Podman knows what each can do and finds a container's again."""
     known = {name: [f"{folder}/{name}" for folder in SEARCH] for name in ("crun", "runc")}
     default = ""
     for engine in engines:
         known |= below(engine, "runtimes")
         default = engine.get("runtime", default)
-    ours: Table = {}
+    ours: Table = {"hooks_dir": hooks_dir} if hooks_dir else {}
     if os.path.isabs(default) and not _is_virtual(default) and (wrapper := wrap(default)):
         ours["runtime"] = wrapper
     for name, paths in sorted(known.items()):

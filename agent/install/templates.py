@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 from agent.errors import SetupError
+from agent.install import extension
+from agent.install.units import AGENT, EXTENSION, RELAY, has_restart_signal
 from agent.policy.config import Paths
 
 _HERE = Path(__file__).parent
@@ -11,6 +13,11 @@ _FOLDER = _HERE / "units" if (_HERE / "units").is_dir() else _HERE.parents[1] / 
 RULES = _FOLDER / "90-bayplan.rules"
 EKS_PROGRAM = Path("/usr/bin/nodeadm")
 _STATE_ROOT = "/var/lib/"
+_FOR_EXTENSION = {
+    EXTENSION: "extension.service",
+    f"{AGENT}.d/extension.conf": "extension-agent.conf",
+    "bayplan-reconcile.service.d/extension.conf": "extension-reconcile.conf",
+}
 
 
 def units(config: str, paths: Paths) -> dict[str, str]:
@@ -32,6 +39,11 @@ def units(config: str, paths: Paths) -> dict[str, str]:
     texts["irqbalance.service.d/bayplan.conf"] = (_FOLDER / "irqbalance.conf").read_text()
     if EKS_PROGRAM.exists():
         texts["nodeadm-run.service.d/bayplan.conf"] = (_FOLDER / "nodeadm.conf").read_text()
+    if not has_restart_signal():
+        texts[f"{RELAY}.d/bayplan.conf"] = (_FOLDER / "old-systemd-relay.conf").read_text()
+    if extension.is_in_use():
+        values |= {"ENV": str(extension.ENV), "BUILD": extension.build()}
+        texts |= {name: (_FOLDER / file).read_text() for name, file in _FOR_EXTENSION.items()}
     for name, value in values.items():
         texts = {unit: text.replace(f"@{name}@", value) for unit, text in texts.items()}
     return texts

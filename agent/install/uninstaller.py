@@ -17,6 +17,7 @@ from agent.errors import SetupError
 from agent.hooks.oci import bundles
 from agent.install import (
     cleanup,
+    command_link,
     containerd,
     containerd_files,
     containerd_text,
@@ -134,6 +135,11 @@ def _plan(installed: Manifest, paths: Paths) -> Plan:
             f"Containers or your configuration still name {', '.join(kept)}. These stay, and only pass "
             "calls on. Run `bayplan uninstall` again, or delete them, when that is over."
         )
+    if frozen := installed.read_only_files():
+        notes.append(
+            f"{', '.join(frozen)} cannot be removed from a read-only file system. They change no container. "
+            "Run `bayplan uninstall` again, or delete them, once it is writable."
+        )
     runtime_edits = {
         CONTAINERD: edits.needed(
             Edit(path, text, operator_file=True) for path, text in sorted(restored.items())
@@ -152,13 +158,14 @@ def _plan(installed: Manifest, paths: Paths) -> Plan:
     ]
     usual += [edit.path for edit in hooks.drop_ins(None, None, "")]
     elsewhere = {
-        installer.COMMAND,
+        *map(Path, frozen),
+        *command_link.places(),
         installed_doors.RECORD,
         *(edit.path for edit in (*program_edits, *runtime_edits[CRIO])),
     }
     own = [Edit(path, None) for path in sorted({*usual, *map(Path, installed.files)} - elsewhere)]
     own += [
-        Edit(installer.COMMAND, None, link=True),
+        *command_link.removals(),
         Edit(installed_doors.RECORD, None),
         Edit(manifest.path(), None),
     ]

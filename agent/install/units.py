@@ -7,6 +7,7 @@ from agent.install import systemctl
 
 AGENT = "bayplan.service"
 RELAY = "bayplan-relay.service"
+EXTENSION = "bayplan-extension.service"
 _EVENT_SOCKET = "bayplan.socket"
 _TRIGGERS = (".socket", ".timer", ".path")
 
@@ -27,12 +28,17 @@ def start(texts: Mapping[str, str], changed: Collection[str]) -> None:
     """A socket whose unit is the same stays open, so no event finds it closed."""
     wanted = triggers(texts)
     systemctl.run("enable", *wanted)  # which reloads systemd too
-    # The next event or command starts the new version.
-    services = (name for name in texts if name.endswith(".service") and name != RELAY)
+    # The next event or command starts the new version. The extension's unit may be what runs this.
+    services = (name for name in texts if name.endswith(".service") and name not in (RELAY, EXTENSION))
     systemctl.run("stop", *map(_with_instances, services))
     if changed_triggers := [name for name in wanted if name in changed]:
         systemctl.run("restart", *changed_triggers)
     systemctl.run("start", *wanted)
+
+
+def has_restart_signal() -> bool:
+    """systemd has it from version 244 on."""
+    return not systemctl.is_running() or bool(systemctl.show(RELAY, "RestartKillSignal"))
 
 
 def start_relay(*, wait: bool) -> None:

@@ -14,6 +14,7 @@ def folder(monkeypatch):
         root = Path(name)
         root.chmod(0o755)
         monkeypatch.setattr(programs, "FOLDER", root / "local")
+        monkeypatch.setattr(programs, "SPARE", root / "spare")
         monkeypatch.setattr(programs, "SEARCH", f"{root}/local:{root}/bin")
         yield root
 

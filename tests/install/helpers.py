@@ -125,10 +125,10 @@ class Node:
     def __init__(self, folder, monkeypatch):
         self.folder, self.calls, self.running, self.breaks = folder, [], {}, lambda unit: False
         self.kill_mode, self.crio_server = "process", None
+        self.properties = {"RestartKillSignal": "1", "UnitFileState": "enabled"}
         places = [
             (installer, "UNITS", folder / "UNITS"),
             (installer, "UDEV", folder / "UDEV"),
-            (installer, "COMMAND", folder / "local/bayplan"),
             (containerd, "BUNDLES", folder / "bundles"),
             (containerd_files, "CONFIG", f"{folder}/etc/containerd/config.toml"),
             (crio, "CONFIG", f"{folder}/crio.conf"),
@@ -138,6 +138,7 @@ class Node:
             (runtime_marks, "RECORD", f"{folder}/etc/bayplan/runtime-marks.json"),
             (templates, "EKS_PROGRAM", folder / "bin/nodeadm"),
             (hooks, "FOLDER", folder / "hooks.d"),
+            (hooks, "SPARE", folder / "etc/spare-hooks.d"),
             (podman, "CONFIGS", ()),
             (podman, "SEARCH", (f"{folder}/bin",)),
             (podman, "DROP_IN", folder / "containers.conf.d/ours.conf"),
@@ -159,6 +160,8 @@ class Node:
             return "\n\n".join("active" if unit in self.running else "inactive" for unit in arguments[4:])
         if "KillMode" in arguments:
             return self.kill_mode
+        if arguments[0] == "show" and arguments[3] in self.properties:
+            return self.properties[arguments[3]]
         if "ExecStart" in arguments:
             command = self.running[arguments[-1]]
             return f"path={command.split()[0]} ; argv[]={command} ;"

@@ -186,7 +186,7 @@ def test_a_cluster_that_cannot_be_told_is_reported_and_stops_nothing(node, folde
     node.host.configure(f'[cluster]\nkubeconfig = "{folder}/absent"')
     node.install()
     said = node.uninstall()
-    assert "may still have this node's taint" in said
+    assert "may still have what this node has published" in said
     assert "bayplan is uninstalled" in said
 
 
