@@ -16,7 +16,7 @@ test-crio test-forky: test-%: .venv/ready
 	BAYPLAN_NODE_FLAVOUR=$* $(BIN)/pytest tests/node $(ARGS)
 
 fast: lint
-	$(BIN)/pytest -m 'not node'
+	$(BIN)/pytest -m 'not node and not extended'
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from packages import base, contents, deb, image, own, target, tools
+from packages import base, contents, deb, image, own, rpm, sysext, target, tools
 
-FORMATS = {"deb": deb.build, "image": image.build}
+FORMATS = {"deb": deb.build, "rpm": rpm.build, "sysext": sysext.build, "image": image.build}
 
 
 def build(arguments: argparse.Namespace, scratch: Path) -> Iterator[Path]:
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--format", action="append", choices=FORMATS, help="by default all")
     parser.add_argument("--architecture", choices=target.ARCHITECTURES, help="by default this machine's")
     parser.add_argument("--base", type=_absolute, help="what `python -m packages.base` has built")
-    parser.add_argument("--quick", action="store_true", help="compress nothing")
+    parser.add_argument("--quick", action="store_true", help="compress little or nothing")
     arguments = parser.parse_args()
     os.umask(0o022)
     try:

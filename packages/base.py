@@ -13,12 +13,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from packages import conda, elf, image, target, tools
-from packages.target import ENV, GLIBC, INTERPRETER, LIBRARY, LICENCES, PYTHON, SITE, Architecture
+from packages.target import (
+    ENV,
+    GLIBC,
+    INTERPRETER,
+    LIBRARY,
+    LICENCES,
+    PYTHON,
+    SITE,
+    WITHOUT_WHEEL,
+    Architecture,
+)
 from packages.tools import BuildError
 
 PROJECT = Path(__file__).parents[1] / "pyproject.toml"
-# Pure Python, but published only as source. pip takes nothing but wheels for another platform.
-WITHOUT_WHEEL = ("argparse-manpage",)
 # For development and for terminals. Leaving them out also leaves out Tk, ncurses and readline.
 _UNUSED = (
     *("__pycache__", "site-packages", "config-*", "ensurepip", "venv", "test", "pydoc_data", "_pyrepl"),

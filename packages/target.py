@@ -13,6 +13,8 @@ INTERPRETER = "bin/python"  # below ENV, as are the next three
 LIBRARY = f"lib/python{PYTHON}"
 SITE = f"{LIBRARY}/site-packages"
 LICENCES = "licenses"
+# Pure Python, but published only as source. pip takes nothing but wheels for another platform or version.
+WITHOUT_WHEEL = ("argparse-manpage",)
 
 
 class Architecture(NamedTuple):

@@ -7,6 +7,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from packages.target import WITHOUT_WHEEL
 from testnode import host
 from testnode.cache import cached
 from testnode.flavours import System
@@ -51,8 +52,6 @@ CONDA_PROGRAMS = [
     "kubectl",
     "kubelet",
 ]
-# Pure Python, but published only as source. pip downloads nothing but wheels for another Python version.
-WITHOUT_WHEEL = ("argparse-manpage",)
 RATTLER_SCRIPT = """
 import asyncio, os, sys
 import rattler
@@ -94,6 +93,11 @@ def qemu(mirror: str | None) -> Path:
 def debian(system: System, mirror: str | None) -> Path:
     options = ["--variant=apt", *(f"--dpkgopt={option}" for option in DPKG_OPTIONS)]
     return _debian(system.suite, system.suite, options, [*GUEST_PACKAGES, *system.packages], mirror)
+
+
+def without_python(suite: str) -> Path:
+    """A root with only Debian's essential packages and a static busybox."""
+    return _debian(f"bare-{suite}", suite, ["--variant=essential"], ["busybox-static"], host.debian_mirror())
 
 
 def promtool(mirror: str | None) -> list[str]:

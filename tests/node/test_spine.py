@@ -238,7 +238,7 @@ def test_a_new_user_installs_the_package_upgrades_it_and_leaves_no_trace(node):
 
 @pytest.mark.extended
 def test_an_installation_from_git_takes_over_a_pinned_pod_as_it_stands(node, tuned):
-    """The wheel needs no test of its own, since the package is what pip makes of it."""
+    """The wheel needs no test of its own, since the packages are made of it."""
     common.uninstall(node)
     common.configure(node, PROFILE)
     kept = f"default/tuned/main: {cpulist.render(cpulist.of(tuned.cpus))}\n"

@@ -159,12 +159,28 @@ done
 """
 
 
-def test_make_install_runs_no_agent_while_pip_works_and_leaves_no_old_module(node, release):
+def install_release_in_venv(node, release):
     (wheel,) = release.glob("*.whl")
     node.sh(f"cat >/tmp/{wheel.name}", input=wheel.read_bytes())
     common.configure(node, PROFILE, idle_seconds=600)
     script = f"{PROGRAMS}/{product.PIP_INSTALL} /tmp/{wheel.name}; {PROGRAMS}/bayplan install"
     node.sh(script, timeout=product.TIMEOUT)
+
+
+def test_the_package_takes_over_from_make_install(node, release, debs):
+    install_release_in_venv(node, release)
+    try:
+        before = start_pods(node)
+        node.sh(f"dpkg -i /tmp/{NEW}.deb", timeout=product.TIMEOUT)
+        assert not node.sh(f"grep -rs {VENVS['make']} /etc/systemd /usr/local/bin/bayplan* || true")
+        check_nothing_has_moved(node, NEW, before)
+    finally:
+        node.sh("dpkg --purge bayplan", timeout=product.TIMEOUT)
+        node.push()
+
+
+def test_make_install_runs_no_agent_while_pip_works_and_leaves_no_old_module(node, release):
+    install_release_in_venv(node, release)
     before = start_pods(node)
     assert probes.agent_pid(node)
 
