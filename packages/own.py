@@ -5,7 +5,7 @@ import gzip
 import zipfile
 from pathlib import Path
 
-from packages import base, tools
+from packages import base, standard_library, tools
 from packages.target import ENV, INTERPRETER, SITE
 
 CHECKOUT = Path(__file__).parents[1]
@@ -16,6 +16,7 @@ def add_code(root: Path, wheel: Path, native_base: Path) -> str:
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(root / ENV / SITE)
     base.compile_below(root, _python(native_base))
+    standard_library.check(_python(native_base), root / ENV / SITE / "agent")
     (metadata,) = (root / ENV / SITE).glob("bayplan-*/METADATA")
     return str(email.message_from_bytes(metadata.read_bytes())["Version"])
 

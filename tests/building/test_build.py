@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from packages import base, contents, elf, target, tools
+from packages import base, contents, elf, standard_library, target, tools
 from packages.elf import Needs
 from tests.fakes.machines import put
 
@@ -34,6 +34,14 @@ def test_the_needs_of_a_real_program_are_read():
     assert needs.machine == target.native().elf and "libc.so.6" in needs.libraries
     assert any(version.startswith("GLIBC_2.") for version in needs.versions)
     assert elf.read(Path(__file__)) is None
+
+
+def test_a_name_that_the_interpreter_lacks_stops_the_build(tmp_path):
+    put(tmp_path, "careful.py", "import os, rich\nos.getpid, rich.any, hasattr(os, 'new') and os.new")
+    standard_library.check(Path(sys.executable), tmp_path)
+    put(tmp_path, "late/careless.py", "def later():\n    import os\n    os.new()")
+    with pytest.raises(tools.BuildError, match=r"lacks os\.new;"):
+        standard_library.check(Path(sys.executable), tmp_path)
 
 
 def test_a_path_of_this_machine_stops_the_build(tmp_path):
