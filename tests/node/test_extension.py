@@ -66,6 +66,10 @@ def test_it_serves_a_pinned_pod_and_moves_none(node, older):
     assert probes.container(node, "older", "main") == older
     programs = node.sh(f"readlink /proc/$({RELAY})/exe /proc/{probes.agent_pid(node)}/exe")
     assert programs.split() == [f"{ENV}/bin/python"] * 2
+    state = node.sh("systemctl show -p NRestarts -p NFileDescriptorStore bayplan-relay").split()
+    assert set(state) == {"NRestarts=0", "NFileDescriptorStore=3"}
+    assert "_ctypes" not in node.sh(f"cat /proc/$({RELAY})/maps")
+    assert len(set(node.sh(f"stat -c %d /dev/shm /proc/$({RELAY})/root/dev/shm").split())) == 2
     assert not node.sh(ELSEWHERE.format("/var/tmp/merged"))
     node.delete("new")
 
@@ -83,6 +87,7 @@ def test_after_a_refresh_the_periodic_check_upgrades_and_no_agent_mixes_two_vers
     log = "journalctl -q -o cat -u bayplan-extension"
     until(lambda: "is upgraded" in node.sh(log), "the upgrade", common.PATIENCE)
     renewed = node.sh(RELAY).strip()
+    assert "took over the connection" in node.sh(f"journalctl -q _PID={renewed}")
     assert renewed not in (relay, "0")
     assert probes.container(node, "older", "main") == older
     assert probes.numbers(common.status(node)["pools"]["exclusive"]) == older.cpus

@@ -30,6 +30,16 @@ _LONGEST_ABSENCE = 1.0
 _FILE_TYPE, _IS_SOCKET = 0o170000, 0o140000
 
 
+def _file_in_memory() -> int:
+    """Where Python lacks memfd_create, calling it would keep _ctypes in the relay's memory."""
+    if not hasattr(posix, "memfd_create"):
+        try:
+            return posix.open("/dev/shm", posix.O_TMPFILE | posix.O_RDWR, 0o600)
+        except OSError:
+            pass
+    return system_calls.memfd_create("replay-log", system_calls.CLOSE_ON_EXEC)
+
+
 class Handover:
     def __init__(
         self,
@@ -45,7 +55,7 @@ class Handover:
     def store(self, connection: RuntimeConnection, now: float) -> None:
         """For a connection that is synchronized and idle."""
         connection.name = f"{_PREFIX}{int(now * 1e6):020}"
-        connection.replay_log = ReplayLog(system_calls.memfd_create("replay-log", system_calls.CLOSE_ON_EXEC))
+        connection.replay_log = ReplayLog(_file_in_memory())
         connection.replay_log.add_notes(self._first_notes(connection))
         connection.replay_log.after_send(True, now)
         self._systemd.store(connection.name, connection.descriptor, connection.replay_log.descriptor)
