@@ -77,10 +77,7 @@ _VALUES: dict[object, Schema] = {
     config.SCHEMA["paths"]["metrics_file"]: _text("/.*[.]prom"),
     config.SCHEMA["memory"]["reserved_on"]: _map(_SIZE_OR_ZERO, "[0-9]{1,4}"),
     config.SCHEMA["profiles"]["*"]["match"]["labels"]: _map(_STRING) | {"minProperties": 1},
-    cluster.SCHEMA["node_name"]: {
-        "not": {},
-        "description": "It differs for each node, so it has no place here.",
-    },
+    cluster.SCHEMA["node_name"]: _text("[a-z0-9]([a-z0-9.-]*[a-z0-9])?"),
     devices.parse_path: _text(_DEVICE),
     devices.parse: _list(_text(f"{_DEVICE}(:{_DEVICE})?(:rwm?)?")),
     devices.parse_counts: _map(_whole(1, devices.MOST)),
@@ -122,6 +119,10 @@ def of_rule(rule: Any) -> Schema:
 
 def _configuration() -> Schema:
     tables = of_rule(config.SCHEMA)["properties"]
+    # The name differs for each node. The job's own records and checks depend on the others.
+    del tables["cluster"]["properties"]["node_name"]
+    for key in "host_root", "run_dir", "state_dir":
+        del tables["paths"]["properties"][key]
     profile = tables["profiles"]["additionalProperties"]["properties"]
     return _table(tables | {"profiles": _list(_table({"name": _text("[^ ]+"), **profile}, "name"))})
 
@@ -168,7 +169,14 @@ def schema() -> Schema:
         "config": _named("config"),
         "groups": _named("groups"),
         "preview": _table({"config": _named("config"), "groups": _named("groups")}),
-        "rollout": _table({"nodesAtOnce": _whole(1, 1000), "force": _BOOLEAN, "riskGpus": _BOOLEAN}),
+        "rollout": _table(
+            {
+                "nodesAtOnce": _whole(1, 1000),
+                "force": _BOOLEAN,
+                "riskGpus": _BOOLEAN,
+                "priorityClassName": _STRING,
+            }
+        ),
         "alerts": _table({"enabled": _BOOLEAN, "labels": _named("labels")}),
     }
     definitions = {
@@ -177,8 +185,10 @@ def schema() -> Schema:
         "groups": _list(_table(group, *group)),
         "config": _configuration(),
     }
+    # Helm drops a key that is left empty. Then a list or a table means none, and all else is a mistake.
+    required = "image", "door", "required", "observe", "clusterView", "hostFolder", "rollout", "alerts"
     # Helm gives `global` to a chart that is a part of another.
-    root = _table(properties | {"global": {"type": "object"}}, *properties)
+    root = _table(properties | {"global": {"type": "object"}}, *required)
     return {"$schema": "http://json-schema.org/draft-07/schema#", **root, "definitions": definitions}
 
 

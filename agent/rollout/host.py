@@ -1,11 +1,11 @@
 """One job, on the host. The pod has systemd run this, so that it also ends properly if the pod does not."""
 
-import contextlib
 import json
 import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from agent import config_files, files
@@ -30,6 +30,7 @@ class _Trial(NamedTuple):
     harm: list[str]
     obstacles: list[str]  # what `doctor` would fail for, as far as that shows beforehand
     problems: list[Problem]  # the agent's list
+    observes: bool = False  # so it moves and refuses nobody, and its problems are only what would be
 
 
 def run(work: Job) -> Result:
@@ -51,34 +52,34 @@ def _preview(work: Job) -> Result:
 
 def _apply(work: Job) -> Result:
     original, previous = (os.path.join(work.folder, name) for name in (releases.ORIGINAL, releases.PREVIOUS))
-    now = installation.current()
-    interrupted = installation.load(previous)
+    now, interrupted = installation.current(), installation.load(previous)
     try:
         text, notes = _drop_in(work, now.config)
         trial = _try(work, now, text)
+        failures = trial.obstacles or (
+            [] if work.force else [f"it would harm pods: {it}" for it in trial.harm]
+        )
     except SetupError as error:
-        return Result(False, str(error), as_before=not interrupted)
-    if trial.harm and not work.force:
-        why = f"it would harm pods: {verdict.first_of(trial.harm)}"
-        return Result(False, why, trial.harm, as_before=not interrupted)
-    if trial.obstacles:
-        return Result(False, verdict.first_of(trial.obstacles), trial.obstacles, as_before=not interrupted)
+        failures = [str(error)]
+    if failures and not interrupted:
+        return Result(False, verdict.first_of(failures), failures, as_before=True)
 
     before, is_first = interrupted or now, not os.path.exists(original)
-    if is_first:
-        installation.save(original, before)
-    installation.save(previous, before)
-    wanted = Installation(now.config, sys.executable, sorted(work.doors), work.required, text)
-    if not (failures := _change(work, wanted, None if work.force else trial.problems)):
-        os.unlink(previous)
-        return Result(True, "applied", [*notes, *map(verdict.sentence, trial.effects)])
+    if not failures:
+        if is_first:
+            installation.save(original, before)
+        installation.save(previous, before)
+        wanted = Installation(now.config, sys.executable, sorted(work.doors), work.required, text)
+        if not (failures := _change(work, wanted, None if work.force or trial.observes else trial.problems)):
+            os.unlink(previous)
+            return Result(True, "applied", [*notes, *map(verdict.sentence, trial.effects)])
     try:
         installation.change_to(before, risk_gpus=work.risk_gpus)
     except (SetupError, OSError) as error:
         return Result(False, f"{verdict.first_of(failures)}. Going back has failed too: {error}", failures)
     os.unlink(previous)
     if is_first:
-        os.unlink(original)
+        Path(original).unlink(missing_ok=True)
     return Result(False, verdict.first_of(failures), failures, as_before=not interrupted)
 
 
@@ -90,8 +91,7 @@ def _remove(work: Job) -> Result:
         except (SetupError, OSError) as error:
             return Result(False, str(error))
     for record in reversed(records):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(record)
+        Path(record).unlink(missing_ok=True)
     return Result(True, "removed")
 
 
@@ -119,9 +119,10 @@ def _try(work: Job, now: Installation, text: str) -> _Trial:
     texts = _texts(now.config, text)
     candidate = config_files.check_on_node(texts)
     found = report.make(now.config, candidate=texts)
-    obstacles, problems = verdict.obstacles(found.findings), list(map(client.as_problem, found.problems))
-    if candidate.agent.mode == "observe":  # which moves and refuses nobody
-        return _Trial([], [], obstacles, problems)
+    problems, observes = list(map(client.as_problem, found.problems)), candidate.agent.mode == "observe"
+    obstacles = verdict.obstacles(found.findings, problems, observes=observes)
+    if observes:
+        return _Trial([], [], obstacles, problems, observes)
     seen = snapshot.take(now.config)
     if seen.unreachable:
         raise SetupError(f"no container could be checked: {seen.unreachable}")

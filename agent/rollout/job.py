@@ -19,8 +19,7 @@ UNFINISHED = "unfinished"  # in place of a revision, while the host may be betwe
 UNINSTALL = "uninstall"  # the override that `helm uninstall` sets
 STARTUP_TAINT = "not-installed.bayplan"
 # On a pod.
-SPEC = PREFIX + "spec"  # a digest of its input
-FAILED = PREFIX + "failed"  # while a pod has it, the scheduler starts no other with the same input
+FAILED = PREFIX + "failed"  # while a pod has it, the scheduler starts no other of the same rollout
 FAILURE = PREFIX + "failure"  # the annotation with the reason
 
 Labels = dict[str, str | None]  # for a merge patch, in which None removes one

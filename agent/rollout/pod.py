@@ -34,52 +34,69 @@ class Pod:
         self._api, self._place, self._spec, self._action = api, place, spec, spec["action"]
         self._node_path = f"/api/v1/nodes/{place.node}"
         self._pod_path = f"/api/v1/namespaces/{place.namespace}/pods/{place.pod}"
+        self._record_path = f"/api/v1/namespaces/{place.namespace}/configmaps/bayplan-last-failure"
 
     def run(self, on_host: Callable[[Job], Result]) -> str:
         """Returns why it has failed, if it has."""
         pod = self._call("GET", self._pod_path)
         if job.FAILED in pod["metadata"]["labels"]:  # a restart must not restart the runtime again and again
             return str(pod["metadata"]["annotations"][job.FAILURE])
-        if not self._is_wanted(pod):
+        if (generation := self._generation_if_wanted(pod)) is None:
             return ""
-        labels = self._call("GET", self._node_path)["metadata"]["labels"]
-        work = job.for_node(self._spec, labels, f"{self._place.namespace}/bayplan-{job.APPLY}-")
+        if self._action == job.APPLY and (earlier := self._earlier_failure(generation)):
+            return self._stop_the_others(earlier)
+        labels = self._labels()
+        work = job.for_node(self._spec, labels, f"{self._place.namespace}/bayplan-{self._action}-")
         if self._action == job.APPLY:  # so that whatever follows an interruption comes to this node too
             self._label({job.REVISION: job.UNFINISHED})
         try:
             result = on_host(work)
         except (SetupError, OSError) as error:
             result = Result(False, str(error), as_before=True)
-
-        if not result.succeeded and self._action != job.PREVIEW:
-            failure = printable(result.summary)[:_LONGEST_DETAIL]
-            marks = {"labels": {job.FAILED: "true"}, "annotations": {job.FAILURE: failure}}
-            self._call("PATCH", self._pod_path, {"metadata": marks})
+        if result.succeeded or self._action == job.PREVIEW:
             self._report(work, result)
-            if self._action == job.APPLY and result.as_before:
-                self._label({job.REVISION: labels.get(job.REVISION)})
-            return failure
+            self._finish(labels)
+            return ""
+
+        failure = self._stop_the_others(printable(result.summary)[:_LONGEST_DETAIL])
         self._report(work, result)
         if self._action == job.APPLY:
-            self._retry(self._remove_startup_taint)
-        # Anew for the removal, which `helm uninstall` may have asked for meanwhile.
-        latest = (
-            self._call("GET", self._node_path)["metadata"]["labels"] if self._action == job.REMOVE else labels
-        )
-        self._label(job.labels_when_done(self._spec, latest))
-        return ""
+            record = {"generation": generation, "node": self._place.node, "failure": failure}
+            self._call("PATCH", self._record_path, {"data": record})
+            if result.as_before:
+                self._label({job.REVISION: labels.get(job.REVISION)})
+        return failure
 
-    def _is_wanted(self, pod: Any) -> bool:
+    def _generation_if_wanted(self, pod: Any) -> str | None:
         """A changed DaemonSet's old pods go one by one. Once a failed one has gone, the rest can start."""
         name = pod["metadata"]["ownerReferences"][0]["name"]
-        try:
+        with kube.ignoring(HTTPStatus.NOT_FOUND):
             found = self._call("GET", f"/apis/apps/v1/namespaces/{self._place.namespace}/daemonsets/{name}")
-        except kube.ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return False
-            raise
-        wanted = found["spec"]["template"]["metadata"]["labels"][job.SPEC]
-        return wanted == pod["metadata"]["labels"][job.SPEC] and "deletionTimestamp" not in found["metadata"]
+            wanted, own = found["spec"]["template"]["metadata"], pod["metadata"]
+            is_current = all(wanted[kind].items() <= own[kind].items() for kind in ("labels", "annotations"))
+            if is_current and "deletionTimestamp" not in found["metadata"]:
+                return str(found["metadata"]["generation"])
+        return None
+
+    def _earlier_failure(self, generation: str) -> str:
+        """A failed pod can be evicted, or go with its node. That must not let the rollout go on."""
+        record = self._call("GET", self._record_path).get("data", {})
+        if record.get("generation") != generation:
+            return ""
+        return f"the rollout has stopped at node {record['node']}: {record['failure']}"
+
+    def _stop_the_others(self, failure: str) -> str:
+        marks = {"labels": {job.FAILED: "true"}, "annotations": {job.FAILURE: failure}}
+        self._call("PATCH", self._pod_path, {"metadata": marks})
+        return failure
+
+    def _finish(self, labels: Mapping[str, str]) -> None:
+        """`labels` are those that the job was made for."""
+        if self._action == job.APPLY:
+            self._retry(self._remove_startup_taint)
+        if self._action == job.REMOVE:  # `helm uninstall` may have added its own meanwhile
+            labels = self._labels()
+        self._label(job.labels_when_done(self._spec, labels))
 
     def _report(self, work: Job, result: Result) -> None:
         details = [printable(each)[:_LONGEST_DETAIL] for each in result.details]
@@ -105,6 +122,9 @@ class Pod:
             self._api.call(
                 "PATCH", self._node_path, {"metadata": version, "spec": {"taints": kept}}, kube.MERGE
             )
+
+    def _labels(self) -> dict[str, str]:
+        return dict(self._call("GET", self._node_path)["metadata"]["labels"])
 
     def _label(self, labels: Labels) -> None:
         self._call("PATCH", self._node_path, {"metadata": {"labels": labels}})

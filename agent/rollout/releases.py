@@ -13,7 +13,6 @@ from pathlib import Path
 
 from agent import files
 from agent.errors import SetupError
-from agent.host import selinux
 from agent.install import manifest
 from agent.rollout.job import Job, Result
 
@@ -27,6 +26,8 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RELEASE = "release-"
 _CURRENT = "current"  # a link, for an operator's own units
 _LONGEST_JOB = "30min"
+# In the host's root, since a pod does not see whether SELinux is on.
+_LABEL = "import sys; from agent.host import selinux; selinux.label_programs(sys.prefix)"
 
 
 def run_on_host(work: Job) -> Result:
@@ -92,9 +93,12 @@ def _copy_release(folder: Path) -> str:
         draft = folder / f"{name}.new"
         shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(sys.prefix, draft, symlinks=True, copy_function=shutil.copy)
-        selinux.label_programs(str(draft))
+        on_host = str(draft).removeprefix(_HOST)
+        done = _on_host(f"{on_host}/bin/python", "-I", "-c", _LABEL)
+        if done.returncode:
+            raise SetupError(f"its Python fails there, which needs glibc 2.28: {done.stderr.strip()[-300:]}")
         # Units will name these files, so they have to outlast a loss of power.
-        _on_host("sync", "--file-system", str(draft).removeprefix(_HOST))
+        _on_host("sync", "--file-system", on_host)
         draft.rename(folder / name)
     return name
 

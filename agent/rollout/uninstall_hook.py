@@ -35,6 +35,8 @@ def run(api: kube.Api, namespace: str) -> None:
                 api.call("PATCH", f"/api/v1/nodes/{node['name']}", patch, kube.MERGE)
         failed = f"{job.FAILED},app.kubernetes.io/component={job.REMOVE}"
         for each in _metadata(api, f"/api/v1/namespaces/{namespace}/pods?labelSelector={failed}"):
+            if "deletionTimestamp" in each:
+                continue
             raise SetupError(
                 f"pod {each['name']} has failed: {each['annotations'][job.FAILURE]}. "
                 "Correct that, delete the pod, and run `helm uninstall` again"

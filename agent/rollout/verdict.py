@@ -7,10 +7,19 @@ from agent.doctor.config_effects import Effect
 from agent.doctor.findings import PROBLEM, Finding
 from agent.engine.dry_run import Outcome
 from agent.errors import counted
-from agent.problem import CURED_BY_RESTART, Problem
+from agent.problem import CURED_BY_RESTART, Problem, Reason
 from agent.topology import cpulist
 
 _ABOUT_THE_INSTALLATION = ("agent", "door", "units")
+_OTHER_MANAGERS = (Reason.KUBELET_MANAGER_ON, Reason.OTHER_NRI_PLUGIN)
+# These name no pod, but follow from what runs on the node.
+_OF_SEVERAL_PODS = (
+    Reason.GROUP_WIDENED,
+    Reason.MEMORY_SHORT,
+    Reason.NO_SHARED_CPUS,
+    Reason.POOL_SIZE_WRONG,
+    Reason.REQUESTS_DO_NOT_FIT,
+)
 _WHEN = {
     config_effects.AT_ONCE: "changes at once",
     config_effects.AT_RESTART: "changes at its next restart",
@@ -56,18 +65,25 @@ def first_of(sentences: Sequence[str]) -> str:
     return sentences[0] + more
 
 
-def obstacles(findings: Sequence[Finding]) -> list[str]:
-    """Of `doctor`'s findings before a change, the problems that the change cannot solve."""
-    return problems_of_the_node([each for each in findings if each.check not in _ABOUT_THE_INSTALLATION], ())
+def obstacles(findings: Sequence[Finding], listed: Sequence[Problem], *, observes: bool) -> list[str]:
+    """What `doctor` finds before a change, and the change cannot solve. `listed` is the agent's list."""
+    lasting = (Reason.BYPASS_ON,) if observes else (Reason.BYPASS_ON, *_OTHER_MANAGERS)
+    return problems_of_the_node(
+        [each for each in findings if each.check not in _ABOUT_THE_INSTALLATION],
+        [each for each in listed if each.reason in lasting],
+    )
 
 
 def problems_of_the_node(findings: Sequence[Finding], listed: Sequence[Problem]) -> list[str]:
-    """What `doctor` fails for, apart from single pods. `listed` is the agent's list, which it repeats."""
-    of_pods = tuple(f"{each.container}: " for each in listed if each.container)
-    return [
-        f"doctor fails: {each.message}; {each.remedy}"
+    """What `doctor` fails for, apart from pods. Its findings repeat the agent's list, without the reasons."""
+    repeated = {each._replace(remedy="").sentence for each in listed}
+    own = [
+        f"{each.message}; {each.remedy}"
         for each in findings
-        if each.level == PROBLEM and each.check != "pods" and not each.message.startswith(of_pods)
+        if each.level == PROBLEM and each.check != "pods" and each.message not in repeated
+    ]
+    return [
+        f"doctor fails: {it}" for it in (*own, *(each.sentence for each in listed if not _is_of_pods(each)))
     ]
 
 
@@ -77,10 +93,14 @@ def new_problems_of_pods(before: Collection[Problem], after: Sequence[Problem]) 
     return [
         f"doctor fails: {each.sentence}"
         for each in after
-        if each.container
+        if _is_of_pods(each)
         and each.reason not in CURED_BY_RESTART
         and (each.reason, each.container) not in known
     ]
+
+
+def _is_of_pods(problem: Problem) -> bool:
+    return bool(problem.container) or problem.reason in _OF_SEVERAL_PODS
 
 
 def _losing_cpus(outcome: Outcome) -> set[str]:

@@ -31,6 +31,7 @@ rollout:
   nodesAtOnce: 3
   force: false
   riskGpus: false
+  priorityClassName: "" # by default one that displaces no pod
 
 alerts:
   enabled: true

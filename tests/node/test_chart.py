@@ -14,6 +14,7 @@ from tests.node import common
 pytestmark = pytest.mark.extended
 
 VERSION = tomllib.loads((host.CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
+SPEC = "rollout.bayplan/spec"
 NEXT = "99.0.0"
 PODS = f"/api/v1/namespaces/{helm.NAMESPACE}/pods"
 PINNED = pod("pinned", container("main", 2), annotations={"profile.bayplan": "radio"})
@@ -60,14 +61,14 @@ def roll_out(node, config, **more):
 
     def ended():
         sets = node.api.request("GET", f"/apis/apps/v1/namespaces/{helm.NAMESPACE}/daemonsets")["items"]
-        specs = {each["spec"]["template"]["metadata"]["labels"][job.SPEC] for each in sets}
+        specs = {each["spec"]["template"]["metadata"]["labels"][SPEC] for each in sets}
         pods = chart_pods(node)
         for each in pods:
             last = [
                 it.get("lastState", {}).get("terminated")
                 for it in each["status"].get("containerStatuses", ())
             ]
-            if any(last) and each["metadata"]["labels"][job.SPEC] in specs:
+            if any(last) and each["metadata"]["labels"][SPEC] in specs:
                 return [last[0]["message"]]
         idle = all(
             (each["status"].get("observedGeneration"), each["status"]["desiredNumberScheduled"])

@@ -1,9 +1,11 @@
-"""A job on a made-up host. The dry run is real; installing, and `doctor` after it, are replaced."""
+"""A job on a made-up host. The dry run is real; installing is replaced, and mostly `doctor` after it."""
 
 import sys
 
 import pytest
 
+from agent.api import report
+from agent.doctor import facts
 from agent.doctor.findings import OK, PROBLEM, Finding
 from agent.errors import SetupError
 from agent.problem import Problem, Reason
@@ -11,7 +13,9 @@ from agent.rollout import host as on_host
 from agent.rollout import installation, job, verdict
 from agent.rollout.installation import Installation
 from tests.fakes.machines import put
+from tests.fakes.processes import start_kubelet
 
+DOCTOR = on_host._doctor
 FUSE = {"devices": {"allow": ["/dev/fuse"]}}
 
 
@@ -123,6 +127,39 @@ def test_observe_mode_does_not_end_while_the_kubelet_manages_cpus(node, host):
     assert result.summary.startswith("doctor fails: ") and "static" in result.summary
 
 
+@pytest.fixture
+def with_doctor(node, agent, cluster, monkeypatch):
+    """The real one, with the agent's real list of problems."""
+
+    def ask_agent(*_):
+        agent.restart_agent()
+        cluster.synchronize()
+        return tuple(report.status(agent.engine.view).problem_list), ""
+
+    monkeypatch.setattr(on_host, "_doctor", DOCTOR)
+    monkeypatch.setattr(facts, "_ask_agent", ask_agent)
+    return node
+
+
+def test_what_observe_mode_finds_does_not_stop_its_rollout(with_doctor, cluster):
+    cluster.run("pinned", 2)
+    cluster.run("web", 9.5, "burstable")
+    assert with_doctor.run({"cpu": {"reserved": "0-13"}, "agent": {"mode": "observe"}}).summary == "applied"
+
+
+def test_a_node_that_is_too_full_takes_a_forced_change_and_the_next_one(with_doctor, cluster):
+    cluster.run("web", 9.5, "burstable")
+    assert with_doctor.run({"cpu": {"reserved": "0-6"}}, force=True).summary == "applied"
+    assert with_doctor.run({"cpu": {"reserved": "0-6", "min_shared": 2}}).summary == "applied"
+
+
+def test_a_problem_that_the_agent_lists_and_no_change_solves_shows_beforehand(with_doctor, host):
+    start_kubelet(host.root, "--cpu-manager-policy=static")
+    assert with_doctor.run(action=job.PREVIEW).summary.startswith("would fail: doctor fails: ")
+    assert ("static" in with_doctor.run().summary, with_doctor.changes) == (True, [])
+    assert with_doctor.run({"agent": {"mode": "observe"}}).succeeded
+
+
 def test_a_failure_goes_back_one_step_and_a_removal_to_before_the_chart(node):
     original = node.installed
     assert node.run().succeeded
@@ -140,13 +177,14 @@ def test_a_failure_goes_back_one_step_and_a_removal_to_before_the_chart(node):
     )
 
 
-def test_a_change_that_was_interrupted_is_not_what_a_failure_goes_back_to(node):
+@pytest.mark.parametrize("table", [FUSE, {"cpu": {"reserved": "99"}}], ids=["doctor fails", "invalid"])
+def test_a_failure_also_takes_back_a_change_that_was_interrupted(node, table):
     assert node.run().succeeded
     good, node.interrupts = node.installed.drop_in, True
     with pytest.raises(KeyboardInterrupt):
         node.run(FUSE)
     node.interrupts, node.findings = False, ["doctor fails: made up"]
-    result = node.run(FUSE)
+    result = node.run(table)
     assert (result.succeeded, result.as_before, node.installed.drop_in) == (False, False, good)
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from agent.cluster import kube
-from agent.rollout import job, uninstall_hook
+from agent.rollout import job, pod, uninstall_hook
 from testnode import controllers, helm, host
 from testnode.wait import until
 from tests.cluster.control_plane import ControlPlane
@@ -26,6 +26,7 @@ def nodes(tmp_path, monkeypatch):
     if reason := host.unsupported():
         pytest.skip(reason)
     monkeypatch.setattr(uninstall_hook, "_PAUSE_SECONDS", 0.5)
+    monkeypatch.setattr(pod, "print", lambda *_, **__: None, raising=False)
     plane = ControlPlane(tmp_path)
     try:
         plane.start()
@@ -76,7 +77,9 @@ def test_a_release_from_its_installation_to_its_removal(nodes):
     before = nodes.statuses()
     helm.upgrade(nodes.plane, live | {"preview": {"config": {"cpu": {"reserved": "0"}}}})
     jobs = nodes.wait_for(7)
-    assert {work.action for work in jobs.values()} == {job.PREVIEW}
+    assert {(work.action, work.own_pods) for work in jobs.values()} == {
+        ("preview", "bayplan/bayplan-preview-")
+    }
     assert [table for _, table in jobs["plain-0"].tables] == [
         {"cpu": {"reserved": "0"}},
         {"cpu": {"min_shared": 2}},
@@ -126,10 +129,26 @@ def test_a_failure_stops_the_rollout_and_a_pod_can_change_only_its_own(nodes):
             with pytest.raises(kube.ApiError, match="a pod of the chart may change only"):
                 api.call("PATCH", path, patch, kube.STRATEGIC)
 
-    # The pods that still wait with the old values must not get their turn when the failed one is deleted.
-    old_revision, nodes.jobs, nodes.fails = nodes.jobs[0][1].revision, [], lambda *_: False
+    # Without the failed pod, as after the loss of its node, those that get their turn stop it again.
+    nodes.api.request("DELETE", own_pod)
+    until(lambda: not nodes.api.find(own_pod), "the failed pod to go", 30)
+    for each in until(lambda: nodes.pods(job.FAILED), "another pod to take its place", 60):
+        assert f"has stopped at node {name}: doctor fails" in each["metadata"]["annotations"][job.FAILURE]
+    assert len(nodes.jobs) == started
+
+    # What `kubectl rollout restart` does. No node is done before the next values are there.
+    nodes.jobs, nodes.fails = [], lambda *_: True
+    restart = {"spec": {"template": {"metadata": {"annotations": {"restartedAt": "now"}}}}}
+    nodes.api.request("PATCH", f"/apis/apps/v1/namespaces/{helm.NAMESPACE}/daemonsets/bayplan-apply", restart)
+    old_revision = until(lambda: nodes.jobs, "the rollout to go on", 60)[0][1].revision
+
+    # The pods that still wait with the old values must not get their turn when the failed ones are deleted.
+    nodes.fails = lambda _, work: work.revision == old_revision
     helm.upgrade(nodes.plane, values(idle_seconds=31))
-    assert old_revision not in {work.revision for work in nodes.wait_for(8).values()}
+    until(lambda: not nodes.pods(), "the new values to reach every node", 120)
+    assert len([work for _, work in nodes.jobs if work.revision == old_revision]) <= 2
+    (revision,) = {labels[job.REVISION] for labels in nodes.labels().values()}
+    assert revision not in (old_revision, job.UNFINISHED)
 
 
 @pytest.mark.extended

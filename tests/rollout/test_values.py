@@ -9,9 +9,10 @@ import yaml
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from agent.cluster import health
 from agent.errors import SetupError
 from agent.policy import config
-from agent.rollout import drop_in
+from agent.rollout import drop_in, job
 from deploy import values_schema
 from testnode import downloads, helm, host
 from tests import manual
@@ -63,6 +64,13 @@ def test_the_schema_and_the_version_in_the_chart_are_up_to_date():
 def test_a_mistake_is_rejected_before_anything_is_sent(values, why):
     with pytest.raises(host.NodeError, match=re.escape(why)):
         rendered(values)
+
+
+def test_keys_that_are_left_empty_mean_none():
+    empty = "config:\ngroups:\npreview:\ntolerations:\nnodeExpressions:\nimagePullSecrets:\n"
+    assert spec_of(empty) == spec_of({})
+    pod = rendered(empty)["DaemonSet", "bayplan-apply"]["spec"]["template"]["spec"]
+    assert [each["key"] for each in pod["tolerations"]] == [job.STARTUP_TAINT, health.TAINT["key"]]
 
 
 def as_values(table):
@@ -140,7 +148,7 @@ def parsers(schema):
 RULES = {str(values_schema.of_rule(rule)): rule for rule in parsers(config.SCHEMA)}
 
 
-@pytest.mark.parametrize("rule", [rule for text, rule in RULES.items() if "'not'" not in text])
+@pytest.mark.parametrize("rule", RULES.values())
 @settings(
     derandomize=True,
     max_examples=15,

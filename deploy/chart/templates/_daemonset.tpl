@@ -1,5 +1,5 @@
 {{/*
-One action's DaemonSet. The argument has `root`, `spec`, and `terms`, which are lists of expressions: a node gets a
+One action's DaemonSet. The argument has `root`, `spec`, `tolerations`, and `terms`, which are lists of expressions: a node gets a
 pod while it meets one of them. The pod changes the node's labels when it is done, and the controller then deletes it.
 */}}
 {{- define "bayplan.daemonSet" -}}
@@ -40,6 +40,7 @@ spec:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/os
+              matchLabelKeys: [controller-revision-hash] # which Kubernetes 1.30 drops
               labelSelector:
                 matchLabels: {rollout.bayplan/spec: {{ $digest | quote }}, rollout.bayplan/failed: "true"}
       # With fewer domains than minDomains, the scheduler takes maxSkew as the most pods that a domain may have.
@@ -54,8 +55,8 @@ spec:
       # Nothing sets this, so the DaemonSet counts as rolled out only when it has no pod left.
       readinessGates:
         - conditionType: rollout.bayplan/done
-      tolerations: {{ toJson $values.tolerations }}
-      priorityClassName: bayplan-rollout
+      tolerations: {{ toJson .tolerations }}
+      priorityClassName: {{ $values.rollout.priorityClassName | default "bayplan-rollout" }}
       serviceAccountName: bayplan-rollout
       imagePullSecrets: {{ toJson $values.imagePullSecrets }}
       enableServiceLinks: false
@@ -72,7 +73,7 @@ spec:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
-          # It requests nothing, so it fits on a full node.
+          # It requests nothing, so it fits on a node whose CPUs and memory are all taken.
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
           {{- include "bayplan.container" .root | nindent 10 }}
 {{- end }}

@@ -27,8 +27,9 @@ Each group has a revision of its own, so that a change of one group comes only t
 */}}
 {{- define "bayplan.spec" -}}
 {{- $values := .root.Values }}
+{{- $config := .config | default dict }}
 {{- include "bayplan.checkNames" (dict "what" "groups" "items" .groups) }}
-{{- include "bayplan.checkNames" (dict "what" "config.profiles" "items" .config.profiles) }}
+{{- include "bayplan.checkNames" (dict "what" "config.profiles" "items" $config.profiles) }}
 {{- $groups := list }}
 {{- $names := list }}
 {{- range .groups }}
@@ -44,7 +45,7 @@ Each group has a revision of its own, so that a change of one group comes only t
 {{- $spec := pick $values "required" "observe" "clusterView" "hostFolder" }}
 {{- $spec = set $spec "doors" (splitList "," (nospace $values.door) | uniq | sortAlpha) }}
 {{- if and $values.required (not (has "nri" $spec.doors)) }}{{ fail "required is about the NRI plugin; add nri to door" }}{{ end }}
-{{- $spec = set $spec "config" .config }}
+{{- $spec = set $spec "config" $config }}
 {{- $spec = set $spec "revision" (include "bayplan.revision" (list $spec $names (include "bayplan.image" .root))) }}
 {{- $spec = set (set $spec "force" $values.rollout.force) "riskGpus" $values.rollout.riskGpus }}
 {{- set $spec "groups" $groups | toJson }}
@@ -52,7 +53,7 @@ Each group has a revision of its own, so that a change of one group comes only t
 
 {{/* "true" if the values turn this key of [cluster] on for any node. */}}
 {{- define "bayplan.uses" -}}
-{{- $configs := list .root.Values.config }}
+{{- $configs := list (.root.Values.config | default dict) }}
 {{- range .root.Values.groups }}{{ $configs = append $configs .config }}{{ end }}
 {{- $used := "" }}
 {{- range $configs }}

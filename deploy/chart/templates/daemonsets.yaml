@@ -1,8 +1,12 @@
 {{- $revision := "rollout.bayplan/revision" }}
 {{- $override := "rollout.bayplan/override" }}
-{{- $selected := append .Values.nodeExpressions (dict "key" $override "operator" "DoesNotExist") }}
+{{- $selected := append (.Values.nodeExpressions | default list) (dict "key" $override "operator" "DoesNotExist") }}
 {{- range $key, $value := .Values.nodeSelector }}
   {{- $selected = append $selected (dict "key" $key "operator" "In" "values" (list $value)) }}
+{{- end }}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- range list "not-installed.bayplan" "not-ready.bayplan" }}
+  {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
 {{- end }}
 
 {{- /* A node is out of date if it lacks the common revision or that of a group it is in, or has left a group. */}}
@@ -18,12 +22,13 @@
     {{- $terms = append $terms (concat $selected (list $opposite (dict "key" $label "operator" "Exists"))) }}
   {{- end }}
 {{- end }}
-{{- include "bayplan.daemonSet" (dict "root" . "spec" (set $spec "action" "apply") "terms" $terms) }}
+{{- include "bayplan.daemonSet" (dict "root" . "spec" (set $spec "action" "apply") "terms" $terms "tolerations" $tolerations) }}
 ---
 {{- $asked := list (dict "key" $override "operator" "In" "values" (list "remove")) (dict "key" $revision "operator" "Exists") }}
 {{- $uninstalling := list (dict "key" $override "operator" "In" "values" (list "uninstall")) }}
 {{- $spec = dict "action" "remove" "hostFolder" .Values.hostFolder }}
-{{- include "bayplan.daemonSet" (dict "root" . "spec" $spec "terms" (list $asked $uninstalling)) }}
+{{- $all := list (dict "operator" "Exists") }}
+{{- include "bayplan.daemonSet" (dict "root" . "spec" $spec "terms" (list $asked $uninstalling) "tolerations" $all) }}
 {{- with .Values.preview }}
 ---
   {{- $candidate := dict "root" $ "config" (dig "config" $.Values.config .) "groups" (dig "groups" $.Values.groups .) }}
@@ -33,5 +38,5 @@
     (dict "key" $revision "operator" "Exists")
     (dict "key" $revision "operator" "NotIn" "values" (list "unfinished"))
     (dict "key" "rollout.bayplan/preview" "operator" "NotIn" "values" (list $spec.revision))) }}
-  {{- include "bayplan.daemonSet" (dict "root" $ "spec" $spec "terms" (list $term)) }}
+  {{- include "bayplan.daemonSet" (dict "root" $ "spec" $spec "terms" (list $term) "tolerations" $tolerations) }}
 {{- end }}

@@ -6,6 +6,11 @@ metadata: {name: bayplan-rollout}
 value: -1
 preemptionPolicy: Never
 ---
+# A pod that fails writes that here, which outlasts the pod.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: bayplan-last-failure, namespace: {{ .Release.Namespace }}}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: bayplan-rollout, namespace: {{ .Release.Namespace }}}
@@ -30,6 +35,7 @@ kind: Role
 metadata: {name: bayplan-rollout, namespace: {{ .Release.Namespace }}}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bayplan-last-failure], verbs: [get, patch]}
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [bayplan-apply, bayplan-preview, bayplan-remove]

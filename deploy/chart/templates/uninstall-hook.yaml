@@ -57,7 +57,7 @@ spec:
         tolerate-missing-nri-plugins.noderesource.dev: "true"
     spec:
       restartPolicy: Never
-      # It tolerates the same taints as the DaemonSets. A node that is down has the override `skip`.
+      # It tolerates the taints of a node that is down too. Such a node gets the override `skip`.
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -65,7 +65,7 @@ spec:
               - matchExpressions:
                   - {key: kubernetes.io/os, operator: In, values: [linux]}
                   - {key: rollout.bayplan/override, operator: NotIn, values: [skip]}
-      tolerations: {{ toJson .Values.tolerations }}
+      tolerations: {{ toJson (.Values.tolerations | default list) }}
       serviceAccountName: bayplan-rollout-uninstall
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       enableServiceLinks: false
