@@ -97,3 +97,22 @@ def test_the_scheduler_counts_licences_and_kubectl_shows_the_events(node, offeri
     assert common.status(node)["problem_list"] == []
     idle = "systemctl show -P ActiveState bayplan-publish"
     until(lambda: node.sh(idle).strip() == "inactive", "the publisher to rest", common.PATIENCE)
+
+
+def test_a_request_for_a_device_waits_for_the_agent_and_needs_no_publisher(node):
+    main = container("main", "100m")
+    main["resources"]["limits"]["device-pools.bayplan/fuse"] = "1"
+    common.configure(node, '[device_pools.fuse]\ndevices = ["/dev/fuse"]')
+    node.sh("bayplan reconcile; systemctl stop bayplan.socket bayplan.service")
+    try:
+        try:
+            node.apply(pod("waits", container("plain", "100m"), main))
+            described(node, "waits", "'main' requests the resource 'device-pools.bayplan/fuse', but")
+        finally:
+            node.sh("systemctl start bayplan.socket")
+        node.wait_running("waits")
+        script = "test -c /dev/fuse && echo has || echo lacks"
+        assert [node.exec("waits", name, script).strip() for name in ("plain", "main")] == ["lacks", "has"]
+    finally:
+        node.delete("waits")
+        node.sh("rm /etc/bayplan/config.toml")
