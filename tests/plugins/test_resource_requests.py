@@ -161,8 +161,12 @@ def test_unhealthy_devices_failing_plugins_and_names_that_kubernetes_rejects_are
     listed = [{"id": "s0", "pool": "seats", "fault": "expired"}, {"id": "s1", "pool": "seats"}]
     cluster.script(extra=POOL.replace("gpu", "gpu_"), list={"devices": listed})
     assert counts(cluster) == {SEATS: (1, 0)}
-    cluster.unplug("x")
+    cluster.script(list={"devices": [{"id": "", "pool": "seats"}]})
     assert counts(cluster) == {}
+    cluster.script()
+    assert counts(cluster) == {SEATS: (3, 0)}
+    cluster.unplug("x")
+    assert cluster.runtime.engine.view.resource_counts() == []
 
 
 def test_the_plugin_is_started_with_the_sandbox(cluster, host, agent):
