@@ -14,7 +14,7 @@ from agent import files
 from agent.doors.installed_doors import HOOKS, NRI, WRAPPER, Doors
 from agent.errors import SetupError
 from agent.host import runtime_marks
-from agent.install import containerd_files, containerd_text, hooks, runtimes, toml_text, validator
+from agent.install import containerd_files, containerd_text, edits, hooks, runtimes, toml_text, validator
 from agent.install.containerd_text import CRI, NRI_NAMES, Handler
 from agent.install.edits import Edit
 from agent.install.programs import Programs
@@ -75,6 +75,11 @@ def plan(command: list[str], doors: Doors, required: bool | None, programs: Prog
         *(Edit(file, text, operator_file=True) for file, text in texts.items() if text != before[file]),
         *(Edit(made, None) for made in _unused(path, specs, dump, wanted)),
     ]
+    if any(edits.is_read_only(edit.path) for edit in edits.needed(changes)):
+        raise SetupError(
+            f"containerd's configuration {path} has to change, but is on a read-only file system; "
+            f"copy it to {containerd_files.CONFIG}, and restart containerd with that as its --config"
+        )
     return Setup(
         changes,
         serves=bool(wanted),

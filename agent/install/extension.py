@@ -9,6 +9,7 @@ from agent.install import systemctl
 
 # Not the folder of the .deb and the .rpm, whose files would show through.
 ENV = Path("/usr/lib/bayplan/extension")
+TRIED = "tried-build"  # in the run directory: the build that bayplan-extension.service has not taken over
 MERGER = "systemd-sysext.service"
 
 

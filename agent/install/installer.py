@@ -130,6 +130,9 @@ def upgrade(say: Say) -> None:
         if previous.python != sys.executable:
             say(f"WARNING: bayplan still runs from {previous.python}: {error}.")
             return
+        edits.apply(
+            edits.needed(Programs(paths).edits())
+        )  # they name files of the package, and need no reload
         # The next agent is this version's, and learns from the runtime's list which containers to spare.
         systemctl.run("stop", units.AGENT)
         relay_control.wake(paths.run_dir, relay_control.SYNCHRONIZE)
@@ -323,6 +326,7 @@ def _execute(plan: Plan, *, wait: bool) -> None:
             units.start_relay(wait=wait)
         else:
             systemctl.run("disable", "--now", RELAY)
+    Path(paths.run_dir, extension.TRIED).unlink(missing_ok=True)
     if plan.doors - {NRI}:
         files.replace(os.path.join(paths.run_dir, bundles.MISSED), "")
 

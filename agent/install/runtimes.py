@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agent import files
 from agent.errors import SetupError
 from agent.install import systemctl
 from agent.install.edits import Edit
@@ -38,6 +39,11 @@ def command(unit: str) -> list[str]:
     found = re.search(r"path=(\S+) ; argv\[\]=(.*?) ;", systemctl.show(unit, "ExecStart"))
     if found is None:
         raise SetupError(f"cannot tell what {unit} runs; give it an ExecStart that names the runtime")
+    if "$" in found[2]:  # as on Flatcar. Only the process shows what systemd has made of a variable.
+        words = files.read(f"/proc/{systemctl.show(unit, 'MainPID')}/cmdline")
+        if words is None:
+            raise SetupError(f"{unit} has a variable in its ExecStart, and does not run; start it first")
+        return [found[1], *words.split("\0")[1:]]
     return [found[1], *shlex.split(found[2])[1:]]
 
 

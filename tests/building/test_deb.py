@@ -11,6 +11,7 @@ from packages import deb, target
 from tests.fakes.machines import put
 
 pytestmark = pytest.mark.skipif(not shutil.which("dpkg"), reason="needs dpkg")
+MODULE = "lib/python3.1{}/site-packages/agent/__init__.py"
 
 
 def test_an_upgrade_leaves_the_old_version_whole_until_the_new_one_is(tmp_path):
@@ -25,13 +26,14 @@ def test_an_upgrade_leaves_the_old_version_whole_until_the_new_one_is(tmp_path):
     def package(version):
         for name in "common", f"only-{version}":
             put(tmp_path / version / target.ENV, name, version)
+        put(tmp_path / version / target.ENV, MODULE.format(version), version)
         deb._add_control(tmp_path / version, version, "all")
         (tmp_path / version / "DEBIAN").chmod(0o755)
         subprocess.run(["dpkg-deb", "--build", tmp_path / version], check=True)
         return f"{tmp_path / version}.deb"
 
     def in_use():
-        return {file.name: file.read_text().strip() for file in Path(home, "current").iterdir()}
+        return {file.name: file.read_text().strip() for file in Path(home, "current").glob("*o*")}
 
     dpkg("--install", package("1"))
     for unfinished in "2", "3":
@@ -40,6 +42,8 @@ def test_an_upgrade_leaves_the_old_version_whole_until_the_new_one_is(tmp_path):
     dpkg("--configure", "bayplan")
     assert in_use() == {"common": "3", "only-3": "3"}
     assert not (home / "previous").exists()
+    # The wrapper of the first version still names that version's Python.
+    assert (home / "current" / MODULE.format(1)).read_text().strip() == "3"
 
     put(root, "etc/bayplan/config.toml", "")
     dpkg("--remove", "bayplan")

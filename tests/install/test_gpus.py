@@ -7,7 +7,7 @@ import pytest
 from agent.cgroups import paths
 from agent.doctor import report
 from agent.errors import SetupError
-from agent.install import installer
+from agent.install import installer, programs
 from tests.fakes.kernel import Kernel
 from tests.fakes.machines import put
 from tests.install.helpers import NEW
@@ -65,7 +65,11 @@ def test_neither_an_upgrade_nor_uninstalling_reloads_systemd(node, run):
     node.install()
     run()
     node.calls.clear()
+    hook = programs.FOLDER / programs.HOOK
+    renewed = hook.read_text()
+    hook.write_text("of the old release")
     installer.upgrade((printed := []).append)
+    assert hook.read_text() == renewed
     assert node.calls == ["stop bayplan.service"] and "--risk-gpus" in printed[-1]
     node.uninstall()
     assert node.calls and "daemon-reload" not in node.calls

@@ -48,8 +48,9 @@ def test_the_extension_is_merged_at_boot_and_its_units_go_with_it(node, folder, 
     assert node.calls[:2] == ["enable --no-reload systemd-sysext.service", "start systemd-sysext.service"]
     assert "0123abc" in (installer.UNITS / "bayplan-extension.service").read_text()
     assert not any("bayplan-extension" in call for call in node.calls), "it would stop its own upgrade"
+    put(node.host.run, extension.TRIED, "0123abc")
     node.install()
-    assert not list(installer.UNITS.rglob("*extension*"))
+    assert not list(installer.UNITS.rglob("*extension*")) and not (node.host.run / extension.TRIED).exists()
     assert not any("systemd-sysext" in call for call in node.calls)
 
 

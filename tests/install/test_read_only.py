@@ -1,11 +1,14 @@
 """A /usr that is read-only, becomes so, or stops being so. The node's tests have a real one."""
 
 import os
+import subprocess
+import sys
 import tomllib
 
 import pytest
 
-from agent.install import edits, hooks, installer, podman, programs
+from agent.errors import SetupError
+from agent.install import edits, hooks, installer, podman, programs, runtimes
 from tests.fakes.machines import put
 from tests.install.helpers import handlers, script
 
@@ -45,6 +48,28 @@ def test_the_kernel_is_asked_about_the_nearest_folder_that_exists(tmp_path, monk
     flagged = os.statvfs_result((0,) * 8 + (os.ST_RDONLY, 0))
     monkeypatch.setattr(os, "statvfs", {tmp_path: flagged}.get)
     assert edits.is_read_only(tmp_path / "absent/file")
+
+
+def test_a_configuration_that_a_variable_names_is_found_and_refused_if_it_is_read_only(node, monkeypatch):
+    path = node.containerd()
+    program = node.running["containerd.service"].split()[0]
+    node.running["containerd.service"] = f"{program} --config ${{CONTAINERD_CONFIG}}"
+    command = [sys.executable, "-c", "print(flush=True); input()", "--config", path]
+    monkeypatch.setattr(runtimes, "option", lambda words, *_: words[-1])  # Python has a -c of its own
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        node.properties["MainPID"] = str(process.pid)
+        before = node.snapshot()
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(SetupError, match=f"{path} has to change, but is on a read"),
+        ):
+            patch.setattr(edits, "is_read_only", path.__eq__)
+            node.install()
+        assert node.snapshot() == before
+        node.install()
+        process.communicate(b"\n")
+    assert "disable = false" in path.read_text()
 
 
 def test_all_goes_to_the_spare_folders_and_leaves_no_trace(node, folder, usr):
