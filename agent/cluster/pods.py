@@ -33,6 +33,7 @@ class ApiPod(NamedTuple):
         main, init = spec["containers"], spec.get("initContainers", [])
         restarting = [it for it in main if it.get("restartPolicy", spec.get("restartPolicy")) != "Never"]
         restarting += [it for it in init if it.get("restartPolicy") == "Always"]
+        requests = {it["name"]: amounts for it in (*main, *init) if (amounts := _requests(it))}
         return cls(
             static_uid or metadata["uid"],
             metadata["namespace"],
@@ -42,7 +43,7 @@ class ApiPod(NamedTuple):
             movable=bool(owners) and static_uid is None and not {"DaemonSet", "Node"}.intersection(owners),
             containers=frozenset(it["name"] for it in (*main, *init)),
             restarting=frozenset(it["name"] for it in restarting),
-            requests={it["name"]: amounts for it in (*main, *init) if (amounts := _requests(it))},
+            requests={} if static_uid else requests,  # any pod's author can write another pod's uid there
             requested=_peak(init, main),
         )
 
@@ -59,12 +60,19 @@ def _requests(container: Mapping[str, Any]) -> dict[str, str]:
     return resource_requests.ours(container.get("resources", {}).get("requests", {}))
 
 
+def _count(amount: str) -> int:
+    try:
+        return quantities.whole(quantities.parse(amount))
+    except ValueError:  # too large for any pool, so the agent refuses the container
+        return 0
+
+
 def _peak(init: Sequence[Mapping[str, Any]], main: Sequence[Mapping[str, Any]]) -> Counter[str]:
     """An init container runs beside the sidecars before it, and ends before anything after it starts."""
     running, peak = Counter[str](), Counter[str]()
     for index, container in enumerate((*init, *main)):
         amounts = _requests(container).items()
-        now = running + Counter({name: quantities.whole(quantities.parse(it)) for name, it in amounts})
+        now = running + Counter({name: _count(it) for name, it in amounts})
         peak |= now
         if index >= len(init) or container.get("restartPolicy") == "Always":
             running = now

@@ -146,7 +146,8 @@ class Publisher:
     ) -> list[ApiPod] | None:
         """Lists the pods if nothing else has, but only after a change. Returns them."""
         inventory, paths = state.inventory, self._config.paths
-        if 0 <= time.time() - self._memo.resources_forbidden < _FORBIDDEN_SECONDS:
+        was_forbidden = 0 <= time.time() - self._memo.resources_forbidden < _FORBIDDEN_SECONDS
+        if was_forbidden and not any(extended_resources.advertised(node).values()):
             return listed
         offered: Sequence[Resource] = ()
         if inventory and state.gives_devices and self._config.cluster.resources:
@@ -157,9 +158,12 @@ class Publisher:
             offered = inventory.resources if extended_resources.kubelet_can_tell(node) else ()
         usable = extended_resources.usable(offered, listed or ())
         counts = extended_resources.covering(usable, listed or ())
-        if counts:
-            with self._step():
+        try:
+            if counts:
                 local_files.guard_resources(paths)
+        except SetupError as error:  # then a restart of the kubelet would end the pods that request them
+            self._failures.append(f"the Node shows no extended resources: {error}")
+            counts = {}
         try:
             node = self._objects.set_resources(node, counts)
         except ApiError as error:

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from agent.cluster import health, kube, publisher
+from agent.cluster import health, kube, local_files, objects, publisher
 from agent.cluster.pods import ApiPod
+from agent.errors import SetupError
 from agent.hooks import bypass
 from agent.install import uninstaller
 from testnode import host as machine
@@ -150,6 +151,44 @@ def test_a_pods_request_is_the_most_that_its_containers_use_at_once():
         return ApiPod.of({"metadata": {"uid": "u", "namespace": "n", "name": "p"}, "spec": spec}).requested
 
     assert (requested("2"), requested("1k")) == ({SEATS: 4}, {SEATS: 1001})
+    assert requested("10E") == {SEATS: 4}
+
+
+def test_a_pod_cannot_make_requests_under_the_uid_of_another():
+    metadata = {"uid": "u", "namespace": "n", "name": "p"}
+    spec = {"containers": [{"name": "main", "resources": {"requests": {SEATS: "1"}}}]}
+    assert ApiPod.of({"metadata": metadata, "spec": spec}).requests == {"main": {SEATS: "1"}}
+    metadata["annotations"] = {"kubernetes.io/config.mirror": "another"}
+    assert ApiPod.of({"metadata": metadata, "spec": spec}).requests == {}
+
+
+def test_one_refusal_does_not_keep_old_counts_on_the_node(served, control_plane, offer, publish, monkeypatch):
+    def forbidden(*_):
+        raise kube.ApiError(403, "while the roles are replaced")
+
+    offer(4)
+    publish()
+    offer(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(objects.Objects, "set_resources", forbidden)
+        publish()
+    publish()
+    assert counts(control_plane) == {SEATS: 2}
+
+
+def test_there_are_no_counts_while_a_restart_of_the_kubelet_would_zero_them(
+    served, control_plane, offer, publish, monkeypatch
+):
+    def read_only(_):
+        raise SetupError("cannot write it")
+
+    offer(4)
+    with monkeypatch.context() as patch, pytest.raises(SetupError, match="shows no extended resources"):
+        patch.setattr(local_files, "guard_resources", read_only)
+        publish()
+    assert counts(control_plane) == {}
+    publish()
+    assert counts(control_plane) == {SEATS: 4}
 
 
 @pytest.mark.extended
