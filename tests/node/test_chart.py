@@ -130,9 +130,9 @@ def test_install_upgrade_configure_and_uninstall(node):
     assert (node.sh("bayplan --version").split()[1], running(node)) == (NEXT, before)
     assert len(set(node.sh("realpath /var/lib/bayplan-releases/{current,release-*}").split())) == 1
 
-    assert 15 not in pinned.cpus
+    assert not pinned.cpus & {14, 15}
     group = {"name": "small", "selector": {"matchLabels": {"kubernetes.io/hostname": NODE_NAME}}}
-    groups = [group | {"config": {"cpu": {"reserved": "0-1,15"}}}]
+    groups = [group | {"config": {"cpu_pools": {"batch": {"cpus": "14-15"}}}}]
     untouched = "cksum /etc/bayplan/conf.d/*; systemctl show -p InvocationID bayplan-relay"
     seen = node.sh(untouched)
     assert roll_out(node, {}, image={"tag": NEXT}, preview={"groups": groups}) is None
@@ -143,10 +143,12 @@ def test_install_upgrade_configure_and_uninstall(node):
 
     assert roll_out(node, {}, image={"tag": NEXT}, groups=groups) is None
     after = running(node)
-    assert after["neighbour"].cpus == before["neighbour"].cpus - {15} == probes.numbers(effect.split()[-1])
+    assert (
+        after["neighbour"].cpus == before["neighbour"].cpus - {14, 15} == probes.numbers(effect.split()[-1])
+    )
     assert (after["pinned"], node.sh(untouched).split()[-1]) == (pinned, seen.split()[-1])
     shown = node.sh("bayplan config")
-    assert 'cpu.reserved = "0-1,15"  # /etc/bayplan/conf.d/50-chart.toml, group small' in shown
+    assert 'cpu_pools.batch.cpus = "14-15"  # /etc/bayplan/conf.d/50-chart.toml, group small' in shown
 
     seen = node.sh(untouched)
     failure = roll_out(node, {"profiles": []}, image={"tag": NEXT}, groups=groups)

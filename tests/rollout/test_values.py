@@ -105,7 +105,7 @@ def comparable(loaded):
 @pytest.mark.parametrize("title", ["Configuration", "Previewing a change"])
 def test_the_manuals_values_are_valid(title):
     spec = spec_of(manual.blocks("chart.md", "yaml")[title])
-    assert parsed(spec["config"], *(group["config"] for group in spec["groups"])).cpu.reserved
+    assert parsed(spec["config"], *(group["config"] for group in spec["groups"])).cpu.min_shared > 1
 
 
 def accepted_by(schema):
