@@ -83,9 +83,10 @@ def test_after_a_refresh_the_periodic_check_upgrades_and_no_agent_mixes_two_vers
     own, merged = node.sh(f"cat /proc/{agent}/root{ENV}/BUILD {ENV}/BUILD").split()
     assert own == build != merged
 
+    upgrades = "journalctl -q -u bayplan-extension | grep -c 'is upgraded' || true"
+    before = node.sh(upgrades)
     node.sh("systemctl start bayplan-reconcile", timeout=product.TIMEOUT)
-    log = "journalctl -q -o cat -u bayplan-extension"
-    until(lambda: "is upgraded" in node.sh(log), "the upgrade", common.PATIENCE)
+    until(lambda: node.sh(upgrades) != before, "the upgrade", common.PATIENCE)
     renewed = node.sh(RELAY).strip()
     assert "took over the connection" in node.sh(f"journalctl -q _PID={renewed}")
     assert renewed not in (relay, "0")
