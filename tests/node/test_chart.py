@@ -1,5 +1,6 @@
 """The chart on the node, with the real Helm, controller manager and scheduler."""
 
+import re
 import tomllib
 
 import pytest
@@ -19,12 +20,14 @@ NEXT = "99.0.0"
 PODS = f"/api/v1/namespaces/{helm.NAMESPACE}/pods"
 PINNED = pod("pinned", container("main", 2), annotations={"profile.bayplan": "radio"})
 RADIO = {"name": "radio", "rlimits": {"memlock": "unlimited"}}
-# Every file of the host, but for those that the kubelet, the runtime and the journal keep.
+# Every file of the host, but for those that the kubelet, the runtime and the journal keep. Those that
+# bayplan writes are compared by their content, and the others by their size and time.
 HOST_FILES = r"""
     theirs='/var/(log|tmp|cache|lib/(cni|containerd|containers|crio|kubelet))'
     find /etc /opt /usr /var /root -regextype egrep -regex "$theirs" -prune -o -type d -printf '%p %m %U\n' \
-        -o -path '/etc/*' -printf '%p %m %U %l\n' -o -printf '%p %m %U %s %T@ %l\n' | sort
-    find /etc -type f -exec cksum {} + | sort
+        -o -regex '/etc/.*|/usr/local/bin/bayplan.*' -printf '%p %m %U %l\n' \
+        -o -printf '%p %m %U %s %T@ %l\n' | sort
+    find /etc /usr/local/bin -type f ! -name kubelet ! -name crio -exec cksum {} + | sort
 """
 
 
@@ -185,7 +188,9 @@ def test_the_chart_takes_over_an_installation_changes_its_door_and_mode_and_give
     helm.uninstall(node.machine)
     assert running(node) == before
     changed = differences(files, node.sh(HOST_FILES))
-    assert [line for line in changed if "/var/lib/bayplan/" not in line] == []
+    # The hooks' empty folders stay in the install manifest, for that installation's own end.
+    records = r"/var/lib/bayplan/|/installed\.json$|^/(etc|usr/share)/containers\S* 755 0 ?$"
+    assert "\n".join(line for line in changed if not re.search(records, line)) == ""
     common.ensure(node, pod("later", container("main", 2)))
     assert not probes.container(node, "later", "main").cpus & before["pinned"].cpus
     common.configure(node)
