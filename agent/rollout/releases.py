@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agent import files
 from agent.errors import SetupError
-from agent.install import manifest
+from agent.install import installer, units
 from agent.rollout.job import Job, Result
 
 # Beside the releases: the installation from before the chart, and that from before an unfinished change.
@@ -104,8 +104,8 @@ def _copy_release(folder: Path) -> str:
 
 
 def _tidy(folder: Path) -> None:
-    """Keeps the installed release, and one that an interrupted change may go back to."""
-    installed = files.read(_HOST + str(manifest.path())) or ""
+    """Keeps the release that the agent's unit names, and one that an interrupted change may go back to."""
+    installed = files.read(f"{_HOST}{installer.UNITS / units.AGENT}") or ""
     previous = files.read(str(folder / PREVIOUS)) or ""
     current, draft = folder / _CURRENT, folder / f"{_CURRENT}.new"
     for release in folder.glob(f"{_RELEASE}*"):
