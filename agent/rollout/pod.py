@@ -111,6 +111,7 @@ class Pod:
         }
         if self._action != job.PREVIEW and result.succeeded:
             status["preview"] = None  # it was made beside another configuration
+        # On a first installation, the API server may not serve the new kind yet.
         self._retry(lambda: node_object.patch(self._api, self._api.call("GET", self._node_path), status))
 
     def _remove_startup_taint(self) -> None:
@@ -130,15 +131,15 @@ class Pod:
         self._call("PATCH", self._node_path, {"metadata": {"labels": labels}})
 
     def _call(self, method: str, path: str, body: object = None) -> Any:
-        return self._retry(lambda: self._api.call(method, path, body, kube.MERGE))
+        return self._retry(lambda: self._api.call(method, path, body, kube.MERGE), final=HTTPStatus.NOT_FOUND)
 
-    def _retry(self, call: Callable[[], Any]) -> Any:
+    def _retry(self, call: Callable[[], Any], final: int | None = None) -> Any:
         """A result that is not reported would be worked out again, by the container's next start."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return call()
             except SetupError as error:
-                if isinstance(error, kube.ApiError) and error.status == HTTPStatus.NOT_FOUND:
+                if isinstance(error, kube.ApiError) and error.status == final:
                     raise
                 print(error, file=sys.stderr, flush=True)
             time.sleep(_PAUSE_SECONDS)
