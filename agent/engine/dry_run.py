@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     shared: Mask  # before any restart
     predictions: list[Prediction]
     named_pools: Mapping[str, Mask]  # before any restart
-    requests_fit: bool = True  # those of the shared containers, before any restart
+    requests_fit: bool  # those of the shared containers, before any restart
 
 
 class DryRun:

@@ -6,12 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent.cluster import kube, node_object
+from agent.cluster import health, kube, node_object
 from agent.errors import SetupError
 from agent.rollout import job, releases
 from agent.rollout.job import Job, Labels, Result
@@ -104,7 +103,7 @@ class Pod:
             details[_MOST_DETAILS:] = [f"and {len(left_out)} more"]
         summary = printable(result.summary) if result.succeeded else f"FAILED: {printable(result.summary)}"
         print(summary, *details, sep="\n", flush=True)
-        time_now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        time_now = health.timestamp(time.time())
         entry = {"revision": work.revision, "time": time_now, "summary": summary[:_LONGEST_SUMMARY]}
         status: dict[str, Any] = {
             "preview" if self._action == job.PREVIEW else "rollout": entry | {"details": details}

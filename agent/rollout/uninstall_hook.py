@@ -18,11 +18,8 @@ _PAUSE_SECONDS = 3
 def run(api: kube.Api, namespace: str) -> None:
     """Raises SetupError if a node fails. Running it again goes on from there."""
     for action in job.APPLY, job.PREVIEW:  # or a node would get bayplan again
-        try:
+        with kube.ignoring(HTTPStatus.NOT_FOUND):
             api.call("DELETE", f"/apis/apps/v1/namespaces/{namespace}/daemonsets/bayplan-{action}")
-        except kube.ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
     selector = f"{job.REVISION},{job.OVERRIDE}!=skip"
     said = ""
     while True:
