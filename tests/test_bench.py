@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from bench.nri import report
+from bench.nri.node import Subject
 from bench.nri.rows import ROWS
 
 
@@ -14,6 +15,7 @@ def test_every_row_gives_its_figures(tmp_path):
         "--running=3",
         "--rounds=2",
         "--starts=1",
+        "--pause=1",
         "--events=9",
         "--idle-seconds=0.01",
         f"--disk={tmp_path}",
@@ -21,13 +23,25 @@ def test_every_row_gives_its_figures(tmp_path):
     command = [sys.executable, "-m", "bench.nri", *rows, *tiny]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
     table = {cells[0]: cells[1:] for line in output.splitlines() if (cells := line[2:].split(" | "))[1:]}
-    assert table.keys() >= {*report.TARGETS, *report.AT_MOST_TWICE} - {"Cold start, starved, ms"}
+    ratios = (title for title, _ in report.AGAINST_PEERS | report.AGAINST_FIRST_RELEASE)
+    assert table.keys() >= {*ratios, *report.TARGETS, *report.AT_MOST_TWICE} - {"Cold start, starved, ms"}
 
 
-def test_a_peer_is_shown_with_its_ratio():
-    results = {"Synchronize, ms": {250: {"bayplan": [2, 2, 3], "peer": [100]}}}
-    *_, row = report.table(results, ["bayplan", "peer"])
-    assert row == "| Synchronize, ms | 250 | 2.00 / 3.00 | 100.00 (50.0x) | 40 | met |"
+def test_the_target_is_a_ratio_to_the_fastest_peer_and_not_to_another_release():
+    commands = {"bayplan": "{config}", "nothing": "", "0.1.0": "{config}", "slow": "", "fast": ""}
+    subjects = [Subject(name, command, "") for name, command in commands.items()]
+
+    def row(title, ours):
+        medians = {"bayplan": ours, "nothing": [0.3], "0.1.0": [3], "slow": [100], "fast": [36]}
+        return list(report.table({title: {250: medians}}, subjects))[-1]
+
+    assert row("Create, shared, ms", [1, 1, 50]) == (
+        "| Create, shared, ms | 250 | 1.00 / 50.00 | 0.30 | 3.00 (3.0x) | 100.00 (100.0x) | 36.00 (36.0x) "
+        "| 30x fast | met |"
+    )
+    assert row("Create, shared, ms", [1, 1.3, 1.3]).endswith("| 30x fast | MISSED |")
+    assert row("Cold start, ms", [1.4]).endswith("| 2x 0.1.0 | met |")
+    assert row("Cold start, ms", [1.6]).endswith("| 2x 0.1.0 | MISSED |")
 
 
 def test_a_target_is_missed_by_a_slow_median_or_by_growth():
@@ -36,8 +50,8 @@ def test_a_target_is_missed_by_a_slow_median_or_by_growth():
         results = {"Create, shared, ms": usual, title: usual | {running: {"bayplan": samples}}}
         return report.verdict(title, running, results)[1]
 
-    assert verdict("Create, shared, ms", 250, [0.9, 0.9, 50]) == "met"
-    assert verdict("Create, shared, ms", 250, [0.9, 1.1, 1.1]) == "MISSED"
+    assert verdict("Synchronize, ms", 250, [39, 39, 500]) == "met"
+    assert verdict("Synchronize, ms", 250, [39, 41, 41]) == "MISSED"
     assert verdict("Create, shared, ms", 2500, [1.6]) == "MISSED"
     assert [verdict("Create, local, ms", 250, [each]) for each in (1.5, 1.7)] == ["met", "MISSED"]
     assert verdict("Synchronize, ms", 2500, [8]) == "met"

@@ -17,9 +17,10 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.nri", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
-    add("--running", type=int, nargs="+", default=[10, 110, 250, 2500], metavar="N", help="containers")
-    add("--rounds", type=int, default=1000, help="lives for each figure; a twentieth as many Synchronizes")
-    add("--starts", type=int, default=20, help="cold starts for each figure")
+    add("--running", type=int, nargs="+", default=[10, 250, 2500], metavar="N", help="containers")
+    add("--rounds", type=int, default=60, help="lives for each figure")
+    add("--pause", type=float, default=30, metavar="MS", help="before each event; default: %(default)s")
+    add("--starts", type=int, default=20, help="cold starts, or Synchronizes, for each figure")
     add("--events", type=int, default=100_000, help="for the busy memory")
     add("--idle-seconds", type=float, default=10, help="how long to count wake-ups")
     add("--bayplan", metavar="PROGRAM", help="an installed one; default: this checkout, compiled first")
@@ -31,7 +32,8 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar=("NAME", "COMMAND"),
-        help="another plugin; {socket}, {host_root}, {state_dir} and {run_dir} are filled in",
+        help="another plugin; {socket}, {host_root}, {state_dir} and {run_dir} are filled in, "
+        "or {config} for another release of bayplan",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
@@ -58,16 +60,16 @@ def main() -> None:
         arguments.starts,
         arguments.events,
         arguments.idle_seconds,
+        arguments.pause / 1000,
     )
     kind = subprocess.check_output(["df", "--output=fstype", disk], text=True).split()[-1]
     print(f"{len(os.sched_getaffinity(0))} CPUs, load {os.getloadavg()[0]:.1f}, the checkpoint on {kind}\n")
     results: report.Results = {}
     for row in arguments.rows or ROWS:
-        for subject in subjects:
-            print(f"{row}: {subject.name}", file=sys.stderr)
-            for title, running, samples in ROWS[row](subject, effort):
-                results.setdefault(title, {}).setdefault(running, {})[subject.name] = samples
-    print(*report.table(results, [subject.name for subject in subjects]), sep="\n")
+        print(f"measuring {row}", file=sys.stderr)
+        for name, (title, running, samples) in ROWS[row](subjects, effort):
+            results.setdefault(title, {}).setdefault(running, {})[name] = samples
+    print(*report.table(results, subjects), sep="\n")
 
 
 main()

@@ -29,17 +29,34 @@ from tests.fakes.kernel import QOS, cgroup_of
 from tests.fakes.runtime import Dropped, FakeRuntime, Refused
 
 BAYPLAN, NOTHING = "bayplan", "nothing"
+_LIFE = (
+    protocol.RUN_POD,
+    protocol.CREATE,
+    protocol.POST_CREATE,
+    protocol.START,
+    protocol.POST_START,
+    protocol.STOP,
+    protocol.REMOVE,
+    protocol.STOP_POD,
+    protocol.REMOVE_POD,
+)
+EVENTS_PER_LIFE = len(_LIFE)
 
 
 class Subject(NamedTuple):
     name: str
-    command: str  # with {socket}, {host_root}, {state_dir}, {run_dir} and, for bayplan, {config}
+    command: str  # with {socket}, {host_root}, {state_dir} and {run_dir}, or for bayplan with {config}
     disk: str  # where its state directory goes
     profile: str = ""  # the folder for the agent's profiles
 
     @property
+    def is_ours(self) -> bool:
+        """Whether it is bayplan, of any release."""
+        return "{config}" in self.command
+
+    @property
     def is_peer(self) -> bool:
-        return self.name not in (BAYPLAN, NOTHING)
+        return not self.is_ours and self.name != NOTHING
 
 
 class Life(NamedTuple):
@@ -52,7 +69,7 @@ class BenchNode:
         self, subject: Subject, stack: contextlib.ExitStack, running: int, slices: bool, sharing: Sharing
     ) -> None:
         """Only prepares the node."""
-        self.subject, self.ours, self._slices = subject, subject.name == BAYPLAN, slices
+        self.subject, self.ours, self._slices = subject, subject.is_ours, slices
         self._sharing = sharing
         # A node has its run directory and the kernel's files in memory.
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm", prefix="bench-")))
@@ -116,9 +133,11 @@ class BenchNode:
         self._write_cgroup(paths.expand(made.pod.linux.cgroup_parent))
         return made
 
-    def send(self, *events: tuple[int, Workload]) -> list[float]:
-        """Back to back. Returns the milliseconds that each took, and does what the replies say."""
-        started, replies = self.connection.exchange([self.connection.event(*event) for event in events])
+    def send(self, *events: tuple[int, Workload], pause: float = 0) -> list[float]:
+        """Back to back, after the pause. Returns the milliseconds of each, and does what the replies say."""
+        requests = [self.connection.event(*event) for event in events]
+        time.sleep(pause)
+        started, replies = self.connection.exchange(requests)
         for (kind, about), reply in zip(events, replies, strict=True):
             payload = reply.payload
             if kind == protocol.CREATE:
@@ -136,29 +155,12 @@ class BenchNode:
         return 1000 * (replies[-1].at - started)
 
     def lives(self, *, pinned: bool, pause: float = 0) -> Iterator[Life]:
-        """Each round has every event of a life once, though of three pods, and ends with a stop and a create.
-
-        The relay answers six of the nine at once, but the agent takes all in order. So the stop's reply
-        comes after their work, which counts for the round and not for the creation.
-        """
-        last, current = self.workload(pinned=pinned), self.workload(pinned=pinned)
-        self.send((protocol.RUN_POD, last), (protocol.CREATE, last), (protocol.STOP, last))
-        self.send((protocol.RUN_POD, current), (protocol.CREATE, current))
+        """The runtime pauses before each event, as it does for its own work. Only its waits count."""
         while True:
-            new = self.workload(pinned=pinned)
-            events = [
-                *((kind, current) for kind in (protocol.POST_CREATE, protocol.START, protocol.POST_START)),
-                *((kind, last) for kind in (protocol.REMOVE, protocol.STOP_POD, protocol.REMOVE_POD)),
-                (protocol.RUN_POD, new),
-                (protocol.STOP, current),
-                (protocol.CREATE, new),
-            ]
-            times = self.send(*events[: -1 if pause else None])
-            if pause:
-                time.sleep(pause)
-                times += self.send(events[-1])
-            last, current = current, new
-            yield Life(times[-1], sum(times))
+            new, waits = self.workload(pinned=pinned), {}
+            for kind in _LIFE:
+                (waits[kind],) = self.send((kind, new), pause=pause)
+            yield Life(waits[protocol.CREATE], sum(waits.values()))
 
     @contextlib.contextmanager
     def profiled(self, name: str) -> Iterator[None]:

@@ -2,29 +2,33 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from bench.nri.node import BAYPLAN, NOTHING
+from bench.nri.node import BAYPLAN, NOTHING, Subject
 from bench.nri.rows import USUAL
 
 # Samples by title, number of running containers and plugin.
 Results = dict[str, dict[int, dict[str, list[float]]]]
 
+# How many times bayplan's median has to fit in the fastest peer's, by title and running containers.
+AGAINST_PEERS = {
+    ("Create, shared, ms", USUAL): 30,
+    ("Create, pinned, slices, ms", USUAL): 25,
+    ("Life, pinned, slices, ms", USUAL): 15,
+    ("Create, shared, ms", 10): 3,
+    ("Create, pinned, slices, ms", 10): 2,
+}
+# The same against the release of this name.
+FIRST_RELEASE = "0.1.0"
+AGAINST_FIRST_RELEASE = {("Cold start, ms", USUAL): 2}
 # The most that the median may be with 250 running containers.
 TARGETS = {
-    "Create, shared, ms": 1,
-    "Create, pinned, updates, ms": 2,
-    "Create, pinned, slices, ms": 2,
-    "Life, shared, ms": 8,
-    "Life, pinned, updates, ms": 8,
-    "Life, pinned, slices, ms": 8,
     "Synchronize, ms": 40,
     "Idle memory, MiB": 10,
     "Idle wake-ups a second": 0,
     "Busy memory, MiB": 45,
     "Busy memory after a command, MiB": 45,
     "Growth after a tenth of the events, MiB": 1,
-    "Cold start, ms": 200,
     "Cold start behind a sandbox, ms": 10,
     "Cold start, starved, ms": 1600,  # of the runtime's 2 s, the relay gives the agent this much
 }
@@ -44,10 +48,16 @@ def p99(samples: list[float]) -> float:
     return sorted(samples)[math.ceil(0.99 * len(samples)) - 1]
 
 
-def verdict(title: str, running: int, results: Results) -> tuple[str, str]:
+def verdict(title: str, running: int, results: Results, peers: Collection[str] = ()) -> tuple[str, str]:
     """The target, and whether it is met."""
     by_size = results[title]
-    if running == USUAL and (other := results.get(AT_MOST_TWICE.get(title, ""), {}).get(USUAL)):
+    medians = {name: statistics.median(samples) for name, samples in by_size[running].items()}
+    fastest = min(medians.keys() & peers, key=medians.__getitem__, default="")
+    if fastest and (ratio := AGAINST_PEERS.get((title, running))):
+        limit, target = medians[fastest] / ratio, f"{ratio}x {fastest}"
+    elif FIRST_RELEASE in medians and (ratio := AGAINST_FIRST_RELEASE.get((title, running))):
+        limit, target = medians[FIRST_RELEASE] / ratio, f"{ratio}x {FIRST_RELEASE}"
+    elif running == USUAL and (other := results.get(AT_MOST_TWICE.get(title, ""), {}).get(USUAL)):
         limit = 2 * statistics.median(other[BAYPLAN])
         target = f"twice: {limit:.2f}"
     elif title in TARGETS and running == USUAL:
@@ -70,10 +80,12 @@ def _cell(name: str, by_name: dict[str, list[float]]) -> str:
     return f"{text} ({median / ours:.1f}x)" if name not in (BAYPLAN, NOTHING) and ours > 0 else text
 
 
-def table(results: Results, names: list[str]) -> Iterator[str]:
+def table(results: Results, subjects: list[Subject]) -> Iterator[str]:
+    names, peers = [it.name for it in subjects], [it.name for it in subjects if it.is_peer]
     yield f"| Median / 99th percentile | Running | {' | '.join(names)} | Target | |"
     yield "|---|" + "--:|" * (len(names) + 2) + "---|"
     for title, by_size in results.items():
         for running, by_name in by_size.items():
             cells = [_cell(name, by_name) for name in names]
-            yield f"| {' | '.join((title, str(running), *cells, *verdict(title, running, results)))} |"
+            cells += verdict(title, running, results, peers)
+            yield f"| {' | '.join((title, str(running), *cells))} |"

@@ -1,5 +1,6 @@
-"""The measurements. Each row takes one plugin, and yields its figures."""
+"""The measurements. Each row takes the plugins, bayplan first, and yields each figure with its plugin."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -11,13 +12,12 @@ from typing import NamedTuple, TypeVar
 
 from agent.hooks import protocol
 from bench.nri import load, processes
-from bench.nri.node import BAYPLAN, BenchNode, Subject, running_node
+from bench.nri.node import BAYPLAN, EVENTS_PER_LIFE, BenchNode, Subject, running_node
 
 USUAL = 250  # running containers, at which the targets are stated
 SANDBOX_SECONDS = 0.2
-_PAUSE_SECONDS = 0.02
 _WARM_UP = 10
-_EVENTS_PER_LIFE = 9
+_LIVES_IN_A_TURN = 5
 # A peer may need minutes for what takes bayplan a second.
 _PEERS_SECONDS = 15
 
@@ -30,6 +30,7 @@ class Effort(NamedTuple):
     starts: int
     events: int
     idle_seconds: float
+    pause: float  # in seconds, before each event of a life
 
     @property
     def usual(self) -> int:
@@ -40,6 +41,9 @@ class Figure(NamedTuple):
     title: str
     running: int
     samples: list[float]
+
+
+Row = Callable[[list[Subject], Effort], Iterator[tuple[str, Figure]]]
 
 
 def _sizes(subject: Subject, effort: Effort) -> list[int]:
@@ -56,34 +60,47 @@ def _take(bench_node: BenchNode, samples: Iterable[Sample], count: int) -> list[
     return taken
 
 
-def _lives(
-    kind: str, *, pinned: bool, slices: bool, sharing: load.Sharing = load.PLAIN
-) -> Callable[[Subject, Effort], Iterator[Figure]]:
-    def row(subject: Subject, effort: Effort) -> Iterator[Figure]:
-        if subject.is_peer and sharing is not load.PLAIN:  # it would not read these annotations
+def _in_turns(series: dict[str, Iterator[Sample]], count: int, turn: int) -> dict[str, list[Sample]]:
+    """A machine's speed drifts by more than most differences, so each plugin gets some of every minute."""
+    taken: dict[str, list[Sample]] = {name: [] for name in series}
+    for done in range(0, count, turn):
+        for name, samples in series.items():
+            taken[name] += itertools.islice(samples, min(turn, count - done))
+    return taken
+
+
+def _lives(kind: str, *, pinned: bool, slices: bool, sharing: load.Sharing = load.PLAIN) -> Row:
+    def at_size(subjects: list[Subject], running: int, effort: Effort) -> Iterator[tuple[str, Figure]]:
+        with contextlib.ExitStack() as stack:
+            nodes = {
+                subject.name: stack.enter_context(
+                    running_node(subject, running, slices=slices, sharing=sharing)
+                )
+                for subject in subjects
+            }
+            for bench_node in nodes.values():
+                _take(bench_node, bench_node.lives(pinned=pinned), _WARM_UP)
+            stack.enter_context(nodes[BAYPLAN].profiled(f"{kind.replace(', ', '-')}-{running}"))
+            before = {name: processes.cpu_ms(it.pids()) for name, it in nodes.items()}
+            series = {name: it.lives(pinned=pinned, pause=effort.pause) for name, it in nodes.items()}
+            for name, lives in _in_turns(series, effort.rounds, _LIVES_IN_A_TURN).items():
+                spent = processes.cpu_ms(nodes[name].pids()) - before[name]
+                yield name, Figure(f"Create, {kind}, ms", running, [life.create_ms for life in lives])
+                yield name, Figure(f"Life, {kind}, ms", running, [life.all_ms for life in lives])
+                yield name, Figure(f"CPU time of a life, {kind}, ms", running, [spent / len(lives)])
+
+    def row(subjects: list[Subject], effort: Effort) -> Iterator[tuple[str, Figure]]:
+        if sharing is not load.PLAIN:  # no other plugin reads these annotations
+            yield from at_size(subjects[:1], effort.usual, effort)
             return
-        for running in _sizes(subject, effort):
-            with running_node(subject, running, slices=slices, sharing=sharing) as bench_node:
-                lives, pids = bench_node.lives(pinned=pinned), bench_node.pids()
-                _take(bench_node, lives, _WARM_UP)
-                with bench_node.profiled(f"{kind.replace(', ', '-')}-{running}"):
-                    before = processes.cpu_ms(pids)
-                    taken = _take(bench_node, lives, effort.rounds)
-                    spent = processes.cpu_ms(pids) - before
-            yield Figure(f"Create, {kind}, ms", running, [life.create_ms for life in taken])
-            yield Figure(f"Life, {kind}, ms", running, [life.all_ms for life in taken])
-            yield Figure(f"CPU time of a life, {kind}, ms", running, [spent / len(taken)])
+        for running in effort.sizes:
+            yield from at_size([it for it in subjects if running in _sizes(it, effort)], running, effort)
 
     return row
 
 
-def lone(subject: Subject, effort: Effort) -> Iterator[Figure]:
-    """As on a quiet node, where the agent and the CPUs have gone to sleep since the last event."""
-    for kind in "shared", "pinned":
-        with running_node(subject, effort.usual, slices=True) as bench_node:
-            lives = bench_node.lives(pinned=kind == "pinned", pause=_PAUSE_SECONDS)
-            taken = _take(bench_node, lives, max(effort.rounds // 5, 2))
-        yield Figure(f"Create, {kind}, after a pause, ms", effort.usual, [life.create_ms for life in taken])
+def _one_by_one(measure: Callable[[Subject, Effort], Iterator[Figure]]) -> Row:
+    return lambda subjects, effort: ((it.name, each) for it in subjects for each in measure(it, effort))
 
 
 def synchronize(subject: Subject, effort: Effort) -> Iterator[Figure]:
@@ -93,7 +110,7 @@ def synchronize(subject: Subject, effort: Effort) -> Iterator[Figure]:
             again = bench_node.restart if subject.is_peer else bench_node.synchronize
             again()
             with bench_node.profiled(f"synchronize-{running}"):
-                taken = _take(bench_node, iter(again, None), max(effort.rounds // 20, 2))
+                taken = _take(bench_node, iter(again, None), effort.starts)
         yield Figure("Synchronize, ms", running, taken)
 
 
@@ -116,7 +133,7 @@ def idle(subject: Subject, effort: Effort) -> Iterator[Figure]:
 def busy(subject: Subject, effort: Effort) -> Iterator[Figure]:
     with running_node(subject, effort.usual, slices=True) as bench_node:
         lives, pids, sizes = bench_node.lives(pinned=True), bench_node.pids(), []
-        tenth = -(-effort.events // (10 * _EVENTS_PER_LIFE))
+        tenth = -(-effort.events // (10 * EVENTS_PER_LIFE))
         for _ in range(10):
             _take(bench_node, lives, tenth if bench_node.ours else min(tenth, 20))
             sizes.append(processes.resident_mib(pids))
@@ -164,13 +181,19 @@ def _agents_files(bench_node: BenchNode) -> set[str]:
     return {*modules, *processes.mapped_files(agent), *map(str, bench_node.state.iterdir())}
 
 
-def cold(subject: Subject, effort: Effort) -> Iterator[Figure]:
-    if subject.name != BAYPLAN:
-        return
-    with running_node(subject, effort.usual, slices=True) as bench_node:
+def _cold_starts(bench_node: BenchNode, *, sandbox: bool) -> Iterator[float]:
+    while True:
+        yield _cold_start(bench_node, sandbox=sandbox)[0]
+
+
+def cold(subjects: list[Subject], effort: Effort) -> Iterator[tuple[str, Figure]]:
+    with contextlib.ExitStack() as stack:
+        ours = [subject for subject in subjects if subject.is_ours]
+        nodes = {it.name: stack.enter_context(running_node(it, effort.usual, slices=True)) for it in ours}
         for title, sandbox in ("Cold start, ms", False), ("Cold start behind a sandbox, ms", True):
-            waits = [_cold_start(bench_node, sandbox=sandbox)[0] for _ in range(effort.starts)]
-            yield Figure(title, effort.usual, waits)
+            series = {name: _cold_starts(it, sandbox=sandbox) for name, it in nodes.items()}
+            for name, waits in _in_turns(series, effort.starts, 1).items():
+                yield name, Figure(title, effort.usual, waits)
 
 
 def starved(subject: Subject, effort: Effort) -> Iterator[Figure]:
@@ -193,10 +216,9 @@ ROWS = {
     "member": _lives("member", pinned=False, slices=True, sharing=load.MEMBER),
     "growing": _lives("member, pool grows", pinned=False, slices=True, sharing=load.GROWING),
     "local": _lives("local", pinned=False, slices=True, sharing=load.LOCAL),
-    "lone": lone,
-    "synchronize": synchronize,
-    "idle": idle,
-    "busy": busy,
+    "synchronize": _one_by_one(synchronize),
+    "idle": _one_by_one(idle),
+    "busy": _one_by_one(busy),
     "cold": cold,
-    "starved": starved,
+    "starved": _one_by_one(starved),
 }
