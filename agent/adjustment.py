@@ -151,7 +151,8 @@ def resources_to_nri(adjustment: Adjustment, resources: "nri.Resources") -> None
     resources.cpu.cpus = cpulist.render(adjustment.cpus)
     if adjustment.mems:
         resources.cpu.mems = cpulist.render(adjustment.mems)
-    resources.unified.update(adjustment.cgroup_keys)
+    if adjustment.cgroup_keys:
+        resources.unified.update(adjustment.cgroup_keys)
     if adjustment.quota is not None:
         # Given a period too, crun up to 1.21 turns -1 into a quota of 1% of a CPU.
         resources.cpu.quota.value = adjustment.quota

@@ -9,6 +9,9 @@ gc.disable()
 # makedirs gives its mode to the last folder only.
 os.umask(os.umask(0o022) | 0o022)
 
+from agent.daemon import no_tls  # noqa: E402
 from agent.daemon.main import main  # noqa: E402
+
+no_tls.replace_ssl()
 
 sys.exit(main(sys.argv[1:]))

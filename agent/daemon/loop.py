@@ -1,5 +1,6 @@
 """The agent's event loop: it serves the sockets until nothing has happened for a while."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -122,12 +123,37 @@ class ServeLoop:
                 if timeout.cancelled_caught:
                     connection.close_with_error("the peer does not read its replies")
                     return
+                connection.serve()
+                self._touch()
             else:
-                await anyio.wait_readable(connection.socket)
-            connection.serve()
-            self._touch()
+                await self._serve_requests(connection)
         if self._server.superseded:
             self.stop()
+
+    async def _serve_requests(self, connection: Connection) -> None:
+        """Until the connection closes or a reply does not fit. A callback runs far sooner than a task."""
+        loop, descriptor = asyncio.get_running_loop(), connection.socket.fileno()
+        done: asyncio.Future[None] = loop.create_future()
+
+        def on_readable() -> None:
+            if done.done():  # the agent is stopping
+                return
+            try:
+                connection.serve()
+            except Exception as error:
+                done.set_exception(error)
+            self._touch()
+            if connection.unsent or not connection.is_open:
+                loop.remove_reader(descriptor)  # now, since the next connection may get its number
+                if not done.done():
+                    done.set_result(None)
+
+        loop.add_reader(descriptor, on_readable)
+        try:
+            await done
+        finally:
+            if connection.is_open:
+                loop.remove_reader(descriptor)
 
     async def _serve_control(self, listener: socket.socket) -> None:
         await anyio.wait_readable(listener)

@@ -17,7 +17,7 @@ from agent.environment import Environment
 from agent.errors import SetupError
 
 # These take a third of the start-up time. They are imported one by one, and requests are answered between.
-_EVENT_LOOP_MODULES = "inspect", "ssl", "subprocess", "asyncio", "anyio.abc", "agent.daemon.loop"
+_EVENT_LOOP_MODULES = "inspect", "subprocess", "asyncio", "anyio.abc", "agent.daemon.loop"
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ any two of them.
 
 import contextlib
 import logging
+import os
 import select
 import socket
 import time
@@ -17,7 +18,7 @@ from agent.engine.core import Engine
 from agent.hooks import protocol
 
 # Events come in bursts, and a turn of the event loop costs more than most of them. So after a request, the
-# server waits this long for the same client's next one.
+# server waits this long for the same client's next one. That also leaves the CPU to the client.
 _NEXT_REQUEST_MS = 1
 # It serves one client in this way for no longer than this.
 _TURN_SECONDS = 0.02
@@ -62,10 +63,10 @@ class EventServer:
             self.superseded = True
         return self.superseded
 
-    def handle(self, kind: int, body: bytes) -> tuple[int, bytes]:
+    def handle(self, kind: int, body: bytes, reply_early: Callable[[bytes], None]) -> tuple[int, bytes]:
         try:
             with self.engine.maintenance.same_configuration():  # `is_superseded` has just looked at it
-                return self.doors.handle(kind, body)
+                return self.doors.handle(kind, body, reply_early)
         except Exception:
             log.exception("a request of kind %d has met a bug; please report this", kind & protocol.KIND)
             if kind & (protocol.LET_THROUGH | protocol.ALREADY_REFUSED):
@@ -86,6 +87,7 @@ class Connection:
         self._reader, self._poller = protocol.Reader(), select.poll()
         self._requests: deque[tuple[int, bytes]] = deque()
         self.unsent = memoryview(b"")
+        self._has_replied = False  # to the request that is being handled
         self.is_open = True
         sock.setblocking(False)
         self._poller.register(sock, select.POLLIN)
@@ -102,26 +104,44 @@ class Connection:
             self.close_with_error(str(error))
 
     def _take_turn(self) -> None:
-        server = self._server
         ends = time.monotonic() + _TURN_SECONDS
-        wait_ms = 0
         while self.is_open:
             if self.unsent:
-                self.unsent = self.unsent[self.socket.send(self.unsent) :]
+                self._send()
                 if not self.unsent:
-                    server.on_request()
-            elif self._requests and server.is_superseded():
+                    self._after_reply()
+            elif self._requests and self._server.is_superseded():
                 self.close_with_bye()
             elif self._requests:
-                reply = server.handle(*self._requests.popleft())
-                self.unsent = memoryview(protocol.frame(*reply))
-            elif time.monotonic() > ends or not self._poller.poll(wait_ms):
+                self._answer(*self._requests.popleft())
+            elif time.monotonic() > ends:
                 return
             elif data := self.socket.recv(1 << 16):
                 self._requests += self._reader.feed(data)
-                wait_ms = _NEXT_REQUEST_MS
             else:
                 self.close()
+
+    def _answer(self, kind: int, body: bytes) -> None:
+        self._has_replied = False
+        reply = self._server.handle(kind, body, self._reply_early)
+        if not self._has_replied:
+            self.unsent = memoryview(protocol.frame(*reply))
+        elif not self.unsent:
+            self._after_reply()
+
+    def _reply_early(self, body: bytes) -> None:
+        self._has_replied, self.unsent = True, memoryview(protocol.frame(protocol.OK, body))
+        with contextlib.suppress(OSError):  # the event has to finish, and then the turn tries again
+            self._send()
+        os.sched_yield()  # the kernel may have woken the client on this CPU
+
+    def _send(self) -> None:
+        self.unsent = self.unsent[self.socket.send(self.unsent) :]
+
+    def _after_reply(self) -> None:
+        if not self._requests:
+            self._poller.poll(_NEXT_REQUEST_MS)
+        self._server.on_request()
 
     def close_with_bye(self) -> None:
         """Tells the client that the agent exits on purpose, so that it repeats its request to the next."""

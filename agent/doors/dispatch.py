@@ -1,5 +1,6 @@
 """Passes each request to its door's handlers, and keeps the fallback file current afterwards."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -37,15 +38,22 @@ class Dispatcher:
         """A bundle lacks its pod's annotations and labels, so NRI's list goes first if that is on its way."""
         return NRI not in self._engine.view.ledger.node_state.doors and self._discovery.nri_is_up
 
-    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
-        """From a request's kind with its flags, and its body, to the reply's."""
+    def handle(
+        self, flagged: int, body: bytes, reply_early: Callable[[bytes], None] | None = None
+    ) -> tuple[int, bytes]:
+        """From a request's kind with its flags, and its body, to the reply's.
+
+        Where the rest of an event need not be waited for, `reply_early` gets the same body sooner.
+        """
         is_oci = flagged & protocol.KIND == protocol.OCI
         if is_oci or not self._awaits_nri:
             self._discovery.catch_up()
         if not is_oci and self._nri.needs_synchronize(flagged):
             return protocol.NEED_SYNC, b""
         try:
-            return (self._oci if is_oci else self._nri).handle(flagged, body)
+            if is_oci:
+                return self._oci.handle(flagged, body)
+            return self._nri.handle(flagged, body, reply_early)
         finally:
             self.refresh_fallback_file()
 

@@ -1,26 +1,29 @@
 """What each event does, whichever door it came through: decide, commit, apply, reply.
 
-A Refusal leaves everything as it was. Events never interleave.
+A Refusal leaves everything as it was. Events never interleave. What a creation does not need is imported late.
+
+Some events take `reply_early`, and call it once their reply is certain and a kill could lose nothing that the
+next agent does not make up for. They still return that reply.
 """
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from agent import adjustment
 from agent.adjustment import Adjustment, Notice
 from agent.engine import (
+    crio_shared,
     decide,
     pending_updates,
     placement_file,
     preflight,
     refusal_problems,
-    sync,
     virtual_pods,
 )
 from agent.engine.drift import DriftRepair
 from agent.engine.maintenance import Maintenance
-from agent.engine.operations import Operations
 from agent.engine.pending_updates import ContainerUpdate, update_for
 from agent.engine.steps import Steps
 from agent.engine.view import View
@@ -30,8 +33,12 @@ from agent.placement import cpu_requests, lifecycle, strict
 from agent.placement.records import CREATED, PROVISIONAL, STARTED, Grant
 from agent.plugins.manager import PluginManager
 from agent.policy import tuning
+from agent.policy.request import Request
 from agent.state.transaction import Changes
 from agent.workload import Container, Pod, Runtime, Size
+
+if TYPE_CHECKING:
+    from agent.engine.operations import Operations
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +59,13 @@ class Engine:
         self._drift = DriftRepair(steps)
         self.plugins = PluginManager(environment, steps.store)
         self.view = View(steps, self.plugins)
-        self.operations = Operations(steps, self._drift, self.plugins)
         self.maintenance = Maintenance(steps, self._drift)
+
+    @cached_property
+    def operations(self) -> "Operations":
+        from agent.engine.operations import Operations
+
+        return Operations(self._steps, self._drift, self.plugins)
 
     def close(self) -> None:
         self._steps.store.close()
@@ -68,6 +80,8 @@ class Engine:
 
     def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[ContainerUpdate]:
         """For NRI's list of all that Kubernetes has. Returns updates for those in the wrong place."""
+        from agent.engine import sync
+
         steps = self._steps
         with steps.begin() as now:
             updates = sync.synchronize_all(steps, pods, containers, now)
@@ -79,6 +93,8 @@ class Engine:
 
     def adopt(self, containers: Sequence[Container]) -> list[ContainerUpdate]:
         """As `synchronize`, for the running containers that the OCI door has found."""
+        from agent.engine import sync
+
         with self._steps.begin() as now:
             updates = sync.adopt_some(self._steps, containers, now)
             changes = self._steps.commit(may_refuse=False)
@@ -107,6 +123,7 @@ class Engine:
         *,
         check: Callable[[Grant, Adjustment], None] | None = None,
         can_edit_spec: bool = True,
+        reply_early: Callable[[Created], None] | None = None,
     ) -> Created:
         """`check` may refuse what the door cannot carry out, before anything is committed."""
         steps, environment = self._steps, self._environment
@@ -124,18 +141,41 @@ class Engine:
             # It must not start beside a container that has missed an earlier update.
             has_cpus_apart = grant.request.pinned or bool(grant.request.named_pool)
             updates = self._updates.take(steps.plan, grant.id, repeat=has_cpus_apart)
+            if reply_early and not updates and self._is_all_that_changed(grant):
+                reply_early(self._created(grant, [], Notice()))
             changes = steps.commit()
         steps.applier.widen_pod_cpusets(steps.plan, [grant])
         steps.apply(changes)
         others = self._updates_for_reply(updates, grant.id)
         tell = can_edit_spec and placement_file.is_told(grant, environment.config)
         notice = steps.placement_files.open(steps.plan, self._ledger, grant) if tell else Notice()
-        own = update_for(steps.plan, grant)
+        return self._created(grant, others, notice)
+
+    def _created(self, grant: Grant, others: list[ContainerUpdate], notice: Notice) -> Created:
+        own = update_for(self._steps.plan, grant)
         return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
+
+    def _is_all_that_changed(self, grant: Grant) -> bool:
+        """Whether the open transaction has only added a plain container, which adoption would find again."""
+        request = grant.request
+        is_plain = request == Request(request.size, wants=request.wants) and not grant.virtual
+        # On cgroup v1 its pod's cpuset may have to be widened first.
+        is_host_ready = self._steps.is_applied and self._environment.tree.version != 1
+        return is_plain and is_host_ready and len(self._ledger.changes()) == 1
+
+    def _grant_of(self, container: Container, now: float) -> Grant | None:
+        """In a transaction. Older runtimes leave a container that is being created out of Synchronize."""
+        rows = self._ledger.grants.rows
+        if container.id not in rows:
+            from agent.engine import sync
+
+            sync.adopt_unlisted(self._steps, container, now)
+        crio_shared.note(self._ledger, container)
+        return rows.get(container.id)
 
     def created(self, container: Container) -> None:
         with self._steps.begin() as now:
-            grant = sync.known(self._steps, container, now)
+            grant = self._grant_of(container, now)
             if grant:
                 lifecycle.advance(self._ledger, grant, CREATED)
             self._updates.note_delivered(container.id)
@@ -144,11 +184,13 @@ class Engine:
         if grant and grant.cpus and grant.phase == PROVISIONAL:
             self._drift.after_creation()
 
-    def start(self, container: Container) -> None:
+    def start(self, container: Container, reply_early: Callable[[], None] | None = None) -> None:
         """The one moment at which, on every runtime, the cgroup exists and the workload has not run."""
         steps = self._steps
         with steps.begin() as now:
-            grant = sync.known(steps, container, now)
+            grant = self._grant_of(container, now)
+            if reply_early and grant and self._can_start_as_it_is(grant, container):
+                reply_early()
             if grant:
                 lifecycle.advance(self._ledger, grant, STARTED)
             # Else a pinned pod stays without quota, or the OCI door takes an empty cgroup for an ended one.
@@ -169,7 +211,16 @@ class Engine:
             with steps.recording_refusal(container, "start"):
                 raise Refusal(why)
 
+    def _can_start_as_it_is(self, grant: Grant, container: Container) -> bool:
+        """Whether nothing has to be written before it runs, and nothing can refuse it."""
+        if self._ledger.has_changes or self._steps.applier.failures or not _needs_only_its_cpuset(grant):
+            return False
+        return self._steps.is_applied and self._drift.is_in_place(grant, container)
+
     def started(self, container: Container) -> None:
+        grant = self._ledger.grants.rows.get(container.id)
+        if grant and grant.phase != STARTED and _needs_only_its_cpuset(grant):
+            self.start(container)  # an agent has died between its reply to that and the commit
         with self._steps.begin():
             drifted = self._drift.find(container.id, container.cpus)
             changes = self._steps.commit()
@@ -190,7 +241,7 @@ class Engine:
     ) -> list[ContainerUpdate]:
         steps, huge = self._steps, decide.has_huge_pages(wanted.size)
         with steps.recording_refusal(container, "update"), steps.begin(memory=huge) as now:
-            before = sync.known(steps, container, now)
+            before = self._grant_of(container, now)
             self._drift.find_lost_updates()
             resized = before and self._resize(before, container, wanted, has_passed=has_passed)
             steps.settle()
@@ -255,7 +306,7 @@ class Engine:
         self._steps.apply(changes)
         self._drift.after_update(container.pod)
 
-    def stop(self, container_id: str) -> list[ContainerUpdate]:
+    def stop(self, container_id: str, reply_early: Callable[[], None] | None = None) -> list[ContainerUpdate]:
         steps = self._steps
         with steps.begin() as now:
             was_short = not cpu_requests.fit(self._environment.pools, self._ledger)
@@ -266,6 +317,10 @@ class Engine:
             postponed = steps.has_cpus_to_replace
             updates = [] if postponed else self._updates.take(steps.plan, container_id)
             changes = steps.commit()
+        # Anything else has to be put back while the container's cgroup exists.
+        is_simple = all(_needs_only_its_cpuset(old) for old, _ in changes.grants if old)
+        if reply_early and is_simple and not (updates or postponed):
+            reply_early()
         steps.apply(changes)
         carried = self.take_pending_updates() if postponed else steps.for_reply(updates)
         self._drift.expect(carried)
@@ -314,6 +369,8 @@ class Engine:
 
     def missed_create(self, container: Container, *, exists: bool) -> None:
         """The fallback has answered for the agent, so this container has not got what it was granted."""
+        from agent.engine import sync
+
         known = self._ledger.grants.rows.get(container.id)
         if known and known.oci:
             return  # the other door has seen to it
@@ -387,6 +444,13 @@ class Engine:
             carried = self.take_pending_updates(own, repeat=True)
         self._drift.expect_unless_confirmed(carried, own)
         return carried
+
+
+def _needs_only_its_cpuset(grant: Grant) -> bool:
+    """Whether all else that bayplan does for it on the host is in place since its creation."""
+    request = grant.request
+    is_special = grant.virtual or grant.oci or grant.needs_update or grant.needs_quota or request.pod_level
+    return not (is_special or request.left_to_runtime) and request.tuning == grant.tuning == tuning.NONE
 
 
 def _started_unseen(old: Grant, new: Grant) -> bool:

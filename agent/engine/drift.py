@@ -85,6 +85,16 @@ class DriftRepair:
             pending_updates.mark(steps.ledger, [grant.id])
         return []
 
+    def is_in_place(self, grant: Grant, container: Container) -> bool:
+        """Whether a container that starts has its CPUs, and `after_new_cgroup` has nothing to write."""
+        plan, tree = self._steps.plan, self._tree
+        update = pending_updates.update_for(plan, grant)
+        if kernel_cpusets.difference(tree, grant, update) or kernel_cpusets.missing_cpus(
+            tree, plan.pools, grant
+        ):
+            return False
+        return not (self._slice_is_too_wide(container.pod) or self._may_break_isolation(container.pod))
+
     def find_all(self) -> list[Drifted]:
         """In a transaction, as `find`."""
         steps, found = self._steps, []
@@ -132,11 +142,14 @@ class DriftRepair:
         """
         if verify or self._slice_is_too_wide(pod) or pod.sandbox in self._grants.virtual:
             self._steps.write_host(verify=True)
-        elif any(
-            grant.request.tuned.private and (self._tree.version == 1 or grant.sandbox == pod.sandbox)
-            for grant in self._grants.pinned.values()
-        ):
+        elif self._may_break_isolation(pod):
             self._steps.write_host()
+
+    def _may_break_isolation(self, pod: Pod) -> bool:
+        return any(
+            (self._tree.version == 1 or grant.sandbox == pod.sandbox) and grant.request.tuned.private
+            for grant in self._grants.pinned.values()
+        )
 
     def has_pod_quota_again(self, started: Container) -> bool:
         """The kubelet writes it in the resize of a container that is down, which no event may report."""

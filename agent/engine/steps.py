@@ -61,6 +61,11 @@ class Steps:
     def plan(self) -> Plan:
         return self.ledger.plan(self.environment.pools)
 
+    @property
+    def is_applied(self) -> bool:
+        """Whether the host has been made to follow the plan as it is now."""
+        return self.plan is self._applied
+
     @contextlib.contextmanager
     def begin(self, *, memory: bool = False) -> Iterator[float]:
         """Opens a transaction, and yields the time. `memory` has the huge pages counted anew."""

@@ -87,16 +87,15 @@ def adopt_some(steps: Steps, containers: Sequence[Container], now: float) -> lis
     return updates
 
 
-def known(steps: Steps, container: Container, now: float) -> Grant | None:
-    """The container's grant. Older runtimes leave one that is being created out of Synchronize."""
-    ledger, rows = steps.ledger, steps.ledger.grants.rows
-    if container.id not in rows and not adoption.is_superseded(ledger, container):
-        adopt(steps.environment, ledger, [container], set(), now)
-        if not rows[container.id].placement.cpu_order:
-            pending_updates.mark(steps.ledger, [container.id])
-        steps.updates.forget_sent()
-    crio_shared.note(ledger, container)
-    return rows.get(container.id)
+def adopt_unlisted(steps: Steps, container: Container, now: float) -> None:
+    """For a container that an event names, and that has no grant."""
+    ledger = steps.ledger
+    if adoption.is_superseded(ledger, container):
+        return
+    adopt(steps.environment, ledger, [container], set(), now)
+    if not ledger.grants.rows[container.id].placement.cpu_order:
+        pending_updates.mark(ledger, [container.id])
+    steps.updates.forget_sent()
 
 
 def adopt(

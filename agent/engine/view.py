@@ -1,16 +1,13 @@
-"""What the rest of the agent may ask the engine. Nothing here changes a decision or the host."""
+"""What the rest of the agent may ask the engine. Nothing here changes a decision or the host.
+
+All that only finds problems is imported late, since no reply needs it.
+"""
 
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from agent.cgroups.tree import Tree
-from agent.engine import (
-    pending_updates,
-    placement_file,
-    problem_list,
-    resource_counts,
-    service_problems,
-    tuning_problems,
-)
+from agent.engine import pending_updates, placement_file
 from agent.engine.placement_file import PlacementInfo
 from agent.engine.steps import Steps
 from agent.environment import Mode
@@ -20,13 +17,15 @@ from agent.placement.groups import Plan
 from agent.placement.ledger import Ledger
 from agent.placement.pools import Pools
 from agent.placement.records import Grant
-from agent.plugins import health
 from agent.plugins.manager import PluginManager
 from agent.policy import resources
 from agent.policy.config import Config, Paths
 from agent.problem import Problem
 from agent.state.clock import Clock
 from agent.topology.cpulist import Mask
+
+if TYPE_CHECKING:
+    from agent.engine.resource_counts import Count
 
 
 class View:
@@ -93,10 +92,14 @@ class View:
 
     def about_managed_interrupts(self, grant: Grant) -> str:
         """A sentence, if the kernel keeps any on CPUs that were to be free of interrupts."""
+        from agent.engine import tuning_problems
+
         return tuning_problems.about_managed_interrupts(self._steps, grant)
 
     def problems(self) -> list[Problem]:
         """The one list. Of the drifted cpusets, it has those that `drifted_cpusets` has found."""
+        from agent.engine import problem_list
+
         found = [each.with_remedy() for each in problem_list.problems(self._steps, self._plugins)]
         if self.observing:
             found = list(problem_list.as_observed(found))
@@ -104,6 +107,8 @@ class View:
 
     def drifted_cpusets(self, container_ids: Collection[str] | None = None) -> list[Problem]:
         """Apart from `problems`, since it reads the cgroups of these containers, by default of all."""
+        from agent.engine import problem_list
+
         among = self.ledger.grants.rows if container_ids is None else container_ids
         return problem_list.look_for_drift(self._steps, among)
 
@@ -115,6 +120,8 @@ class View:
     @property
     def problem_causes(self) -> object:
         """Differs when the list is worth making again. It costs the same however many containers run."""
+        from agent.engine import service_problems
+
         steps, paths = self._steps, self.paths
         return (
             self.version,
@@ -126,8 +133,10 @@ class View:
             list(service_problems.of_the_relay(paths)),
         )
 
-    def resource_counts(self) -> list[resource_counts.Count]:
+    def resource_counts(self) -> list["Count"]:
         """By each plugin's last check."""
+        from agent.engine import resource_counts
+
         return resource_counts.counts(self._environment, self.ledger, self._plugins)
 
     def request_files(self) -> list[str]:
@@ -138,4 +147,6 @@ class View:
 
     def unhealthy_plugins(self) -> list[Problem]:
         """Of the required ones."""
+        from agent.plugins import health
+
         return health.unhealthy(self._plugins)

@@ -14,9 +14,9 @@ _STARTED_UNDER_FALLBACK = Unmet(
     Reason.NEEDS_RESTART, "it started while the agent was away", "restart it to apply its settings"
 )
 
-_WORKED_OUT_NOW = re.compile(r".* was skipped: it needs exclusive CPUs, but ")
-_IN_PART = re.compile(r": (the only policies are|it does not set|it interleaves|the mode applies) ")
-_KEPT_SHARED = re.compile(r"(.*); restart it to pin it( again)?")
+_WORKED_OUT_NOW = r".* was skipped: it needs exclusive CPUs, but "
+_IN_PART = r": (the only policies are|it does not set|it interleaves|the mode applies) "
+_KEPT_SHARED = r"(.*); restart it to pin it( again)?"
 # A pattern for the message and the remedy, the reason, and whether only a pinned container would have had it.
 _UNMET = (
     (r"(.* wants reserved CPUs, but there are none); (.*)", Reason.SETTING_SKIPPED, False),
@@ -51,7 +51,7 @@ def has_request(grant: Grant) -> bool:
 def _with_kept_shared(request: Request) -> Request:
     """That release forgot which pool such a container had asked for."""
     for note in request.notes:
-        if match := _KEPT_SHARED.fullmatch(note):
+        if match := re.fullmatch(_KEPT_SHARED, note):
             others = tuple(each for each in request.notes if each != note)
             return request._replace(wants=settings.EXCLUSIVE, notes=others).demoted(match[1])
     return request
@@ -62,14 +62,14 @@ def _sorted_out(stored: tuple[str, ...]) -> tuple[tuple[str, ...], list[Unmet]]:
     for note in stored:
         if found := _as_unmet(note):
             unmet.append(found)
-        elif not _WORKED_OUT_NOW.match(note):
+        elif not re.match(_WORKED_OUT_NOW, note):
             notes.append(note)
     return tuple(notes), unmet
 
 
 def _as_unmet(note: str) -> Unmet | None:
     if note.startswith("bayplan ignores"):  # the rest of it has a pod's own text, which could fit any pattern
-        return Unmet(Reason.SETTING_SKIPPED, note, needs_pinning=True) if _IN_PART.search(note) else None
+        return Unmet(Reason.SETTING_SKIPPED, note, needs_pinning=True) if re.search(_IN_PART, note) else None
     for pattern, reason, needs_pinning in _UNMET:
         if match := re.fullmatch(pattern, note, re.DOTALL):
             return Unmet(reason, match[1], match[2], needs_pinning)

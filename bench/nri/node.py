@@ -159,8 +159,17 @@ class BenchNode:
         while True:
             new, waits = self.workload(pinned=pinned), {}
             for kind in _LIFE:
-                (waits[kind],) = self.send((kind, new), pause=pause)
+                with self.reporting_failure():  # here, since several nodes may be running
+                    (waits[kind],) = self.send((kind, new), pause=pause)
             yield Life(waits[protocol.CREATE], sum(waits.values()))
+
+    @contextlib.contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Dropped, Refused, TimeoutError) as error:
+            said = (self.folder / "log").read_text(errors="replace")[-2000:]
+            raise SystemExit(f"{self.subject.name} failed: {error}. Its last words:\n{said}") from None
 
     @contextlib.contextmanager
     def profiled(self, name: str) -> Iterator[None]:
@@ -223,9 +232,6 @@ def running_node(
     """With `slices` the node has a cgroup v2 tree, and bayplan moves the pool there."""
     with contextlib.ExitStack() as stack:
         bench_node = BenchNode(subject, stack, running, slices, sharing)
-        try:
+        with bench_node.reporting_failure():
             bench_node.connect(stack)
             yield bench_node
-        except (Dropped, Refused, TimeoutError) as error:
-            said = (bench_node.folder / "log").read_text(errors="replace")[-2000:]
-            raise SystemExit(f"{subject.name} failed: {error}. Its last words:\n{said}") from None

@@ -15,11 +15,17 @@ def write(folder: Path) -> Path:
     put(root, f"{CPU}/possible", f"0-{cpus - 1}")
     for cpu in range(cpus):
         socket, core = divmod(cpu // _THREADS, _CORES)
+        first = cpu - cpu % _THREADS
         for file, value in {
             "topology/physical_package_id": socket,
             "topology/die_id": 0,
             "topology/cluster_id": cpu // _THREADS,
             "topology/core_id": core,
+            "cache/index2/id": cpu // _THREADS,  # balloons finds no CPU that has no level 2 cache
+            "cache/index2/level": 2,
+            "cache/index2/type": "Unified",
+            "cache/index2/size": "2048K",
+            "cache/index2/shared_cpu_list": f"{first}-{first + _THREADS - 1}",
             "cache/index3/id": socket,
             "cache/index3/type": "Unified",
             "cache/index3/size": "61440K",

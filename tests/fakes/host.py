@@ -39,6 +39,11 @@ class Host:
         shutil.rmtree(self.run, ignore_errors=True)
 
 
+class Died(BaseException):
+    def __init__(self, reply):
+        self.reply = reply
+
+
 class DirectRuntime:
     """Stands in for FakeRuntime and the relay together."""
 
@@ -75,8 +80,16 @@ class DirectRuntime:
         """As the next agent would find them."""
         return Undo(str(self.host.run), self.engine.view.ledger.node_state.boot).records
 
-    def call(self, kind, message):
-        status, body = self.handlers.handle(kind | self.flags, message.SerializeToString())
+    def call(self, kind, message, die_after_early_reply=False):
+        early = []
+
+        def reply_early(body):
+            early.append(body)
+            if die_after_early_reply:
+                raise Died(body)
+
+        status, body = self.handlers.handle(kind | self.flags, message.SerializeToString(), reply_early)
+        assert not early or (status, [body]) == (protocol.OK, early), "an early reply was not the final one"
         if status != protocol.OK:
             raise Refused(status, body.decode())
         return body

@@ -76,12 +76,12 @@ class FaultInjector:
             connection.set_trace_callback(lambda _: self._point("inside a commit"))
             return connection
 
-        def watched_handle(doors, kind, body):
+        def watched_handle(doors, kind, body, reply_early):
             # After two deaths at such an event the relay asks for a Synchronize, but takes seconds over it.
             self._exempt = kind & protocol.KIND not in (*AWAITED, protocol.CONFIGURE) and kind > protocol.KIND
             sys.setprofile((lambda *_: self._point("elsewhere")) if controls.anywhere else None)
             try:
-                return handle(doors, kind, body)
+                return handle(doors, kind, body, reply_early)
             finally:
                 sys.setprofile(None)
 

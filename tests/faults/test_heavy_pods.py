@@ -143,7 +143,7 @@ def garbled(agent, monkeypatch):  # noqa: F811
     """Each "@@" reaches the agent as two bytes that are not UTF-8."""
     handle = agent.handlers.handle
     monkeypatch.setattr(
-        agent.handlers, "handle", lambda kind, body: handle(kind, body.replace(b"@@", b"\xff\xc3"))
+        agent.handlers, "handle", lambda kind, body, _: handle(kind, body.replace(b"@@", b"\xff\xc3"))
     )
 
 

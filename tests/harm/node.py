@@ -8,7 +8,7 @@ from typing import NamedTuple
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.topology import cpulist
-from tests.fakes.host import DirectRuntime, Host
+from tests.fakes.host import Died, DirectRuntime, Host
 from tests.harm.kernel import CpusetKernel
 from tests.harm.kernel_files import parse, render
 from tests.harm.kubelet import PAGES_PER_NODE, Kubelet
@@ -71,6 +71,14 @@ class Agent(DirectRuntime):
         self.restart_agent()
         if self.engine.view.ledger.node_state.synchronized:
             self.engine.maintenance.check_host()
+
+    def call_and_die(self, kind, message):
+        """As `call`. Right after an early reply, the next agent takes over."""
+        try:
+            return self.call(kind, message, die_after_early_reply=True)
+        except Died as death:
+            self.restart()
+            return death.reply
 
 
 class Node:

@@ -12,8 +12,9 @@ from tests.harm.observation import DISCARDED
 SILENT = "the agent is silent"  # the fallback answers, and the agent is told afterwards
 LATE = "the agent answers late"  # the same, but the agent has also acted on the first such request
 KILLED = "the agent is killed"  # before that reply is out, so the next agent gets the request again
+KILLED_LATER = "the agent is killed after its reply"  # to each event that it answers early
 AWAY = "the relay is away"  # all passes unchanged, and a Synchronize follows
-ACCIDENTS = DISCARDED, SILENT, LATE, KILLED, AWAY
+ACCIDENTS = DISCARDED, SILENT, LATE, KILLED, KILLED_LATER, AWAY
 
 AGENT, FALLBACK, OTHER = "the agent", "the fallback", "something else"
 _WITH_UPDATES = protocol.CREATE, protocol.UPDATE, protocol.STOP
@@ -64,6 +65,8 @@ class Relay:
             self._agent.restart()
             kind |= protocol.REPLAYED
         try:
+            if accident == KILLED_LATER:
+                return self._agent.call_and_die(kind, event)
             reply = self._agent.call(kind, event)
         except Refused as refusal:
             raise Failed(AGENT, str(refusal)) from None

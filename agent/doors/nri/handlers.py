@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from google.protobuf.message import DecodeError
 
@@ -25,6 +26,8 @@ _BRIEF = (
     protocol.REMOVE,
 )
 
+ReplyEarly = Callable[[bytes], None] | None
+
 log = logging.getLogger(__name__)
 
 
@@ -38,23 +41,25 @@ class Handlers:
         is_handshake = flagged & protocol.KIND in (protocol.CONFIGURE, protocol.SYNCHRONIZE)
         return not is_handshake and NRI not in self._engine.view.ledger.node_state.doors
 
-    def handle(self, flagged: int, body: bytes) -> tuple[int, bytes]:
-        reply = self._answer(flagged, body)
-        return (protocol.OK, b"") if self._engine.view.observing else reply
+    def handle(self, flagged: int, body: bytes, reply_early: ReplyEarly = None) -> tuple[int, bytes]:
+        if self._engine.view.observing:
+            self._answer(flagged, body, None)
+            return protocol.OK, b""
+        return self._answer(flagged, body, reply_early)
 
-    def _answer(self, flagged: int, body: bytes) -> tuple[int, bytes]:
+    def _answer(self, flagged: int, body: bytes, early: ReplyEarly) -> tuple[int, bytes]:
         kind, flags = flagged & protocol.KIND, flagged & ~protocol.KIND
         try:
             if flags:  # an earlier reply to this request, and the updates in it, went nowhere
                 self._engine.lost_reply()
-            return protocol.OK, self._dispatch(kind, flags, body)
+            return protocol.OK, self._dispatch(kind, flags, body, early)
         except (Refusal, SetupError) as error:
             return protocol.REFUSED, str(error).encode(errors="replace")
         except DecodeError as error:
             log.error("a request of kind %d is malformed: %s", kind, error)
             return protocol.REFUSED, b"the request is malformed; see the agent's journal"
 
-    def _dispatch(self, kind: int, flags: int, body: bytes) -> bytes:
+    def _dispatch(self, kind: int, flags: int, body: bytes, early: ReplyEarly) -> bytes:
         engine = self._engine
         answered = flags & (protocol.LET_THROUGH | protocol.ALREADY_REFUSED)
         if kind == protocol.CONFIGURE:
@@ -80,7 +85,7 @@ class Handlers:
             engine.remove_pod(pod)
         else:
             container = translate.container(event.container, pod, brief=brief)
-            return self._for_container(kind, answered, container, event.wanted)
+            return self._for_container(kind, answered, container, event, early)
         return b""
 
     def _is_settled(self, container_id: str) -> bool:
@@ -91,30 +96,35 @@ class Handlers:
             return False
         return grant.phase != PROVISIONAL and NRI in ledger.node_state.doors
 
-    def _for_container(self, kind: int, answered: int, container: Container, wanted: nri.Resources) -> bytes:
+    def _for_container(
+        self, kind: int, answered: int, container: Container, event: nri.Event, early: ReplyEarly
+    ) -> bytes:
         engine = self._engine
         match kind:
             case protocol.CREATE if answered:
                 engine.missed_create(container, exists=answered == protocol.LET_THROUGH)
             case protocol.CREATE:
-                return translate.create_reply(engine.create(container))
+                reply = (lambda created: early(translate.create_reply(created))) if early else None
+                return translate.create_reply(engine.create(container, reply_early=reply))
             case protocol.POST_CREATE:
                 engine.created(container)
             case protocol.START:
-                engine.start(container)
+                engine.start(container, partial(early, b"") if early else None)
             case protocol.POST_START:
                 engine.started(container)
             case protocol.UPDATE if answered == protocol.ALREADY_REFUSED:
-                engine.missed_update(container, translate.wanted(wanted, container))
+                engine.missed_update(container, translate.wanted(event.wanted, container))
             case protocol.UPDATE if answered:
-                engine.passed_update(container, translate.wanted(wanted, container))
+                engine.passed_update(container, translate.wanted(event.wanted, container))
             case protocol.UPDATE:
-                updates = engine.update(container, translate.wanted(wanted, container))
+                updates = engine.update(container, translate.wanted(event.wanted, container))
                 return translate.updates_reply(updates, container.id)
             case protocol.POST_UPDATE:
                 engine.updated(container)
             case protocol.STOP if not answered:
-                return translate.updates_reply(engine.stop(container.id))
+                return translate.updates_reply(
+                    engine.stop(container.id, partial(early, b"") if early else None)
+                )
             case protocol.STOP | protocol.REMOVE:
                 engine.remove(container.id)
             case _:

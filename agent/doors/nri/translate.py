@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
@@ -50,16 +50,20 @@ def pod(message: nri.Pod, *, brief: bool = False) -> Pod:
         uid=message.uid or message.id,
         namespace=message.namespace,
         name=message.name,
-        annotations={} if brief else dict(message.annotations),
+        annotations={} if brief else _as_dict(message.annotations),
         cgroup=cgroup,
         guaranteed=paths.is_guaranteed(cgroup),
         total=size(linux.totals),
-        labels={} if brief else dict(message.labels),
+        labels={} if brief else _as_dict(message.labels),
         runtime_handler=message.runtime_handler,
         pid=message.pid,
         overhead=sizes.millicpus(linux.overhead.cpu.shares.value, 0, 0) if linux.HasField("overhead") else 0,
         netns="" if brief else next((each.path for each in linux.namespaces if each.type == "network"), ""),
     )
+
+
+def _as_dict(entries: Mapping[str, str]) -> dict[str, str]:
+    return {key: entries[key] for key in entries}  # `dict` would iterate in Python
 
 
 def container(message: nri.Container, owner: Pod, *, brief: bool = False) -> Container:

@@ -100,6 +100,7 @@ class Relay:
             if signals in readable and self._handle_signals(posix.read(signals, 256), now):
                 break
             self._read(readable, now)
+            self._send(now)  # ahead of all other work, since the runtime waits
         # Left without an answer, the runtime would start the container on every CPU.
         self._agent_queue.expire(NEVER, "the relay is stopping")
         for connection in self._connections:
@@ -157,9 +158,9 @@ class Relay:
             self._connect_to_agent(now)
         if self._connect_to_runtime_at() <= now:
             self._connect_to_runtime(now)
+        self._send(now)
         connected = False
         for connection in self._connections[:]:
-            connection.send(now)
             session = connection.session
             if session.finished:
                 self._close(connection, now)
@@ -168,9 +169,6 @@ class Relay:
                 idle = session.has_answered_all and not session.output
                 if self._hands_over and not connection.replay_log and idle:
                     self._handover.store(connection, now)
-        if self._agent and agent_queue.output:
-            sockets.send(self._agent, agent_queue.output)
-            agent_queue.refill_output()
         self._set_connected(connected)
         if self._outage.follow(connected, "" if connected else self._router.failure, now):
             self._have_agent_look()
@@ -183,6 +181,13 @@ class Relay:
             self._systemd.ready()
         if self._supervisor:
             self._supervisor.supervise(agent_queue.silent_since(), now)
+
+    def _send(self, now: float) -> None:
+        for connection in self._connections:
+            connection.send(now)
+        if self._agent and self._agent_queue.output:
+            sockets.send(self._agent, self._agent_queue.output)
+            self._agent_queue.refill_output()
 
     def _connect_to_runtime_at(self) -> float:
         return self._router.connect_at() if self._restart_by == NEVER else NEVER
