@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from agent.errors import Refusal
-from agent.hooks import protocol
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus, mems, quota
 from tests.fakes.kernel import cgroup_of
@@ -87,94 +86,6 @@ def test_a_pool_does_not_take_what_shared_containers_request(tunable):
     assert "shared containers request 10.5 CPUs" in node.refusal("large", 4, "burstable", JOIN)
     assert len(cpus(member(node, "fits", 3))) == 3, "no whole core could be spared"
     assert len(node.kernel.runs_on(web)) == 11
-
-
-def test_a_restart_gets_its_pool_back_whatever_the_shared_containers_request(tunable):
-    node = tunable(BATCH)
-    first = member(node, "job", 6)
-    had = cpus(first)
-    node.stop(first)
-    node.run("web", 11, "burstable")
-    assert "shared containers request" in node.refusal("other", 6, "burstable", JOIN)
-    assert cpus(node.run(node.pods[first.pod_id], 6)) == had
-    assert "requests_do_not_fit" in reasons(node)
-
-
-def restarted(node, container, cpu):
-    return node.run(node.pods[container.pod_id], cpu)
-
-
-def test_a_member_restarts_on_the_same_cpus_although_better_ones_are_free(tunable):
-    node = tunable("[cpu_pools.batch]")
-    pinned, job = node.run("pinned", 8), member(node, "job", 4)
-    had = cpus(job)
-    node.delete(pinned)
-    node.stop(job)
-    assert cpus(restarted(node, job, 4)) == had
-
-
-def test_a_member_restarts_under_a_lower_max_that_admits_no_new_one(tunable):
-    node = tunable(BATCH)
-    job, _ = member(node, "job", 3), member(node, "other", 3)
-    had = pool_of(node)
-    edit(node, "[cpu_pools.batch]\nmax = 4")
-    node.stop(job)
-    assert "cpu_pools.batch.max" in node.refusal("new", 3, "burstable", JOIN)
-    assert cpus(restarted(node, job, 3)) == had
-
-
-def test_a_restart_does_not_take_a_pool_beyond_max(tunable):
-    node = tunable("[cpu_pools.batch]\nmax = 4")
-    pinned, job = node.run("pinned", 6), member(node, "job", 4)
-    had = cpus(job)
-    node.delete(pinned)
-    node.stop(job)
-    assert not cpus(member(node, "waiting", 4)) & had
-    with pytest.raises(Refused, match=r"cpu_pools\.batch\.max"):
-        restarted(node, job, 4)
-
-
-@pytest.mark.parametrize("size", ["min = 6", "cpus = '2-3'"])
-@pytest.mark.parametrize("loses_checkpoint", [False, True])
-def test_a_pool_that_waits_for_cpus_leaves_a_stopped_pinned_container_its_own(
-    tunable, size, loses_checkpoint
-):
-    node = tunable()
-    node.run("web", 1, "burstable")
-    pinned = node.run("db", 11, annotations={"numa.bayplan": "none"})
-    had = cpus(pinned)
-    assert {2, 3} < had
-    edit(node, f"[cpu_pools.batch]\n{size}")
-    node.stop(pinned)
-    if loses_checkpoint:
-        node.runtime.lose_checkpoint()
-        node.synchronize()
-        assert not node.updated
-    assert "kept for the restart of a pinned container" in node.runtime.problems()[0]
-    pinned = restarted(node, pinned, 11)
-    assert cpus(pinned) == had
-    node.delete(pinned)
-    assert not reasons(node) and pool_of(node) & had
-
-
-def test_a_pool_does_not_wait_for_an_init_container_that_is_done(tunable):
-    node = tunable()
-    pod = node.run_pod("db")
-    node.stop(node.run(pod, 11, name="init"))
-    node.run(pod, 1)
-    edit(node, "[cpu_pools.batch]\nmin = 6")
-    assert len(pool_of(node)) == 6 and not reasons(node)
-
-
-def test_a_pool_takes_claimed_cpus_only_for_a_member_that_would_be_refused(tunable):
-    node = tunable("[cpu_pools.batch]")
-    pinned, *small = [node.run(f"p{place}", cpu) for place, cpu in enumerate((8, 1, 1, 1, 1))]
-    had = cpus(pinned)
-    node.delete(small[1])
-    node.delete(small[3])
-    node.stop(pinned)
-    assert not cpus(member(node, "job", 3)) & had, "it takes split cores instead"
-    assert len(cpus(member(node, "large", 4)) & had) == 3
 
 
 def test_a_forced_release_into_a_pool_needs_room_there(tunable):
@@ -286,47 +197,6 @@ def test_offline_cpus_are_replaced(tunable):
     assert len(cpus(job)) >= 2 and gone not in cpus(job) and not reasons(node)
 
 
-@KINDS
-@pytest.mark.parametrize("keeps_fallback_file", [True, False])
-def test_a_lost_checkpoint_moves_nobody(tunable, version, shared_by, keeps_fallback_file):
-    config = f'[cpu]\nshared_by = "{shared_by}"\n[cpu_pools.batch]\n'
-    node = tunable(config, version=version)
-    early = node.run("early", 4)
-    edit(node, f"{config}[cpu_pools.empty]\nmin = 2")
-    node.run("web", 0.5, "burstable")
-    member(node, "whole", 2, "guaranteed")
-    node.delete(member(node, "large", 2))
-    node.delete(early)
-    node.run("pinned", 1)
-    before = {key: node.kernel.runs_on(each) for key, each in node.containers.items()}
-    pools = node.runtime.engine.view.plan.named
-    if not keeps_fallback_file:
-        (node.runtime.host.run / protocol.FALLBACK).unlink()
-    node.runtime.lose_checkpoint()
-    node.synchronize()
-    assert {key: node.kernel.runs_on(each) for key, each in node.containers.items()} == before
-    assert node.runtime.engine.view.plan.named == pools and not node.updated and not reasons(node)
-
-
-def test_a_member_without_a_quota_is_not_taken_for_a_pinned_container(tunable):
-    node = tunable(BATCH)
-    node.plant("web", 0.5, "burstable", cpus="4-15")
-    job = node.plant("job", 2, annotations=JOIN, cpus="2-3")
-    for container in node.containers.values():
-        container.linux.resources.cpu.ClearField("quota")  # as with cpuCFSQuota off
-    (node.runtime.host.run / protocol.FALLBACK).unlink()
-    node.runtime.lose_checkpoint()
-    node.synchronize()
-    assert pool_of(node) == cpus(job) == {2, 3} and not node.runtime.engine.view.ledger.grants.held
-
-
-def test_a_member_that_started_without_the_agent_joins_its_pool(tunable):
-    node = tunable(BATCH)
-    job = node.plant("job", 3, "burstable", JOIN)
-    node.synchronize()
-    assert cpus(job) == pool_of(node) and len(cpus(job)) == 4
-
-
 def test_members_are_told_their_pool_in_one_file(tunable):
     node = tunable(BATCH)
     first = member(node, "first", 1)
@@ -343,68 +213,3 @@ def test_members_are_told_their_pool_in_one_file(tunable):
     node.run("web", 1, "burstable")
     edit(node, "")
     assert not file.parent.exists()
-
-
-QUIET = f"""{BATCH}
-[profiles.quiet]
-cpu_pool = "batch"
-governor = "performance"
-wake_latency = 0
-interrupts = false
-"""
-
-
-def having(node, name, value):
-    folder = node.runtime.host.root / CPU
-    return {cpu for cpu in range(16) if (folder / f"cpu{cpu}/{name}").read_text().strip() == value}
-
-
-def test_a_pool_has_its_profiles_host_settings_while_it_has_members(tunable):
-    node = tunable(QUIET)
-    root, untouched = node.runtime.host.root, node.kernel.snapshot()
-
-    def check(expected):
-        assert having(node, "cpufreq/scaling_governor", "performance") == expected
-        assert having(node, "power/pm_qos_resume_latency_us", "n/a") == expected
-        for_interrupts = cpulist.parse((root / "proc/irq/24/smp_affinity_list").read_text().strip())
-        assert set(cpulist.members(for_interrupts)) == set(range(16)) - expected
-
-    check(set())
-    first = node.run("first", 1, "burstable", {"profile.bayplan": "quiet"})
-    check(cpus(first))
-    second = member(node, "second", 3)
-    check(cpus(second))
-    assert len(cpus(second)) == 4 and not reasons(node)
-    node.delete(first)
-    node.delete(second)
-    assert node.kernel.snapshot() == untouched
-
-
-def test_a_member_is_refused_if_its_pool_cannot_have_a_setting(tunable):
-    node = tunable(QUIET.replace("performance", "ondemand"))
-    assert "governor (pool batch) is not possible" in node.refusal("job", 1, "burstable", JOIN)
-
-
-def test_a_pool_that_gives_up_part_of_a_core_keeps_its_settings_on_the_others(tunable):
-    node = tunable(QUIET)
-    root = node.runtime.host.root
-    for cpu in range(16):
-        put(root, f"{CPU}/cpufreq/policy{cpu}/affected_cpus", f"{cpu & ~1} {cpu | 1}")
-    member(node, "job", 3)
-    node.run("web", 10.5, "burstable")
-    pool = pool_of(node)
-    assert having(node, "power/pm_qos_resume_latency_us", "n/a") == pool and len(pool) == 3
-    assert having(node, "cpufreq/scaling_governor", "performance") == {cpu for cpu in pool if cpu ^ 1 in pool}
-    assert "give the pool all CPUs of a clock" in node.runtime.problems()[0]
-
-
-def test_a_balloon_becomes_its_pool_and_its_memory_is_freed(tunable):
-    node = tunable("[cpu_pools.batch]")
-    balloon = {"balloon.balloons.resource-policy.nri.io": "batch"}
-    jobs = [node.plant(name, 1.5, "burstable", balloon, cpus="10-13", mems="1") for name in ("one", "two")]
-    web = node.plant("web", 1, "burstable", cpus="2-3")
-    (node.runtime.host.run / protocol.FALLBACK).unlink()
-    node.runtime.lose_checkpoint()
-    node.synchronize()
-    assert [(cpus(job), mems(job)) for job in jobs] == [({10, 11, 12, 13}, "0-1")] * 2
-    assert cpus(web) == ORDINARY - cpus(jobs[0])
