@@ -1,13 +1,14 @@
 """The parts that come from Debian, conda-forge and PyPI."""
 
-import os
 import shutil
 import sys
 import tempfile
 import tomllib
 from pathlib import Path
 
-from packages.target import WITHOUT_WHEEL
+from packages import conda
+from packages.target import WITHOUT_WHEEL, native
+from packages.tools import BuildError
 from testnode import host
 from testnode.cache import cached
 from testnode.flavours import System
@@ -52,17 +53,6 @@ CONDA_PROGRAMS = [
     "kubectl",
     "kubelet",
 ]
-RATTLER_SCRIPT = """
-import asyncio, os, sys
-import rattler
-
-async def create(prefix, *specs):
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, prefix, show_progress=False)
-
-asyncio.run(create(*sys.argv[1:]))
-os._exit(0)  # rattler's threads can outlive the interpreter and crash its shutdown
-"""
 
 
 def _debian(name: str, suite: str, options: list[str], packages: list[str], mirror: str | None) -> Path:
@@ -117,22 +107,14 @@ def kubernetes() -> Path:
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             prefix = Path(scratch, "prefix")
-            _conda_create(prefix, Path(scratch, "client"))
+            try:
+                conda.create(prefix, native(), *CONDA_PACKAGES)
+            except BuildError as error:
+                raise host.NodeError(str(error)) from None
             for program in CONDA_PROGRAMS:
                 shutil.copy(prefix / "bin" / program, folder)
 
     return cached("kubernetes", (CONDA_PACKAGES, CONDA_PROGRAMS), fill)
-
-
-def _conda_create(prefix: Path, client: Path) -> None:
-    if shutil.which("micromamba"):
-        channel = ["--override-channels", "-c", "conda-forge"]
-        host.run("micromamba", "create", "-y", "-p", prefix, *channel, *CONDA_PACKAGES)
-        return
-    # Debian has no conda client; py-rattler is the conda project's own.
-    host.run(sys.executable, "-m", "pip", "install", "--target", client, "py-rattler>=0.28,<1")
-    environment = os.environ | {"PYTHONPATH": str(client)}
-    host.run(sys.executable, "-c", RATTLER_SCRIPT, prefix, *CONDA_PACKAGES, env=environment)
 
 
 def requirements(tree: Path = host.CHECKOUT) -> list[str]:
