@@ -140,10 +140,7 @@ def qemu(parts: Parts, ports: Ports, flavour: Flavour) -> list[str]:
         *_bare_qemu(parts),
         *_accelerator(parts),
         *("-smp", f"sockets={SOCKETS},cores=4,threads=2", "-m", str(SOCKETS * MEMORY_PER_SOCKET_MIB), *numa),
-        *(
-            "-append",
-            arguments,
-        ),
+        *("-append", arguments),
         *("-drive", f"id=disk,if=none,format=raw,snapshot=on,file={_option(parts.image / 'disk')}"),
         *("-device", "nvme,drive=disk,serial=testnode,max_ioqpairs=2"),
         *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),

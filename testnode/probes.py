@@ -21,6 +21,11 @@ def numbers(listed: str) -> set[int]:
     return {number for ends in ranges for number in range(ends[0], ends[-1] + 1)}
 
 
+def _bits(mask: str) -> set[int]:
+    value = int(mask.replace(",", ""), 16)
+    return {cpu for cpu in range(value.bit_length()) if value >> cpu & 1}
+
+
 # It starts no process, since each one is slow under emulation.
 _DESCRIBE_PID = """
     show() { text=; read -rd '' text <$2 || test -n "$text"; echo "$1 $text"; }
@@ -75,10 +80,8 @@ def domains(node: Node) -> dict[int, set[int]]:
     """For each CPU, those that the scheduler balances it with."""
     found = {}
     for block in re.split(r"^cpu", node.sh("cat /proc/schedstat"), flags=re.MULTILINE)[1:]:
-        spans = [
-            int(mask, 16) for mask in re.findall(r"^domain\d+ (?:[A-Z]+ )?([0-9a-f]+) ", block, re.MULTILINE)
-        ]
-        found[int(block.split()[0])] = {cpu for span in spans for cpu in range(64) if span >> cpu & 1}
+        spans = re.findall(r"^domain\d+ (?:[A-Z]+ )?([0-9a-f]+) ", block, re.MULTILINE)
+        found[int(block.split()[0])] = {cpu for span in spans for cpu in _bits(span)}
     return found
 
 
@@ -92,7 +95,7 @@ def movable_interrupts(node: Node) -> set[int]:
         done
     """).split()
     assert lists, "the guest has no interrupt that can be moved"
-    return numbers(",".join(lists)) | {cpu for cpu in range(64) if int(default, 16) >> cpu & 1}
+    return numbers(",".join(lists)) | _bits(default)
 
 
 def affinity(node: Node, unit: str) -> set[int]:
@@ -112,8 +115,7 @@ def host_affinities(node: Node) -> set[int]:
 
 def workqueue_cpus(node: Node) -> set[int]:
     """Those that the unbound workqueues would have without any partition. It needs Linux 6.8."""
-    mask = int(node.sh("tr -d , </sys/devices/virtual/workqueue/cpumask_requested"), 16)
-    return {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
+    return _bits(node.sh("tr -d , </sys/devices/virtual/workqueue/cpumask_requested"))
 
 
 # Linux names the flags PF_KTHREAD and PF_NO_SETAFFINITY.
@@ -140,13 +142,8 @@ def kernel_work_masks(node: Node) -> dict[str, set[int]]:
         cd /; grep -s . proc/sys/{kernel/watchdog_cpumask,net/core/rps_default_mask} \
             sys/devices/virtual/workqueue/cpumask sys/class/net/{lo,eth*}/queues/rx-*/rps_cpus || true
     """)
-    found = {}
-    for path, _, value in (line.partition(":") for line in text.splitlines()):
-        if "watchdog" in path:
-            found[path] = numbers(value)
-        else:
-            found[path] = {cpu for cpu in range(64) if int(value.replace(",", ""), 16) >> cpu & 1}
-    return found
+    lines = (line.partition(":") for line in text.splitlines())
+    return {path: numbers(value) if "watchdog" in path else _bits(value) for path, _, value in lines}
 
 
 def host_settings(node: Node) -> list[str]:
