@@ -40,13 +40,23 @@ _MACHINE = (
 _UNITS = (
     *("bayplan.service", "bayplan.socket", "bayplan-control.socket", "bayplan-relay.service"),
     *("bayplan-reconcile.service", "bayplan-reconcile.timer", "bayplan-poll.service", "bayplan-poll.timer"),
-    *("bayplan-publish.service", "bayplan-pod-resources.service", "bayplan-plugin-counted.service"),
+    *("bayplan-publish.service", "bayplan-publish.path", "bayplan-publish.timer"),
+    *("bayplan-pod-resources.service", "bayplan-pod-resources.socket"),
+    *("bayplan-plugin-counted.service", "bayplan-plugin-counted.socket"),
+    *("bayplan-runtime-edits.service", "bayplan-extension.service", "bayplan-rollout.service"),
 )
 # Not all properties, since a unit's environment may hold a proxy's password.
 _PROPERTIES = (
     "Id,LoadState,ActiveState,SubState,UnitFileState,Result,NRestarts,ExecMainStatus,"
     "StateChangeTimestamp,NeedDaemonReload,FragmentPath,DropInPaths"
 )
+SYSTEM = {
+    "journal.txt": [
+        *("journalctl", "--no-pager", "--output=short-iso-precise", "--lines=20000"),
+        *(f"--unit={unit}" for unit in _UNITS),
+    ],
+    "units.txt": ["systemctl", "--no-pager", "show", f"--property={_PROPERTIES}", *_UNITS],
+}
 _MOST_BYTES = 32 << 20
 _TIMEOUT = 45
 
@@ -81,15 +91,6 @@ def collect(config: str) -> Iterator[Member]:
     yield from outputs({**commands, **SYSTEM} if paths.host_root == "/" else commands)
 
 
-SYSTEM = {
-    "journal.txt": [
-        *("journalctl", "--no-pager", "--output=short-iso-precise", "--lines=20000"),
-        *(f"--unit={unit}" for unit in _UNITS),
-    ],
-    "units.txt": ["systemctl", "--no-pager", "show", f"--property={_PROPERTIES}", *_UNITS],
-}
-
-
 def outputs(commands: Mapping[str, Sequence[str]]) -> list[Member]:
     with ThreadPoolExecutor(len(commands)) as pool:
         return list(pool.map(_output, commands, commands.values()))
@@ -120,7 +121,7 @@ def _version() -> str:
 
 def _configuration(config: str, paths: Paths) -> Iterator[Member]:
     found = [_copy("config/config.toml", config)] if os.path.lexists(config) else []
-    found += _copies("config", os.path.dirname(config), ["conf.d/*.toml"])
+    found += _copies("config/conf.d", config_files.drop_ins(config), ["*.[tT][oO][mM][lL]"])
     yield from (member._replace(data=redacted(member.data)) for member in found)
     # It is what is in force while the files above are wrong.
     for member in _copies("state", paths.state_dir, ["last-good-config.json"]):

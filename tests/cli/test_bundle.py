@@ -1,15 +1,20 @@
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import tomllib
 
 import pytest
 
+from agent import config_files
 from agent.bundle import contents
 from agent.bundle.secrets import redacted
+from agent.install import templates
+from agent.install.units import EXTENSION
 from agent.placement.records import Allocation, Grant
 from agent.policy.request import Request
+from agent.rollout import releases
 from agent.state.checkpoint import Checkpoint
 from agent.topology import sysfs
 from tests.cli.helpers import bayplan, serving
@@ -97,6 +102,19 @@ def test_a_broken_agent_leaves_gaps_that_are_named(host):
     assert "missing: state/checkpoint.db.damaged: it is damaged" in said
     again = bayplan(host, "bundle", host.folder / "bundle.tar.gz", check=False)
     assert (again.returncode, again.stderr.endswith("exists; name a new file\n")) == (1, True)
+
+
+def test_every_unit_is_asked_for():
+    shipped = {file.name for file in templates.RULES.parent.glob("bayplan*")}
+    for command in contents.SYSTEM.values():
+        assert {word.removeprefix("--unit=") for word in command} >= {*shipped, EXTENSION, releases.UNIT}
+
+
+def test_it_has_the_drop_ins_that_the_agent_reads(host):
+    put(host.config.with_name("conf.d"), "LOUD.TOML", "cpu.min_shared = 2")
+    read = {os.path.basename(name) for name in config_files.read(str(host.config))}
+    folder, _ = unpacked(host)
+    assert {file.name for file in (folder / "config").rglob("*.*") if file.is_file()} == read
 
 
 def test_the_systems_programs_may_be_missing(tmp_path, monkeypatch):
