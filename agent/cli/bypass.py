@@ -84,7 +84,7 @@ def _turn_off(paths: Paths) -> list[str]:
 
 
 def _adopt_missed(config: str, paths: Paths) -> list[str]:
-    """The relay does this for the NRI door. The OCI doors have no resident process that could."""
+    """The relay does this for the NRI door. The OCI door has no resident process that could."""
     if not os.path.exists(os.path.join(paths.run_dir, protocol.MISSED)):
         return []
     from agent.api import client

@@ -86,11 +86,9 @@ class CpuMap:
         self.owners = owners(status.containers, digits)
         self._status, self._symbols, self._width = status, symbols, width - _BORDER_WIDTH
         topology, pools = status.topology or v1.Topology(), status.pools or v1.Pools()
-        online = parse(pools.online)
-        # An agent of an earlier release, still running after an upgrade, sends no topology.
-        self._sockets = [*map(parse, topology.sockets)] or [online]
-        self._caches = [*map(parse, topology.caches)] or [online]
-        self._cores = [*map(parse, topology.cores)] or [1 << cpu for cpu in cpulist.members(online)]
+        self._sockets = [*map(parse, topology.sockets)]
+        self._caches = [*map(parse, topology.caches)]
+        self._cores = [*map(parse, topology.cores)]
         self._efficient = parse(topology.efficient)
         self._cell_width = max((len(owner.key) for owner in self.owners.values()), default=digits)
         self.pool_owners = pool_owners(status.cpu_pools, self._cell_width)
@@ -140,7 +138,7 @@ class CpuMap:
         if first := next(iter(self.owners.values()), None):
             yield Text.assemble(first, " a container's own")
         if (idle := self._symbols.idle * self._cell_width) in used:
-            yield Text(f"{idle} reserved idle")
+            yield Text(f"{idle} kept idle")
         yield Text("(a mark is a CPU, a group a core)", "dim")
 
     def _node(self, node: v1.Node, socket: Mask) -> Iterator[Text]:
@@ -193,7 +191,7 @@ class CpuMap:
 
 
 def _shortened(cpus: str, width: int) -> str:
-    """Some machines number their CPUs horizontal the nodes, which makes for long lists."""
+    """Some machines number their CPUs across the nodes, which makes for long lists."""
     if len(cpus) <= width or cpus.count(",") < 2:
         return cpus
     first, *middle, last = cpus.split(",")

@@ -70,7 +70,7 @@ def test_settings_idle_siblings_and_what_the_kernel_says_instead(tunable):
     put(cluster.kernel.folder(cgroup_of(moved)), "cpuset.cpus.effective", "9")
     state = report.status(cluster.runtime.engine.view)
     text = "\n".join(drawn(state))
-    assert "## A_ BB ··" in text
+    assert "## A_ BB ··" in text and "_ kept idle" in text
     assert "cpus=2  mems=0  smt=off" in text
     assert "cpus=4-5  (actual: 9)" in text
     assert "OBSERVING" not in text
