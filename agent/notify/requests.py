@@ -13,7 +13,7 @@ from agent import cri
 from agent.engine.view import View
 from agent.errors import Refusal, SetupError, quoted
 from agent.gen.rpc.bayplan.v1 import Notification, NotifyRequest, NotifyScope
-from agent.gen.rpc.runtime import v1 as listing
+from agent.gen.rpc.runtime import v1
 from agent.notify import runner, selectors
 from agent.notify.records import Records
 from agent.notify.runner import Runner, Target
@@ -25,7 +25,7 @@ _DEFAULT_LAST, _MOST_LAST = 20, 1000
 _NO_RESULT = "the agent ended before it had recorded a result; the notifier may or may not have run"
 _TOO_NEW = "the container was created after the notification was asked for, so it was not notified"
 
-Job = tuple[Target, Notifier | Refusal]
+Run = tuple[Target, Notifier | Refusal]
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +90,10 @@ class Requests:
         finally:
             del self._running[notification.id]
 
-    async def _run(self, runtime: cri.Client, notification: Notification, jobs: list[Job]) -> None:
-        unknown = [target.result(runner.UNKNOWN, _NO_RESULT) for target, _ in jobs]
+    async def _run(self, runtime: cri.Client, notification: Notification, runs: list[Run]) -> None:
+        unknown = [target.result(runner.UNKNOWN, _NO_RESULT) for target, _ in runs]
         await self._records.add(dataclasses.replace(notification, results=unknown))
-        notification.results = [target.result(runner.PENDING) for target, _ in jobs]
+        notification.results = [target.result(runner.PENDING) for target, _ in runs]
         request_runner = Runner(self._view)  # so that one request's slow commands do not hold up another's
 
         async def run_one(position: int, target: Target, notifier: Notifier | Refusal) -> None:
@@ -108,8 +108,8 @@ class Requests:
                 log.error("a notifier's result stays on record as unknown: %s", error)
 
         async with anyio.create_task_group() as tasks:
-            for position, job in enumerate(jobs):
-                tasks.start_soon(run_one, position, *job)
+            for position, run in enumerate(runs):
+                tasks.start_soon(run_one, position, *run)
 
 
 def _check(request: NotifyRequest, scope: NotifyScope) -> None:
@@ -122,25 +122,25 @@ def _check(request: NotifyRequest, scope: NotifyScope) -> None:
         raise ValueError("no pods are chosen; give a selector, a namespace or a pod, or ask for all")
 
 
-async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
+async def _find(runtime: cri.Client, notification: Notification) -> list[Run]:
     """The runtime is asked, not the ledger: it has the labels, and containers that bayplan has missed."""
     scope = notification.scope or NotifyScope()
     requirements = selectors.parse(scope.selector)
     pods = {
         pod.id: (pod, pod.metadata)
         for pod in await runtime.sandboxes()
-        if pod.state == listing.SandboxState.READY
+        if pod.state == v1.SandboxState.READY
         and pod.metadata
         and scope.namespace in ("", pod.metadata.namespace)
         and scope.pod in ("", pod.metadata.name, pod.metadata.uid)
         and (not scope.pod_uids or pod.metadata.uid in scope.pod_uids)
         and selectors.matches(requirements, pod.labels)
     }
-    jobs: list[Job] = []
+    runs: list[Run] = []
     reached = set()
     for container in await runtime.containers():
         name = container.metadata.name if container.metadata else ""
-        running = container.state == listing.ContainerState.RUNNING
+        running = container.state == v1.ContainerState.RUNNING
         if not (running and container.sandbox_id in pods and scope.container in ("", name)):
             continue
         pod, named = pods[container.sandbox_id]
@@ -152,10 +152,10 @@ async def _find(runtime: cri.Client, notification: Notification) -> list[Job]:
         if notifier and 0 < scope.created_before < container.created_at / 1e9:
             notifier = Refusal(_TOO_NEW)
         if notifier:
-            jobs.append(
+            runs.append(
                 (Target(named.namespace, named.name, name, container.id, pod.runtime_handler), notifier)
             )
             reached.add(pod.id)
         await anyio.lowlevel.checkpoint()  # YAML is slow, and an event may be waiting
     notification.pods_matched, notification.pods_skipped = len(pods), len(pods) - len(reached)
-    return sorted(jobs, key=lambda job: job[0])
+    return sorted(runs, key=lambda run: run[0])

@@ -105,7 +105,6 @@ class Subscriptions:
         return False
 
     def _why_too_early(self, grant: Grant) -> str:
-        """Why it is too early to notify the container."""
         tree = self._view.tree
         grant = self._view.ledger.grants.rows.get(grant.id, grant)
         info = self._view.placement_info(grant)

@@ -5,12 +5,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import yaml
 
 from agent.errors import SetupError, quoted
-from agent.simulate.fields import Field, Table
+from agent.simulate.fields import Field, Table, Warn
 
 _ENDINGS = (".yaml", ".yml", ".json")
 _MAX_DEPTH = 200  # far beyond any schema, and well within Python's stack
@@ -26,8 +26,6 @@ _INTEGER = re.compile(
 _FLOAT = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
 _NOT_SPACE = re.compile(r"\S")
 _LAST_COUNTS = "the last one counts, as with kubectl"
-
-Warn = Callable[[str], None]
 
 
 def read(path: str, warn: Warn) -> Iterator[Field]:

@@ -2,10 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from agent.errors import SetupError, quoted
+
+Warn = Callable[[str], None]
 
 
 class Table(dict[str, object]):

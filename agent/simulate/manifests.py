@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agent.errors import counted
 from agent.simulate import specs
-from agent.simulate.fields import Field
+from agent.simulate.fields import Field, Warn
 from agent.simulate.pods import PodSpec
 
 # The kubelet's default is 110. Each pinned container moves all shared ones, so the work grows as the square.
@@ -122,7 +122,7 @@ def _without_owned(objects: list[_Object]) -> Iterator[_Object]:
             yield each
 
 
-def _template(each: _Object, warn: specs.Warn) -> tuple[Field, int]:
+def _template(each: _Object, warn: Warn) -> tuple[Field, int]:
     """What its pods are made from, and how many run at once."""
     field, spec = each.field, each.field.get("spec")
     if each.kind == "Pod":

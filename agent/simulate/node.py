@@ -28,11 +28,11 @@ class _Simulated(Environment):
 
     has_host = False
 
-    def __init__(self, settled: Config, machine: Machine, root: str, scratch: str) -> None:
-        self._still = machine
+    def __init__(self, loaded: Config, machine: Machine, root: str, scratch: str) -> None:
+        self._given = machine
         self._assumed: dict[str, Device] = {}
         paths = Paths(host_root=root, state_dir=scratch, run_dir=scratch)
-        super().__init__(config_files.Fixed(settled._replace(paths=paths)), Mode.SIMULATE)
+        super().__init__(config_files.Fixed(loaded._replace(paths=paths)), Mode.SIMULATE)
         self.tree = Tree(scratch)
 
     def refresh(self, *, memory: bool = False) -> None:
@@ -47,7 +47,7 @@ class _Simulated(Environment):
         return self._assumed[path]
 
     def _machine(self) -> Machine:
-        return self._still
+        return self._given
 
 
 class _Collector(logging.Handler):
@@ -85,11 +85,11 @@ def engine(
             root = config.parse(texts).paths.host_root if folder is None else _root(folder)
             machine, present = sysfs.read(root), sysfs.present(root)
         warnings += machine.warnings
-        settled = _with_reserved(config.parse(texts), root, warnings)
-        limits = config.Limits(present, kernel.nr_open(root), machine.isolated, settled.cpu.reserved or 0)
+        loaded = _with_reserved(config.parse(texts), root, warnings)
+        limits = config.Limits(present, kernel.nr_open(root), machine.isolated, loaded.cpu.reserved or 0)
         config.parse(texts, limits)  # raises SetupError, as `bayplan config check` would on that machine
 
-        made = Engine(_Simulated(settled, machine, root, scratch))
+        made = Engine(_Simulated(loaded, machine, root, scratch))
         stack.callback(made.close)
         made.set_runtime(RUNTIME)
         made.synchronize([], [])

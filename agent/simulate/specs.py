@@ -1,15 +1,13 @@
 """Reads one pod's metadata and spec, with the API server's defaults and those of its checks that matter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from agent.hooks import resource_requests
 from agent.policy import annotations, device_hints, quantities, values
 from agent.simulate import pods
-from agent.simulate.fields import Field
+from agent.simulate.fields import Field, Warn
 from agent.simulate.pods import CPU, HUGE_PAGES, MEMORY, ContainerSpec, PodSpec, Resources
 from agent.topology import machine
-
-Warn = Callable[[str], None]
 
 _ROLES = {"initContainers": pods.INIT, "containers": pods.APP, "ephemeralContainers": pods.EPHEMERAL}
 _UNDER_RESOURCES = dict.fromkeys(("limits", "requests"), "resources")
