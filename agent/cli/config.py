@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> int:
         lists = {name: [row._asdict() for row in getattr(result, name)] for name in ("cpu_pools", "effects")}
         terminal.print_json(result._asdict() | lists)
     else:
-        _show(result, Console(highlight=False))
+        _show(result, terminal.console())
     needs_attention = any(effect.kind in config_effects.NEED_ATTENTION for effect in result.effects)
     return 3 if needs_attention or not result.valid else 0
 

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
         problems = [client.as_json(problem) for problem in found.problems]
         terminal.print_json({"healthy": healthy, **lists, "admit": admit, "problem_list": problems})
     else:
-        _show(found, Console(highlight=False))
+        _show(found, terminal.console())
     return 0 if healthy else 3
 
 

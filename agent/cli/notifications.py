@@ -3,8 +3,6 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 
-from rich.console import Console
-
 from agent.api import client
 from agent.cli import outcomes, terminal
 from agent.gen.rpc.bayplan import v1
@@ -24,12 +22,14 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         terminal.print_json(client.as_json(found))
     elif not found.notifications:
-        terminal.say(Console(), "no notifier has been run")
+        terminal.say(terminal.console(), "no notifier has been run")
     elif arguments.id:
-        outcomes.show(found.notifications[0], Console())
+        outcomes.show(found.notifications[0], terminal.console())
     else:
         titles = "TIME", "ID", "NOTIFIER", "CONTAINER", "OUTCOME", "MESSAGE"
-        terminal.table(Console(), titles, (row for each in found.notifications for row in _rows(each)))
+        terminal.table(
+            terminal.console(), titles, (row for each in found.notifications for row in _rows(each))
+        )
 
 
 def _rows(notification: v1.Notification) -> Iterator[terminal.Row]:

@@ -4,8 +4,6 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from rich.console import Console
-
 from agent.api import client
 from agent.cli import outcomes, terminal
 from agent.gen.rpc.bayplan import v1
@@ -52,7 +50,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         terminal.print_json(client.as_json(last))
     else:
-        outcomes.show(last, Console())
+        outcomes.show(last, terminal.console())
     if not last.results:
         return 0 if arguments.ignore_not_found and not last.expired else 3
     return 0 if all(map(outcomes.succeeded, last.results)) else 3

@@ -2,8 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from rich.console import Console
-
 from agent.api import client
 from agent.cli import terminal
 from agent.gen.rpc.bayplan import v1
@@ -17,5 +15,6 @@ def declare(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     request = v1.ReleaseRequest(arguments.container, arguments.force)
     reply = client.call(arguments.config, lambda stub: v1.OperationsStub(stub.channel).release(request))
+    console = terminal.console()
     for line in reply.changes:
-        terminal.say(Console(), line)
+        terminal.say(console, line)

@@ -2,8 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from rich.console import Console
-
 from agent.api import client
 from agent.cli import terminal
 from agent.errors import SetupError
@@ -23,5 +21,6 @@ def run(arguments: Namespace) -> None:
         raise SetupError("the container's name is empty; name one, or use --all")
     request = v1.RepinRequest(arguments.container or "")
     reply = client.call(arguments.config, lambda stub: v1.OperationsStub(stub.channel).repin(request))
+    console = terminal.console()
     for line in reply.changes or ["Nothing was moved, since none is pinned on reserved CPUs."]:
-        terminal.say(Console(), line)
+        terminal.say(console, line)

@@ -4,8 +4,6 @@ import dataclasses
 import sys
 from argparse import ArgumentParser, Namespace
 
-from rich.console import Console
-
 from agent.cli import simulate_output, terminal
 from agent.config_files import DEFAULT
 from agent.errors import SetupError
@@ -59,5 +57,5 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         terminal.print_json(dataclasses.asdict(result))
     else:
-        simulate_output.show(result, Console(), explain=arguments.explain)
+        simulate_output.show(result, terminal.console(), explain=arguments.explain)
     return REFUSED if result.refused else 0
