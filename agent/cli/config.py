@@ -90,7 +90,7 @@ def _check(main: str, candidate: str) -> Result:
     if loaded.agent.mode == "observe":
         warnings.append("in observe mode nothing moves, and containers start without their settings")
     warnings += _short_pools(outcome)
-    before = now.config.paths if now.applied is None else config.parse(now.applied).paths
+    before = now.config.paths if now.last_good is None else config.parse(now.last_good).paths
     moved = [f"paths.{key}" for key in before._fields if getattr(before, key) != getattr(loaded.paths, key)]
     if moved:
         warnings.append(
@@ -100,7 +100,7 @@ def _check(main: str, candidate: str) -> Result:
     return Result(
         valid=True,
         files=tuple(texts),
-        in_force=now.applied is not None and config.parse(now.applied) == loaded,
+        in_force=now.last_good is not None and config.parse(now.last_good) == loaded,
         reserved=cpulist.render(outcome.pools.reserved),
         shared=cpulist.render(outcome.shared),
         cpu_pools=tuple(CpuPool(name, cpulist.render(cpus)) for name, cpus in outcome.named_pools.items()),
@@ -133,7 +133,7 @@ def _show(result: Result, console: Console) -> None:
             console.print()
             terminal.say(console, heading, "bold")
         for row in rows:
-            terminal.say(console, f"  {row.namespace}/{row.pod}/{row.container}: {row.message}")
+            terminal.say(console, f"  {row.label}: {row.message}")
     if result.containers and not result.effects:
         terminal.say(console, f"{counted(result.containers, 'container')} checked, and none is affected")
     for warning in result.warnings:

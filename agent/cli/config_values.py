@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from agent import config_files
 from agent.cli import terminal
+from agent.doctor import in_force
 from agent.errors import SetupError
 from agent.policy import config, config_sources
 from agent.policy.config_sources import Entry
@@ -22,15 +23,10 @@ class Value(NamedTuple):
 
 
 def show(main: str, *, as_json: bool) -> int:
-    error = ""
-    try:
-        texts = config_files.read(main)
-        config_files.check(texts)
-    except SetupError as found:
-        if (last_good := config_files.last_good(main)) is None:
-            raise
-        texts, error = last_good, str(found)
-    values = _values(texts)
+    texts, loaded, error, last_good = in_force.read(main)
+    if error and last_good is None:
+        raise SetupError(error)
+    values = _values(texts, loaded)
     if as_json:
         rows = json.loads(json.dumps([row._asdict() for row in values], default=str))  # TOML has dates
         terminal.print_json({"error": error, "files": list(texts), "values": rows})
@@ -46,9 +42,8 @@ def show(main: str, *, as_json: bool) -> int:
     return 3 if error else 0
 
 
-def _values(texts: dict[str, str]) -> list[Value]:
+def _values(texts: dict[str, str], loaded: config.Config) -> list[Value]:
     entries = config_sources.of_files(texts)
-    loaded = config.parse(texts)
     if loaded.cpu.reserved is None and (reserved := config_files.complete(loaded, loaded.paths).cpu.reserved):
         entries["cpu", "reserved"] = Entry(cpulist.render(reserved), _KUBELET)
     for key, default in config_sources.defaults():

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 
 from agent import config_files
 from agent.cli import pod_argument
+from agent.doctor import in_force
 from agent.errors import SetupError, counted, quoted
 from agent.noise import ranking, watch
-from agent.policy import config
 from agent.topology import cpulist
 
 _LONGEST = 600
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
     paths = config_files.find_paths(arguments.config)
     if os.geteuid() and paths.host_root == "/":
         raise SetupError("only root can see what runs on a pod's CPUs; use sudo")
-    if _is_observing(arguments.config):
+    if in_force.read(arguments.config).config.agent.mode == "observe":
         raise SetupError('bayplan pins no pod while agent.mode is "observe"; set it to "apply" first')
     namespace, pod = pod_argument.read(arguments)
     with _progress(arguments.seconds) as progress:
@@ -61,13 +61,6 @@ def _seconds(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= _LONGEST):
         raise ArgumentTypeError(f"use a whole number from 1 to {_LONGEST}, not {quoted(text)}")
     return int(text)
-
-
-def _is_observing(main: str) -> bool:
-    try:
-        return config.parse(config_files.read(main)).agent.mode == "observe"
-    except SetupError:  # the agent goes on with the last good configuration
-        return config.parse(config_files.last_good(main) or {}).agent.mode == "observe"
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tomlkit
 
+from agent import config_files
 from agent.errors import NotPermitted, Refusal
 from agent.policy import config, rlimits
 from agent.policy.config import ALL, Config, Key
@@ -34,7 +35,7 @@ def file_name(main: str, texts: Iterable[str]) -> str:
     """A new drop-in that is read last."""
     last = max((os.path.basename(name) for name in texts if name != main), default="")
     names = (*(f"zz-admit-{number:02}.toml" for number in range(1, 100)), f"{last}.toml")
-    return os.path.join(os.path.dirname(main), "conf.d", next(name for name in names if name > last))
+    return os.path.join(config_files.drop_ins(main), next(name for name in names if name > last))
 
 
 def admit(texts: Mapping[str, str], containers: Sequence[Container], resolve: Resolve) -> Admission:

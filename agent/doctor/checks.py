@@ -1,9 +1,7 @@
 """Findings about the kernel, the runtime and bayplan itself. No I/O."""
 
-import os
 from collections.abc import Iterator
 
-from agent import cri
 from agent.api import client
 from agent.doctor import boot_advice, facts
 from agent.doctor.facts import NodeFacts
@@ -63,7 +61,7 @@ def cgroups(node: NodeFacts) -> Iterator[Finding]:
 
 
 def runtime(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
-    found, paths = snapshot.listing.runtime, snapshot.config.paths
+    found = snapshot.listing.runtime
     if snapshot.unreachable:
         # With Podman alone, there is no CRI.
         level = WARNING if node.doors and NRI not in node.doors and not snapshot.kubelet.running else PROBLEM
@@ -76,7 +74,7 @@ def runtime(node: NodeFacts, snapshot: Snapshot) -> Iterator[Finding]:
     if snapshot.listing.unreadable:
         message = f"it shows no spec for {short_list(snapshot.listing.unreadable)}, so those were not checked"
         yield Finding("runtime", WARNING, message, "look at them with `crictl inspect`")
-    if node.real and os.path.realpath(snapshot.cri_socket) != os.path.realpath(cri.socket_path(paths, found)):
+    if node.real and not snapshot.agent_finds_socket:
         message = f"it listens on {snapshot.cri_socket}, where the agent does not look"
         yield Finding("runtime", PROBLEM, message, f'set paths.cri_socket = "{snapshot.cri_socket}"')
     if node.doors and NRI not in node.doors:
@@ -163,7 +161,7 @@ def configuration(node: NodeFacts, snapshot: Snapshot, outcome: Outcome) -> Iter
             "configuration", PROBLEM, snapshot.config_error, "correct it, and run `bayplan config check`"
         )
         instead = (
-            "the last good one stays in force" if snapshot.applied is not None else "the agent cannot start"
+            "the last good one stays in force" if snapshot.last_good is not None else "the agent cannot start"
         )
         yield found._replace(remedy=f"{found.remedy}; until then {instead}")
     elif snapshot.pool_error:

@@ -24,6 +24,10 @@ class Effect(NamedTuple):
     container: str
     message: str
 
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}"
+
 
 def of(outcome: Outcome, actual: Mapping[str, Mask], named_pools: Mapping[str, NamedPool]) -> list[Effect]:
     """Compares with what the containers have. The files on disk may be in force already."""

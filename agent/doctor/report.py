@@ -37,6 +37,7 @@ class Report(NamedTuple):
     toml: str
     file: str  # where it belongs
     problems: tuple[v1.Problem, ...]  # the agent's list
+    seen: snapshot.Snapshot
 
 
 def make(main: str, *, try_partition: bool = False, candidate: dict[str, str] | None = None) -> Report:
@@ -86,7 +87,7 @@ def make(main: str, *, try_partition: bool = False, candidate: dict[str, str] | 
         *([] if now.unreachable else _about_pods(len(dry_run.containers), refused, ignored, being_refused)),
     ]
     file = admission.file_name(main, now.texts) if admitted.toml else ""
-    return Report(findings, refused, ignored, admitted.toml, file, node.agent_problems or ())
+    return Report(findings, refused, ignored, admitted.toml, file, node.agent_problems or (), now)
 
 
 def _tried_partition(node: facts.NodeFacts, now: snapshot.Snapshot, pools: Pools) -> Finding:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
+from agent.doctor import in_force
 from agent.engine.dry_run import DryRun
 from agent.errors import SetupError
 from agent.host import kernel, kubelet, kubelet_watch, processes
@@ -20,6 +21,7 @@ from agent.policy import config
 from agent.policy.config import Config
 from agent.state import checkpoint
 from agent.topology.cpulist import Mask
+from agent.workload import Runtime
 
 _ATTEMPTS = 3
 
@@ -28,7 +30,7 @@ class Snapshot(NamedTuple):
     texts: dict[str, str]  # of the files on disk, or if those are wrong of the last good ones
     config: Config  # parsed from those
     config_error: str  # in the files on disk
-    applied: dict[str, str] | None  # the texts that the agent last put in force
+    last_good: dict[str, str] | None  # the texts that the agent last put in force
     commands: list[list[str]]  # of the host's processes
     kubelet: Kubelet
     cri_socket: str
@@ -37,20 +39,15 @@ class Snapshot(NamedTuple):
     ledger: Ledger
     actual: dict[str, Mask]  # the CPUs that each container runs on; 0 if it is not restricted
     pool_error: str = ""  # a named pool that the kubelet's reservation or isolcpus= makes impossible
+    agent_finds_socket: bool = True
 
 
 def take(main: str, candidate: dict[str, str] | None = None) -> Snapshot:
     """The texts of a candidate stand in for all the files."""
     # What the agent's own code would log here is reported instead.
     logging.getLogger("agent").addHandler(logging.NullHandler())
-    applied, config_error = config_files.last_good(main), ""
-    try:
-        texts = candidate or config_files.read(main)
-        loaded = config_files.check(texts)
-    except SetupError as error:
-        texts, config_error = applied or {}, str(error)
-        loaded = config.parse(texts)
-    paths = config_files.find_paths(main) if config_error and not applied else loaded.paths
+    texts, loaded, config_error, last_good = in_force.read(main, candidate)
+    paths = config_files.find_paths(main) if config_error and not last_good else loaded.paths
 
     commands = processes.commands(paths.host_root)
     found = kubelet_watch.find(paths)
@@ -68,7 +65,7 @@ def take(main: str, candidate: dict[str, str] | None = None) -> Snapshot:
         texts=texts,
         config=config_files.complete(loaded, paths, lambda: found),
         config_error=config_error,
-        applied=applied,
+        last_good=last_good,
         commands=commands,
         kubelet=found,
         cri_socket=socket,
@@ -77,7 +74,13 @@ def take(main: str, candidate: dict[str, str] | None = None) -> Snapshot:
         ledger=_ledger(paths),
         actual={each.id: tree.effective(each.cgroup, CPUS) or each.cpus for each in observed},
         pool_error=_pool_error(texts) if loaded.cpu_pools and not config_error else "",
+        agent_finds_socket=agent_finds(socket, paths, listing.runtime),
     )
+
+
+def agent_finds(socket: str, paths: config.Paths, runtime: Runtime) -> bool:
+    """The agent goes by the runtime's name, and not by the kubelet's endpoint."""
+    return os.path.realpath(socket) == os.path.realpath(cri.socket_path(paths, runtime))
 
 
 def _pool_error(texts: dict[str, str]) -> str:

@@ -2,7 +2,7 @@ import pytest
 
 from agent.doctor import allocatable, checks, conflicts, facts
 from agent.doctor.facts import NodeFacts, Unit
-from agent.doctor.snapshot import Snapshot
+from agent.doctor.snapshot import Snapshot, agent_finds
 from agent.host import kubelet, kubelet_watch
 from agent.listing.from_cri import Listing
 from agent.placement.ledger import Ledger
@@ -168,6 +168,7 @@ def test_units(doors, changes, words):
 def test_runtimes(runtime, node, words):
     socket, listing = "/run/containerd/containerd.sock", Listing(Runtime(*runtime.split()))
     now = Snapshot({}, config.Config(), "", None, [], kubelet.Kubelet(), socket, listing, "", Ledger(), {})
+    now = now._replace(agent_finds_socket=agent_finds(socket, now.config.paths, listing.runtime))
     expect(checks.runtime(node, now), words)
 
 

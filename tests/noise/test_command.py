@@ -230,6 +230,8 @@ def test_what_cannot_be_watched_gets_one_line(host, tunable):
     assert "no pinned container of pod 'db' is running" in error("db")
     host.configure('[agent]\nmode = "observe"')
     assert 'agent.mode is "observe"' in error("other/web")
+    host.configure('agent.mode = "observe"\ncpu.reserved = "99"')  # which the agent does not put in force
+    assert "is not pinned" in error("default/web")
     host.configure()
     (host.run / "checkpoint.db").write_text("damaged" * 1000)
     (host.run / "checkpoint.db-wal").unlink()
