@@ -35,7 +35,7 @@ def new_effects(before: Sequence[Effect], after: Sequence[Effect], own_pods: str
         return effect[:4] if effect.kind in config_effects.NEED_ATTENTION else effect
 
     known = set(map(identity, before))
-    return [each for each in after if identity(each) not in known and not _label(each).startswith(own_pods)]
+    return [each for each in after if identity(each) not in known and not each.label.startswith(own_pods)]
 
 
 def harm(before: Outcome | None, after: Outcome, effects: Sequence[Effect]) -> Iterator[str]:
@@ -48,12 +48,12 @@ def harm(before: Outcome | None, after: Outcome, effects: Sequence[Effect]) -> I
 
 
 def sentence(effect: Effect) -> str:
-    return f"{_label(effect)} {_WHEN[effect.kind]}: {effect.message}"
+    return f"{effect.label} {_WHEN[effect.kind]}: {effect.message}"
 
 
 def counts(effects: Sequence[Effect]) -> str:
     found = {
-        kind: len({_label(each) for each in effects if each.kind == kind}) for kind in config_effects.KINDS
+        kind: len({each.label for each in effects if each.kind == kind}) for kind in config_effects.KINDS
     }
     return (
         ", ".join(f"{count} {kind}" for kind, count in found.items() if count) or "no container is affected"
@@ -109,7 +109,3 @@ def _losing_cpus(outcome: Outcome) -> set[str]:
         for each in outcome.predictions
         if each.grant and each.grant.request.pinned and each.request and not each.request.pinned
     }
-
-
-def _label(effect: Effect) -> str:
-    return f"{effect.namespace}/{effect.pod}/{effect.container}"

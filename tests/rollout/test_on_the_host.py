@@ -1,6 +1,7 @@
 """A job on a made-up host. The dry run is real; installing is replaced, and mostly `doctor` after it."""
 
 import sys
+from unittest import mock
 
 import pytest
 
@@ -8,9 +9,10 @@ from agent.api import report
 from agent.doctor import facts
 from agent.doctor.findings import OK, PROBLEM, Finding
 from agent.errors import SetupError
+from agent.listing import from_cri
 from agent.problem import Problem, Reason
+from agent.rollout import drop_in, installation, job, verdict
 from agent.rollout import host as on_host
-from agent.rollout import installation, job, verdict
 from agent.rollout.installation import Installation
 from tests.fakes.machines import put
 from tests.fakes.processes import start_kubelet
@@ -27,7 +29,7 @@ class Node:
         monkeypatch.setattr(installation, "current", lambda: self.installed)
         monkeypatch.setattr(installation, "change_to", self.change_to)
         monkeypatch.setattr(on_host, "_doctor", lambda *_: self.findings)
-        monkeypatch.setattr(on_host, "_SETTLE_SECONDS", 0)
+        monkeypatch.setattr(on_host, "_DOCTOR_SECONDS", 0)
 
     def change_to(self, wanted, **_):
         self.changes.append(wanted)
@@ -92,6 +94,20 @@ def test_a_preview_says_who_would_move_and_changes_nothing(node, host, cluster):
     )
     assert node.run({}, job.PREVIEW).summary == "no container is affected"
     assert (node.changes, node.folder.exists()) == ([], False)
+
+
+def test_a_preview_lists_the_containers_once(node, monkeypatch):
+    fetch = mock.Mock(wraps=from_cri.fetch)
+    monkeypatch.setattr(from_cri, "fetch", fetch)
+    assert node.run(FUSE, job.PREVIEW).summary == "no container is affected"
+    assert fetch.call_count == 1
+
+
+def test_the_runtime_is_asked_at_the_socket_of_the_new_configuration(node, host):
+    wrong = {"paths": {"cri_socket": str(host.folder / "absent.sock")}}
+    assert (node.run(wrong).succeeded, node.changes) == (False, [])
+    installation._write_drop_in(node.installed._replace(drop_in=drop_in.render("r0", [("config", wrong)])))
+    assert node.run().summary == "applied"
 
 
 def test_a_first_installation_counts_every_refusal_but_not_in_observe_mode(node, host, cluster):
