@@ -86,7 +86,7 @@ def _threads(seen: Seen) -> Iterator[Source]:
 
 def _judge(seen: Seen, process: Process, name: str, cpu: int) -> tuple[str, str, Remedy, str] | None:
     """The kind, owner, remedy and detail. None for the pod's workload."""
-    pod, container = seen.target, seen.target.holder(cpu)
+    pod, container = seen.target, seen.target.pinned_on(cpu)
     cgroups, origin = (process.cgroups or {}).values(), (process.origin or {}).values()
     if target.is_within(cgroups, pod.cgroup):
         came_from_outside = origin and not target.is_within(origin, pod.cgroup)
@@ -116,7 +116,7 @@ def _increases(before: Row | None, after: Row) -> Iterator[tuple[int, int]]:
 def _interrupts(seen: Seen) -> Iterator[Source]:
     for label, row in seen.after.interrupts.items():
         for cpu, count in _increases(seen.before.interrupts.get(label), row):
-            kind, container = INTERRUPT, seen.target.holder(cpu)
+            kind, container = INTERRUPT, seen.target.pinned_on(cpu)
             if label in _TIMERS or row.name in _TIMERS:
                 kind, remedy = TICK, remedies.tick(cpu, seen.boot)
             elif label.isdecimal():
@@ -130,7 +130,7 @@ def _interrupts(seen: Seen) -> Iterator[Source]:
 def _softirqs(seen: Seen) -> Iterator[Source]:
     for number, (name, row) in enumerate(seen.after.softirqs.items()):
         for cpu, count in _increases(seen.before.softirqs.get(name), row):
-            remedy = remedies.softirq(seen.target.holder(cpu), name, cpu, seen.boot)
+            remedy = remedies.softirq(seen.target.pinned_on(cpu), name, cpu, seen.boot)
             time = seen.times.softirqs.get((number, cpu))
             yield Source(SOFTIRQ, name, "kernel", remedy, 1 << cpu, count, time)
 

@@ -36,7 +36,7 @@ class Target(NamedTuple):
     def cpus(self) -> Mask:
         return cpulist.union(each.cpus for each in self.pinned)
 
-    def holder(self, cpu: int) -> Pinned:
+    def pinned_on(self, cpu: int) -> Pinned:
         return next(each for each in self.pinned if each.cpus >> cpu & 1)
 
 
@@ -66,10 +66,10 @@ def choose(
             f"pod {asked} is not pinned, so it has no CPUs to watch{_what_it_shares(pools, newest)}"
         )
     running = sorted((each for each in exclusive if exists(each.workload_cgroup)), key=lambda each: each.name)
-    holders = (
+    owning = (
         _pinned(pools, each) for each in exclusive if any(each.cpus & it.exclusive_cpus for it in running)
     )
-    pinned = tuple(sorted((each for each in holders if each.cpus), key=lambda each: each.name))
+    pinned = tuple(sorted((each for each in owning if each.cpus), key=lambda each: each.name))
     if not pinned:
         raise SetupError(f"no pinned container of pod {asked} is running; try again when one has started")
     containers = tuple((each.name, each.cgroup) for each in running)
