@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from agent import files
 from agent.errors import SetupError
@@ -93,6 +94,27 @@ def last_good(main: str) -> dict[str, str] | None:
         return dict(saved["texts"]) if saved["main"] == main else None
     except (ValueError, LookupError, TypeError, AttributeError, SetupError):
         return None
+
+
+class InForce(NamedTuple):
+    texts: dict[str, str]  # of the files on disk, or if those are wrong of the last good ones
+    config: Config  # parsed from those
+    error: str  # in the files on disk
+    last_good: dict[str, str] | None  # the texts that the agent last put in force
+
+
+def in_force(main: str, candidate: dict[str, str] | None = None) -> InForce:
+    """As a new `Source` would have it, for a command.
+
+    The texts of a candidate stand in for all the files.
+    """
+    saved = last_good(main)
+    try:
+        texts = candidate or read(main)
+        return InForce(texts, check(texts), "", saved)
+    except SetupError as error:
+        texts = saved or {}
+        return InForce(texts, config.parse(texts), str(error), saved)
 
 
 def find_paths(main: str) -> Paths:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from agent import config_files
 from agent.cli import terminal
-from agent.doctor import in_force
 from agent.errors import SetupError
 from agent.policy import config, config_sources
 from agent.policy.config_sources import Entry
@@ -23,7 +22,7 @@ class Value(NamedTuple):
 
 
 def show(main: str, *, as_json: bool) -> int:
-    texts, loaded, error, last_good = in_force.read(main)
+    texts, loaded, error, last_good = config_files.in_force(main)
     if error and last_good is None:
         raise SetupError(error)
     values = _values(texts, loaded)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 
 from agent import config_files
 from agent.cli import pod_argument
-from agent.doctor import in_force
 from agent.errors import SetupError, counted, quoted
 from agent.noise import ranking, watch
 from agent.topology import cpulist
@@ -41,7 +40,7 @@ def run(arguments: Namespace) -> int:
     paths = config_files.find_paths(arguments.config)
     if os.geteuid() and paths.host_root == "/":
         raise SetupError("only root can see what runs on a pod's CPUs; use sudo")
-    if in_force.read(arguments.config).config.agent.mode == "observe":
+    if config_files.in_force(arguments.config).config.agent.mode == "observe":
         raise SetupError('bayplan pins no pod while agent.mode is "observe"; set it to "apply" first')
     namespace, pod = pod_argument.read(arguments)
     with _progress(arguments.seconds) as progress:

@@ -1,6 +1,6 @@
 """This node's objects on the API server. Each method writes only what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -60,8 +60,13 @@ class Objects:
         self._call("PATCH", path, events.changes(sent), kube.MERGE)
 
     def set_taint(self, node: Any, wanted: bool) -> None:
+        self.change_taints(node, lambda old: health.taints(old, wanted))
+
+    def change_taints(self, node: Any, change: Callable[[list[Any]], list[Any] | None]) -> None:
+        """`change` makes the new list from the old one. With None, the node keeps its taints."""
         for attempt in range(1, _ATTEMPTS + 1):
-            if (taints := health.taints(node["spec"].get("taints", ()), wanted)) is None:
+            old = node["spec"].get("taints", [])
+            if (taints := change(old)) in (None, old):
                 return
             # The list is replaced whole, so the version guards the taints of others.
             patch = {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from agent import config_files, cri
 from agent.cgroups.tree import CPUS, Tree
-from agent.doctor import in_force
 from agent.engine.dry_run import DryRun
 from agent.errors import SetupError
 from agent.host import kernel, kubelet, kubelet_watch, processes
@@ -46,7 +45,7 @@ def take(main: str, candidate: dict[str, str] | None = None) -> Snapshot:
     """The texts of a candidate stand in for all the files."""
     # What the agent's own code would log here is reported instead.
     logging.getLogger("agent").addHandler(logging.NullHandler())
-    texts, loaded, config_error, last_good = in_force.read(main, candidate)
+    texts, loaded, config_error, last_good = config_files.in_force(main, candidate)
     paths = config_files.find_paths(main) if config_error and not last_good else loaded.paths
 
     commands = processes.commands(paths.host_root)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from agent import files
-from agent.host import threads
+from agent.host import proc_stat, threads
+from agent.host.proc_stat import PF_KTHREAD, PF_NO_SETAFFINITY
 from agent.host.writer import HostWriter
 from agent.state.undo import Record
 from agent.topology import cpulist
@@ -16,7 +17,6 @@ from agent.topology.cpulist import Mask
 
 KIND = "kernel threads"
 _KTHREADD = 2
-_PF_KTHREAD, _PF_NO_SETAFFINITY = 0x00200000, 0x04000000
 _ROUNDS = 2  # the second is for the threads that start before kthreadd has moved
 
 
@@ -48,12 +48,11 @@ class Cpus(NamedTuple):
 
 def movable(root: str, thread_ids: Iterable[int]) -> Iterator[Thread]:
     for thread in thread_ids:
-        head, _, rest = (files.attribute(f"{root.rstrip('/')}/proc/{thread}/stat") or "").rpartition(") ")
-        fields = rest.split()
-        if not fields or int(fields[6]) & (_PF_KTHREAD | _PF_NO_SETAFFINITY) != _PF_KTHREAD:
+        name, fields = proc_stat.split(files.attribute(f"{root.rstrip('/')}/proc/{thread}/stat") or "")
+        if not fields or int(fields[proc_stat.FLAGS]) & (PF_KTHREAD | PF_NO_SETAFFINITY) != PF_KTHREAD:
             continue
         if cpus := threads.affinity(thread):
-            yield Thread(thread, head.partition("(")[2], fields[19], cpus)
+            yield Thread(thread, name, fields[proc_stat.START_TIME], cpus)
 
 
 def keep_off(writer: HostWriter, root: str, list_threads: Callable[[], list[int]], cpus: Cpus) -> list[str]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agent import files
-
-_START_TIME_FIELD = 19  # of /proc/PID/stat, counted from the field after the name
+from agent.host import proc_stat
 
 
 class Process(NamedTuple):
@@ -79,5 +78,5 @@ def _status(root: str, pid: int, key: str) -> list[str]:
 
 
 def _start_time(root: str, pid: int) -> str:
-    fields = (_read(root, pid, "stat") or "").rpartition(")")[2].split()
-    return fields[_START_TIME_FIELD] if len(fields) > _START_TIME_FIELD else ""
+    _, fields = proc_stat.split(_read(root, pid, "stat") or "")
+    return fields[proc_stat.START_TIME] if len(fields) > proc_stat.START_TIME else ""

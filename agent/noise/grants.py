@@ -1,19 +1,16 @@
 """Follows the grants in the checkpoint. Asking the agent would start it, perhaps on the watched CPUs."""
 
-import contextlib
 import os
-import shutil
 import sqlite3
 
 from agent.errors import SetupError
 from agent.noise import target
 from agent.placement.ledger import Ledger
 from agent.placement.records import Grant
-from agent.state import checkpoint
-from agent.state.database import Damaged, Database
+from agent.state import checkpoint, copies
+from agent.state.database import Damaged
 from agent.topology.cpulist import Mask
 
-_ATTEMPTS = 5  # a copy is torn if the agent commits meanwhile
 _SUFFIXES = "", "-wal"
 
 
@@ -37,26 +34,12 @@ class Grants:
         return True
 
     def _read(self) -> Ledger:
-        for _ in range(_ATTEMPTS):
-            try:
-                return self._read_copy()
-            except (Damaged, OSError, sqlite3.Error) as error:
-                why = str(error)
-        raise SetupError(f"cannot read {self._path}: {why}; run `bayplan reconcile`, and try again")
-
-    def _read_copy(self) -> Ledger:
-        """Even a reader's lock on the original could block the agent."""
-        copy = os.path.join(self._scratch, checkpoint.FILE)
-        os.mkdir(self._scratch, 0o700)
         try:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(f"{self._path}-wal", f"{copy}-wal")
-            shutil.copyfile(self._path, copy)
-            with contextlib.closing(Database(copy)) as database:
-                ledger, _ = checkpoint.decode(database.read()[1])
-        finally:
-            shutil.rmtree(self._scratch)
-        return ledger
+            _, rows = copies.read(self._path, self._scratch)
+        except (Damaged, OSError, sqlite3.Error) as error:
+            remedy = "run `bayplan reconcile`, and try again"
+            raise SetupError(f"cannot read {self._path}: {error}; {remedy}") from None
+        return checkpoint.decode(rows)[0]
 
 
 def _version(path: str) -> tuple[int, int] | None:

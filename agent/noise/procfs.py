@@ -7,14 +7,11 @@ from typing import NamedTuple
 
 from agent import files
 from agent.cgroups.tree import Tree
-from agent.host import command_line
+from agent.host import command_line, proc_stat
 from agent.noise import ring
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 
-_PF_EXITING, _PF_KTHREAD = 0x4, 0x200000
-# Of /proc/PID/stat, counted from the field after the name.
-_FLAGS, _USER_TIME, _SYSTEM_TIME, _START_TIME, _LAST_CPU = 6, 11, 12, 19, 36
 _STEAL_COLUMN = 8
 _TICK_NANOSECONDS = 10**9 // os.sysconf("SC_CLK_TCK")
 
@@ -89,18 +86,18 @@ def parse_throttling(text: str) -> Throttling:
 
 
 def parse_stat(raw: bytes) -> Stat | None:
-    """The name may hold any bytes, but nothing after it has a bracket."""
-    head, _, tail = raw.rpartition(b")")
-    if len(fields := tail.split()) <= _LAST_CPU:
+    name, fields = proc_stat.split(ring.text(raw))
+    if len(fields) <= proc_stat.LAST_CPU:
         return None
-    flags = int(fields[_FLAGS])
+    flags = int(fields[proc_stat.FLAGS])
     return Stat(
-        name=ring.text(head.partition(b"(")[2]),
-        cpu=int(fields[_LAST_CPU]),
-        started=int(fields[_START_TIME]),
-        is_kernel=bool(flags & _PF_KTHREAD),
-        is_exiting=bool(flags & _PF_EXITING),
-        nanoseconds=(int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) * _TICK_NANOSECONDS,
+        name=name,
+        cpu=int(fields[proc_stat.LAST_CPU]),
+        started=int(fields[proc_stat.START_TIME]),
+        is_kernel=bool(flags & proc_stat.PF_KTHREAD),
+        is_exiting=bool(flags & proc_stat.PF_EXITING),
+        nanoseconds=(int(fields[proc_stat.USER_TIME]) + int(fields[proc_stat.SYSTEM_TIME]))
+        * _TICK_NANOSECONDS,
     )
 
 

@@ -71,7 +71,8 @@ def _unpinned(pools: Pools, ledger: Ledger, grant: Grant) -> Iterator[str]:
     elif "cpus" in request.origins or grant.notes:
         yield f"it runs on shared CPUs, now {cpus}"
     else:
-        yield f"it runs on shared CPUs, now {cpus}, as cpu.pin is opt-in; ask for cpus.bayplan: exclusive"
+        why = "it is outside Kubernetes" if grant.standalone else "cpu.pin is opt-in"
+        yield f"it runs on shared CPUs, now {cpus}, as {why}; ask for cpus.bayplan: exclusive"
 
 
 def _pinned(machine: Machine, grant: Grant) -> Iterator[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent.cluster import health, kube, node_object
+from agent.cluster.objects import Objects
 from agent.errors import SetupError
 from agent.rollout import job, releases
 from agent.rollout.job import Job, Labels, Result
@@ -114,14 +115,10 @@ class Pod:
         self._retry(lambda: node_object.patch(self._api, self._api.call("GET", self._node_path), status))
 
     def _remove_startup_taint(self) -> None:
-        node = self._api.call("GET", self._node_path)
-        taints = node["spec"].get("taints", [])
-        if (kept := [each for each in taints if each["key"] != job.STARTUP_TAINT]) != taints:
-            # The list is replaced whole, so the version guards the taints of others.
-            version = {"resourceVersion": node["metadata"]["resourceVersion"]}
-            self._api.call(
-                "PATCH", self._node_path, {"metadata": version, "spec": {"taints": kept}}, kube.MERGE
-            )
+        objects = Objects(self._api, self._place.node)
+        objects.change_taints(
+            objects.node(), lambda old: [it for it in old if it["key"] != job.STARTUP_TAINT]
+        )
 
     def _labels(self) -> dict[str, str]:
         return dict(self._call("GET", self._node_path)["metadata"]["labels"])

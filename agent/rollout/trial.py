@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from agent import config_files
 from agent.api import client
-from agent.doctor import config_effects, in_force, report, snapshot
+from agent.doctor import config_effects, report, snapshot
 from agent.doctor.config_effects import Effect
 from agent.errors import SetupError
 from agent.host import kubelet_watch
@@ -46,7 +46,9 @@ def _compare(
     """The dry run of `config check`, beside that of the configuration in force: new effects, and harm."""
     if seen.unreachable:
         raise SetupError(f"no container could be checked: {seen.unreachable}")
-    old = config_files.complete(in_force.read(now.config).config, seen.config.paths, lambda: seen.kubelet)
+    old = config_files.complete(
+        config_files.in_force(now.config).config, seen.config.paths, lambda: seen.kubelet
+    )
     dry_run, pools = snapshot.dry_run(seen._replace(config=old)), seen.ledger.named_pools.rows
     before = dry_run.restart_all(old) if now.python and old.agent.mode != "observe" else None
     after = dry_run.restart_all(candidate)

@@ -13,6 +13,7 @@ import pytest
 from agent import adjustment
 from agent.hooks import relay_control
 from agent.hooks.oci import translate
+from agent.placement import explain
 from tests.fakes.cluster import cpus
 from tests.fakes.kernel import cgroup_of
 from tests.oci.helpers import EXCLUSIVE, POOL, by_podman, cpu, in_pod
@@ -320,3 +321,9 @@ def test_after_a_lost_checkpoint_a_pods_settings_come_from_nri(open_door, relay_
     if relay_is_up:
         assert (door.agent.engine.view.plan.named, door.cpus("plain")) == (pools, shared)
         assert not door.cluster.updated
+
+
+def test_explain_does_not_blame_cpu_pin_outside_kubernetes(door):
+    name = door.create(*by_podman("plain", 2))
+    view = door.cluster.runtime.engine.view
+    assert "cpu.pin" not in str(explain.reasons(view.pools, view.ledger, view.ledger.grants.rows[name]))
