@@ -33,6 +33,11 @@ class Size(NamedTuple):
     capped: bool = False  # `millicpus` is the most that CPU shares can express, and the request may be larger
     cpu_limit: int = 0  # in millicpus, where it is above the request although the pod is Guaranteed
 
+    @property
+    def quota_millicpus(self) -> int:
+        """In a Guaranteed pod, what the kubelet's quota allows."""
+        return self.cpu_limit or self.millicpus
+
     def updated(self, update: "Size") -> "Size":
         """What is zero or missing in an update stays as it is."""
         cpu = update if update.millicpus else self

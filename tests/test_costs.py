@@ -24,6 +24,7 @@ from agent.hooks import protocol
 from agent.hooks.relay.session import METHODS
 from agent.placement import lifecycle
 from agent.state.database import Database
+from bench.nri import processes
 from tests.fakes.cluster import Cluster, cpus
 from tests.fakes.host import DirectRuntime, Host
 from tests.fakes.kernel import CgroupCluster, Kernel
@@ -42,6 +43,11 @@ SLOW = (
     "email",
     "pathlib",
 )
+# No creation needs these. The event loop's work loads some of them afterwards.
+LATE = (
+    *(f"agent.engine.{name}" for name in ("sync", "operations", "problem_list")),
+    *("agent.placement.adoption", "anyio", "asyncio", "grpclib", "yaml"),
+)
 
 # The most for each event that writes at all: commits, rows in them, files replaced and kernel files written.
 SHARED = {
@@ -57,6 +63,9 @@ PINNED = SHARED | {
     "StopContainer": (1, 3, 1, 4),
     "RemovePodSandbox": (1, 1, 0, 0),
 }
+# The most calls to the kernel before each reply, besides those of the sockets and of SQLite, and the commits.
+SHARED_WAITS = {"CreateContainer": (6, 0), "StartContainer": (13, 0), "StopContainer": (6, 1)}
+PINNED_WAITS = {"CreateContainer": (55, 1), "StartContainer": (19, 0), "StopContainer": (6, 1)}
 
 
 @pytest.fixture
@@ -79,6 +88,9 @@ def test_the_agent_pins_its_first_container_without_the_slow_imports(host):
             cluster.synchronize()
             assert len(cpus(cluster.run("db", 2))) == 2
             text = (host.folder / "log").read_text().partition("bayplan relay:")[2]
+            subprocess.run([*command[:3], "status", *command[4:]], check=True, capture_output=True)
+            agent = processes.family(serve.pid)[1]
+            assert [path for path in processes.mapped_files(agent) if re.search("ssl|crypto", path)] == []
         finally:
             serve.terminate()
     after_site = text.partition("| site\n")[2]
@@ -131,6 +143,52 @@ def test_what_each_event_of_a_life_writes(host, monkeypatch, qos, expected):
         assert found["CreateContainer"][0] == 1
         for event, counts in found.items():
             assert all(map(operator.le, counts, expected.get(event, (0, 0, 0, 0)))), (event, counts)
+
+
+@pytest.mark.parametrize(("qos", "most"), [("burstable", SHARED_WAITS), ("guaranteed", PINNED_WAITS)])
+def test_what_the_runtime_waits_for(host, monkeypatch, qos, most):
+    with node(host, monkeypatch, 3) as cluster:
+        agent, found = cluster.runtime, {}
+        handle, checkpoint = agent.handlers.handle, agent.engine._steps.store.checkpoint
+        monkeypatch.undo()  # the made-up kernel's own calls would count
+
+        def counted(kind, body, reply_early):
+            calls, commits = [], checkpoint.commits
+
+            def note(_frame, event, function):
+                if event == "c_call" and function.__module__ == "posix" and function is not os.fspath:
+                    calls.append(function)
+
+            def on_reply(_):
+                sys.setprofile(None)
+                found.setdefault(METHODS[kind], (len(calls), checkpoint.commits - commits))
+
+            with agent.engine.maintenance.same_configuration():
+                sys.setprofile(note)
+                reply = handle(kind, body, on_reply)
+            on_reply(reply)
+            return reply
+
+        agent.handlers.handle = counted
+        cluster.delete(cluster.run("db", 2, qos))
+    for event, limits in most.items():
+        assert all(map(operator.le, found[event], limits)), found
+
+
+def test_a_new_agent_creates_a_container_without_what_only_other_work_needs(host, monkeypatch):
+    with node(host, monkeypatch, 3) as cluster:
+        pod = cluster.run_pod("db")
+        event = nri.Event(pod=pod, container=cluster.describe(pod, cpu=2)).SerializeToString()
+    script = f"""
+import sys
+from agent.daemon.main import Engine, Environment, EventServer, Source
+server = EventServer(Engine(Environment(Source({str(host.config)!r}))), None)
+server.handle({protocol.CREATE}, {event!r}, print)
+print(len(server.engine.view.ledger.grants.pinned), *sys.modules)
+"""
+    pinned, *loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert pinned == "1"
+    assert [name for name in loaded if name.startswith(LATE)] == []
 
 
 @pytest.mark.parametrize("qos", ["burstable", "guaranteed"])

@@ -45,7 +45,7 @@ def actual(tree: Tree, pools: Pools, grant: Grant, name: str) -> str:
         case "plus_shared":
             return tuning.ON if tree.mask(grant.cgroup, CPUS) & ~grant.cpus else tuning.OFF
         case "realtime":
-            policies = map(threads.scheduling, tree.threads(tree.layers(grant.cgroup)[-1]))
+            policies = map(threads.scheduling, tree.threads(tree.innermost(grant.cgroup)))
             return ", ".join(dict.fromkeys(filter(None, policies)))
         case "realtime_budget":
             budget = rt_runtime.actual(tree, grant.cgroup)

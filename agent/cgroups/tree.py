@@ -56,6 +56,10 @@ class Tree:
         """The cgroups that the runtime made for a container, from the outside. crun may make two."""
         return [each for each in (cgroup, f"{cgroup}/container") if cgroup and self.exists(each)]
 
+    def innermost(self, cgroup: str) -> str:
+        """The layer that has its processes. Empty if it has no cgroup."""
+        return (self.layers(cgroup) or [""])[-1]
+
     def children(self, cgroup: str) -> list[str]:
         try:
             with os.scandir(self.folder(cgroup)) as entries:

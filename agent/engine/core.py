@@ -1,6 +1,7 @@
 """What each event does, whichever door it came through: decide, commit, apply, reply.
 
-A Refusal leaves everything as it was. Events never interleave. What a creation does not need is imported late.
+A Refusal leaves everything as it was. Events never interleave. Adoption and the operator's part are imported
+late, since a creation does not need them.
 
 Some events take `reply_early`, and call it once their reply is certain and a kill could lose nothing that the
 next agent does not make up for. They still return that reply.

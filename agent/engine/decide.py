@@ -207,7 +207,9 @@ def with_gpu_nodes(environment: Environment, container: Container, request: Requ
 def siblings(ledger: Ledger, container: Container) -> list[Request]:
     """The requests of the pod's other containers that have a placement."""
     return [
-        grant.request for grant in ledger.grants.of_pod(container.pod.uid) if grant.name != container.name
+        grant.request
+        for grant in ledger.grants.placed_in_pod(container.pod.uid)
+        if grant.name != container.name
     ]
 
 

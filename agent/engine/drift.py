@@ -153,7 +153,7 @@ class DriftRepair:
 
     def has_pod_quota_again(self, started: Container) -> bool:
         """The kubelet writes it in the resize of a container that is down, which no event may report."""
-        others = (grant for grant in self._grants.of_pod(started.pod.uid) if grant.id != started.id)
+        others = (grant for grant in self._grants.placed_in_pod(started.pod.uid) if grant.id != started.id)
         was_lifted = self._steps.environment.applies and any(grant.cpus for grant in others)
         return was_lifted and quotas.read(self._tree, started.pod.cgroup).microseconds > 0
 

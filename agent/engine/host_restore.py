@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection
 
+from agent.cgroups import quotas
 from agent.cgroups.tree import Tree
-from agent.engine.host_tuning import HostTuner
+from agent.engine.host_tuning import OWN_FILES, HostTuner
 from agent.host import attributes, kernel
 from agent.host.writer import HostWriter
 from agent.placement.ledger import Ledger
@@ -13,7 +14,7 @@ from agent.state.undo import Record, Undo
 from agent.topology import sysfs
 
 # A pinned container keeps its CPUs, and a quota would throttle it on them. These end with their pods.
-_KEPT = ("pod quotas", "containers' own", "announced")
+_KEPT = (quotas.OF_PODS.name, OWN_FILES.name, attributes.ANNOUNCED)
 
 
 def pending(paths: Paths) -> dict[str, Record]:

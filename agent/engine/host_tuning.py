@@ -34,12 +34,12 @@ from agent.topology import cpulist
 from agent.topology.cpulist import Mask
 from agent.topology.machine import Machine
 
-_OWN_FILES = Kind("containers' own", other_writer=True, never_restored=True)
+OWN_FILES = Kind("containers' own", other_writer=True, never_restored=True)
 _IRQBALANCE = Kind("irqbalance")
 _TIMER = "timer"  # a kind of undo record that release 0.1.0 leaves, and that has nothing to put back
 _VIRTUAL_CPUS, _VIRTUAL_MEMS = "virtual pods", "virtual pods' memory"
 _SLICES = "slices"
-_KINDS_WITHOUT_TUNING = {_SLICES, _VIRTUAL_CPUS, _VIRTUAL_MEMS, quotas.OF_PODS.name, _OWN_FILES.name}
+_KINDS_WITHOUT_TUNING = {_SLICES, _VIRTUAL_CPUS, _VIRTUAL_MEMS, quotas.OF_PODS.name, OWN_FILES.name}
 
 Affected = tuple[Grant, str]  # a container, and the setting that it goes without if a change fails
 
@@ -171,7 +171,7 @@ class HostTuner:
             placed = (grant for grants in ledger.grants.placed.values() for grant in grants.values())
             own |= {file(g.cgroup, v1.MIGRATE): "1" for g in placed if g.cgroup and g.phase == STARTED}
         self._attempt(self._keep(quotas.OF_PODS, pods), ())
-        self._attempt(self._keep(_OWN_FILES, own), ())
+        self._attempt(self._keep(OWN_FILES, own), ())
 
     def _isolate(self, pools: Pools, ledger: Ledger, grants: list[Grant]) -> None:
         """Takes CPUs from the host's processes and from the scheduler's common domain."""

@@ -220,7 +220,7 @@ class _Meter:
 
     def _pages_of_pod(self, uid: str, kind: str) -> usage.HugePages:
         """Without those of its containers that have huge pages of their own and are not charged for them."""
-        tree, grants = self._tree, self._ledger.grants.of_pod(uid)
+        tree, grants = self._tree, self._ledger.grants.placed_in_pod(uid)
         members = [(grant.container, grant.request) for grant in grants]
         if self._container and self._request and self._container.pod.uid == uid:
             members.append((self._container, self._request))

@@ -63,8 +63,8 @@ class Operations:
             widened = memory_check.widen_short(ledger, memory_check.for_running(environment, ledger))
             changes = steps.commit()
         # The runtime is told later. It may be writing the cpuset of one that is being resized.
-        settled = [grant for grant in widened if not grant.before_resize]
-        steps.applier.write_cpusets([pending_updates.update_for(steps.plan, grant) for grant in settled])
+        not_resizing = [grant for grant in widened if not grant.before_resize]
+        steps.applier.write_cpusets([pending_updates.update_for(steps.plan, grant) for grant in not_resizing])
         steps.apply(changes)
 
     def follow_pod_resizes(self) -> None:
@@ -80,7 +80,7 @@ class Operations:
         if leases := [it for it in unreleased if _fits(name, it)]:
             return self._drop_leases(leases, force=force)
         with steps.begin() as now:
-            grant = self._holder(name)
+            grant = self._with_holdings(name)
             if doubt := self._why_maybe_running(grant, now):
                 outcome = self._move_to_shared_pool(grant, doubt, force=force)
             else:
@@ -90,7 +90,7 @@ class Operations:
         steps.event_log.add("released", _REASON, grant, level="warning")
         return outcome
 
-    def _holder(self, name: str) -> Grant:
+    def _with_holdings(self, name: str) -> Grant:
         found = [grant for grant in self._named(name) if grant.placement.holds_any]
         if not found:
             raise Refusal(f"no container of {quoted(name)} holds CPUs or devices; see `bayplan status`")

@@ -141,6 +141,5 @@ def _unmet(steps: Steps) -> Iterator[Problem]:
 def _missing_cpus(steps: Steps) -> Iterator[Problem]:
     tree, pools = steps.environment.tree, steps.environment.pools
     for grant in steps.ledger.grants.pinned.values():
-        in_place = grant.phase == STARTED and not (grant.before_resize or grant.needs_update)
-        if in_place and (problem := kernel_cpusets.missing_cpus(tree, pools, grant)):
+        if grant.is_steady and (problem := kernel_cpusets.missing_cpus(tree, pools, grant)):
             yield problem

@@ -54,10 +54,10 @@ def unseen_limit(tree: Tree, grant: Grant) -> int:
         return 0
     layers, size = tree.layers(grant.cgroup), grant.request.size
     limit = quotas.read(tree, layers[-1]).millicpus if layers else 0
-    return limit if abs(limit - (size.cpu_limit or size.millicpus)) > 1 else 0
+    return limit if abs(limit - size.quota_millicpus) > 1 else 0
 
 
 def may_be_resized_unseen(grant: Grant) -> bool:
     """Only in a Guaranteed pod does a limit say what a container requests."""
-    is_settled = grant.phase == STARTED and not grant.before_resize
-    return grant.oci and grant.request.guaranteed and is_settled and not grant.virtual
+    runs_unchanged = grant.phase == STARTED and not grant.before_resize
+    return grant.oci and grant.request.guaranteed and runs_unchanged and not grant.virtual

@@ -1,4 +1,4 @@
-"""Finds the containers that run without a start event, as those that are restored from a checkpoint do.
+"""Finds the containers that run without a start event, as those that CRIU restores do.
 
 containerd reports its creation and no start. CRI-O does not even confirm the creation.
 """

@@ -18,6 +18,7 @@ from agent.engine.pending_updates import ContainerUpdate, update_for
 from agent.engine.steps import Steps
 from agent.environment import Environment
 from agent.hooks import fallback_io
+from agent.hooks.fallback_rule import Rules
 from agent.placement import adoption, hotplug, lifecycle, pod_level
 from agent.placement.held_cpus import Found
 from agent.placement.ledger import Ledger
@@ -174,9 +175,13 @@ def _with_hidden_pages(
     return request._replace(size=pinned.size, unlisted_pages=pinned.unlisted_pages)
 
 
+def _fallback_rules(environment: Environment) -> Rules | None:
+    return fallback_io.read_rules([environment.paths.run_dir], log=lambda _: None)
+
+
 def _last_pools(environment: Environment) -> adoption.LastPools:
     """The fallback file outlasts a lost checkpoint, and tells a pool even if no container is in it."""
-    rules = fallback_io.read_rules([environment.paths.run_dir], log=lambda _: None)
+    rules = _fallback_rules(environment)
     if not rules:
         return adoption.UNKNOWN_POOLS
     try:
@@ -194,7 +199,7 @@ def _restore_claims(environment: Environment, ledger: Ledger, now: float) -> Non
     """After a lost checkpoint. Else a pool that waits for CPUs would take those of a stopped container."""
     if ledger.node_state.synchronized or ledger.named_pools.rows or not environment.pools.named:
         return
-    rules = fallback_io.read_rules([environment.paths.run_dir], log=lambda _: None)
+    rules = _fallback_rules(environment)
     for key, texts in rules.claims.items() if rules else ():
         with contextlib.suppress(ValueError):
             (uid, name), (sandbox, pod_cgroup, *cpus) = key.rsplit("/", 1), texts
@@ -297,7 +302,7 @@ def _has_undone_resize(environment: Environment, grant: Grant, container: Contai
         return False
     layers, size = environment.tree.layers(grant.cgroup), container.size
     limit = quotas.read(environment.tree, layers[-1]).millicpus if layers else 0
-    return limit in (0, size.cpu_limit or size.millicpus)
+    return limit in (0, size.quota_millicpus)
 
 
 def _is_current(environment: Environment, ledger: Ledger, container: Container) -> bool:
@@ -316,7 +321,7 @@ def _is_current(environment: Environment, ledger: Ledger, container: Container) 
     if not layers:
         return False
     if grant.request.guaranteed:
-        return quotas.read(tree, layers[-1]).millicpus == (size.cpu_limit or size.millicpus)
+        return quotas.read(tree, layers[-1]).millicpus == size.quota_millicpus
     return quotas.has_shares_for(tree, layers[-1], size.millicpus)
 
 

@@ -28,8 +28,7 @@ def problems(steps: Steps) -> Iterator[Problem]:
             yield Problem(Reason.TUNING_DRIFTED, message, "`bayplan reconcile` applies it", grant.label)
     yield from _exec_on_any_cpu(steps)
     for grant in steps.ledger.grants.pinned.values():
-        in_place = grant.phase == STARTED and not (grant.before_resize or grant.needs_update)
-        if not in_place:
+        if not grant.is_steady:
             continue
         yield from _not_in_effect(tree, pools, grant, has_failed=grant.id in applier.failures)
         yield from _shared_clock(tree, pools, grant)

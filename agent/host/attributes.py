@@ -14,6 +14,7 @@ from agent.host import systemd
 from agent.host.writer import HostWriter
 from agent.state.undo import Record, Undo
 
+ANNOUNCED = "announced"  # the kind of a record that only has systemd told
 _QUOTAS = ("cpu.max", "cpu.cfs_quota_us")
 _GONE = (errno.ENOENT, errno.ENODEV)
 
@@ -140,7 +141,7 @@ def _kept(record: Record | None) -> Record | None:
 def queue_for_systemd(undo: Undo, values: Mapping[str, str]) -> None:
     """For writes to a container's own cgroup: there is nothing to put back, but systemd must be told."""
     relevant = (path for path, value in values.items() if systemd.call_for(path, value))
-    undo.write({path: Record("announced", values[path], None, systemd_knows=False) for path in relevant})
+    undo.write({path: Record(ANNOUNCED, values[path], None, systemd_knows=False) for path in relevant})
 
 
 def unknown_to_systemd(undo: Undo) -> dict[str, Record]:

@@ -109,7 +109,7 @@ class Subscriptions:
         grant = self._view.ledger.grants.rows.get(grant.id, grant)
         info = self._view.placement_info(grant)
         wanted = cpulist.parse(info.exclusive_cpus) | cpulist.parse(info.shared_cpus)
-        actual = tree.effective((tree.layers(grant.cgroup) or [""])[-1], CPUS)
+        actual = tree.effective(tree.innermost(grant.cgroup), CPUS)
         if not self._view.listed_cpus(grant):  # others choose the rest of its cpuset
             wanted = cpulist.parse(info.exclusive_cpus)
             actual &= wanted

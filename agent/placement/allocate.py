@@ -88,7 +88,7 @@ class Allocator:
         self.grant, self.request, self.scope = grant, grant.request, scope
         self.pod_cpus: Mask = 0
         self.released: list[Charges] = []
-        for other in ledger.grants.of_pod(grant.uid):
+        for other in ledger.grants.placed_in_pod(grant.uid):
             self.pod_cpus |= other.cpus
             if scope.whole_pod or other.id == grant.id:
                 self.released.append(other.placement.charges)
@@ -97,7 +97,7 @@ class Allocator:
         claim = None if scope.whole_pod else ledger.claims.rows.get(grant.container_key)
         self.claimed = claim.cpu_order if claim else ()
         self.count = self.request.whole_cpus
-        self.whole = self.request.cores == settings.WHOLE or not self.request.smt
+        self.whole = self.request.needs_whole_cores
         self.keep = self.pod_cpus & self.machine.online if scope.whole_pod else self._cpus_to_keep()
         self.count = max(self.count, self.keep.bit_count())
         self.memory = self._free_memory({})
@@ -268,7 +268,7 @@ class Allocator:
             if not pinnable:
                 raise Refusal(f"{asks}, but this node has none to pin; use core-type=prefer-{core_type}")
         free = pinnable & ~self.taken & ~self.keep
-        if request.named_cpus or self.ledger.grants.named:
+        if request.named_cpus or self.ledger.grants.with_named_cpus:
             free = self._respecting_named_cpus(asks, free)
         if pod_set and not self.scope.overflow:
             free &= machine.cpus_of(pod_set.nodes)
@@ -295,7 +295,7 @@ class Allocator:
                 f"choose among {cpulist.render(free | self.keep)}"
             )
         free &= own or _ANY_CPU
-        for other in self.ledger.grants.named.values():
+        for other in self.ledger.grants.with_named_cpus.values():
             if other.id == self.grant.id:
                 continue
             free &= ~other.request.named_cpus

@@ -34,11 +34,15 @@ class Candidate(NamedTuple):
     layout: Layout
 
 
+def aligned_with(machine: Machine, request: Request) -> tuple[Mask, ...]:
+    return {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
+
+
 def of(machine: Machine, request: Request, goal: Goal, pinnable: Mask) -> Layout:
     """Alignment allows as few groups as the request would need with the machine to itself."""
     if request.align == request.numa_spread == "none" and request.cores != settings.SPREAD:
         return TIGHTEST
-    groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
+    groups = aligned_with(machine, request)
     most = subsets.fewest([(group & pinnable).bit_count() for group in groups], goal.cpus)
     layout = Layout(groups, most, request.numa_spread, request.cores == settings.SPREAD)
     if goal.whole and len(machine.core_shapes) > 1:  # enough CPUs may still not add up in whole cores
@@ -98,10 +102,10 @@ def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     usable = keep | (FreeCores(machine, free).whole if goal.whole else free)
     usable_on = {node.id: cpus for node in machine.nodes.values() if (cpus := node.cpus & usable)}
     nodes = [node for node in usable_on if layout.over_nodes == "all" or choice.nodes >> node & 1]
-    unit = unit_of(machine, goal.cpus, len(nodes), whole=goal.whole)
-    shares = _shares({node: usable_on[node] for node in nodes}, keep, goal.cpus, unit)
-    if layout.over_nodes == "even" and not is_even(shares, unit):
-        shares = _even_shares(machine, goal, usable_on, keep, unit, len(nodes)) or shares
+    step = step_of(machine, goal.cpus, len(nodes), whole=goal.whole)
+    shares = _shares({node: usable_on[node] for node in nodes}, keep, goal.cpus, step)
+    if layout.over_nodes == "even" and not is_even(shares, step):
+        shares = _even_shares(machine, goal, usable_on, keep, step, len(nodes)) or shares
 
     cpus = 0
     for node, share in shares.items():
@@ -118,34 +122,34 @@ def _over_nodes(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: 
     if layout.over_nodes == "all":
         uneven = sum(n * n for n in got.values())  # least when the shares are equal
     else:
-        uneven = 0 if is_even(got, unit) else 1
+        uneven = 0 if is_even(got, step) else 1
     cost = choice.cost._replace(uneven=uneven)
     return choice._replace(cost=cost)
 
 
 def _even_shares(
-    machine: Machine, goal: Goal, usable_on: dict[int, Mask], keep: Mask, unit: int, fewest: int
+    machine: Machine, goal: Goal, usable_on: dict[int, Mask], keep: Mask, step: int, fewest: int
 ) -> dict[int, int] | None:
     """On the fewest nodes that allow it. The search is given no more of each than its share."""
-    cores, units = FreeCores(machine, cpulist.union(usable_on.values())), goal.cpus // unit
-    for number in range(fewest, min(len(usable_on), units) + 1):
+    cores, steps = FreeCores(machine, cpulist.union(usable_on.values())), goal.cpus // step
+    for number in range(fewest, min(len(usable_on), steps) + 1):
         if goal.work.is_used_up and number > fewest:
             break
-        least = units // number * unit
-        most = ceil(units / number) * unit
+        least = steps // number * step
+        most = ceil(steps / number) * step
         large_enough = [cpus for cpus in usable_on.values() if cpus.bit_count() >= least]
         if len(large_enough) < number:
             continue
         allowed = cpulist.union(cores.take(cpus, min(most, cpus.bit_count())) for cpus in large_enough)
         if choice := search.best(machine, goal, allowed, keep):
             chosen = {node: cpus for node, cpus in usable_on.items() if cpus & choice.cpus}
-            if is_even(shares := _shares(chosen, keep, goal.cpus, unit), unit):
+            if is_even(shares := _shares(chosen, keep, goal.cpus, step), step):
                 return shares
     return None
 
 
-def _shares(usable_on: dict[int, Mask], keep: Mask, count: int, unit: int) -> dict[int, int]:
-    """Deals out `unit` CPUs at a time, always to the node that has the fewest and is not full."""
+def _shares(usable_on: dict[int, Mask], keep: Mask, count: int, step: int) -> dict[int, int]:
+    """Deals out `step` CPUs at a time, always to the node that has the fewest and is not full."""
     shares = {node: (cpus & keep).bit_count() for node, cpus in usable_on.items()}
     sizes = {node: cpus.bit_count() for node, cpus in usable_on.items()}
     count -= sum(shares.values())
@@ -153,20 +157,20 @@ def _shares(usable_on: dict[int, Mask], keep: Mask, count: int, unit: int) -> di
         lowest = min(shares[node] for node in not_full)
         for node in not_full:
             if shares[node] == lowest:
-                step = min(unit, count, sizes[node] - lowest)
-                shares[node] += step
-                count -= step
+                dealt = min(step, count, sizes[node] - lowest)
+                shares[node] += dealt
+                count -= dealt
     return shares
 
 
-def unit_of(machine: Machine, cpus: int, nodes: int, *, whole: bool) -> int:
+def step_of(machine: Machine, cpus: int, nodes: int, *, whole: bool) -> int:
     """How many CPUs go to a node at a time: a core, if there is one for each node."""
     width = len(machine.core_shapes[0].offsets)
     return width if whole or (cpus % width == 0 and cpus >= width * nodes) else 1
 
 
-def is_even(shares: dict[int, int], unit: int) -> bool:
-    return max(shares.values()) - min(shares.values()) <= unit
+def is_even(shares: dict[int, int], step: int) -> bool:
+    return max(shares.values()) - min(shares.values()) <= step
 
 
 def _over_cores(machine: Machine, goal: Goal, layout: Layout, free: Mask, keep: Mask) -> Choice | None:

@@ -95,7 +95,7 @@ class Grants(Table[Grant]):
         self._by_pod: dict[str, dict[str, Grant]] = {}  # by uid
         self.pod_level: set[str] = set()  # the uids of the pods with pod-level resources
         self.needing_quota: set[str] = set()
-        self.named: dict[str, Grant] = {}  # those that share CPUs of their user's choice
+        self.with_named_cpus: dict[str, Grant] = {}  # those that share CPUs of their user's choice
         self.subscribed: dict[str, Grant] = {}
         self.virtual: dict[str, dict[str, Grant]] = {}  # by sandbox
         self.with_lost_cpus: set[str] = set()
@@ -145,7 +145,7 @@ class Grants(Table[Grant]):
             self.pod_level.discard(old.uid)
         self.needing_quota.discard(key)
         self.provisional.pop(key, None)
-        self.named.pop(key, None)
+        self.with_named_cpus.pop(key, None)
         self.subscribed.pop(key, None)
         self.with_lost_cpus.discard(key)
         self.needing_update.discard(key)
@@ -187,7 +187,7 @@ class Grants(Table[Grant]):
             self.pinned[key], self._cpus[key] = row, group.location.owned
             self.held |= group.location.owned
         elif row.request.named_cpus:
-            self.named[key] = row
+            self.with_named_cpus[key] = row
         if row.request.subscribed:
             self.subscribed[key] = row
         if row.virtual:
@@ -233,8 +233,7 @@ class Grants(Table[Grant]):
     def in_pod(self, uid: str) -> list[Grant]:
         return list(self._by_pod[uid].values()) if uid in self._by_pod else []
 
-    def of_pod(self, uid: str) -> list[Grant]:
-        """Those that have a placement."""
+    def placed_in_pod(self, uid: str) -> list[Grant]:
         return list(self.placed.get(uid, {}).values())
 
     def all_placed(self) -> list[Grant]:

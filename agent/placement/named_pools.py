@@ -151,7 +151,7 @@ def _add(pools: Pools, ledger: Ledger, name: str, among: Mask, *, size: int, spa
 
 
 def _chosen_by_users(ledger: Ledger) -> Mask:
-    return cpulist.union(grant.request.named_cpus for grant in ledger.grants.named.values())
+    return cpulist.union(grant.request.named_cpus for grant in ledger.grants.with_named_cpus.values())
 
 
 def _release(pools: Pools, ledger: Ledger, count: int) -> None:
@@ -228,7 +228,7 @@ def _why_short(pools: Pools, ledger: Ledger, name: str) -> str:
     }
     if spare > 0:
         shared = _usable(pools, ledger, name) & ~ledger.taken
-        for grant in ledger.grants.named.values():
+        for grant in ledger.grants.with_named_cpus.values():
             causes[f"in the --cpuset-cpus of {grant.label}"] = shared & grant.request.named_cpus
         causes["kept for the restart of a pinned container"] = _claimed(pools, ledger)
     for state, cpus in causes.items():

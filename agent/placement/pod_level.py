@@ -63,7 +63,7 @@ def entering(grant: Grant, total: Size) -> Grant:
     """For one that is new or being resized. The kubelet grows a pod first, and shrinks it last."""
     request = with_total(grant.request, total)
     sizes = [request.size, *([grant.before_resize.size] if grant.before_resize else [])]
-    has_pods_limit = any((size.cpu_limit or size.millicpus) == total.millicpus for size in sizes)
+    has_pods_limit = any(size.quota_millicpus == total.millicpus for size in sizes)
     if request.pinned and has_pods_limit:
         request = with_count(request, request.whole_cpus)
     return grant._replace(request=request)
@@ -262,7 +262,7 @@ def needs_pod_quota(members: Sequence[Grant]) -> bool:
 def _largest_limit(grant: Grant) -> int:
     """It keeps its old quota until its resize has gone through."""
     sizes = [grant.request.size, *([grant.before_resize.size] if grant.before_resize else [])]
-    return max(size.cpu_limit or size.millicpus for size in sizes)
+    return max(size.quota_millicpus for size in sizes)
 
 
 def _misplaced(members: Sequence[Grant]) -> Iterator[Problem]:

@@ -46,7 +46,7 @@ def _place(pools: Pools, ledger: Ledger, grant: Grant, total: Size) -> Grant:
     key = container_key(grant.uid, "")
     strict = request.numa in settings.STRICT
     pod_set = ledger.claims.rows.get(key)
-    placed = [g for g in ledger.grants.of_pod(grant.uid) if g.placement.cpu_order or g.placement.nodes]
+    placed = [g for g in ledger.grants.placed_in_pod(grant.uid) if g.placement.cpu_order or g.placement.nodes]
     scope = Scope(total, claims=restart_claims.seen_by(ledger, grant.uid))
     # A native sidecar always comes first, and must not decide where its pod's devices have to be.
     movable = all(other.id != grant.id and _is_movable(other) for other in placed)

@@ -170,6 +170,11 @@ class Grant(NamedTuple):
         return {name: str(getattr(self.tuning, name)) for name in settings.shown(self.by_operator)}
 
     @property
+    def is_steady(self) -> bool:
+        """Whether it runs, and is being neither resized nor moved."""
+        return self.phase == STARTED and not (self.before_resize or self.needs_update)
+
+    @property
     def keeps_quota(self) -> bool:
         """Its own and its pod's, even if it is pinned. They bound gVisor, and size Kata's machine."""
         return self.virtual is not None
@@ -193,7 +198,7 @@ class Grant(NamedTuple):
             return 0
         # A resize brings its own quota. A larger one without its shares would look like a pod's limit.
         sizes = self.request.size, self.before_resize.size if self.before_resize else self.request.size
-        return min(size.cpu_limit or size.millicpus for size in sizes)
+        return min(size.quota_millicpus for size in sizes)
 
     @property
     def keeps_cpuset(self) -> bool:

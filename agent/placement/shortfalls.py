@@ -88,8 +88,8 @@ def _lacks_of_spread(pools: Pools, grant: Grant) -> Iterator[tuple[str, str]]:
     shares = {
         node.id: (node.cpus & cpus).bit_count() for node in machine.nodes.values() if node.cpus & region
     }
-    whole = request.cores == settings.WHOLE or not request.smt
-    if not layouts.is_even(shares, layouts.unit_of(machine, cpus.bit_count(), len(shares), whole=whole)):
+    whole = request.needs_whole_cores
+    if not layouts.is_even(shares, layouts.step_of(machine, cpus.bit_count(), len(shares), whole=whole)):
         counts = listed((f"{count} on node {node}" for node, count in shares.items()), "and")
         yield "numa_spread", f"of its CPUs, it has {counts}"
 
@@ -114,7 +114,7 @@ def _misplacements(pools: Pools, grant: Grant) -> Iterator[tuple[str, str]]:
 
 def _of_adopted(pools: Pools, grant: Grant) -> Iterator[tuple[str, str]]:
     machine, request, mems = pools.machine, grant.request, grant.placement.mems
-    groups = {"cache": machine.caches, "socket": machine.sockets}.get(request.align, ())
+    groups = layouts.aligned_with(machine, request)
     if groups and len(machine.core_shapes) == 1:  # cores of mixed widths may need more groups
         pinnable = pools.pinnable(request.pool)
         fewest = subsets.fewest([(group & pinnable).bit_count() for group in groups], request.whole_cpus)

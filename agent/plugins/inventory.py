@@ -48,7 +48,7 @@ class PluginPools:
         self._leased = {
             name for lease in ledger.leases.rows.values() if lease.plugin == plugin for name in lease.devices
         }
-        own = {device.key for grant in ledger.grants.of_pod(uid) for device in grant.placement.devices}
+        own = {device.key for grant in ledger.grants.placed_in_pod(uid) for device in grant.placement.devices}
         others = self._held - own
         without_other_pods = Counter(
             item.pool

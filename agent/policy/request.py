@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from agent.policy.devices import Device
 from agent.policy.rlimits import Limit
-from agent.policy.settings import MACHINE, PINNED, SHARED, TABLE
+from agent.policy.settings import MACHINE, PINNED, PREFER_ISOLATED, SHARED, TABLE, WHOLE
 from agent.policy.tuning import NONE, Frequency, Tuning
 from agent.problem import Unmet
 from agent.topology.costs import Link, Site
@@ -120,6 +120,14 @@ class Request(NamedTuple):
     @property
     def shares_pod_cpus(self) -> bool:
         return self.pod_level is not None and self.pod_level.cpus > 0
+
+    @property
+    def needs_whole_cores(self) -> bool:
+        return self.cores == WHOLE or not self.smt
+
+    @property
+    def cpus_as_asked(self) -> str:
+        return PREFER_ISOLATED if self.or_exclusive else self.wants
 
     @property
     def is_sidecar(self) -> bool:

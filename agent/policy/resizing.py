@@ -42,7 +42,7 @@ def check_permissions(request: Request, namespace: str, config: Config) -> None:
     """For the settings that the added CPUs would get."""
     values = skipped.values_for_pinning(request) if request.pinned else {}
     if "cpus" in request.origins and (request.pinned or request.wants not in settings.PINNED):
-        values["cpus"] = settings.PREFER_ISOLATED if request.or_exclusive else request.wants
+        values["cpus"] = request.cpus_as_asked
     if request.named_pool:
         values["cpu_pool"] = request.cpu_pool
     asked = {name: Setting(value, _origin(request, name), False) for name, value in values.items()}

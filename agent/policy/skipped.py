@@ -66,7 +66,7 @@ def _value(request: Request, name: str) -> object:
     if name == settings.OPT_IN:
         return True
     if name == "cpus":
-        return settings.PREFER_ISOLATED if request.or_exclusive else request.wants
+        return request.cpus_as_asked
     if name in tuning.Tuning._fields:
         return getattr(request.tuning, name)
     return getattr(request, name) if name in settings.OPTIONS else None

@@ -105,15 +105,13 @@ def open_store(state_dir: str, run_dir: str, *, observing: bool) -> Store:
 
 
 def _must_be_stored(pairs: list[tuple[Grant | None, Grant | None]]) -> str:
-    if any(_gains(old, new) for old, new in pairs):
-        return "its CPUs"
+    if gaining := [new for old, new in pairs if new and _gains(old, new)]:
+        return "its CPUs" if any(grant.cpus for grant in gaining) else "its devices"
     # The next agent would undo an operator's change, and nobody would be told.
     return (
         "the change" if any(old and new and old.by_operator != new.by_operator for old, new in pairs) else ""
     )
 
 
-def _gains(old: Grant | None, new: Grant | None) -> bool:
-    if old and new:
-        return bool(new.cpus & ~old.cpus)
-    return bool(new and new.placement.holds_any)
+def _gains(old: Grant | None, new: Grant) -> bool:
+    return bool(new.cpus & ~old.cpus) if old else new.placement.holds_any

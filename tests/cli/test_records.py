@@ -10,14 +10,13 @@ import struct
 
 import anyio
 import pytest
-import trio
-import trio.testing
 
 from agent.daemon import logs
 from agent.daemon.recorder import Recorder
 from agent.state import history
 from agent.state.history import Entry
 from tests.cli.helpers import ESCAPED, HOSTILE, bayplan, serving
+from tests.fakes.clock import run_skipping
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
 
@@ -105,7 +104,7 @@ def test_records_outlive_idle_exits_and_are_read_without_the_agent(host):
 
 def test_a_stream_of_events_rewrites_the_metrics_only_now_and_then(host, cluster, monkeypatch):
     recorder, times = Recorder(cluster.runtime.engine), []
-    monkeypatch.setattr(recorder._metrics, "write", lambda: times.append(trio.current_time()))
+    monkeypatch.setattr(recorder._metrics, "write", lambda: times.append(anyio.current_time()))
 
     async def main():
         async with anyio.create_task_group() as tasks:
@@ -117,7 +116,7 @@ def test_a_stream_of_events_rewrites_the_metrics_only_now_and_then(host, cluster
             await anyio.sleep(40)
             tasks.cancel_scope.cancel()
 
-    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    run_skipping(main)
     assert times == pytest.approx([1, 6, 11, 41], abs=0.7)
 
 

@@ -1,20 +1,15 @@
-"""The idle exit and the background tasks, on trio's mock clock."""
+"""The idle exit and the background tasks, on a clock that skips each wait."""
 
 import socket
 
 import anyio
 import pytest
-import trio
-import trio.testing
 
 from agent.daemon.loop import ServeLoop
 from agent.daemon.server import EventServer
 from agent.hooks import protocol
 from agent.retry import RetryTask
-
-
-def run(main):
-    return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0.01))
+from tests.fakes.clock import run_skipping
 
 
 def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_bye_frame(host, agent):
@@ -27,9 +22,9 @@ def test_the_idle_time_counts_from_the_last_request_and_ends_in_a_bye_frame(host
                 tasks.start_soon(ServeLoop(EventServer(agent.engine, listener), None).run)
                 await anyio.sleep(20)
                 door.sendall(protocol.frame(protocol.CONFIGURE))
-            return trio.current_time(), protocol.Reader().feed(door.recv(100))
+            return anyio.current_time(), protocol.Reader().feed(door.recv(100))
 
-    assert run(main) == (pytest.approx(50, abs=0.1), [(protocol.OK, b""), (protocol.BYE, b"")])
+    assert run_skipping(main) == (pytest.approx(50, abs=0.1), [(protocol.OK, b""), (protocol.BYE, b"")])
 
 
 @pytest.mark.parametrize(("failures", "times"), [(1, [1, 6]), (9, [1, 6, 26])])
@@ -37,7 +32,7 @@ def test_a_retry_task_is_repeated_until_it_is_done_or_out_of_attempts(failures, 
     done = []
 
     async def work():
-        done.append(trio.current_time())
+        done.append(anyio.current_time())
 
     async def main():
         task = RetryTask(lambda: len(done) <= failures, work, (1, 5, 20))
@@ -47,5 +42,5 @@ def test_a_retry_task_is_repeated_until_it_is_done_or_out_of_attempts(failures, 
             await task.run()
         assert not task.busy
 
-    run(main)
+    run_skipping(main)
     assert done == times

@@ -127,7 +127,7 @@ class Life:
             self.outcomes["pinned"] += 1
             assert (pools.ordinary & ~self.rig.ledger.grants.held).bit_count() >= pools.min_shared
         if request.numa == "single-numa-node" and grant.cpus:
-            pod_wide = self.rig.ledger.grants.of_pod(grant.uid) if request.pod_scoped else [grant]
+            pod_wide = self.rig.ledger.grants.placed_in_pod(grant.uid) if request.pod_scoped else [grant]
             assert machine.nodes_of(cpulist.union(g.cpus for g in pod_wide)).bit_count() == 1
 
     def check_all(self):

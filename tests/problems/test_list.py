@@ -6,8 +6,6 @@ import time
 
 import anyio
 import pytest
-import trio
-import trio.testing
 
 from agent.api import report
 from agent.cluster import health
@@ -19,6 +17,7 @@ from agent.hooks import bypass, protocol
 from agent.policy import skipped
 from agent.problem import Problem, Reason
 from agent.state import history
+from tests.fakes.clock import run_skipping
 from tests.fakes.kernel import cgroup_of
 from tests.fakes.machines import put
 from tests.fakes.runtime import Refused
@@ -159,7 +158,7 @@ def test_the_metrics_follow_causes_that_bring_no_event(host, tunable):
             assert in_metrics(host) == set()
             tasks.cancel_scope.cancel()
 
-    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    run_skipping(main)
 
 
 def test_the_list_reads_only_the_cpusets_that_were_found_drifted(tunable, monkeypatch):

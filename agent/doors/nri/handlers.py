@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Handlers:
-    def __init__(self, engine: Engine, outside_pods: Callable[[], list[Container]] = list) -> None:
+    def __init__(self, engine: Engine, outside_pods: Callable[[], list[Container]]) -> None:
         """`outside_pods` finds the containers that a Synchronize has to adopt besides its own."""
         self._engine, self._outside_pods = engine, outside_pods
 
@@ -67,13 +67,13 @@ class Handlers:
             engine.set_runtime(Runtime(greeting.runtime_name, greeting.runtime_version))
             return b""
         if kind == protocol.SYNCHRONIZE:
-            pods, containers = translate.snapshot(decode(nri.Snapshot, body), self._is_settled)
+            pods, containers = translate.snapshot(decode(nri.Snapshot, body), self._has_request)
             updates = engine.synchronize(pods, [*containers, *self._outside_pods()])
             if answered:
                 engine.lost_reply(updates)
             return translate.updates_reply(updates)
         event = decode(nri.Event, body)
-        brief = kind in _BRIEF or (kind == protocol.START and self._is_settled(event.container.id))
+        brief = kind in _BRIEF or (kind == protocol.START and self._has_request(event.container.id))
         pod = translate.pod(event.pod, brief=brief)
         if kind == protocol.RUN_POD:
             engine.run_pod(pod, sandbox_runs=True)
@@ -88,7 +88,7 @@ class Handlers:
             return self._for_container(kind, answered, container, event, early)
         return b""
 
-    def _is_settled(self, container_id: str) -> bool:
+    def _has_request(self, container_id: str) -> bool:
         """A provisional grant may expire as the event begins, and NRI's first list may drop any."""
         ledger = self._engine.view.ledger
         grant = ledger.grants.rows.get(container_id)

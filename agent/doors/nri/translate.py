@@ -158,14 +158,12 @@ def wanted(resources: nri.Resources, current: Container) -> Container:
     )
 
 
-def snapshot(
-    message: nri.Snapshot, settled: Callable[[str], bool] = lambda _: False
-) -> tuple[list[Pod], list[Container]]:
-    """`settled` says by its id whether a container has its request already."""
+def snapshot(message: nri.Snapshot, has_request: Callable[[str], bool]) -> tuple[list[Pod], list[Container]]:
+    """`has_request` takes a container's id."""
     stopped = nri.Container.STOPPED
     # An earlier release's grants do not record where GPUs come from.
     alive = [
-        (each, settled(each.id) and not _gpus_by_hook(each))
+        (each, has_request(each.id) and not _gpus_by_hook(each))
         for each in message.containers
         if each.state != stopped
     ]
