@@ -28,7 +28,7 @@ def add_manual(root: Path, code: Path, native_base: Path) -> None:
     for page in list(share.glob("man/man*/*")):
         page.with_name(f"{page.name}.gz").write_bytes(gzip.compress(page.read_bytes(), mtime=0))
         page.unlink()
-    for name in "docs", "deploy", "README.md":
+    for name in "docs", "deploy", "README.md", "CHANGELOG.md":
         tools.copy(CHECKOUT / name, share / "doc/bayplan" / name)
 
 

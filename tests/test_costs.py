@@ -64,8 +64,8 @@ PINNED = SHARED | {
     "RemovePodSandbox": (1, 1, 0, 0),
 }
 # The most calls to the kernel before each reply, besides those of the sockets and of SQLite, and the commits.
-SHARED_WAITS = {"CreateContainer": (6, 0), "StartContainer": (13, 0), "StopContainer": (6, 1)}
-PINNED_WAITS = {"CreateContainer": (55, 1), "StartContainer": (19, 0), "StopContainer": (6, 1)}
+SHARED_WAITS = {"CreateContainer": (6, 0), "StartContainer": (10, 0), "StopContainer": (6, 1)}
+PINNED_WAITS = {"CreateContainer": (53, 1), "StartContainer": (14, 0), "StopContainer": (6, 1)}
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from tests.manual import DOCS
 
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(DOCS.parent.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 
 
 def prose(page):
