@@ -64,8 +64,8 @@ PINNED = SHARED | {
     "RemovePodSandbox": (1, 1, 0, 0),
 }
 # The most calls to the kernel before each reply, besides those of the sockets and of SQLite, and the commits.
-SHARED_WAITS = {"CreateContainer": (6, 0), "StartContainer": (10, 0), "StopContainer": (6, 1)}
-PINNED_WAITS = {"CreateContainer": (53, 1), "StartContainer": (14, 0), "StopContainer": (6, 1)}
+SHARED_WAITS = {"CreateContainer": (6, 0), "StartContainer": (16, 0), "StopContainer": (6, 1)}
+PINNED_WAITS = {"CreateContainer": (53, 1), "StartContainer": (24, 0), "StopContainer": (6, 1)}
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_what_each_event_of_a_life_writes(host, monkeypatch, qos, expected):
 @pytest.mark.parametrize(("qos", "most"), [("burstable", SHARED_WAITS), ("guaranteed", PINNED_WAITS)])
 def test_what_the_runtime_waits_for(host, monkeypatch, qos, most):
     with node(host, monkeypatch, 3) as cluster:
-        agent, found = cluster.runtime, {}
+        agent, found, cluster.has_processes = cluster.runtime, {}, True
         handle, checkpoint = agent.handlers.handle, agent.engine._steps.store.checkpoint
         monkeypatch.undo()  # the made-up kernel's own calls would count
 

@@ -123,10 +123,16 @@ class Connection:
 
     def _answer(self, kind: int, body: bytes) -> None:
         self._has_replied = False
-        reply = self._server.handle(kind, body, self._reply_early)
-        if not self._has_replied:
-            self.unsent = memoryview(protocol.frame(*reply))
-        elif not self.unsent:
+        try:
+            reply = self._server.handle(kind, body, self._reply_early)
+            if not self._has_replied:
+                self.unsent = memoryview(protocol.frame(*reply))
+            elif reply[0] != protocol.OK:
+                log.error("a request of kind %d has failed after its reply: %r", kind, reply[1])
+        except protocol.ProtocolError:
+            if not self._has_replied:  # else the client would blame its next request
+                raise
+        if not self.unsent:
             self._after_reply()
 
     def _reply_early(self, body: bytes) -> None:

@@ -31,7 +31,7 @@ from agent.engine.view import View
 from agent.environment import Environment, Mode
 from agent.errors import Refusal
 from agent.placement import cpu_requests, lifecycle, strict
-from agent.placement.records import CREATED, PROVISIONAL, STARTED, Grant
+from agent.placement.records import CREATED, OCI, PROVISIONAL, STARTED, Grant
 from agent.plugins.manager import PluginManager
 from agent.policy import tuning
 from agent.policy.request import Request
@@ -162,7 +162,8 @@ class Engine:
         is_plain = request == Request(request.size, wants=request.wants) and not grant.virtual
         # On cgroup v1 its pod's cpuset may have to be widened first.
         is_host_ready = self._steps.is_applied and self._environment.tree.version != 1
-        return is_plain and is_host_ready and len(self._ledger.changes()) == 1
+        is_only_door = OCI not in self._ledger.node_state.doors  # which would find it first
+        return is_plain and is_host_ready and is_only_door and len(self._ledger.changes()) == 1
 
     def _grant_of(self, container: Container, now: float) -> Grant | None:
         """In a transaction. Older runtimes leave a container that is being created out of Synchronize."""
@@ -216,13 +217,15 @@ class Engine:
         """Whether nothing has to be written before it runs, and nothing can refuse it."""
         if self._ledger.has_changes or self._steps.applier.failures or not _needs_only_its_cpuset(grant):
             return False
-        return self._steps.is_applied and self._drift.is_in_place(grant, container)
+        is_planned = self._steps.is_applied and not (grant.needs_update or grant.needs_quota)
+        return is_planned and self._drift.is_in_place(grant, container)
 
     def started(self, container: Container) -> None:
-        grant = self._ledger.grants.rows.get(container.id)
-        if grant and grant.phase != STARTED and _needs_only_its_cpuset(grant):
-            self.start(container)  # an agent has died between its reply to that and the commit
         with self._steps.begin():
+            grant = self._ledger.grants.rows.get(container.id)
+            if grant and _needs_only_its_cpuset(grant):  # an agent may have died after its early reply
+                lifecycle.advance(self._ledger, grant, STARTED)
+                self._updates.note_delivered(container.id)
             drifted = self._drift.find(container.id, container.cpus)
             changes = self._steps.commit()
         self._drift.repair(drifted)
@@ -450,7 +453,7 @@ class Engine:
 def _needs_only_its_cpuset(grant: Grant) -> bool:
     """Whether all else that bayplan does for it on the host is in place since its creation."""
     request = grant.request
-    is_special = grant.virtual or grant.oci or grant.needs_update or grant.needs_quota or request.pod_level
+    is_special = grant.virtual or grant.oci or request.pod_level or request.subscribed
     return not (is_special or request.left_to_runtime) and request.tuning == grant.tuning == tuning.NONE
 
 

@@ -86,8 +86,13 @@ class DriftRepair:
         return []
 
     def is_in_place(self, grant: Grant, container: Container) -> bool:
-        """Whether a container that starts has its CPUs, and `after_new_cgroup` has nothing to write."""
+        """Whether a starting container's cgroup is right, and `after_new_cgroup` has nothing to write."""
         plan, tree = self._steps.plan, self._tree
+        cgroup = tree.innermost(grant.cgroup)
+        if not tree.threads(cgroup, below=False):  # its pod may be a virtual one
+            return False
+        if grant.unthrottled and quotas.read(tree, cgroup).microseconds:
+            return False
         update = pending_updates.update_for(plan, grant)
         if kernel_cpusets.difference(tree, grant, update) or kernel_cpusets.missing_cpus(
             tree, plan.pools, grant

@@ -218,6 +218,8 @@ class BenchNode:
     def _run(self, container: nri.Container) -> None:
         cpu = container.linux.resources.cpu
         self._write_cgroup(cgroup_of(container), cpu.cpus, cpu.mems, max(cpu.quota.value, 0) or "max")
+        if self._slices:  # the runtime's process, which waits for the start
+            machines.put(self._root, f"sys/fs/cgroup{cgroup_of(container)}/cgroup.threads", os.getpid())
 
     def _write_cgroup(self, cgroup: str, cpus: str = "", mems: str = "", quota: object = 200_000) -> None:
         content = {"cpuset.cpus": cpus, "cpuset.mems": mems, "cpu.max": f"{quota} 100000"}

@@ -2,7 +2,6 @@
 
 import pytest
 
-from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.placement.records import STARTED
 from tests.fakes.cluster import cpus
@@ -11,6 +10,16 @@ from tests.fakes.kernel import cgroup_of
 
 CREATE, START, STOP = protocol.CREATE, protocol.START, protocol.STOP
 ALLOW = '[tuning]\nallow = ["load-balancing"]\n'
+
+
+@pytest.fixture
+def tunable(tunable):
+    def with_processes(*arguments, **kind):
+        cluster = tunable(*arguments, **kind)
+        cluster.has_processes = True
+        return cluster
+
+    return with_processes
 
 
 def killed_after_early_replies(cluster, kinds=(CREATE, START, STOP)):
@@ -80,11 +89,20 @@ def test_a_pinned_container_keeps_its_cpus_and_gives_them_back(tunable):
     assert cluster.kernel.runs_on(web) == set(range(2, 16))
 
 
-def test_a_start_waits_until_a_wrong_cpuset_is_repaired(tunable):
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("cpuset.cpus", "0-15"), ("cpu.max", "200000 100000"), ("cgroup.threads", "")],
+    ids=["a wrong cpuset", "a quota", "no process, as under gVisor"],
+)
+def test_a_start_waits_if_the_kernel_shows_anything_else(tunable, file, text):
     cluster = tunable()
-    pod = cluster.run_pod("db")
-    db = cluster.create(cluster.describe(pod, cpu=2))
-    cluster.kernel.make(cgroup_of(db))
-    cluster.kernel.put(cluster.kernel.folder(cgroup_of(db)), "cpuset.cpus", "0-15")
-    cluster.runtime.call(START, nri.Event(pod=pod, container=db), die_after_early_reply=True)
-    assert cluster.kernel.runs_on(db) == cpus(db)
+    early, call = killed_after_early_replies(cluster), cluster.runtime.call
+
+    def spoiled_before_the_start(kind, event):
+        if kind == START:
+            cluster.kernel.put(cluster.kernel.folder(cgroup_of(event.container)), file, text)
+        return call(kind, event)
+
+    cluster.runtime.call = spoiled_before_the_start
+    db = cluster.run("db", 2)
+    assert (early, cluster.kernel.runs_on(db)) == ([], cpus(db))

@@ -196,6 +196,7 @@ class CgroupCluster(Cluster):
     def __init__(self, runtime, kernel):
         super().__init__(runtime)
         self.kernel = kernel
+        self.has_processes = False  # if set, a container has a process and its quota before its start event
 
     def run_pod(self, name, qos="guaranteed", *more, **options):
         self.kernel.make(paths.expand(self.parent_of(name, qos)))
@@ -204,6 +205,8 @@ class CgroupCluster(Cluster):
     def start(self, container):
         self.kernel.make(cgroup_of(container))
         self._write_cpuset(container)
+        if self.has_processes:
+            self._add_process(container)
         return super().start(container)
 
     def stop(self, container):
@@ -221,6 +224,12 @@ class CgroupCluster(Cluster):
         for container in filter(None, map(self.containers.get, self.updated)):
             if container.state == nri.Container.RUNNING:
                 self._write_cpuset(container)
+
+    def _add_process(self, container):
+        kernel, folder = self.kernel, self.kernel.folder(cgroup_of(container))
+        kernel.put(folder, "tasks" if kernel.version == 1 else "cgroup.threads", 4_000_000)
+        if kernel.version == 2:
+            kernel.put(folder, "cpu.max", f"{container.linux.resources.cpu.quota.value or 'max'} 100000")
 
     def _write_cpuset(self, container):
         cpu, folder = container.linux.resources.cpu, self.kernel.folder(cgroup_of(container))

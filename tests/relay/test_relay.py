@@ -77,6 +77,12 @@ def test_a_request_survives_the_agents_death(relay, runtime, agent, in_backgroun
     assert reply.result() == PINNED
 
 
+def test_an_agent_that_dies_after_its_reply_is_started_again(relay, agent):
+    agent.hang_up()
+    with agent.listener.accept()[0] as connection:
+        assert connection.recv(1) == b""
+
+
 def test_a_bye_is_heard_even_when_the_next_request_cannot_be_sent(relay, runtime, agent):
     agent.connection.shutdown(socket.SHUT_RD)
     runtime.send(protocol.RUN_POD, pod())

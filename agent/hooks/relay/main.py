@@ -265,6 +265,9 @@ class Relay:
         if not self._agent_queue.connected:
             socket.close()
             self._agent = None
+            # One that has died may have left writes to the host undone, which the next one makes up for.
+            if data == b"" and self._agent_queue.connect_at() == NEVER:
+                self._have_agent_look()
 
     def _connect_to_agent(self, now: float) -> None:
         try:
