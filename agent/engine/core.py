@@ -132,22 +132,25 @@ class Engine:
         huge = decide.has_huge_pages(container.size) or decide.has_huge_pages(container.pod.total)
         plugins = None if environment.mode is Mode.SIMULATE else self.plugins
         with steps.recording_refusal(container, "create"), steps.begin(memory=huge) as now:
+            container, request = decide.asked(environment, self._ledger, container)
+            steps.use_slices_of([container.pod.cgroup])
+            has_replied = False
+            if reply_early and self._needs_no_decision(container, request):
+                reply_early(self._created(lifecycle.new_grant(container, request, now), [], Notice()))
+                has_replied = True
             grant = decide.creation(
-                environment, self._ledger, container, now, plugins, can_edit_spec=can_edit_spec
+                environment, self._ledger, container, request, now, plugins, can_edit_spec=can_edit_spec
             )
             if check:
                 check(grant, adjustment.of_grant(grant, update_for(steps.plan, grant), Notice()))
-            steps.use_slices_of([grant.pod_cgroup])
             self._drift.find_lost_updates()
             # It must not start beside a container that has missed an earlier update.
             has_cpus_apart = grant.request.pinned or bool(grant.request.named_pool)
-            updates = self._updates.take(steps.plan, grant.id, repeat=has_cpus_apart)
-            if reply_early and not updates and self._is_all_that_changed(grant):
-                reply_early(self._created(grant, [], Notice()))
+            updates = [] if has_replied else self._updates.take(steps.plan, grant.id, repeat=has_cpus_apart)
             changes = steps.commit()
         steps.applier.widen_pod_cpusets(steps.plan, [grant])
         steps.apply(changes)
-        others = self._updates_for_reply(updates, grant.id)
+        others = [] if has_replied else self._updates_for_reply(updates, grant.id)
         tell = can_edit_spec and placement_file.is_told(grant, environment.config)
         notice = steps.placement_files.open(steps.plan, self._ledger, grant) if tell else Notice()
         return self._created(grant, others, notice)
@@ -156,14 +159,21 @@ class Engine:
         own = update_for(self._steps.plan, grant)
         return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
 
-    def _is_all_that_changed(self, grant: Grant) -> bool:
-        """Whether the open transaction has only added a plain container, which adoption would find again."""
-        request = grant.request
-        is_plain = request == Request(request.size, wants=request.wants) and not grant.virtual
-        # On cgroup v1 its pod's cpuset may have to be widened first.
-        is_host_ready = self._steps.is_applied and self._environment.tree.version != 1
-        is_only_door = OCI not in self._ledger.node_state.doors  # which would find it first
-        return is_plain and is_host_ready and is_only_door and len(self._ledger.changes()) == 1
+    def _needs_no_decision(self, container: Container, request: Request) -> bool:
+        """A plain container is never refused and holds nothing, so adoption would give it the same grant."""
+        steps, ledger = self._steps, self._ledger
+        if container.pod.virtual or request != Request(request.size, wants=request.wants):
+            return False
+        # Its pod's cpuset may have to be widened first. After a kill, the OCI door would adopt it before NRI.
+        if self._environment.tree.version == 1 or OCI in ledger.node_state.doors:
+            return False
+        # Its request may resize a named pool, or widen a local container.
+        if self._environment.pools.named or ledger.grants.by_unit or ledger.has_changes:
+            return False
+        if ledger.grants.placed_in_pod(container.pod.uid):  # it may replace one that holds something
+            return False
+        may_need_updates = ledger.node_state.open_replies or self._drift.expects_updates
+        return steps.is_applied and not (may_need_updates or self._updates.any_pending(steps.plan))
 
     def _grant_of(self, container: Container, now: float) -> Grant | None:
         """In a transaction. Older runtimes leave a container that is being created out of Synchronize."""

@@ -31,19 +31,24 @@ from agent.topology.machine import RAM
 from agent.workload import Container, Pod, Size
 
 
+def asked(environment: Environment, ledger: Ledger, container: Container) -> tuple[Container, Request]:
+    """A new container with all that is known of its pod, and its request."""
+    container = virtual_pods.recognized(environment, ledger, container)
+    container = pod_totals.current(environment, ledger, container)
+    return container, request_of(environment, ledger, container)
+
+
 def creation(
     environment: Environment,
     ledger: Ledger,
     container: Container,
+    request: Request,
     now: float,
     plugins: PluginManager | None,
     *,
     can_edit_spec: bool = True,
 ) -> Grant:
-    """From annotations to a request, and on to a grant. Without `plugins`, none is asked."""
-    container = virtual_pods.recognized(environment, ledger, container)
-    container = pod_totals.current(environment, ledger, container)
-    request = request_of(environment, ledger, container)
+    """From what is `asked` to a grant. Without `plugins`, none is asked."""
     if request.pinned or request.pod_scoped:
         _forget_ended_pods(environment, ledger, container.pod)
     measured = memory_check.for_container(environment, ledger, container, request)

@@ -88,7 +88,8 @@ class DryRun:
             try:
                 request = decide.request_of(environment, ledger, container)
                 if grant:  # one that has ended may be an init container, whose CPUs have gone to the next
-                    new = decide.creation(environment, ledger, container, environment.now(), plugins=None)
+                    asked = decide.asked(environment, ledger, container)
+                    new = decide.creation(environment, ledger, *asked, environment.now(), plugins=None)
                     lifecycle.advance(ledger, new, STARTED)
                 ledger.accept()
                 predictions.append(Prediction(container, grant, cpuset, request, ""))
