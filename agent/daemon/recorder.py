@@ -5,8 +5,6 @@ import logging
 import math
 from collections.abc import Iterator
 
-import anyio
-
 from agent.daemon import logs
 from agent.daemon.metrics import Metrics
 from agent.engine.core import Engine
@@ -32,6 +30,8 @@ class Recorder:
         self._failing: set[str] = set()
 
     async def run(self) -> None:
+        import anyio  # an agent that has only made the periodic check calls nothing but `close`
+
         self._new_entry = anyio.Event()
         self._maintenance.on_log_entry(lambda: self._new_entry.set())
         written = -math.inf  # when the metrics were last written
@@ -74,6 +74,8 @@ class Recorder:
         self._causes = self._view.problem_causes
 
     async def _look_for_drift(self) -> None:
+        import anyio
+
         if anyio.current_time() < self._searched + _DRIFT_SECONDS:
             return
         self._searched = anyio.current_time()

@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from agent.doors.fallback_file import FallbackWriter
-from agent.doors.nri import handlers as nri
 from agent.doors.oci.discovery import Discovery
 from agent.engine.core import Engine
 from agent.hooks import bypass, protocol, relay_control
 from agent.placement.records import NRI
 
 if TYPE_CHECKING:
+    from agent.doors.nri import handlers as nri
     from agent.doors.oci import handlers as oci
 
 
@@ -19,8 +19,13 @@ class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._paths = engine, engine.view.paths
         self._discovery = Discovery(engine)
-        self._nri = nri.Handlers(engine, self._discovery.unknown_standalone)
         self._fallback_file = FallbackWriter(engine)
+
+    @cached_property
+    def _nri(self) -> "nri.Handlers":
+        from agent.doors.nri import handlers
+
+        return handlers.Handlers(self._engine, self._discovery.unknown_standalone)
 
     @cached_property
     def _oci(self) -> "oci.Handlers":

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from agent import adjustment, files
 from agent.engine.core import Engine
-from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.placement import named_pools, pod_level
 from agent.placement.groups import Plan
@@ -100,9 +99,17 @@ def _can_wait(profile: Profile) -> bool:
     return bool(profile.settings) and all(settings.TABLE[name].can_wait for name in profile.settings)
 
 
-def _rules(config: Config, request_files: Sequence[str] = ()) -> dict[str, object]:
+def _adjust(config: Config) -> bytes:
+    if not config.rlimits.default:  # then the periodic check has no need of protobuf
+        return b""
+    from agent.gen import nri_pb2 as nri
+
     adjust = nri.Adjustment()
     adjustment.to_nri(adjustment.Adjustment(rlimits=config.rlimits.default), adjust)
+    return adjust.SerializeToString()
+
+
+def _rules(config: Config, request_files: Sequence[str] = ()) -> dict[str, object]:
     strict = [name.lower() for name, profile in config.profiles.items() if profile.settings.get("strict")]
     waiting_keys = annotations.CAN_WAIT | (set() if config.cpu_pools else {peer_keys.BALLOON_KEY})
     return {
@@ -131,5 +138,5 @@ def _rules(config: Config, request_files: Sequence[str] = ()) -> dict[str, objec
         "virtual_handlers": config.tuning.virtual_handlers,
         "host_root": config.paths.host_root,
         "rlimits": config.rlimits.default,
-        "adjust": adjust.SerializeToString().hex(),
+        "adjust": _adjust(config).hex(),
     }
