@@ -83,6 +83,14 @@ class Machine:
         self.sockets: Final = sockets or (online,)
         self.efficient: Final = efficient  # the CPUs of efficiency cores; empty where all cores are alike
         self.tickless: Final = tickless  # those in nohz_full=
+        self._all = online, isolated, nodes, caches, cores, warnings, gpus, sockets, efficient, tickless
+
+    def __eq__(self, other: object) -> bool:
+        """So a check that reads the same machine again has found no change."""
+        return isinstance(other, Machine) and self._all == other._all
+
+    def __hash__(self) -> int:
+        return hash(self.online)
 
     @cached_property
     def memory_nodes(self) -> Mask:
