@@ -86,10 +86,7 @@ class Problem(NamedTuple):
 
     @property
     def names(self) -> tuple[str, str, str]:
-        """The namespace, the pod and the container."""
-        namespace, _, rest = self.container.partition("/")
-        pod, _, name = rest.partition("/")
-        return namespace, pod, name
+        return names_in(self.container)
 
     @property
     def text(self) -> str:
@@ -98,6 +95,13 @@ class Problem(NamedTuple):
     @property
     def sentence(self) -> str:
         return f"{self.container}: {self.text}" if self.container else self.text
+
+
+def names_in(label: str) -> tuple[str, str, str]:
+    """The namespace, the pod and the container."""
+    namespace, _, rest = label.partition("/")
+    pod, _, name = rest.partition("/")
+    return namespace, pod, name
 
 
 _RELAY_DOWN = frozenset({Reason.RELAY_STOPPED, Reason.RELAY_DISCONNECTED})

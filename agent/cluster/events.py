@@ -9,6 +9,7 @@ from xxhash import xxh64_hexdigest
 
 from agent.cluster.health import Health, timestamp
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Placement, Problem
+from agent.problem import names_in
 
 # By default the API server keeps an Event for an hour after its last write.
 RENEW_SECONDS, _KEPT_SECONDS = 1800, 3600
@@ -63,7 +64,7 @@ def _of_problems(problems: Iterable[Problem]) -> Iterator[Event]:
         seen[each.uid, key] += 1
         key, reason = f"{key} {seen[each.uid, key]}", each.reason.title().replace("_", "")
         if each.uid:
-            namespace, pod, container = _names(each.label)
+            namespace, pod, container = names_in(each.label)
             yield Event(key, reason, {container: each.text}, each.uid, namespace, pod, each.since, each.times)
         else:
             yield Event(key, reason, {each.label: each.text}, since=each.since)
@@ -72,18 +73,13 @@ def _of_problems(problems: Iterable[Problem]) -> Iterator[Event]:
 def _of_placements(placements: Iterable[Placement]) -> Iterator[Event]:
     pods: dict[tuple[str, str, str], dict[str, str]] = {}
     for each in placements:
-        namespace, pod, container = _names(each.label)
+        namespace, pod, container = names_in(each.label)
         line = f"CPUs {each.cpus}, memory {f'nodes {each.mems}' if each.mems else 'not bound'}"
         if each.devices:
             line += f", devices {' '.join(each.devices)}"
         pods.setdefault((each.uid, namespace, pod), {})[container] = line
     for names, lines in pods.items():
         yield Event("placement", "Pinned", lines, *names, is_problem=False)
-
-
-def _names(label: str) -> tuple[str, str, str]:
-    namespace, pod, container, *_ = *label.split("/", 2), "", ""
-    return namespace, pod, container
 
 
 def _words(text: str) -> str:
