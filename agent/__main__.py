@@ -2,6 +2,10 @@
 
 import sys
 
-from agent.cli.main import main
+from agent import affinity
+
+affinity.keep_off_pinned_cpus()
+
+from agent.cli.main import main  # noqa: E402
 
 sys.exit(main())

@@ -5,6 +5,7 @@ import os
 INSTALLED_DOORS = "/etc/bayplan/doors"  # their names, as `bayplan install` has set them up
 CONTAINERD_BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 POLL_OUTCOME = "poll/outcome"  # in the run directory: why the last poll has failed, or nothing
+LAST_DRY_RUN = "last-dry-run"  # in the run directory: a digest of what the periodic check saw before it
 
 _SPACE = " \t\r\n\0"
 _LONGEST_ATTRIBUTE = 64 << 10  # a list of every second one of 16,384 CPUs has 44 KiB

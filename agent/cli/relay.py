@@ -6,7 +6,7 @@ At a restart a request may be waiting. So the unit runs this module itself, to a
 import os
 import sys
 
-from agent import files
+from agent import affinity, files
 from agent.hooks import launch
 
 TYPE_CHECKING = False
@@ -35,6 +35,7 @@ def find_paths(config: str) -> tuple[str, str, str]:
 
 
 if __name__ == "__main__":
+    affinity.keep_off_pinned_cpus()
     if len(sys.argv) != 3 or sys.argv[1] != "--config":
         sys.exit("bayplan: the relay takes --config FILE and nothing else")
     launch.exec_relay(*find_paths(sys.argv[2]), None)

@@ -4,6 +4,9 @@ import gc
 import os
 import sys
 
+from agent import affinity
+
+affinity.keep_off_pinned_cpus()
 # Start-up makes many objects and no garbage, and a container is waiting.
 gc.disable()
 # makedirs gives its mode to the last folder only.

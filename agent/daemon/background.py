@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
 
-from agent.cluster.poll_timer import PollTimer
-from agent.cluster.trigger import PublishTrigger
+from agent.daemon.chores import Chores
 from agent.daemon.restart_check import RestartCheck
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
@@ -31,19 +32,21 @@ log = logging.getLogger(__name__)
 
 
 class Background:
-    def __init__(self, engine: Engine, doors: Dispatcher) -> None:
+    """New work needs a line in `Chores.any_due` too, or an agent may exit after a check without doing it."""
+
+    def __init__(self, engine: Engine, doors: Dispatcher, chores: Chores) -> None:
         self._view, self._maintenance, self._doors = engine.view, engine.maintenance, doors
         self._operations = engine.operations
         self._has_runtime = engine.view.paths.host_root == "/"  # else the running system is left alone
         self._last_failed = ""  # the container on which the last empty update has failed
-        trigger = PublishTrigger(engine.view)
-        publish = RetryTask(trigger.needed, trigger.work, _RETRY_DELAYS)
+        publish = RetryTask(chores.trigger.needed, chores.trigger.work, _RETRY_DELAYS)
         self._maintenance.on_problem_change(publish.consider)
-        poll_timer = PollTimer(engine.view)
-        self.restart_check = RestartCheck(engine)
+        confinement = chores.confinement
+        self.restart_check = RestartCheck(engine, chores.restarts)
         self._retried: list[RetryTask | PluginChecks] = [
             publish,
-            RetryTask(poll_timer.needed, poll_timer.work, _RETRY_DELAYS),
+            *(RetryTask(it.needed, partial(_in_thread, it.follow), _RETRY_DELAYS) for it in chores.timers),
+            RetryTask(confinement.needed, lambda: _in_thread(confinement.change()), (0, *_RETRY_DELAYS)),
             self.restart_check,
             RetryTask(lambda: self._maintenance.has_systemd_changes, self._tell_systemd, (0, *_RETRY_DELAYS)),
             RetryTask(self._can_send_updates, self._send_updates, _RETRY_DELAYS),
@@ -87,7 +90,7 @@ class Background:
     async def _tell_systemd(self) -> None:
         for change in self._maintenance.systemd_changes():
             try:
-                await anyio.to_thread.run_sync(change.send, abandon_on_cancel=True)
+                await _in_thread(change.send)
                 change.note_sent()
             except OSError as error:
                 log.warning("systemd has not been told of %s: %s", change.path, error)
@@ -152,3 +155,7 @@ class Background:
             self._operations.follow_pod_resizes()
         self._maintenance.check_host()
         self.consider()
+
+
+async def _in_thread(blocking: Callable[[], None]) -> None:
+    await anyio.to_thread.run_sync(blocking, abandon_on_cancel=True)

@@ -54,7 +54,7 @@ class ServeLoop:
     def __init__(self, server: EventServer, control: socket.socket | None) -> None:
         self._server, self._control = server, control
         self._engine, self._doors = server.engine, server.doors
-        self._background = Background(self._engine, self._doors)
+        self._background = Background(self._engine, self._doors, server.chores)
         self._commands: ControlServer | None = None
         self._last_busy = 0.0
         self._stopping = server.superseded

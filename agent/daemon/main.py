@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import gc
 import importlib
 import logging
 import os
+import select
 import signal
 import socket
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from agent.daemon.server import EventServer
 from agent.engine.core import Engine
 from agent.environment import Environment
 from agent.errors import SetupError
+from agent.hooks import protocol
 
 # These take a third of the start-up time. They are imported one by one, and requests are answered between.
 _EVENT_LOOP_MODULES = "inspect", "subprocess", "asyncio", "anyio.abc", "agent.daemon.loop"
@@ -51,10 +54,27 @@ def _serve(server: EventServer, control: socket.socket | None) -> None:
             # The loop has to see a new subscriber's CPUs before they change.
             if subscribers.keys() <= known and not server.superseded:
                 server.serve_waiting()
+            if _has_only_checked(server, control):
+                from agent.daemon.recorder import Recorder
+
+                Recorder(server.engine).close()
+                gc.freeze()  # or the exit looks for garbage, which takes a tenth of the check
+                return
             importlib.import_module(name)
         from agent.daemon import loop
 
         loop.run(server, control, watchdog)
+
+
+def _has_only_checked(server: EventServer, control: socket.socket | None) -> bool:
+    """Whether it was started for the periodic check, nobody else has come, and nothing is left to do."""
+    if server.kinds != {protocol.CHECK}:
+        return False
+    server.serve_waiting()  # the check may have used up its turn before the client's end was read
+    if server.kinds != {protocol.CHECK} or server.connections or server.chores.any_due():
+        return False
+    waiting, _, _ = select.select([each for each in (server.listener, control) if each], [], [], 0)
+    return not waiting
 
 
 @contextlib.contextmanager

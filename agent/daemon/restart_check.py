@@ -9,6 +9,7 @@ import sys
 
 import anyio
 
+from agent.daemon.restart_need import RestartNeed
 from agent.engine.core import Engine
 from agent.retry import RetryTask
 
@@ -18,42 +19,36 @@ _LONGEST_WAIT = 10  # of a command
 
 
 class RestartCheck(RetryTask):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, need: RestartNeed) -> None:
         # The second delay is for a change that comes during the first run.
-        super().__init__(self._is_due, self._check, (_DELAY, _DELAY))
+        super().__init__(need.needed, self._check, (_DELAY, _DELAY))
         self._view, self._maintenance = engine.view, engine.maintenance
-        self._requested = False
+        self._need = need
 
     def request(self) -> None:
         """For what the agent is not told of, such as the loss of a device."""
-        self._requested = True
+        self._need.requested = True
         self.consider()
 
     async def wait(self) -> None:
         """Lets a command that follows a change, or a repair, show its effect."""
         if self._maintenance.restart_check_failed:
-            self._requested = True
+            self._need.requested = True
         self.consider()
         if self._maintenance.restart_check_is_outdated or self._maintenance.restart_check_found_any:
             with anyio.move_on_after(_LONGEST_WAIT):
                 while self.busy:
                     await anyio.sleep(0.02)
 
-    def _is_due(self) -> bool:
-        paths = self._view.paths
-        has_runtime = paths.host_root == "/" or paths.cri_socket  # else the running system is left alone
-        if not (has_runtime and self._view.ledger.node_state.synchronized):
-            return False
-        return self._requested or self._maintenance.restart_check_is_outdated
-
     async def _check(self) -> None:
-        self._requested = False
-        inputs = self._maintenance.restart_check_inputs
+        self._need.requested = False
+        inputs, digest = self._maintenance.restart_check_inputs, self._need.digest
         has_pods = any(not grant.standalone for grant in self._view.ledger.grants.rows.values())
         found, failure = await self._dry_run() if has_pods else ({}, "")
         refusals = {key: refusal for key, refusal in found.items() if refusal}
         restartable = tuple(key for key in found if key not in refusals)
         self._maintenance.note_restart_check(inputs, refusals, restartable, failure)
+        self._need.note_run(digest)
 
     async def _dry_run(self) -> tuple[dict[str, str], str]:
         """What `agent.doctor.restarts` prints, or why that is not known."""

@@ -12,10 +12,15 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from agent.doors.dispatch import Dispatcher
 from agent.engine.core import Engine
 from agent.hooks import protocol
+
+if TYPE_CHECKING:
+    from agent.daemon.chores import Chores
 
 # Events come in bursts, and a turn of the event loop costs more than most of them. So after a request, the
 # server waits this long for the same client's next one. That also leaves the CPU to the client.
@@ -33,9 +38,16 @@ class EventServer:
         self.connections: list[Connection] = []
         self.on_request: Callable[[], None] = lambda: None  # after each reply
         self.superseded = False
+        self.kinds: set[int] = set()  # of the requests so far
         # An earlier agent may have died between a commit and the host change that goes with it.
         if engine.view.ledger.node_state.synchronized and not self.doors.bypassed:
             engine.maintenance.check_host()
+
+    @cached_property
+    def chores(self) -> "Chores":
+        from agent.daemon.chores import Chores  # no container has to wait for that
+
+        return Chores(self.engine, self.doors)
 
     def accept(self) -> "Connection | None":
         """None if no client is connecting. Raises OSError."""
@@ -64,8 +76,11 @@ class EventServer:
         return self.superseded
 
     def handle(self, kind: int, body: bytes, reply_early: Callable[[bytes], None]) -> tuple[int, bytes]:
+        self.kinds.add(kind)
         try:
             with self.engine.maintenance.same_configuration():  # `is_superseded` has just looked at it
+                if kind == protocol.CHECK:
+                    return protocol.OK, self.chores.check().encode()
                 return self.doors.handle(kind, body, reply_early)
         except Exception:
             log.exception("a request of kind %d has met a bug; please report this", kind & protocol.KIND)

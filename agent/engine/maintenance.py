@@ -67,6 +67,10 @@ class Maintenance:
             self.has_changed_host or bool(self._steps.ledger.grants.pod_level) or self._drift.expects_updates
         )
 
+    @property
+    def has_recheck_request(self) -> bool:
+        return self._steps.updates.recheck_wanted
+
     def take_recheck_request(self) -> bool:
         """Whether, since the last call, an event has shown that others will write a pinned pod's cgroups."""
         updates = self._steps.updates

@@ -25,6 +25,7 @@ UPDATE_POD = 12  # with the pod alone
 CONFIGURE = 16  # NRI's request; the first frame on every connection from the relay
 SYNCHRONIZE = 17  # NRI's request, with its pieces joined
 OCI = 18  # a request from the hook or the wrapper; it and its answer are dicts in marshal's format
+CHECK = 19  # the periodic check; it has no body, and its answer is the lines to print
 KIND = 0x1F
 
 # Flags on a request's kind.
