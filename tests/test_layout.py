@@ -18,7 +18,7 @@ SOURCES = {
 
 # From the bottom up. A part may import only itself and the parts before it, so no two import each other.
 LAYERS = """
-    errors text files system_calls halt problem retry gen kit
+    errors text affinity files system_calls halt problem retry gen kit
     topology workload policy placement adjustment state host cgroups config_files
     hooks utf8 cri listing environment plugins engine
     doors notify cluster api daemon
@@ -61,12 +61,13 @@ ENGINE_PRIVATE = {
 # Each thing that is dangerous in the wrong place, and the only modules that may use it.
 RESTRICTED = {
     "files.set_attribute": ("agent.host.writer", "agent.hooks.oci.offline", "agent.noise.tracefs"),
-    "threads.set_affinity": ("agent.host.writer", "agent.noise.watch"),  # which moves only itself
+    # The last two move only bayplan's own threads.
+    "threads.set_affinity": ("agent.host.writer", "agent.noise.watch", "agent.daemon.confinement"),
     "threads.schedule": ("agent.host.writer",),
     "os.sched_setaffinity": ("agent.host.threads",),
     "os.sched_setscheduler": ("agent.host.threads",),
     "halt": ("agent.host.writer", "agent.hooks"),
-    "systemd.send": ("agent.host.writer", "agent.cluster.trigger", "agent.cluster.poll_timer"),  # own timers
+    "systemd.send": ("agent.host.writer", "agent.cluster.timers", "agent.daemon.confinement"),  # own units
     "HostWriter": ("agent.engine.apply", "agent.engine.host_restore", "agent.engine.partition_trial"),
     "ledger.set_writable": ("agent.state.transaction",),
     "store.transaction": ("agent.engine.steps",),

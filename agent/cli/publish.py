@@ -1,6 +1,7 @@
 """`bayplan publish`."""
 
 import contextlib
+import os
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
@@ -28,4 +29,4 @@ def run(arguments: Namespace) -> None:
             if arguments.withdraw:
                 work.withdraw()
             else:
-                work.run()
+                work.run(os.path.abspath(arguments.config) if is_usual else "")

@@ -7,9 +7,13 @@ import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from lightkube import ConfigError, SingleConfig
 from lightkube.config.models import User, UserExec
+
+from agent import files
 
 _EXEC_SECONDS = 60
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----(.*?)-----END", re.DOTALL)
@@ -49,10 +53,40 @@ def node_name(config: SingleConfig) -> str:
     return ""
 
 
-def _content(config: SingleConfig, data: str | None, file: str | None) -> bytes:
+def access(config: SingleConfig) -> dict[str, Any] | None:
+    """The arguments of `https.Connection`. None for the unusual ways in that it does not know."""
+    user, cluster, url = config.user, config.cluster, urlsplit(config.cluster.server)
+    authority = _source(
+        config, None if cluster.certificate_auth else cluster.certificate_auth_data, cluster.certificate_auth
+    )
+    if not (user and authority) or user.username or url.path.strip("/") or url.username:
+        return None
+    identity = [
+        _source(config, user.client_cert_data, user.client_cert),
+        _source(config, user.client_key_data, user.client_key),
+    ]
+    headers = f"Host: {url.netloc}\r\nUser-Agent: bayplan\r\n"
+    if token := files.read(user.token_file) if user.token_file else user.token:
+        headers += f"Authorization: Bearer {token}\r\n"
+    return {
+        "host": url.hostname,
+        "port": url.port or 443,
+        "headers": headers,
+        "authority": authority,
+        "identity": identity if all(identity) else [],
+    }
+
+
+def _source(config: SingleConfig, data: str | None, file: str | None) -> str | bytes:
+    """A file stays a path, so that a key is not copied without need, and a renewed one is used."""
     if data:
         return base64.b64decode(data)
-    return Path(config.abs_file(file)).read_bytes() if file else b""
+    return os.path.abspath(config.abs_file(file)) if file else ""
+
+
+def _content(config: SingleConfig, data: str | None, file: str | None) -> bytes:
+    source = _source(config, data, file) or b""
+    return Path(source).read_bytes() if isinstance(source, str) else source
 
 
 def _run_plugin(config: SingleConfig, plugin: UserExec) -> Mapping[str, str]:

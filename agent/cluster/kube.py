@@ -13,7 +13,7 @@ import yaml
 from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
-from agent.cluster import credentials
+from agent.cluster import credentials, heartbeat
 from agent.errors import SetupError
 
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
@@ -77,12 +77,14 @@ class Api:
             parameters["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
             parameters["verify"].verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             self._client = httpx2.Client(**parameters)
+            self.access = credentials.access(config)
         except yaml.YAMLError:  # whose message would quote the file's secrets
             raise SetupError(f"{kubeconfig} is not YAML; correct it, or cluster.kubeconfig") from None
         except _WRONG_FILE as error:
             why = f"{kubeconfig} is no usable kubeconfig ({error!r}); correct it, or cluster.kubeconfig"
             raise SetupError(why) from None
         self._server = config.cluster.server
+        self.read: dict[str, list[object]] = {}  # the versions in the last answer to each GET, by path
         self.clock_ahead = 0.0  # the server's clock minus this node's, up to a second too low
 
     def close(self) -> None:
@@ -103,6 +105,8 @@ class Api:
             raise SetupError(f"no answer from {self._server} ({error!r}); the next run catches up") from None
         with contextlib.suppress(KeyError, ValueError):
             self.clock_ahead = parsedate_to_datetime(response.headers["Date"]).timestamp() - time.time()
+        if method == "GET":
+            self.read[path] = heartbeat.versions(path, response.status_code, response.content)
         try:
             answer = response.json()
         except ValueError:

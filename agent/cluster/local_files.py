@@ -50,13 +50,13 @@ def guard_resources(paths: Paths) -> None:
 
     It empties the folder itself for a moment at each start, but leaves folders in it alone.
     """
-    with _explaining(_guard(paths)), contextlib.suppress(FileExistsError, FileNotFoundError):
-        os.mkdir(_guard(paths), 0o700)
+    with _explaining(guard_folder(paths)), contextlib.suppress(FileExistsError, FileNotFoundError):
+        os.mkdir(guard_folder(paths), 0o700)
 
 
 def remove_guard(paths: Paths) -> None:
     with contextlib.suppress(OSError):
-        os.rmdir(_guard(paths))
+        os.rmdir(guard_folder(paths))
 
 
 def remove_all(paths: Paths) -> None:
@@ -66,7 +66,7 @@ def remove_all(paths: Paths) -> None:
             os.unlink(path)
 
 
-def _guard(paths: Paths) -> str:
+def guard_folder(paths: Paths) -> str:
     return kubelet.below(paths.host_root, f"{_DEVICE_PLUGINS}/bayplan")
 
 

@@ -103,6 +103,7 @@ class Objects:
         with kube.ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
             if _OUR_LABELS.items() <= self._call("GET", self._topology)["metadata"].get("labels", {}).items():
                 self._call("DELETE", self._topology)
+        self.api.read.pop(self._topology, None)  # that exporter's changes call for no round
 
     def evict(self, pod: ApiPod) -> bool:
         """False if it is gone, or another pod of the same name has replaced it."""

@@ -1,10 +1,11 @@
 """Brings the cluster up to date with the agent. Any run makes up for failed ones."""
 
 import contextlib
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ from agent.cluster import (
     events,
     extended_resources,
     health,
+    heartbeat,
     kube,
     local_files,
     node_object,
     pods,
+    rest,
     topology,
-    trigger,
 )
 from agent.cluster.health import Health
 from agent.cluster.kube import ApiError
@@ -62,21 +64,27 @@ class Publisher:
         self._failures: list[str] = []
         self._memo = local_files.Memo()
         self._kubelet_is_behind = False  # in the last round, it had yet to report a pod's start or end
+        self._condition: Mapping[str, str] = {}  # as the last round has left it
+        self._next_round = math.inf  # when the last round needs another, even if nothing changes
 
-    def run(self) -> None:
-        """One round, and more while changes keep coming or the kubelet is behind."""
+    def run(self, main_file: str = "") -> None:
+        """One round, and more while changes keep coming or the kubelet is behind.
+
+        With the configuration's main file, it leaves a record for the next heartbeats.
+        """
         began = wait_until = time.monotonic()
-        due = trigger.due_file(self._config.paths)
+        due = os.path.join(self._config.paths.run_dir, heartbeat.DUE)
         while True:
             if _remove_if_present(due):
                 wait_until = time.monotonic() + _KUBELET_WAIT_SECONDS
-            waiting = self._round() and time.monotonic() < wait_until
+            waiting = self._round(main_file) and time.monotonic() < wait_until
             if not (waiting or os.path.exists(due)) or time.monotonic() > began + _MAX_RUN_SECONDS:
                 break
             time.sleep(PAUSE_SECONDS)
         self._raise_failures()
 
     def withdraw(self) -> None:
+        rest.forget(self._config)
         node = self._objects.node()
         with self._step():
             self._objects.set_taint(node, False)
@@ -91,10 +99,13 @@ class Publisher:
             local_files.remove_all(self._config.paths)
         self._raise_failures()
 
-    def _round(self) -> bool:
+    def _round(self, main_file: str) -> bool:
         """Returns whether another round is needed soon."""
         cluster, objects = self._config.cluster, self._objects
-        self._failures = []
+        rest.forget(self._config)
+        record = rest.Record(self._config, main_file, objects.api) if main_file else None
+        # Only a call shows whether a plugin is healthy.
+        self._failures, self._next_round = [], 0 if self._config.plugins else math.inf
         node, listed = objects.node(), None
         self._memo = local_files.load_memo(self._config.paths, node["metadata"]["uid"])
         if cluster.topology or cluster.evict_after_seconds:
@@ -117,7 +128,12 @@ class Publisher:
                 more_events = self._write_events(state)
         with self._step():
             local_files.save_memo(self._config.paths, self._memo)
+        if record and state.health.ready and not (self._failures or more_events):
+            record.save(node, self._condition, self._next_round)
         return self._kubelet_is_behind or more_events
+
+    def _need_round_by(self, when: float) -> None:
+        self._next_round = min(self._next_round, when)
 
     def _list_pods(self) -> list[ApiPod]:
         listed = self._objects.pods()
@@ -135,7 +151,9 @@ class Publisher:
             wanted = self._config.cluster.taint and not state.health.ready and not state.observing
             self._objects.set_taint(node, wanted)
         with self._step():
-            if condition := health.condition(state.health, old, time.time()):
+            condition = health.condition(state.health, old, time.time())
+            self._condition = condition or old
+            if condition:
                 self._objects.set_condition(condition)
                 if old.get("reason") != state.health.reason:
                     self._say(f"{health.CONDITION} is {state.health.ready}: {state.health.message}")
@@ -148,6 +166,7 @@ class Publisher:
         inventory, paths = state.inventory, self._config.paths
         was_forbidden = 0 <= time.time() - self._memo.resources_forbidden < _FORBIDDEN_SECONDS
         if was_forbidden and not any(extended_resources.advertised(node).values()):
+            self._need_round_by(self._memo.resources_forbidden + _FORBIDDEN_SECONDS)
             return listed
         offered: Sequence[Resource] = ()
         if inventory and state.gives_devices and self._config.cluster.resources:
@@ -171,6 +190,7 @@ class Publisher:
                 raise
             self._say(f"the Node does not show the extended resources: {error}")
             self._memo = self._memo._replace(resources_forbidden=time.time())
+            self._need_round_by(time.time() + _FORBIDDEN_SECONDS)
             return listed
         if not counts:
             local_files.remove_guard(paths)
@@ -212,6 +232,9 @@ class Publisher:
                     raise
                 self._say(f"the Event {event.reason} is left out: {error}")
             sent[event.digest] = new
+        for event in current:
+            if event.is_problem and event.digest in sent:
+                self._need_round_by(sent[event.digest].written + events.RENEW_SECONDS)
         return len(due) > _MOST_EVENTS
 
     def _ask_agent(self) -> _AgentState:
@@ -228,6 +251,7 @@ class Publisher:
         return _AgentState(health.assess(inventory, uses_nri), inventory.observing, inventory, synchronized)
 
     def _evict(self, pod: ApiPod, why: str) -> None:
+        self._need_round_by(0)
         try:
             if self._objects.evict(pod):
                 self._say(f"evicted {pod.namespace}/{pod.name}, which was refused: {why!r}")

@@ -1,6 +1,7 @@
 """Who the publisher is, against a server that only answers with the credentials that it was given."""
 
 import base64
+import contextlib
 import json
 import ssl
 import subprocess
@@ -10,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from agent.cluster import kube, publisher
+from agent.cluster import https, kube, publisher
 from agent.errors import SetupError
 from agent.policy.cluster import Cluster
 from agent.policy.config import Config, Paths
@@ -32,9 +33,10 @@ def certify(folder, name, subject, *options):
 class Echo(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
-        self.end_headers()
         seen = {"token": self.headers["Authorization"], "certified": bool(self.connection.getpeercert())}
-        self.wfile.write(json.dumps(seen).encode())
+        self.send_header("Content-Length", len(body := json.dumps(seen).encode()))
+        self.end_headers()
+        self.wfile.write(body)
 
 
 @pytest.fixture
@@ -138,3 +140,25 @@ def test_the_nodes_name(kubeconfig, tmp_path, monkeypatch):
     assert name(certified, "mine") == "mine"
     kubeconfig(certified, "kubelet.conf")
     assert name(token) == "ip-10-0-0-1.internal"
+
+
+def seen_by_heartbeat(path):
+    with contextlib.closing(https.Connection(**kube.Api(path).access)) as server:
+        return https.parse_json(server.call("GET", "/", "Accept: */*")[1])
+
+
+def test_the_heartbeat_has_the_publishers_identity_and_verifies_the_server_too(kubeconfig, tmp_path):
+    put(tmp_path, "token", "from a file")
+    inline = (base64.b64encode((tmp_path / name).read_bytes()).decode() for name in ("node.crt", "node.key"))
+    for user in (
+        {"token": "t"},
+        {"tokenFile": str(tmp_path / "token")},
+        {"client-certificate": "node.crt", "client-key": "node.key"},
+        dict(zip(("client-certificate-data", "client-key-data"), inline, strict=True)),
+        exec_user(tmp_path, "print(json.dumps({'status': {'token': 'asked for'}}))"),
+    ):
+        assert seen_by_heartbeat(kubeconfig(user)) == kube.Api(kubeconfig(user)).call("GET", "/")
+    for wrong in {"authority": "other-ca.crt"}, {"address": "localhost"}:
+        with pytest.raises(ssl.SSLCertVerificationError):
+            seen_by_heartbeat(kubeconfig({"token": "t"}, **wrong))
+    assert kube.Api(kubeconfig({"username": "a", "password": "b"})).access is None

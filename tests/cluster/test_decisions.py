@@ -5,9 +5,8 @@ import json
 import anyio
 import pytest
 
-from agent.cluster import health, inventory, kube, pods, topology
+from agent.cluster import health, inventory, kube, pods, timers, topology
 from agent.cluster.pods import ApiPod
-from agent.cluster.trigger import PublishTrigger
 from agent.errors import SetupError
 from agent.gen.rpc.bayplan.cluster.v1 import Inventory, Refusal
 from tests.cluster.control_plane import amounts, attributes
@@ -173,11 +172,13 @@ def test_the_agent_writes_trigger_files_only_with_a_kubeconfig(cluster, host):
         cluster.runtime.engine.view.refresh()
         if trigger.needed():
             anyio.run(trigger.work)
+        if (timer := timers.of_publisher(cluster.runtime.engine.view)).needed():
+            timer.follow()
         found = due.exists(), enabled.exists()
         due.unlink(missing_ok=True)
         return found
 
-    trigger = PublishTrigger(cluster.runtime.engine.view)
+    trigger = timers.PublishTrigger(cluster.runtime.engine.view)
     cluster.run("a", 2)
     assert trigger_files(trigger) == (False, False)
     host.configure(ON)
@@ -185,10 +186,10 @@ def test_the_agent_writes_trigger_files_only_with_a_kubeconfig(cluster, host):
     cluster.run("b", 0.1, "burstable")
     assert trigger_files(trigger) == (True, True)
     cluster.runtime.restart_agent()
-    trigger = PublishTrigger(cluster.runtime.engine.view)
+    trigger = timers.PublishTrigger(cluster.runtime.engine.view)
     assert trigger_files(trigger) == (False, True), "or each heartbeat would ask for another"
     cluster.run("c", 2)
-    trigger = PublishTrigger(cluster.runtime.engine.view)
+    trigger = timers.PublishTrigger(cluster.runtime.engine.view)
     assert trigger_files(trigger) == (True, True), (
         "the agent answers its first requests before it has a trigger"
     )

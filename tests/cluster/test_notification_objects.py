@@ -6,10 +6,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import anyio
 import pytest
 
-from agent.cluster import kube, notification, poll_timer, poller
+from agent.cluster import kube, notification, poller, timers
 from agent.cluster.notification import NotificationObject
 from agent.gen.rpc.bayplan.v1 import Notification, NotifierResult
 from agent.policy.cluster import Cluster
@@ -202,14 +201,14 @@ def test_namespaces_take_turns():
 
 def test_the_agent_starts_and_stops_the_timer(tmp_path, monkeypatch):
     sent = []
-    monkeypatch.setattr(poll_timer.systemd, "send", lambda call: sent.append(call.method))
+    monkeypatch.setattr(timers.systemd, "send", lambda call: sent.append(call.method))
     view = SimpleNamespace(paths=SimpleNamespace(run_dir=str(tmp_path), host_root="/"))
 
     def new_agent_with(cluster):
-        view.config, timer = SimpleNamespace(cluster=cluster), poll_timer.PollTimer(view)
+        view.config, timer = SimpleNamespace(cluster=cluster), timers.of_poll(view)
         sent.clear()
         if timer.needed():
-            anyio.run(timer.work)
+            timer.follow()
         assert not timer.needed()
         return list(sent)
 

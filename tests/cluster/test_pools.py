@@ -6,7 +6,7 @@ import anyio
 import yaml
 
 from agent.cluster import overlay
-from agent.cluster.trigger import PublishTrigger
+from agent.cluster.timers import PublishTrigger
 from agent.gen.rpc import v1 as kubelet
 from tests.cluster.control_plane import amounts, attributes
 from tests.cluster.test_decisions import ON, cluster, content, inventory_of  # noqa: F401
