@@ -1,9 +1,11 @@
 """The units in systemd/, filled in for this installation."""
 
+import shlex
 import sys
 from pathlib import Path
 
 from agent.errors import SetupError
+from agent.hooks import launch
 from agent.install import extension
 from agent.install.units import AGENT, EXTENSION, RELAY, has_restart_signal
 from agent.policy.config import Paths
@@ -12,6 +14,7 @@ _HERE = Path(__file__).parent
 _FOLDER = _HERE / "units" if (_HERE / "units").is_dir() else _HERE.parents[1] / "systemd"  # a checkout
 RULES = _FOLDER / "90-bayplan.rules"
 EKS_PROGRAM = Path("/usr/bin/nodeadm")
+_SMALL_PROGRAMS = {"CHECK": "agent.daemon.check", "HEARTBEAT": "agent.cluster.heartbeat"}
 _STATE_ROOT = "/var/lib/"
 _FOR_EXTENSION = {
     EXTENSION: "extension.service",
@@ -29,9 +32,10 @@ def units(config: str, paths: Paths) -> dict[str, str]:
         "STATE_DIR": paths.state_dir,
         "METRICS_DIR": str(Path(paths.metrics).parent),
     }
-    for value in values.values():
+    for value in *values.values(), launch.ROOT:
         if any(char.isspace() or char in "%$\"'\\" for char in value):
             raise SetupError(f"{value!r} cannot stand in a unit; use a path without spaces, quotes, % or $")
+    values |= {name: shlex.join(launch.isolated_command(it)) for name, it in _SMALL_PROGRAMS.items()}
     # The sandbox keeps the agent from creating a deleted folder again. systemd can, but only below /var/lib.
     below = paths.state_dir.startswith(_STATE_ROOT)
     values["STATE_NAME"] = paths.state_dir.removeprefix(_STATE_ROOT) if below else ""

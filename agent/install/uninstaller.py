@@ -225,6 +225,8 @@ def _execute(plan: Plan, paths: Paths) -> None:
     edits.apply(plan.programs)
     names = units.among((edit.path for edit in plan.own), installer.UNITS)
     units.stop_and_disable(names)
+    if names:
+        units.remove_slice(paths.host_root)
     cleanup.clear(paths)
     edits.apply(plan.own)
     if names and systemctl.is_running():

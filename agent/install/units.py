@@ -1,8 +1,10 @@
 """Enabling, starting and stopping bayplan's units."""
 
+import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from agent.daemon.confinement import SLICE
 from agent.install import systemctl
 
 AGENT = "bayplan.service"
@@ -53,6 +55,13 @@ def stop_and_disable(names: Collection[str]) -> None:
         systemctl.run("stop", *map(_with_instances, sorted(names, key=_stop_order)))
     if names:
         systemctl.run("disable", "--no-reload", *names)
+
+
+def remove_slice(host_root: str) -> None:
+    """Once its units are stopped. It has no file, but systemd keeps the CPUs that the agent has given it."""
+    if systemctl.is_running():
+        systemctl.run("stop", SLICE)
+    shutil.rmtree(Path(host_root, f"run/systemd/system.control/{SLICE}.d"), ignore_errors=True)
 
 
 def _stop_order(name: str) -> tuple[bool, bool, bool]:

@@ -13,10 +13,10 @@ BAYPLAN = [sys.executable, "-m", "agent"]
 
 
 class Served(Cluster):
-    def __init__(self, host, runtime):
+    def __init__(self, host, runtime, stderr=None):
         super().__init__(runtime)
         self.host = host
-        self.relay = subprocess.Popen([*BAYPLAN, "serve", "--config", host.config])
+        self.relay = subprocess.Popen([*BAYPLAN, "serve", "--config", host.config], stderr=stderr)
 
     def agent(self):
         children = Path(f"/proc/{self.relay.pid}/task/{self.relay.pid}/children")

@@ -30,7 +30,8 @@ def test_every_byte_comes_back_whatever_was_installed_in_between(node, folder, t
     assert (node.snapshot(), node.calls) == (installed, [])
     assert "edited since" not in node.uninstall()
     assert node.snapshot() == first
-    assert [call.split()[0] for call in node.calls[:4]] == ["restart", "stop", "disable", "daemon-reload"]
+    verbs = [call.split()[0] for call in node.calls[:5]]
+    assert verbs == ["restart", "stop", "disable", "stop", "daemon-reload"]
     assert node.uninstall() == "bayplan is not installed here."
 
 
@@ -196,3 +197,12 @@ def test_what_could_start_the_agent_again_is_stopped_before_the_agent(node):
     assert (
         node.calls[0] == "stop bayplan-reconcile.timer bayplan.socket bayplan-control.socket bayplan.service"
     )
+
+
+def test_the_slice_goes_with_the_cpus_that_systemd_keeps_for_it(node):
+    node.containerd(NEW | RUNC)
+    node.install("nri")
+    kept = node.host.root / "run/systemd/system.control/system-bayplan.slice.d"
+    put(kept, "50-AllowedCPUs.conf", "[Slice]")
+    node.uninstall()
+    assert "stop system-bayplan.slice" in node.calls and not kept.exists()

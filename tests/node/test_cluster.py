@@ -98,3 +98,20 @@ def test_a_publisher_that_systemd_kills_is_a_problem_until_a_run_succeeds(node, 
         return not failures()
 
     until(is_over, "the problem to go", common.PATIENCE)
+
+
+def test_a_node_at_rest_renews_its_heartbeat_without_the_agent(node, publishing):
+    def heartbeat():
+        conditions = node.api.request("GET", f"/api/v1/nodes/{NODE_NAME}")["status"]["conditions"]
+        return [each["lastHeartbeatTime"] for each in conditions if each["type"] == "BayplanReady"]
+
+    def last_start():
+        return node.sh("systemctl show --value -p ExecMainStartTimestampMonotonic bayplan.service")
+
+    def rests():
+        until(lambda: state(node, "bayplan.service") == "inactive", "the idle exit", common.PATIENCE)
+        started, before = last_start(), heartbeat()
+        node.sh("sleep 1; systemctl start bayplan-publish")
+        return last_start() == started and heartbeat() > before
+
+    until(rests, "a run that does not start the agent", common.PATIENCE)
