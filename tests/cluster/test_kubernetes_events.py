@@ -10,7 +10,7 @@ from agent.hooks import bypass
 from agent.topology import cpulist
 from testnode.wait import until
 from tests.cluster.control_plane import EVENTS, NODE, OTHER
-from tests.cluster.publishing import sandbox
+from tests.cluster.publishing import denial, sandbox
 from tests.fakes.cluster import cpus, mems
 
 
@@ -133,11 +133,7 @@ def test_its_own_identity_writes_no_event_in_anothers_name(control_plane):
     event, sent = events.Event("key", "Test", {}), events.Sent({"": "text"}, 1)
     ours, theirs = events.content(event, sent, NODE), events.content(event, sent, OTHER)
 
-    def denied(*arguments):
-        try:
-            api.call(*arguments)
-        except kube.ApiError as error:
-            return "bayplan may write only Events" in str(error)
+    denied = denial(api, "bayplan may write only Events")
 
     until(lambda: denied("POST", f"{EVENTS}?dryRun=All", theirs), "the policy", 60, 0.1)
     assert denied("POST", EVENTS, ours | {"involvedObject": theirs["involvedObject"]})

@@ -10,7 +10,7 @@ from agent.hooks import bypass
 from agent.install import uninstaller
 from testnode.wait import until
 from tests.cluster.control_plane import NODE, NODE_OBJECTS, OTHER, TOPOLOGIES
-from tests.cluster.publishing import sandbox
+from tests.cluster.publishing import denial, sandbox
 
 OURS = f"{NODE_OBJECTS}/{NODE}"
 
@@ -63,11 +63,7 @@ def test_a_node_writes_no_other_nodes_object(control_plane, identity):
     other = control_plane.api.request("GET", f"/api/v1/nodes/{OTHER}")
     new = {"apiVersion": "cluster.bayplan/v1alpha1", "kind": "BayplanNode", "metadata": {"name": OTHER}}
 
-    def denied(*arguments):
-        try:
-            api.call(*arguments)
-        except kube.ApiError as error:
-            return "only the BayplanNode of its own name" in str(error)
+    denied = denial(api, "only the BayplanNode of its own name")
 
     until(lambda: denied("POST", f"{NODE_OBJECTS}?dryRun=All", new), "the policy", 60, 0.1)
     control_plane.api.request("POST", NODE_OBJECTS, new)

@@ -18,7 +18,7 @@ from agent.hooks import bypass
 from agent.install import uninstaller
 from testnode.wait import until
 from tests.cluster.control_plane import NODE, OTHER, PODS, TOPOLOGIES, amounts, attributes
-from tests.cluster.publishing import sandbox
+from tests.cluster.publishing import denial, sandbox
 from tests.fakes.cluster import cpus, mems
 from tests.fakes.served import BAYPLAN
 
@@ -306,11 +306,7 @@ def _await_policies(control_plane):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "probe"}}
     api, dry = kube.Api(control_plane.kubeconfig("own")), "?dryRun=All"
 
-    def denied(*arguments):
-        try:
-            api.call(*arguments)
-        except kube.ApiError as error:
-            return "bayplan may" in str(error)
+    denied = denial(api, "bayplan may")
 
     until(lambda: denied("POST", f"{PODS}/probe/eviction{dry}", eviction), "the policies", 60, 0.1)
     patch = {"spec": {"unschedulable": True}}
