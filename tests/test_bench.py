@@ -4,13 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.nri import report
+from bench.nri import report, rest
 from bench.nri.node import Subject
 from bench.nri.rows import ROWS
 
 
 def test_every_row_gives_its_figures(tmp_path):
-    rows = [row for row in ROWS if row != "starved"]  # which would starve the other tests too
+    # The first would starve the other tests too, and the second waits for minutes.
+    rows = [row for row in ROWS if row not in ("starved", "rest")]
     tiny = [
         "--running=3",
         "--rounds=2",
@@ -24,7 +25,8 @@ def test_every_row_gives_its_figures(tmp_path):
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
     table = {cells[0]: cells[1:] for line in output.splitlines() if (cells := line[2:].split(" | "))[1:]}
     ratios = (title for title, _ in report.AGAINST_PEERS | report.AGAINST_FIRST_RELEASE)
-    assert table.keys() >= {*ratios, *report.TARGETS, *report.AT_MOST_TWICE} - {"Cold start, starved, ms"}
+    left_out = {"Cold start, starved, ms", rest.HOUR, rest.HOUR_WITH_VIEW}
+    assert table.keys() >= {*ratios, *report.TARGETS, *report.AT_MOST_TWICE} - left_out
 
 
 def test_the_target_is_a_ratio_to_the_fastest_peer_and_not_to_another_release():

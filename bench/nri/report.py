@@ -26,6 +26,8 @@ TARGETS = {
     "Synchronize, ms": 40,
     "Idle memory, MiB": 10,
     "Idle wake-ups a second": 0,
+    "CPU time of an hour at rest, s": 2,
+    "The same with the cluster's view, s": 5,
     "Busy memory, MiB": 45,
     "Busy memory after a command, MiB": 45,
     "Growth after a tenth of the events, MiB": 1,

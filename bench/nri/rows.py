@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from agent.hooks import protocol
-from bench.nri import load, processes
+from bench.nri import load, processes, rest
 from bench.nri.node import BAYPLAN, EVENTS_PER_LIFE, BenchNode, Subject, running_node
 
 USUAL = 250  # running containers, at which the targets are stated
@@ -219,6 +219,7 @@ ROWS = {
     "synchronize": _one_by_one(synchronize),
     "idle": _one_by_one(idle),
     "busy": _one_by_one(busy),
+    "rest": rest.figures,
     "cold": cold,
     "starved": _one_by_one(starved),
 }

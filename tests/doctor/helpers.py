@@ -37,7 +37,9 @@ class Cri(v1.RuntimeServiceBase):
     async def list_containers(self, _):
         return v1.ListedContainers(
             [
-                v1.ListedContainer(it.id, it.pod_id, v1.ContainerName(it.name), created_at=int(it.id, 16))
+                v1.ListedContainer(
+                    it.id, it.pod_id, v1.ContainerName(it.name), created_at=int(it.id[-15:], 16)
+                )
                 for it in self.cluster.containers.values()
             ]
         )
