@@ -30,16 +30,11 @@ done
 """
 
 
-def members(text):
-    ends = ([*map(int, part.split("-"))] for part in text.split(","))
-    return {cpu for each in ends for cpu in range(each[0], each[-1] + 1)}
-
-
 def threads(node, *units):
     """Where each may run, and where it last has."""
     lines = node.sh(THREADS.format(units=" ".join(units))).splitlines()
     assert all(lines), "a unit has no process"
-    return [(members(allowed), int(last)) for allowed, last in map(str.split, lines)]
+    return [(probes.numbers(allowed), int(last)) for allowed, last in map(str.split, lines)]
 
 
 def wait_for(node, cpus, *units):
@@ -76,21 +71,22 @@ def test_running_units_follow_the_pins_and_no_container_inherits_that(node, stay
     wait_for(node, EVERY - first - second, *RESIDENT)
     assert not {last for _, last in threads(node, *RESIDENT)} & (first | second)
     assert (
-        members(node.exec("second", "main", "grep Cpus_allowed_list /proc/self/status").split()[1]) == second
+        probes.numbers(node.exec("second", "main", "grep Cpus_allowed_list /proc/self/status").split()[1])
+        == second
     )
     node.delete("first", "second")
     wait_for(node, EVERY, *RESIDENT)
 
 
 def test_the_timers_units_start_off_the_pinned_cpus(node, staying):
-    """A stopped agent holds each of them for long enough to be asked about."""
+    """A stopped agent holds the check for long enough to be asked about."""
     pinned = pin(node, "first", 12)
     wait_for(node, EVERY - pinned, "bayplan")
     if node.flavour != "bookworm":  # there the first instruction is already in the cpuset
         for unit in TIMED:
             assert node.sh(f"systemctl show --value -p Slice {unit}") == "system-bayplan.slice\n"
         probe = "systemd-run -qP --slice system-bayplan.slice grep Cpus_allowed_list /proc/self/status"
-        assert members(node.sh(probe).split()[1]) == EVERY - pinned
+        assert probes.numbers(node.sh(probe).split()[1]) == EVERY - pinned
     node.sh("systemctl kill -s STOP bayplan; systemctl start --no-block bayplan-reconcile bayplan-publish")
     try:
         wait_for(node, EVERY - pinned, "bayplan-reconcile", "bayplan-publish")

@@ -105,6 +105,13 @@ def check_nothing_has_moved(node, version, before):
     pinned = {cpu for seen in pinned_containers(before).values() for cpu in seen.cpus}
     assert (probes.numbers(status["pools"]["exclusive"]), status["problems"]) == (pinned, [])
     assert not node.sh("find /var/lib/bayplan /run/bayplan -name '*.damaged*'")
+    if version == NEW:  # the relay has kept its connection, but not its cgroup
+        script = "for pid in $(pgrep -f 'agent[.]'); do grep Cpus_allowed_list /proc/$pid/status || :; done"
+        common.eventually(lambda: check_none_may_run_on(node.sh(script), pinned), "bayplan to move")
+
+
+def check_none_may_run_on(listing, cpus):
+    assert not any(probes.numbers(line.split()[1]) & cpus for line in listing.splitlines())
 
 
 def add_pinned_pod(node, name, before):
