@@ -128,7 +128,7 @@ class _Resting:
     def _start(self, unit: str) -> float:
         spent, variables = 0.0, {"PATH": os.environ["PATH"], "SERVICE_RESULT": "success"}
         with self._turn:
-            for line in re.findall(r"(?m)^Exec\w+=-?(.*)", self._units[unit]):
+            for line in re.findall(r"(?m)^Exec\w+=[-+]*(.*)", self._units[unit]):
                 words = shlex.split(line.replace("$$", "$"))
                 with subprocess.Popen(words, env=variables, stdout=subprocess.DEVNULL) as process:
                     _, status, usage = os.wait4(process.pid, 0)

@@ -155,7 +155,7 @@ def test_no_remedy_is_a_restart_that_would_be_refused(host, node):
 def test_a_publisher_that_is_killed_is_listed(host, result, status, words):
     def end(result, status):
         unit = templates.units(str(host.config), config_files.find_paths(str(host.config)))
-        for line in re.findall(r"(?m)^ExecStopPost=-?(.*)", unit["bayplan-publish.service"]):
+        for line in re.findall(r"(?m)^ExecStopPost=[-+]*(.*)", unit["bayplan-publish.service"]):
             variables = os.environ | {"SERVICE_RESULT": result, "EXIT_STATUS": status}
             subprocess.run(shlex.split(line.replace("$$", "$")), env=variables, check=True)
 
