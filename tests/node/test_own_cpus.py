@@ -95,11 +95,16 @@ def test_the_timers_units_start_off_the_pinned_cpus(node, staying):
         node.sh("systemctl reset-failed bayplan-publish", check=False)  # it has no kubeconfig
 
 
+def check_file(node):
+    assert set(map(int, node.sh("cat /run/bayplan/unpinned-cpus").split())) == EVERY
+
+
 def test_a_unit_starts_when_the_cpus_that_it_was_given_are_offline(node):
-    if node.flavour == "bookworm":
-        node.sh("echo 99 >/run/bayplan/unpinned-cpus")
-    else:
-        node.sh("systemctl set-property --runtime system-bayplan.slice AllowedCPUs=15")
+    if node.flavour == "bookworm":  # there a CPU that has been offline would stay out of the pods' cpusets
+        node.sh("systemctl stop bayplan.service; echo 99 >/run/bayplan/unpinned-cpus; bayplan reconcile")
+        common.eventually(lambda: check_file(node), "the agent to correct the file")
+        return
+    node.sh("systemctl set-property --runtime system-bayplan.slice AllowedCPUs=15")
     online = "/sys/devices/system/cpu/cpu15/online"
     try:
         node.sh(f"systemctl stop bayplan.service; echo 0 >{online}; bayplan reconcile")
