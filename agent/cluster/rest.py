@@ -13,7 +13,7 @@ from agent.cluster import heartbeat, kube, local_files
 from agent.policy.config import Config
 from agent.state import checkpoint, transaction
 
-LONGEST_SECONDS = 3600  # between two rounds, for whatever the record does not cover
+LONGEST_SECONDS = 6 * 3600  # between two rounds, for whatever the record does not cover
 
 
 class Record:

@@ -1,6 +1,7 @@
 """The CPU time of an hour at rest: what each timer's unit runs, and the life of any agent that it starts.
 
-systemd's own work, such as setting up a unit's sandbox, is not in the figures.
+A run that comes less than once an hour counts with its share. systemd's own work,
+such as setting up a unit's sandbox, is not in the figures.
 """
 
 import contextlib

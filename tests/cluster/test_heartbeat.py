@@ -126,7 +126,7 @@ def test_a_request_that_no_agent_takes_calls_for_a_round(host, served, settle, r
         served.relay.send_signal(signal.SIGCONT)
 
 
-def test_a_round_comes_each_hour_and_in_time_to_renew_an_event(served, control_plane, settle, renew):
+def test_a_round_comes_after_some_hours_and_in_time_to_renew_an_event(served, control_plane, settle, renew):
     def renews_after(seconds):
         then = time.time() + seconds
         with pytest.MonkeyPatch.context() as patch:
