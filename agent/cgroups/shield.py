@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
 
-from agent.cgroups import paths, slices
+from agent.cgroups import own_slice, paths, slices
 from agent.cgroups.tree import CPUS, MEMS, Tree
 from agent.host import attributes, threads
 from agent.host.writer import HostWriter
@@ -46,7 +46,7 @@ def narrow(
     wanted = slices.wanted(
         writer.undo, kind, (tree.file(cgroup, CPUS) for cgroup in cgroups), online, private
     )
-    with _affinities_kept(writer, kind.name, (t for top in tops for t in tree.threads(top)), private):
+    with _affinities_kept(tree, writer, kind.name, (t for top in tops for t in tree.threads(top)), private):
         return attributes.converge(writer, kind, wanted, verify=True)
 
 
@@ -71,7 +71,7 @@ def keep_host_cpuset(tree: Tree, writer: HostWriter, online: Mask, private: Mask
     writer.undo.write({folder: Record(_HOST_CPUSET_KIND, "", cpulist.render(online & ~private))})
     _restore_init(tree, writer)
     writer.make_cgroup(folder)
-    with _affinities_kept(writer, _HOST_CPUSET_KIND, tree.threads(HOST_CPUSET), private):
+    with _affinities_kept(tree, writer, _HOST_CPUSET_KIND, tree.threads(HOST_CPUSET), private):
         for name, mask in (MEMS, tree.mask("/", MEMS)), (CPUS, online & ~private):
             if tree.mask(HOST_CPUSET, name) != mask:
                 writer.set_attribute(tree.file(HOST_CPUSET, name), cpulist.render(mask))
@@ -80,7 +80,7 @@ def keep_host_cpuset(tree: Tree, writer: HostWriter, online: Mask, private: Mask
         fresh = set(tree.threads("/", below=False)) - seen
         seen |= fresh
         if to_move := [thread for thread in fresh if threads.affinity(thread) & private]:
-            with _affinities_kept(writer, _HOST_CPUSET_KIND, to_move, private):
+            with _affinities_kept(tree, writer, _HOST_CPUSET_KIND, to_move, private):
                 _move(tree, writer, HOST_CPUSET, to_move)
     _narrow_init(tree, writer, private)
 
@@ -90,7 +90,7 @@ def remove_host_cpuset(tree: Tree, writer: HostWriter) -> None:
     if (folder := tree.folder(HOST_CPUSET)) in writer.undo.records:
         for _ in range(_ROUNDS):
             to_move = tree.threads(HOST_CPUSET)
-            with _affinities_kept(writer, _HOST_CPUSET_KIND, to_move, 0):
+            with _affinities_kept(tree, writer, _HOST_CPUSET_KIND, to_move, 0):
                 _move(tree, writer, "/", to_move)
         writer.remove_cgroup(folder)
         writer.undo.write({folder: None})
@@ -104,21 +104,26 @@ def _move(tree: Tree, writer: HostWriter, target: str, to_move: Iterable[int]) -
 
 @contextlib.contextmanager
 def _affinities_kept(
-    writer: HostWriter, group: str, thread_ids: Iterable[int], taken: Mask
+    tree: Tree, writer: HostWriter, group: str, thread_ids: Iterable[int], taken: Mask
 ) -> Iterator[None]:
     """Before Linux 6.2, a change of cpuset frees its threads to run anywhere in it, whatever they had chosen.
 
     Threads come and go, so the record holds the few distinct choices, and a thread is known by what is left.
+    bayplan's own threads have chosen nothing: on record, their CPUs would be taken for others' choice.
     """
     key = f"{_CHOICES} of {group}"
     record = writer.undo.records.get(key) or Record(_CHOICES, "", "")
     known = sorted(map(cpulist.parse, record.before.split()), key=int.bit_count, reverse=True)
     by_remainder = {choice & ~cpulist.parse(record.value or ""): choice for choice in known}
-    chosen = {}
-    for thread in thread_ids:
-        now = threads.affinity(thread)
-        chosen[thread] = by_remainder.get(now, now)
+    listed, chosen = list(thread_ids), {}
+    own = set(own_slice.threads(tree)).intersection(listed)
+    for thread in listed:
+        if thread not in own:
+            now = threads.affinity(thread)
+            chosen[thread] = by_remainder.get(now, now)
     choices = " ".join(map(cpulist.render, sorted({*known, *chosen.values()})))
+    if tree.version == 1:  # on v2 their slice's cpuset confines them
+        chosen |= {thread: threads.affinity(thread) for thread in own}
     writer.undo.write({key: record._replace(before=choices)} if taken else {})
     try:
         yield

@@ -11,14 +11,12 @@ from collections.abc import Callable
 from functools import partial
 
 from agent import affinity, files
+from agent.cgroups import own_slice
 from agent.cgroups.tree import CPUS
 from agent.engine.view import View
 from agent.host import systemd, threads
 from agent.topology import cpulist
 from agent.topology.cpulist import Mask
-
-SLICE = "system-bayplan.slice"
-_CGROUP = f"/system.slice/{SLICE}"
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ class Confinement:
         self._file = os.path.join(view.paths.run_dir, affinity.FILE)
         # Not under `bayplan serve`, or under the units of an earlier release.
         own = files.read(os.path.join(view.paths.host_root, "proc/self/cgroup")) or ""
-        self._is_in_slice = bool(self._tree.version) and f":{_CGROUP}/" in own
+        self._is_in_slice = bool(self._tree.version) and f":{own_slice.CGROUP}/" in own
         self._in_force: Mask = 0  # empty if they are not confined
         self.look()
 
@@ -37,7 +35,7 @@ class Confinement:
         if not self._is_in_slice:
             return
         if self._tree.version == 2:
-            self._in_force = self._tree.mask(_CGROUP, CPUS)
+            self._in_force = self._tree.mask(own_slice.CGROUP, CPUS)
         else:
             self._in_force = cpulist.parse(",".join((files.read(self._file) or "").split()))
 
@@ -62,7 +60,7 @@ class Confinement:
         try:
             if self._tree.version == 1:
                 self._move_threads(cpus)
-            elif call := systemd.call_for(self._tree.file(_CGROUP, CPUS), cpulist.render(cpus)):
+            elif call := systemd.call_for(self._tree.file(own_slice.CGROUP, CPUS), cpulist.render(cpus)):
                 systemd.send(call)
             self._in_force = cpus
         except OSError as error:
@@ -70,7 +68,5 @@ class Confinement:
 
     def _move_threads(self, cpus: Mask) -> None:
         files.replace(self._file, " ".join(map(str, cpulist.members(cpus))))
-        folder = self._tree.folder(_CGROUP, "systemd")
-        for unit in files.names(folder):
-            for thread in (files.read(f"{folder}/{unit}/tasks") or "").split():
-                threads.set_affinity(int(thread), cpus)
+        for thread in own_slice.threads(self._tree):
+            threads.set_affinity(thread, cpus)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from agent.daemon.confinement import SLICE
+from agent.cgroups.own_slice import NAME as SLICE
 from agent.install import systemctl
 
 AGENT = "bayplan.service"

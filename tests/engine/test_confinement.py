@@ -7,15 +7,18 @@ import sys
 import pytest
 
 from agent import affinity
+from agent.cgroups import shield
+from agent.cgroups.own_slice import CGROUP
+from agent.cgroups.own_slice import NAME as SLICE
 from agent.daemon import confinement
-from agent.daemon.confinement import SLICE, Confinement
+from agent.daemon.confinement import Confinement
+from agent.host.writer import HostWriter
 from agent.install import templates
 from agent.policy.config import Paths
 from agent.topology import cpulist
 from tests.fakes.cluster import cpus
 from tests.fakes.machines import CPU, put
 
-CGROUP = f"/system.slice/{SLICE}"
 EVERY = set(range(16))
 
 
@@ -95,6 +98,22 @@ def test_on_cgroup_v1_the_threads_are_moved_and_new_processes_are_told(host, tun
     follow(cluster)
     assert (told, moved) == ([], dict.fromkeys((5000001, 5000002), cpulist.of(left)))
     assert set(map(int, (host.run / affinity.FILE).read_text().split())) == left
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_hosts_threads_get_all_their_cpus_back_beside_confined_ones(host, tunable, monkeypatch, version):
+    own, other, private = 5000001, 5000002, 0b1100
+    masks = {own: 0xFFFF & ~private, other: 0xFFFF}
+    monkeypatch.setattr(shield.threads, "affinity", masks.get)
+    monkeypatch.setattr(shield.threads, "set_affinity", masks.__setitem__)
+    environment = tunable(version=version).runtime.environment
+    listing = f"systemd{CGROUP}/a.service/tasks" if version == 1 else f"{CGROUP}/a.service/cgroup.threads"
+    put(host.root, f"sys/fs/cgroup/{listing}", own)
+    writer = HostWriter(environment.undo, environment.root)
+    for taken in private, 0:
+        with shield._affinities_kept(environment.tree, writer, "shield", [own, other], taken):
+            pass
+    assert masks == {own: 0xFFFF & ~private, other: 0xFFFF}
 
 
 @pytest.mark.parametrize("listed", ["{}", "", "9999", "damaged"])
