@@ -65,9 +65,9 @@ def access(config: SingleConfig) -> dict[str, Any] | None:
         _source(config, user.client_cert_data, user.client_cert),
         _source(config, user.client_key_data, user.client_key),
     ]
-    headers = f"Host: {url.netloc}\r\nUser-Agent: bayplan\r\n"
+    headers = {"User-Agent": "bayplan"}
     if token := files.read(user.token_file) if user.token_file else user.token:
-        headers += f"Authorization: Bearer {token}\r\n"
+        headers["Authorization"] = f"Bearer {token}"
     return {
         "host": url.hostname,
         "port": url.port or 443,

@@ -2,15 +2,17 @@
 
 The publisher's last round has left a record of all that it went by: files on the node, and objects on the API
 server. While those are the same, another round would write nothing but the heartbeat. So this decides nothing
-about health or problems, and needs no agent. It runs every minute, and imports only modules in C.
+about health or problems, and needs no agent. It runs every minute, and imports little.
 """
 
+import json
 import marshal
 import posix
 import sys
 import time
 
 from agent import affinity
+from agent.cluster import https
 from agent.hooks import bypass, protocol, relay_control
 
 TYPE_CHECKING = False
@@ -23,7 +25,7 @@ DUE = "publish/due"  # exists after a change. bayplan-publish.path watches its f
 RECORD = "publish/.rest"  # a hidden file does not start the publisher
 TIME = "@TIME@"  # in the record's patch
 
-_ONLY_METADATA = "Accept: application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _PAUSES = (0.25, 0.25, 0.5, 1, 1, 2)  # systemd starts timers together, so the periodic check may be under way
 
 
@@ -102,17 +104,15 @@ def _agent_is_unused(run_dir: str) -> bool:
 
 
 def _renew_if_the_same(record: "Any") -> bool:
-    from agent.cluster import https
-
     server = https.Connection(**record["access"])
     try:
         for path, known in record["read"].items():
-            accept = _ONLY_METADATA if "?" in path else "Accept: application/json"
-            if versions(path, *server.call("GET", path, accept)) != known:
+            accept = _ONLY_METADATA if "?" in path else "application/json"
+            if versions(path, *server.call("GET", path, {"Accept": accept})) != known:
                 return False
         path, content_type, patch = record["patch"]
         patch = patch.replace(TIME, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), 1)
-        status, node = server.call("PATCH", path, f"Content-Type: {content_type}", patch)
-        return status == 200 and node_state(https.parse_json(node)) == record["node"]
+        status, node = server.call("PATCH", path, {"Content-Type": content_type}, patch)
+        return status == 200 and node_state(json.loads(node)) == record["node"]
     finally:
         server.close()

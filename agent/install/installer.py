@@ -135,6 +135,7 @@ def upgrade(say: Say) -> None:
         )  # they name files of the package, and need no reload
         # The next agent is this version's, and learns from the runtime's list which containers to spare.
         systemctl.run("stop", units.AGENT)
+        units.keep_periodic_check()
         relay_control.wake(paths.run_dir, relay_control.SYNCHRONIZE)
         say(f"WARNING: only the agent is upgraded: {error}.")
         return

@@ -11,6 +11,7 @@ AGENT = "bayplan.service"
 RELAY = "bayplan-relay.service"
 EXTENSION = "bayplan-extension.service"
 _EVENT_SOCKET = "bayplan.socket"
+_CHECK_TIMER = "bayplan-reconcile.timer"
 _TRIGGERS = (".socket", ".timer", ".path")
 
 
@@ -36,6 +37,12 @@ def start(texts: Mapping[str, str], changed: Collection[str]) -> None:
     if changed_triggers := [name for name in wanted if name in changed]:
         systemctl.run("restart", *changed_triggers)
     systemctl.run("start", *wanted)
+
+
+def keep_periodic_check() -> None:
+    """Without a reload. The timer of release 0.1.0 cannot be enabled, and only its own agent started it."""
+    systemctl.run("add-wants", "--no-reload", "timers.target", _CHECK_TIMER)
+    systemctl.run("start", _CHECK_TIMER)
 
 
 def has_restart_signal() -> bool:

@@ -190,7 +190,8 @@ class BenchNode:
         places = {key: self.folder / name for key, name in places.items()} | {"state_dir": self.state}
         command = [word.format(**places) for word in shlex.split(self.subject.command)]
         places["run_dir"].mkdir(0o700, exist_ok=True)
-        environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        ignored = "PYTHONDONTWRITEBYTECODE", "PYTHONPATH"  # which would have each release run the same code
+        environment = {key: value for key, value in os.environ.items() if key not in ignored}
         if self.ours and self.subject.profile:
             environment["PYTHONPATH"] = str(Path(__file__).with_name("profiling"))
             environment["BENCH_PROFILE"] = str(self.folder / "profile")

@@ -144,7 +144,7 @@ def test_the_nodes_name(kubeconfig, tmp_path, monkeypatch):
 
 def seen_by_heartbeat(path):
     with contextlib.closing(https.Connection(**kube.Api(path).access)) as server:
-        return https.parse_json(server.call("GET", "/", "Accept: */*")[1])
+        return json.loads(server.call("GET", "/", {})[1])
 
 
 def test_the_heartbeat_has_the_publishers_identity_and_verifies_the_server_too(kubeconfig, tmp_path):

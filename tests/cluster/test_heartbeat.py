@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -54,7 +55,8 @@ def test_at_rest_only_the_heartbeat_moves_with_no_agent_and_no_library(
     assert units.start(host, "bayplan-reconcile.service").returncode == 0  # which is no change
     until(lambda: not served.agent(), "the agent to exit", PATIENCE, 0.02)
     done = units.start(host, UNIT)
-    assert (done.returncode, units.imports_in_python(done.stderr), served.agent()) == (0, set(), 0)
+    loaded = {name.partition(".")[0] for name in units.imports(done.stderr)}
+    assert (done.returncode, loaded - sys.stdlib_module_names, served.agent()) == (0, {"agent"}, 0)
     after = control_plane.conditions()["BayplanReady"]
     assert after["lastHeartbeatTime"] >= before["lastHeartbeatTime"] > OLD
     assert after | {"lastHeartbeatTime": ""} == before | {"lastHeartbeatTime": ""}

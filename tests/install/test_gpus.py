@@ -70,7 +70,9 @@ def test_neither_an_upgrade_nor_uninstalling_reloads_systemd(node, run):
     hook.write_text("of the old release")
     installer.upgrade((printed := []).append)
     assert hook.read_text() == renewed
-    assert node.calls == ["stop bayplan.service"] and "--risk-gpus" in printed[-1]
+    timer = "bayplan-reconcile.timer"
+    expected = ["stop bayplan.service", f"add-wants --no-reload timers.target {timer}", f"start {timer}"]
+    assert node.calls == expected and "--risk-gpus" in printed[-1]
     node.uninstall()
     assert node.calls and "daemon-reload" not in node.calls
 
