@@ -6,6 +6,7 @@ any two of them.
 
 import contextlib
 import logging
+import math
 import os
 import select
 import socket
@@ -119,7 +120,7 @@ class Connection:
             self.close_with_error(str(error))
 
     def _take_turn(self) -> None:
-        ends = time.monotonic() + _TURN_SECONDS
+        ends = math.inf
         while self.is_open:
             if self.unsent:
                 self._send()
@@ -129,6 +130,8 @@ class Connection:
                 self.close_with_bye()
             elif self._requests:
                 self._answer(*self._requests.popleft())
+                # Not from before the first, which may have had much to import.
+                ends = min(ends, time.monotonic() + _TURN_SECONDS)
             elif time.monotonic() > ends:
                 return
             elif data := self.socket.recv(1 << 16):

@@ -18,7 +18,7 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     add("--running", type=int, nargs="+", default=[10, 250, 2500], metavar="N", help="containers")
-    add("--rounds", type=int, default=60, help="lives for each figure")
+    add("--rounds", type=int, default=40, help="lives for each figure")
     add("--pause", type=float, default=30, metavar="MS", help="before each event; default: %(default)s")
     add("--starts", type=int, default=20, help="cold starts, or Synchronizes, for each figure")
     add("--events", type=int, default=100_000, help="for the busy memory")
