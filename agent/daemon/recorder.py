@@ -13,6 +13,7 @@ from agent.state.history import Repeat
 
 _PAUSE = 0.1  # lets the reply, and the rest of a burst, go first
 _BATCH = 8  # entries at a time, so that the next event does not wait for a long list
+_CATCH_UP_BATCH = 128  # once so many wait. A stream of events leaves few turns, and must not outrun it.
 _METRICS_SOONEST, _METRICS_LATEST = 5, 30  # seconds from one file to the next
 _LOOK_SECONDS = 1  # between two looks at the causes of problems that bring no event
 _DRIFT_SECONDS = 60  # between two searches for drift
@@ -38,14 +39,14 @@ class Recorder:
         due = anyio.current_time() + 1
         while True:
             new_entry = self._new_entry = anyio.Event()
-            if not self._maintenance.has_log_entries:
+            if not self._maintenance.waiting_log_entries:
                 with anyio.CancelScope(deadline=min(due, anyio.current_time() + _LOOK_SECONDS)):
                     await new_entry.wait()
             await anyio.sleep(_PAUSE)
             soon = max(written + _METRICS_SOONEST, anyio.current_time() + 1)
             if soon < due and self._view.problem_causes != self._causes:
                 due = soon
-            while self._maintenance.has_log_entries:
+            while self._maintenance.waiting_log_entries:
                 self._record()
                 due = min(due, soon)
                 await anyio.sleep(0.001)
@@ -56,13 +57,14 @@ class Recorder:
                 due = written + _METRICS_LATEST
 
     def close(self) -> None:
-        while self._maintenance.has_log_entries:
+        while self._maintenance.waiting_log_entries:
             self._record()
         self._write_metrics()
 
     def _record(self) -> None:
         with self._attempt("the history", "make room in paths.state_dir"):
-            entries = self._maintenance.take_log_entries(_BATCH)
+            is_behind = self._maintenance.waiting_log_entries >= _CATCH_UP_BATCH
+            entries = self._maintenance.take_log_entries(_CATCH_UP_BATCH if is_behind else _BATCH)
             for entry in entries:
                 self._metrics.count(entry.event)
                 logs.publish(entry)

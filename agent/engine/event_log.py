@@ -30,8 +30,8 @@ class EventLog:
     def subscribe(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    def __len__(self) -> int:
+        return len(self._waiting)
 
     def add(self, event: str, message: str, grant: Grant | None = None, *, level: str = "info") -> None:
         """`event` becomes a metric's label, so it is a fixed word. `level` is info, warning or error."""

@@ -97,8 +97,8 @@ class Maintenance:
         return steps.placement_files.write(grant, placement_file.compose(steps.plan, steps.ledger, grant))
 
     @property
-    def has_log_entries(self) -> bool:
-        return bool(self._steps.event_log)
+    def waiting_log_entries(self) -> int:
+        return len(self._steps.event_log)
 
     def take_log_entries(self, most: int) -> list[Entry]:
         return self._steps.event_log.take(most)

@@ -120,6 +120,22 @@ def test_a_stream_of_events_rewrites_the_metrics_only_now_and_then(host, cluster
     assert times == pytest.approx([1, 6, 11, 41], abs=0.7)
 
 
+def test_the_history_keeps_up_with_many_events_between_its_turns(host, cluster):
+    engine = cluster.runtime.engine
+
+    async def main():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Recorder(engine).run)
+            for _ in range(200):
+                for _ in range(40):
+                    engine._steps.event_log.add("granted", "a container")
+                await anyio.sleep(0.001)
+            assert engine.maintenance.waiting_log_entries < 256
+            tasks.cancel_scope.cancel()
+
+    run_skipping(main)
+
+
 def test_others_can_read_the_metrics_and_a_link_in_their_folder_is_not_followed(host, cluster):
     umask = os.umask(0o077)  # as in the unit
     try:
