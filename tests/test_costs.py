@@ -16,8 +16,10 @@ import tempfile
 import anyio
 import pytest
 
+from agent.daemon.background import Background
 from agent.daemon.loop import ServeLoop
 from agent.daemon.server import EventServer
+from agent.engine.apply import SystemdChange
 from agent.engine.host_tuning import HostTuner
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
@@ -282,3 +284,16 @@ def test_each_request_looks_at_the_configuration_once(host, monkeypatch):
         door.connect(listener.getsockname())
         monkeypatch.setattr(os, "stat", lambda path, **more: looked.append(path) or stat(path, **more))
         anyio.run(main, agent.engine, listener, door)
+
+
+def test_systemd_is_not_told_of_pods_that_have_gone(host, monkeypatch):
+    with node(host, monkeypatch, 0) as cluster:
+        for number in range(20):
+            cluster.delete(cluster.run(f"job{number}", 2))
+        agent, sent = cluster.runtime, []
+        assert len(agent.undo_records()) > 20
+        monkeypatch.setattr(SystemdChange, "send", lambda change: sent.append(change.path))
+        server = EventServer(agent.engine, None)
+        anyio.run(Background(agent.engine, server.doors, server.chores)._tell_systemd)
+        assert not agent.engine.maintenance.has_systemd_changes
+        assert [path for path in sent if "-pod" in path] == []

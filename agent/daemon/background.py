@@ -90,7 +90,8 @@ class Background:
     async def _tell_systemd(self) -> None:
         for change in self._maintenance.systemd_changes():
             try:
-                await _in_thread(change.send)
+                if not change.has_ended:
+                    await _in_thread(change.send)
                 change.note_sent()
             except OSError as error:
                 log.warning("systemd has not been told of %s: %s", change.path, error)

@@ -36,6 +36,11 @@ class SystemdChange(NamedTuple):
     def restarts_irqbalance(self) -> bool:
         return self.path.endswith(systemd.IRQBALANCE_FILE) and bool(self.record.value)
 
+    @property
+    def has_ended(self) -> bool:
+        """Its cgroup has gone. Under a stream of short pods, a thread for each would fall behind for good."""
+        return not os.path.exists(self.path)
+
     def send(self) -> None:
         """Blocks, so run it in a thread. Raises OSError."""
         if not self.withheld:
