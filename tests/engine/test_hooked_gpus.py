@@ -3,6 +3,7 @@
 import pytest
 
 from agent.daemon.background import Background
+from agent.daemon.chores import Chores
 from agent.gen import nri_pb2 as nri
 from agent.host.writer import HostWriter
 from tests.fakes.cluster import cpus
@@ -69,4 +70,5 @@ def test_drift_is_repaired_and_it_is_never_the_one_to_get_an_empty_update(tunabl
     engine.operations.reconcile()
     assert cluster.kernel.runs_on(train) == POOL - cpus(db)
     assert not engine.view.has_updates_for_runtime
-    assert Background(engine, cluster.runtime.handlers)._container_to_update() == web.id
+    doors = cluster.runtime.handlers
+    assert Background(engine, doors, Chores(engine, doors))._container_to_update() == web.id

@@ -8,6 +8,7 @@ import pytest
 from agent import files
 from agent.api import report
 from agent.daemon.background import Background
+from agent.daemon.chores import Chores
 from agent.daemon.server import EventServer
 from agent.host import irqbalance
 from agent.host.writer import HostWriter
@@ -130,7 +131,8 @@ def test_a_change_that_systemd_refuses_is_a_problem_until_it_is_told(tunable, mo
 
     cluster = tunable(CONFIG)
     cluster.run("ran", 2, annotations=NO_INTERRUPTS)
-    background = Background(cluster.runtime.engine, cluster.runtime.handlers)
+    engine, doors = cluster.runtime.engine, cluster.runtime.handlers
+    background = Background(engine, doors, Chores(engine, doors))
     with monkeypatch.context() as patched:
         patched.setattr(HostWriter, "call_systemd", refuse)
         anyio.run(background._tell_systemd)

@@ -101,11 +101,13 @@ import agent.api.control
 from tests.fakes.cluster import Cluster
 from tests.fakes.host import DirectRuntime, Host
 from agent.daemon.background import Background
+from agent.daemon.chores import Chores
 import anyio
 
 async def main(folder):
     runtime = DirectRuntime(Host(folder))
-    cluster, background = Cluster(runtime), Background(runtime.engine, runtime.handlers)
+    parts = runtime.engine, runtime.handlers
+    cluster, background = Cluster(runtime), Background(*parts, Chores(*parts))
     cluster.synchronize()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(background.run)
