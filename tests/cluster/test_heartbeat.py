@@ -29,9 +29,11 @@ def renew(host, monkeypatch):
 
 
 @pytest.fixture
-def settle(served, publish, renew):
+def settle(host, served, publish, renew):
     def rests():
         publish()
+        # Or the next agent would take the kubeconfig for new, and ask for a round.
+        until((host.state / "publishing").exists, "the agent to enable the timer", PATIENCE, 0.02)
         os.kill(served.agent(), signal.SIGTERM)
         until(lambda: not served.agent(), "the agent to exit", PATIENCE, 0.02)
         return renew()
