@@ -89,13 +89,13 @@ class ProblemFile:
         ]
         listed = tuple(Listed(*key, each.since) for each, key in zip(dated, keys, strict=True))
         self.content = self.content._replace(listed=listed)
-        self._save()
+        self.save()
         if [each[:2] for each in listed] != [each[:2] for each in before]:
             self.listings += 1
             self.on_listing()
         return dated
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if self.content != self._saved:
             with contextlib.suppress(OSError):  # the checkpoint's entry reports a full run directory
                 files.replace(self._path, json.dumps(codec.encode(self.content)))

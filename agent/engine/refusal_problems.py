@@ -20,6 +20,7 @@ def note_refusal(file: ProblemFile, row: Refused, pod: Pod) -> None:
     retrying = Retrying(pod.sandbox, pod.cgroup, earlier.since if earlier else row.first)
     if retrying != earlier:
         file.keep(content._replace(retrying={**content.retrying, key: retrying}))
+        file.save()  # or a kill would hide it until the kubelet tries again
 
 
 def note_ended(file: ProblemFile, ledger: Ledger, pod: Pod) -> None:

@@ -4,6 +4,7 @@ It judges by what the runtime was told and what the kernel's files say, and not 
 """
 
 import itertools
+import math
 
 from agent import files
 from agent.gen import nri_pb2 as nri
@@ -109,9 +110,11 @@ class Churn(CgroupCluster):
         assert self._launch(self.run_pod("all"), PINNABLE)
 
     def free_cpus(self):
-        return PINNABLE - sum(
-            wants(each) for each in self.containers.values() if each.id not in self.without_settings
-        )
+        """The shared containers keep what they request, and at least one CPU."""
+        running = self.containers.values()
+        held = sum(wants(each) for each in running if each.id not in self.without_settings)
+        requested = sum(wants(each) or 0.5 for each in running) - held
+        return max(len(POOL) - held - max(math.ceil(requested), 1), 0)
 
     def _launch(self, pod, cpu):
         container = self.describe(pod, cpu=cpu if cpu <= self.free_cpus() else 0.5)
