@@ -85,6 +85,7 @@ def adopt(
     held = held_cpus.of(pools, found, {*shared_cpusets, last.shared}, ledger.grants.held)
     found = [(c._replace(cpus=held.get(c.id, c.cpus)), request) for c, request in found]
     has_quotas = any(container.throttled and not container.pod.standalone for container, _ in found)
+    followers = []
     for container, request in sorted(found, key=_surest_first):
         grant = lifecycle.new_grant(container, request, now)
         grant = grant._replace(
@@ -96,29 +97,29 @@ def adopt(
         shares |= request.pod_scoped and not ledger.node_state.synchronized and _was_shared(container, last)
         if not shares and _looks_pinned(pools, ledger, container, request, shared_cpusets):
             grant = _as_pinned(pools, ledger, grant, container, cpusets[container.id])
-        elif request.shares_pod_cpus and _follows_holder(ledger, container, pool):
-            pass
-        elif request.shares_pod_cpus or request.pinned:
-            if request.shares_pod_cpus:
-                grant = pod_level.outside(grant, _STARTED_SHARED)
-                if pod_level.holder(ledger.grants.in_pod(grant.uid)):  # or it would follow that
-                    grant = grant._replace(request=grant.request.demoted(_STARTED_SHARED))
-            else:
-                grant = grant._replace(request=request.demoted(_STARTED_SHARED))
-            if grant.request.pod_scoped and container.cpus and _is_kept_on_nodes(pools, container, last):
-                grant = _with_pod_nodes(pools, ledger, grant, container)
-        elif request.pod_scoped and container.cpus and (container.mems or not request.bind_memory):
-            grant = _with_pod_nodes(pools, ledger, grant, container)
-        _restore_pod_set(pools, ledger, grant)
-        grant = _with_devices(ledger, shortfalls.recorded(pools, grant), container)
-        grant = _with_allocations(ledger, grant, container)
-        # One that has yet to leave CPUs of its own is on no unit, and gets its pod's.
-        if container.cpus & last.shared or not last.shared:
-            grant = local_containers.adopted(pools, ledger, grant, container.cpus)
-        placing.record(ledger, grant)
+            _record(pools, ledger, grant, container, last)
+        elif request.shares_pod_cpus:  # its place depends on its pod's holder, which may come after it
+            followers.append((grant, container))
+        else:
+            _record(pools, ledger, _as_shared(pools, ledger, grant, container, last), container, last)
+    for grant, container in followers:
+        if _follows_holder(ledger, container, pool):
+            _record(pools, ledger, grant, container, last)
+        else:
+            _record(pools, ledger, _as_shared(pools, ledger, grant, container, last), container, last)
     if pools.named:
         placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}
         named_pools.adopt(pools, ledger, placed, of_known, last.named)
+
+
+def _record(pools: Pools, ledger: Ledger, grant: Grant, found: Container, last: LastPools) -> None:
+    _restore_pod_set(pools, ledger, grant)
+    grant = _with_devices(ledger, shortfalls.recorded(pools, grant), found)
+    grant = _with_allocations(ledger, grant, found)
+    # One that has yet to leave CPUs of its own is on no unit, and gets its pod's.
+    if found.cpus & last.shared or not last.shared:
+        grant = local_containers.adopted(pools, ledger, grant, found.cpus)
+    placing.record(ledger, grant)
 
 
 def _pinned_earlier(found: Sequence[Found], pool: Mask, on_pod_cpus: set[str]) -> Sequence[Found]:
@@ -267,6 +268,22 @@ def _restore_pod_set(pools: Pools, ledger: Ledger, grant: Grant) -> None:
     ledger.claims.put(
         key, pod_set._replace(nodes=pod_set.nodes | nodes, mems=pod_set.mems | grant.placement.bound)
     )
+
+
+def _as_shared(pools: Pools, ledger: Ledger, grant: Grant, found: Container, last: LastPools) -> Grant:
+    request = grant.request
+    if request.shares_pod_cpus or request.pinned:
+        if request.shares_pod_cpus:
+            grant = pod_level.outside(grant, _STARTED_SHARED)
+        # Otherwise it would follow the holder onto the pod CPUs.
+        if not request.shares_pod_cpus or pod_level.holder(ledger.grants.in_pod(grant.uid)):
+            grant = grant._replace(request=grant.request.demoted(_STARTED_SHARED))
+        has_pod_nodes = _is_kept_on_nodes(pools, found, last)
+    else:
+        has_pod_nodes = bool(found.mems) or not request.bind_memory
+    if grant.request.pod_scoped and found.cpus and has_pod_nodes:
+        return _with_pod_nodes(pools, ledger, grant, found)
+    return grant
 
 
 def _as_pinned(pools: Pools, ledger: Ledger, grant: Grant, found: Container, cpuset: Mask) -> Grant:

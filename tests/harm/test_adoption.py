@@ -158,3 +158,14 @@ def test_pod_cpus_are_adopted_although_they_have_been_reserved_since(on):
     node.configure(reserved=node["small"].cpus | {0, 1})
     node.lose_checkpoint()
     assert node.pinned == {"small": 1}
+
+
+def test_a_container_that_is_off_its_pod_cpus_stays_there_although_their_holder_looks_no_surer(on):
+    node, containers = on(), {"more": {"settings": {"bind-memory": "off"}}, "a": Resources(1000), "b": BARE}
+    node.add(pod(pod_level=total(2000), **containers))
+    node.resize(pod(pod_level=total(3000), **containers), AWAY)
+    node.release("a")
+    node.resize(pod(pod_level=guaranteed(3000, 5 * GIB), **containers))
+    assert node.pinned == {"a": 0, "b": 2}
+    node.lose_checkpoint()
+    assert node.pinned == {"a": 0, "b": 2}
