@@ -3,8 +3,7 @@
 A Refusal leaves everything as it was. Events never interleave. Adoption and the operator's part are imported
 late, since a creation does not need them.
 
-Some events take `reply_early`, and call it once their reply is certain and a kill could lose nothing that the
-next agent does not make up for. They still return that reply.
+Some events take `reply_early`, and call it where `early_replies` allows that. They still return their reply.
 """
 
 import logging
@@ -17,6 +16,7 @@ from agent.adjustment import Adjustment, Notice
 from agent.engine import (
     crio_shared,
     decide,
+    early_replies,
     pending_updates,
     placement_file,
     preflight,
@@ -31,10 +31,9 @@ from agent.engine.view import View
 from agent.environment import Environment, Mode
 from agent.errors import Refusal
 from agent.placement import cpu_requests, lifecycle, strict
-from agent.placement.records import CREATED, OCI, PROVISIONAL, STARTED, Grant
+from agent.placement.records import CREATED, PROVISIONAL, STARTED, Grant
 from agent.plugins.manager import PluginManager
 from agent.policy import tuning
-from agent.policy.request import Request
 from agent.state.transaction import Changes
 from agent.workload import Container, Pod, Runtime, Size
 
@@ -135,14 +134,14 @@ class Engine:
             container, request = decide.asked(environment, self._ledger, container)
             steps.use_slices_of([container.pod.cgroup])
             has_replied = False
-            if reply_early and self._needs_no_decision(container, request):
+            if reply_early and early_replies.allowed_at_create(steps, self._drift, container, request):
                 reply_early(self._created(lifecycle.new_grant(container, request, now), [], Notice()))
                 has_replied = True
             grant = decide.creation(
                 environment, self._ledger, container, request, now, plugins, can_edit_spec=can_edit_spec
             )
             if check:
-                check(grant, adjustment.of_grant(grant, update_for(steps.plan, grant), Notice()))
+                check(grant, self._created(grant, [], Notice()).adjustment)
             self._drift.find_lost_updates()
             # It must not start beside a container that has missed an earlier update.
             has_cpus_apart = grant.request.pinned or bool(grant.request.named_pool)
@@ -158,22 +157,6 @@ class Engine:
     def _created(self, grant: Grant, others: list[ContainerUpdate], notice: Notice) -> Created:
         own = update_for(self._steps.plan, grant)
         return Created(grant, own, others, adjustment.of_grant(grant, own, notice))
-
-    def _needs_no_decision(self, container: Container, request: Request) -> bool:
-        """A plain container is never refused and holds nothing, so adoption would give it the same grant."""
-        steps, ledger = self._steps, self._ledger
-        if container.pod.virtual or request != Request(request.size, wants=request.wants):
-            return False
-        # Its pod's cpuset may have to be widened first. After a kill, the OCI door would adopt it before NRI.
-        if self._environment.tree.version == 1 or OCI in ledger.node_state.doors:
-            return False
-        # Its request may resize a named pool, or widen a local container.
-        if self._environment.pools.named or ledger.grants.by_unit or ledger.has_changes:
-            return False
-        if ledger.grants.placed_in_pod(container.pod.uid):  # it may replace one that holds something
-            return False
-        may_need_updates = ledger.node_state.open_replies or self._drift.expects_updates
-        return steps.is_applied and not (may_need_updates or self._updates.any_pending(steps.plan))
 
     def _grant_of(self, container: Container, now: float) -> Grant | None:
         """In a transaction. Older runtimes leave a container that is being created out of Synchronize."""
@@ -201,14 +184,10 @@ class Engine:
         steps = self._steps
         with steps.begin() as now:
             grant = self._grant_of(container, now)
-            if reply_early and grant and self._can_start_as_it_is(grant, container):
+            if reply_early and grant and early_replies.allowed_at_start(steps, self._drift, container, grant):
                 reply_early()
             if grant:
-                lifecycle.advance(self._ledger, grant, STARTED)
-            # Else a pinned pod stays without quota, or the OCI door takes an empty cgroup for an ended one.
-            if grant and (grant.cpus or grant.oci):
-                rows = self._ledger.grants.rows
-                virtual_pods.note_by_kernel(self._environment.tree, self._ledger, [rows[grant.id]])
+                self._note_start(grant)
             self._updates.note_delivered(container.id)
             # A runtime loses an update that arrives while the container is being created or started.
             drifted = self._drift.find(container.id, container.cpus)
@@ -223,18 +202,20 @@ class Engine:
             with steps.recording_refusal(container, "start"):
                 raise Refusal(why)
 
-    def _can_start_as_it_is(self, grant: Grant, container: Container) -> bool:
-        """Whether nothing has to be written before it runs, and nothing can refuse it."""
-        if self._ledger.has_changes or self._steps.applier.failures or not _needs_only_its_cpuset(grant):
-            return False
-        is_planned = self._steps.is_applied and not (grant.needs_update or grant.needs_quota)
-        return is_planned and self._drift.is_in_place(grant, container)
+    def _note_start(self, grant: Grant) -> None:
+        """In a transaction."""
+        ledger = self._ledger
+        lifecycle.advance(ledger, grant, STARTED)
+        # Else a pinned pod stays without quota, or the OCI door takes an empty cgroup for an ended one.
+        if grant.cpus or grant.oci:
+            virtual_pods.note_by_kernel(self._environment.tree, ledger, [ledger.grants.rows[grant.id]])
 
     def started(self, container: Container) -> None:
         with self._steps.begin():
             grant = self._ledger.grants.rows.get(container.id)
-            if grant and _needs_only_its_cpuset(grant):  # an agent may have died after its early reply
-                lifecycle.advance(self._ledger, grant, STARTED)
+            # An agent may have died after its early reply.
+            if grant and grant.phase != STARTED and early_replies.needs_only_its_cpuset(grant):
+                self._note_start(grant)
                 self._updates.note_delivered(container.id)
             drifted = self._drift.find(container.id, container.cpus)
             changes = self._steps.commit()
@@ -331,9 +312,7 @@ class Engine:
             postponed = steps.has_cpus_to_replace
             updates = [] if postponed else self._updates.take(steps.plan, container_id)
             changes = steps.commit()
-        # Anything else has to be put back while the container's cgroup exists.
-        is_simple = all(_needs_only_its_cpuset(old) for old, _ in changes.grants if old)
-        if reply_early and is_simple and not (updates or postponed):
+        if reply_early and not (updates or postponed) and early_replies.allowed_at_stop(changes):
             reply_early()
         steps.apply(changes)
         carried = self.take_pending_updates() if postponed else steps.for_reply(updates)
@@ -458,13 +437,6 @@ class Engine:
             carried = self.take_pending_updates(own, repeat=True)
         self._drift.expect_unless_confirmed(carried, own)
         return carried
-
-
-def _needs_only_its_cpuset(grant: Grant) -> bool:
-    """Whether all else that bayplan does for it on the host is in place since its creation."""
-    request = grant.request
-    is_special = grant.virtual or grant.oci or request.pod_level or request.subscribed
-    return not (is_special or request.left_to_runtime) and request.tuning == grant.tuning == tuning.NONE
 
 
 def _started_unseen(old: Grant, new: Grant) -> bool:

@@ -85,21 +85,6 @@ class DriftRepair:
             pending_updates.mark(steps.ledger, [grant.id])
         return []
 
-    def is_in_place(self, grant: Grant, container: Container) -> bool:
-        """Whether a starting container's cgroup is right, and `after_new_cgroup` has nothing to write."""
-        plan, tree = self._steps.plan, self._tree
-        cgroup = tree.innermost(grant.cgroup)
-        if not tree.threads(cgroup, below=False):  # its pod may be a virtual one
-            return False
-        if grant.unthrottled and quotas.read(tree, cgroup).microseconds:
-            return False
-        update = pending_updates.update_for(plan, grant)
-        if kernel_cpusets.difference(tree, grant, update) or kernel_cpusets.missing_cpus(
-            tree, plan.pools, grant
-        ):
-            return False
-        return not (self._slice_is_too_wide(container.pod) or self._may_break_isolation(container.pod))
-
     def find_all(self) -> list[Drifted]:
         """In a transaction, as `find`."""
         steps, found = self._steps, []
@@ -149,6 +134,10 @@ class DriftRepair:
             self._steps.write_host(verify=True)
         elif self._may_break_isolation(pod):
             self._steps.write_host()
+
+    def affects_others(self, pod: Pod) -> bool:
+        """Whether `after_new_cgroup` has anything to write for an untuned container of an ordinary pod."""
+        return self._slice_is_too_wide(pod) or self._may_break_isolation(pod)
 
     def _may_break_isolation(self, pod: Pod) -> bool:
         return any(

@@ -188,6 +188,14 @@ def test_an_unknown_sandbox_gets_its_quota_back_before_its_workload_runs(tunable
     assert (cluster.kernel.read(outer(pod), "cpu.max"), runs_on(cluster, pod)) == (LIMITED, cpus(db))
 
 
+def test_an_unknown_sandbox_gets_its_quota_back_although_its_start_was_missed(tunable, monkeypatch):
+    cluster = tunable()
+    monkeypatch.setattr(cluster.runtime.engine, "start", lambda *_: None)
+    pod = sandbox(cluster, "db", handler="", program="new-hypervisor", pid=0)
+    db = cluster.run(pod, 2)
+    assert (cluster.kernel.read(outer(pod), "cpu.max"), runs_on(cluster, pod)) == (LIMITED, cpus(db))
+
+
 @pytest.mark.parametrize("by", ["synchronize", "reconcile"])
 def test_a_grant_that_does_not_record_the_handler_is_corrected(tunable, by):
     cluster = tunable()
