@@ -104,6 +104,9 @@ def resize(
     """`named` are the CPUs and memory nodes that its user has chosen anew."""
     rows = ledger.grants.rows
     container = pod_totals.current(environment, ledger, container._replace(size=size))
+    # A pod that was adopted in the middle of its resize may not be known to have pod-level resources.
+    if pod_totals.is_shown_by_resize(environment, ledger, container):
+        pod_level.note_total(ledger, container.pod.uid, container.pod.total)
     _unpin_unasked(environment, ledger, container.pod)
     grant = rows[container.id]
     request = resizing.prepared(grant.request, size, container.pod, environment.config)

@@ -40,6 +40,21 @@ def of_running(environment: Environment, ledger: Ledger, container: Container) -
     return _by_kernel(environment, container, container.pod)
 
 
+def is_shown_by_resize(environment: Environment, ledger: Ledger, resized: Container) -> bool:
+    """Whether this resize is the first proof of pod-level resources. `resized` has the `current` total.
+
+    No container of an ordinary pod is as large as the pod, unless it is alone. The kubelet may raise a pod's
+    quota after its containers', so the pod's weight, which it raises before, has to agree.
+    """
+    pod = resized.pod
+    if pod.uid in ledger.grants.pod_level or not (pod.guaranteed and pod.cgroup and environment.tree.version):
+        return False
+    others = (grant for grant in ledger.grants.in_pod(pod.uid) if grant.name != resized.name)
+    if resized.size.millicpus != pod.total.millicpus or not any(g.request.size.millicpus for g in others):
+        return False
+    return pod.total.millicpus + pod.overhead in quotas.request_of_pod(environment.tree, pod.cgroup)
+
+
 def _by_kernel(environment: Environment, container: Container, pod: Pod) -> Container:
     total = pod.total._replace(millicpus=quotas.current_total(environment.tree, environment.undo, pod))
     return container._replace(pod=pod._replace(total=total))

@@ -169,3 +169,15 @@ def test_a_container_that_is_off_its_pod_cpus_stays_there_although_their_holder_
     assert node.pinned == {"a": 0, "b": 2}
     node.lose_checkpoint()
     assert node.pinned == {"a": 0, "b": 2}
+
+
+def test_a_pod_that_is_adopted_during_a_resize_keeps_its_limit(on):
+    node, containers = on(), {"bare": BARE, "small": guaranteed(250)}
+    node.add(pod(pod_level=total(2500), **containers))
+    node.add(pod("large", app=guaranteed(11000)))
+    node.resize(pod(pod_level=total(3000), **containers))
+    assert "refusal_loop" in node.reasons
+    node.lose_checkpoint()
+    node.resize(pod("large", app=guaranteed(2000)))
+    node.retry()
+    assert node.pinned == {"bare": 3, "small": 3}

@@ -100,3 +100,10 @@ def test_a_virtual_container_gets_the_pod_cpus_of_an_update_that_the_fallback_ha
     node.resize(pod(pod_level=total(1000), more=kata, app=Resources(500)), SILENT)
     node.lose_checkpoint()
     assert node.pinned == {"app": 1}
+
+
+def test_an_ordinary_pod_is_not_taken_for_one_when_a_container_grows_to_its_old_total(on):
+    node = on(Kind(has_newer_kubelet=True))
+    node.add(pod(a=guaranteed(1500), b=guaranteed(500), c=guaranteed(1000)))
+    node.resize(pod(a=guaranteed(3000), b=guaranteed(500), c=guaranteed(1000)))
+    assert node.pinned == {"a": 3, "b": 0, "c": 1}
