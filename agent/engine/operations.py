@@ -121,7 +121,7 @@ class Operations:
                 f"{grant.label} {doubt}; delete its pod, or add --force to move it to the shared pool"
             )
         with pending_updates.marking_moves(self._ledger):
-            operator_moves.share(self._ledger, grant)
+            operator_moves.share(self._ledger, resizes.with_unfollowed_size(self._environment.tree, grant))
             if pool := self._ledger.grants.rows[grant.id].request.named_pool:
                 try:
                     lifecycle.join_pool(self._environment.pools, self._ledger, grant.id, grant)

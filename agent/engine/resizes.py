@@ -6,7 +6,7 @@ Following a resize leaves updates pending.
 
 from collections.abc import Iterator
 
-from agent.cgroups import sizes
+from agent.cgroups import quotas, sizes
 from agent.cgroups.tree import Tree
 from agent.engine import decide, pending_updates, pod_totals, quota_files
 from agent.engine.steps import Steps
@@ -66,12 +66,25 @@ def _unseen_size(tree: Tree, grant: Grant) -> Size | None:
         return None
     had = size = grant.request.size
     if limit := quota_files.unseen_limit(tree, grant):
-        is_above_request = had.cpu_limit and limit > had.millicpus
-        size = size._replace(cpu_limit=limit) if is_above_request else size.updated(Size(limit))
+        size = _with_limit(size, limit)
     memory = sizes.memory_limit(tree, layers[-1])
     if RAM in had.memory and memory is not None and not sizes.is_rounded(memory, had.memory[RAM]):
         size = size.updated(Size(0, {RAM: memory}))
     return None if size == had else size
+
+
+def _with_limit(size: Size, limit: int) -> Size:
+    is_above_request = size.cpu_limit and limit > size.millicpus
+    return size._replace(cpu_limit=limit) if is_above_request else size.updated(Size(limit))
+
+
+def with_unfollowed_size(tree: Tree, grant: Grant) -> Grant:
+    """For one that leaves its CPUs. If they could not follow a resize, only its quota shows its request."""
+    layers = tree.layers(grant.cgroup) if grant.unfollowed_resize else []
+    if not (limit := quotas.read(tree, layers[-1]).millicpus if layers else 0):
+        return grant
+    request = grant.request._replace(size=_with_limit(grant.request.size, limit))
+    return grant._replace(request=request, unfollowed_resize="")
 
 
 def problems(tree: Tree, ledger: Ledger) -> Iterator[Problem]:

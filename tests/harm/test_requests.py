@@ -4,7 +4,7 @@ from tests.harm.example import BARE, guaranteed, pod, total, with_pages
 from tests.harm.kernel_files import ALL_CPUS
 from tests.harm.manifests import GVISOR, Resources
 from tests.harm.node import Kind
-from tests.harm.relay import DISCARDED, LATE
+from tests.harm.relay import AWAY, DISCARDED, LATE
 
 
 def test_the_reserved_pool_is_widened_for_a_pods_request(on):
@@ -93,3 +93,14 @@ def test_a_virtual_pod_is_not_short_of_memory_while_another_of_its_nodes_has_eno
     node.add(pod(more=more, a=guaranteed(5000), b=guaranteed(5000)))
     node.fill_memory(0)
     assert "memory_short" not in node.reasons
+
+
+def test_a_released_container_counts_with_the_size_that_its_cpus_could_not_follow(on):
+    node = on()
+    node.add(pod("large", app=guaranteed(8000)))
+    node.add(pod(app=guaranteed(2000)))
+    node.take_offline(14, 15)
+    node.resize(pod(app=guaranteed(6000)), AWAY)
+    assert node.reasons == ["resize_not_followed"]
+    node.release("app")
+    assert node.reasons == ["needs_restart", "requests_do_not_fit"]
