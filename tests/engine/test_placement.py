@@ -1,5 +1,6 @@
 """What the runtime tells the placement, and what it gets back."""
 
+import errno
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from agent.api import report
 from agent.gen import nri_pb2 as nri
 from agent.hooks import protocol
 from agent.hooks.relay.fallback_reply import Fallback
+from agent.state.checkpoint import Checkpoint
 from tests.fakes import machines
 from tests.fakes.cluster import Cluster, cpus, mems
 from tests.fakes.host import DirectRuntime
@@ -55,6 +57,17 @@ def test_a_picked_device_stays_held_without_the_checkpoint_or_the_permission(hos
     second = cluster.run("second", 2, annotations=asks)
     assert [device.path for device in cluster.adjustments[second.id].linux.devices] == ["/dev/gpu1"]
     assert "other containers hold 2" in cluster.refusal("third", 2, annotations=asks)
+
+
+@pytest.mark.parametrize(("qos", "what"), [("burstable", "its devices"), ("guaranteed", "its CPUs")])
+def test_a_refusal_says_what_cannot_be_stored(host, cluster, gpus, monkeypatch, qos, what):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    host.configure('device_pools.gpu = { devices = ["/dev/gpu0"], namespaces = ["default"] }')
+    monkeypatch.setattr(Checkpoint, "_write", full)
+    refusal = cluster.refusal("train", 1, qos, {"device-pools.bayplan": "gpu"})
+    assert f"{what} cannot be put on record" in refusal
 
 
 @pytest.mark.parametrize(

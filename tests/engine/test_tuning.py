@@ -13,6 +13,7 @@ import pytest
 
 from agent import files
 from agent.api import report
+from agent.cgroups import read_back
 from agent.hooks import protocol
 from agent.hooks.relay.fallback_reply import Fallback
 from agent.host import irqbalance
@@ -289,3 +290,11 @@ def test_the_shared_cpus_that_crio_adds_are_left_there(tunable, host):
     cluster.synchronize()
     assert cluster.kernel.read(cgroup_of(main)) == "1-3"
     assert json.loads(files.read(host.run / "fallback.json"))["shared"] == "4-15"
+
+
+def test_a_cgroup_that_goes_while_its_tuning_is_read_says_nothing(tunable, monkeypatch):
+    cluster = tunable(CONFIG)
+    container, view = cluster.run("ran", 2), cluster.runtime.engine.view
+    exists = iter([True])
+    monkeypatch.setattr(type(view.tree), "exists", lambda *_: next(exists, False))
+    assert read_back.actual(view.tree, view.pools, view.ledger.grants.rows[container.id], "realtime") == ""
