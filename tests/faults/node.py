@@ -93,6 +93,16 @@ class Node:
                 os.kill(pid, signal)
             wait_for(lambda: self.controls.agent != pid or self._supervisor.poll(), "the agent's end")
 
+    @contextlib.contextmanager
+    def without_agent(self, signal):
+        """Ends the agent and makes its successor wait. The relay starts one at once after a kill."""
+        self.controls.paused = True
+        try:
+            self.end_agent(signal)
+            yield
+        finally:
+            self.controls.paused = False
+
     def on_disk(self, script):
         """Runs where the state directory, $0, is a small file system that nobody else sees."""
         enter = ["nsenter", "--mount", "--target", str(self._supervisor.pid)]

@@ -41,6 +41,7 @@ class FaultControls(ctypes.Structure):
         ("anywhere", ctypes.c_bool),  # the points are all calls of functions, not just the writes
         ("stalled", ctypes.c_bool),  # writes to the state directory hang
         ("broken", ctypes.c_bool),  # the agent exits before it has done anything
+        ("paused", ctypes.c_bool),  # a new agent waits before it opens anything
         ("short_rechecks", ctypes.c_bool),  # rechecks of the host do not delay the idle exit
         ("ready", ctypes.c_bool),
         ("agent", ctypes.c_int),
@@ -120,6 +121,9 @@ class FaultInjector:
 def _run_agent(folder, controls, listener):
     status = 1
     try:
+        controls.agent = os.getpid()  # the supervisor sets it too, but perhaps only after the check below
+        while controls.paused:
+            time.sleep(0.001)
         if not controls.broken:
             FaultInjector(controls, f"{folder}/state")
             os.dup2(listener, 3)

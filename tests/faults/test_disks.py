@@ -69,8 +69,10 @@ def test_pinning_carries_on_from_the_run_directory(host, campaign, trouble):
             steps(churn, 3)
             complaints = node.log().count(f"cannot use {host.state}")
             if trouble == "read-only":  # the kernel remounts nothing that is open for writing
-                node.end_agent(campaign.chance.choice([signal.SIGKILL, signal.SIGTERM]))
-            node.on_disk(begin)
+                with node.without_agent(campaign.chance.choice([signal.SIGKILL, signal.SIGTERM])):
+                    node.on_disk(begin)
+            else:
+                node.on_disk(begin)
             for _ in range(2):
                 steps(churn, 4)
                 node.end_agent(campaign.chance.choice([signal.SIGKILL, signal.SIGTERM]))
@@ -83,9 +85,9 @@ def test_pinning_carries_on_from_the_run_directory(host, campaign, trouble):
         assert campaign.counts["outages that the agent met"]
         # The disk's copy has caught up, and is enough.
         steps(churn, 1)
-        node.end_agent(signal.SIGKILL)
-        for file in host.run.glob(f"{FILE}*"):
-            file.unlink()
+        with node.without_agent(signal.SIGKILL):
+            for file in host.run.glob(f"{FILE}*"):
+                file.unlink()
         steps(churn, 3)
         churn.finish()
 
@@ -94,20 +96,23 @@ def damaged(data, at, chance, cut):
     return data[:at] if cut else data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
 
 
+def damage_a_file(folder, chance):
+    files = sorted(p for p in folder.glob(f"{FILE}*") if "damaged" not in p.name and p.stat().st_size)
+    file = chance.choice(files)
+    data = file.read_bytes()
+    file.write_bytes(damaged(data, chance.randrange(len(data)), chance, chance.random() < 0.5))
+
+
 def test_damage_to_the_checkpoint_under_churn(host, campaign):
     chance = campaign.chance
     with running(host) as node:
         churn = Churn(node, campaign)
         for _ in range(campaign.size(4, 200)):
             steps(churn, 2)
-            node.end_agent(chance.choice([signal.SIGKILL, signal.SIGTERM]))
-            folders = chance.choice([[host.state], [host.run], [host.state, host.run]])
-            for folder in folders:
-                file = chance.choice(
-                    sorted(p for p in folder.glob(f"{FILE}*") if "damaged" not in p.name and p.stat().st_size)
-                )
-                data = file.read_bytes()
-                file.write_bytes(damaged(data, chance.randrange(len(data)), chance, chance.random() < 0.5))
+            with node.without_agent(chance.choice([signal.SIGKILL, signal.SIGTERM])):
+                folders = chance.choice([[host.state], [host.run], [host.state, host.run]])
+                for folder in folders:
+                    damage_a_file(folder, chance)
             campaign.counts["both copies" if folders[1:] else "one copy"] += 1
             if folders[1:]:  # the relay would ask for this itself, but less and less often
                 node.runtime.restart()
