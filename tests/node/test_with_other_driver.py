@@ -35,5 +35,9 @@ def test_on_cgroup_v1_a_cpu_that_was_offline_can_be_pinned_again(node):
         node.apply(pod("again", container("main", 6)))
         node.wait_running("again")
         assert probes.container(node, "again", "main").cpus == set(range(2, 8))
+        # The QoS classes get it back in a reconcile. Later tests count on that, as they compare these files.
+        node.sh("bayplan reconcile")
+        classes = "/sys/fs/cgroup/cpuset/kubepods*/*{burstable,besteffort}*/cpuset.effective_cpus"
+        assert node.sh(f"cat {classes}").split() == ["0-15", "0-15"]
     finally:
         node.delete("again")
