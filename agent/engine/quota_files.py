@@ -48,13 +48,18 @@ def _has_yet_to_leave_pool(tree: Tree, ledger: Ledger, grant: Grant) -> bool:
     return bool(listed & ~grant.exclusive_cpus)
 
 
+def current_limit(tree: Tree, grant: Grant) -> int:
+    """The millicpus of the container's quota in the kernel. Zero if it has none, or no cgroup."""
+    layers = tree.layers(grant.cgroup)
+    return quotas.read(tree, layers[-1]).millicpus if layers else 0
+
+
 def unseen_limit(tree: Tree, grant: Grant) -> int:
     """The millicpus of a quota that only a resize can have given the container. Zero if there is none."""
     if not may_be_resized_unseen(grant):
         return 0
-    layers, size = tree.layers(grant.cgroup), grant.request.size
-    limit = quotas.read(tree, layers[-1]).millicpus if layers else 0
-    return limit if abs(limit - size.quota_millicpus) > 1 else 0
+    limit = current_limit(tree, grant)
+    return limit if abs(limit - grant.request.size.quota_millicpus) > 1 else 0
 
 
 def may_be_resized_unseen(grant: Grant) -> bool:

@@ -6,7 +6,7 @@ Following a resize leaves updates pending.
 
 from collections.abc import Iterator
 
-from agent.cgroups import quotas, sizes
+from agent.cgroups import sizes
 from agent.cgroups.tree import Tree
 from agent.engine import decide, pending_updates, pod_totals, quota_files
 from agent.engine.steps import Steps
@@ -80,8 +80,7 @@ def _with_limit(size: Size, limit: int) -> Size:
 
 def with_unfollowed_size(tree: Tree, grant: Grant) -> Grant:
     """For one that leaves its CPUs. If they could not follow a resize, only its quota shows its request."""
-    layers = tree.layers(grant.cgroup) if grant.unfollowed_resize else []
-    if not (limit := quotas.read(tree, layers[-1]).millicpus if layers else 0):
+    if not (grant.unfollowed_resize and (limit := quota_files.current_limit(tree, grant))):
         return grant
     request = grant.request._replace(size=_with_limit(grant.request.size, limit))
     return grant._replace(request=request, unfollowed_resize="")

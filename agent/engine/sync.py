@@ -11,6 +11,7 @@ from agent.engine import (
     memory_check,
     pending_updates,
     pod_totals,
+    quota_files,
     unseen_start,
     virtual_pods,
 )
@@ -300,9 +301,7 @@ def _has_undone_resize(environment: Environment, grant: Grant, container: Contai
     """For one that is listed at the size on record. A restarted CRI-O lists that whatever it has."""
     if not grant.unfollowed_resize:
         return False
-    layers, size = environment.tree.layers(grant.cgroup), container.size
-    limit = quotas.read(environment.tree, layers[-1]).millicpus if layers else 0
-    return limit in (0, size.quota_millicpus)
+    return quota_files.current_limit(environment.tree, grant) in (0, container.size.quota_millicpus)
 
 
 def _is_current(environment: Environment, ledger: Ledger, container: Container) -> bool:
