@@ -103,10 +103,9 @@ def adopt(
         else:
             _record(pools, ledger, _as_shared(pools, ledger, grant, container, last), container, last)
     for grant, container in followers:
-        if _follows_holder(ledger, container, pool):
-            _record(pools, ledger, grant, container, last)
-        else:
-            _record(pools, ledger, _as_shared(pools, ledger, grant, container, last), container, last)
+        if not _follows_holder(ledger, container, pool):
+            grant = _as_shared(pools, ledger, grant, container, last)
+        _record(pools, ledger, grant, container, last)
     if pools.named:
         placed = {c.id: cpusets[c.id] | c.cpus for c, request in found if request.wants != settings.UNTOUCHED}
         named_pools.adopt(pools, ledger, placed, of_known, last.named)
